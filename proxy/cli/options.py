@@ -1,0 +1,46 @@
+"""Flags that several commands share. Each set hands the command one `settings` argument."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from proxy.settings import load_settings
+
+Command = Callable[..., Any]
+_FLAGS: dict[str, dict[str, Any]] = {
+    "host": {"metavar": "HOST", "help": "The address to listen on."},
+    "port": {"metavar": "PORT", "help": "The port to listen on."},
+    "workers": {"metavar": "N", "help": "Server processes that share the port."},
+    "data_dir": {"metavar": "DIR", "help": "The folder for the ledger and checkpoints."},
+    "database": {"metavar": "URL", "help": "A postgresql:// URL to use in place of SQLite."},
+    "upstream": {"metavar": "URL", "help": "What OPENAI_BASE_URL was before, with its /v1."},
+    "anthropic_upstream": {"metavar": "URL", "help": "What ANTHROPIC_BASE_URL was before."},
+    "context_window": {"metavar": "TOKENS", "help": "The model's input limit."},
+    "threshold": {"metavar": "auto|TOKENS|PERCENT%", "help": "Where compaction must happen."},
+    "keep_turns": {"metavar": "N", "help": "The latest turns that a compaction keeps in full."},
+    "summarizer": {"metavar": "same|none|MODEL", "help": "The model that writes summaries."},
+    "shadow": {"is_flag": True, "default": None, "help": "Change nothing; report what would be saved."},
+}
+STORE = ("data_dir", "database")
+UPSTREAM = ("upstream", "anthropic_upstream")
+COMPACTION = ("context_window", "threshold", "keep_turns", "summarizer", "shadow")
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Add `--config` and a flag for each named setting."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def loaded(config: Path | None, **arguments: Any) -> Any:
+            flags = {name: arguments.pop(name) for name in names}
+            return command(settings=load_settings(config, flags), **arguments)
+
+        for name in reversed(names):
+            click.option("--" + name.replace("_", "-"), **_FLAGS[name])(loaded)
+        file = click.Path(path_type=Path)
+        return click.option("--config", type=file, metavar="FILE", help="A TOML file of settings.")(loaded)
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Messages, turns, fingerprints and token counts, in no provider's format."""

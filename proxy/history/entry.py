@@ -1,0 +1,92 @@
+"""What Pleat remembers of a message between calls: its fingerprint and size, without its content."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+
+from proxy import jsonio
+from proxy.history.message import Media, Message, Role
+
+HASH_BYTES = 16
+_MESSAGE_TOKENS = 4
+_CALL_TOKENS = 7
+_BYTES_PER_TOKEN = 3.7
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    role: Role
+    fingerprint: bytes
+    """Covers what the model reads, apart from the content of results, which clients may clear later."""
+    results_hash: bytes
+    """Covers the content of its results. Empty without any."""
+    cleared: bool
+    call_ids: tuple[str, ...]
+    result_ids: tuple[str, ...]
+    is_user_words: bool
+    is_tool_output: bool
+    leads: bool
+    server_side: bool
+    cache_markers: tuple[str, ...]
+    overhead_tokens: int
+    """Framing and media: what tokenizing the text does not show."""
+    tokens: int
+    """A rough figure while `uncounted` is set."""
+    uncounted: str | None
+
+
+def short_hash(data: bytes) -> bytes:
+    return sha256(data).digest()[:HASH_BYTES]
+
+
+def encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def counted_text(message: Message) -> str:
+    pieces = [message.reasoning, message.text]
+    pieces += [f"{call.name} {call.arguments}" for call in message.calls]
+    pieces += [result.text for result in message.results]
+    return "\n".join(filter(None, pieces))
+
+
+def overhead_tokens(message: Message) -> int:
+    framing = _MESSAGE_TOKENS * max(1, len(message.results)) + _CALL_TOKENS * len(message.calls)
+    return framing + message.hidden_tokens + sum(media.tokens for media in message.media)
+
+
+def describe(message: Message) -> Entry:
+    text, overhead = counted_text(message), overhead_tokens(message)
+    size_bytes = len(text) if text.isascii() else len(encoded(text))
+    call_ids, result_ids = tuple(c.id for c in message.calls), tuple(r.call_id for r in message.results)
+    identity = [
+        message.role.value,
+        message.text,
+        [part.part for part in message.parts if isinstance(part, Media)],
+        [(call.id, call.name, _in_key_order(call.arguments)) for call in message.calls],
+        result_ids,
+    ]
+    outputs = [(result.text, [media.part for media in result.media]) for result in message.results]
+    return Entry(
+        role=message.role,
+        fingerprint=short_hash(jsonio.dumps(identity, sort_keys=True)),
+        results_hash=short_hash(jsonio.dumps(outputs, sort_keys=True)) if outputs else b"",
+        cleared=any(result.cleared for result in message.results),
+        call_ids=call_ids,
+        result_ids=result_ids,
+        is_user_words=message.is_user_words,
+        is_tool_output=bool(outputs) or message.observation,
+        leads=message.leads,
+        server_side=message.server_side,
+        cache_markers=message.cache_markers,
+        overhead_tokens=overhead,
+        tokens=overhead + int(size_bytes / _BYTES_PER_TOKEN),
+        uncounted=text or None,
+    )
+
+
+def _in_key_order(arguments: str) -> object:
+    """Clients that parse a call's arguments write them back with other spacing and key order."""
+    try:
+        return jsonio.loads_exact(arguments)
+    except ValueError:
+        return arguments

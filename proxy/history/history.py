@@ -1,0 +1,112 @@
+"""A request's messages: their bytes, their hash chain and where their turns begin."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import attrgetter
+
+from proxy.history.entry import Entry, short_hash
+from proxy.history.message import Message, Role
+from proxy.history.turn import Turn
+
+Span = tuple[int, int]
+_TOKENS = attrgetter("tokens")
+# Bounds on how long a turn is held together, so that an odd history can still be cut somewhere.
+_UNANSWERED_MESSAGES = 64
+_LED_MESSAGES = 16
+
+
+@dataclass(slots=True)
+class Outline:
+    """All that is known of a history without its bytes. Positions count from its first message."""
+
+    seed: bytes
+    spans: list[Span] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    chain: list[bytes] = field(default_factory=list)
+    """`chain[i]` hashes the messages up to `i`, without the leading system messages."""
+    turn_starts: list[int] = field(default_factory=list)
+    leading: int = 0
+    """How many system messages it begins with."""
+
+    def extended(self, keep: int, spans: Sequence[Span], entries: Sequence[Entry]) -> "Outline":
+        """The first `keep` messages, then the given ones."""
+        chain, leading = self.chain[:keep], min(self.leading, keep)
+        for entry in entries:
+            if leading == len(chain) and entry.role is Role.SYSTEM:
+                leading += 1
+                chain.append(self.seed)
+            else:
+                chain.append(short_hash((chain[-1] if chain else self.seed) + entry.fingerprint))
+        everything = [*self.entries[:keep], *entries]
+        starts = self.turn_starts[: bisect_left(self.turn_starts, keep)]
+        starts += _turn_starts(everything, starts.pop() if starts else 0)
+        return Outline(self.seed, [*self.spans[:keep], *spans], everything, chain, starts, leading)
+
+
+def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
+    starts: list[int] = []
+    unanswered: set[str] = set()
+    answered, led = True, False
+    for at in range(first, len(entries)):
+        entry = entries[at]
+        if entry.role is Role.ASSISTANT:
+            length = at - starts[-1] if starts else 0
+            waiting = bool(unanswered) and length < _UNANSWERED_MESSAGES
+            # Some clients list one reply's parallel calls as call, output, call, output.
+            following = led and bool(entry.call_ids) and length < _LED_MESSAGES
+            if answered and not waiting and not following:
+                starts.append(at)
+                unanswered.clear()
+                led = entry.leads
+            answered = False
+        elif entry.role in (Role.USER, Role.TOOL):
+            answered = True
+            if entry.role is Role.USER and not entry.result_ids:
+                unanswered.clear()
+                led = False
+        unanswered.update(entry.call_ids)
+        unanswered.difference_update(entry.result_ids)
+    return starts
+
+
+class History:
+    """An outline together with the request body that it describes. Content is decoded only on demand."""
+
+    __slots__ = ("_decode", "body", "entries", "leading", "outline", "turn_starts")
+
+    def __init__(self, body: bytes, outline: Outline, decode: Callable[[bytes], Message]) -> None:
+        self.body, self.outline, self._decode = body, outline, decode
+        self.entries, self.turn_starts, self.leading = outline.entries, outline.turn_starts, outline.leading
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def raw(self, start: int, end: int | None = None) -> bytes:
+        """One message as it was sent, or several with the commas between them."""
+        spans = self.outline.spans
+        return self.body[spans[start][0] : spans[start if end is None else end - 1][1]]
+
+    def message(self, at: int) -> Message:
+        return self._decode(self.raw(at))
+
+    def tokens(self, start: int = 0, end: int | None = None) -> int:
+        return sum(map(_TOKENS, self.entries[start:end]))
+
+    def key(self, end: int) -> str:
+        """Names the first `end` messages."""
+        return self.outline.chain[end - 1].hex()
+
+    @property
+    def opening_end(self) -> int:
+        return self.turn_starts[0] if self.turn_starts else len(self.entries)
+
+    @property
+    def newest_start(self) -> int:
+        return self.turn_starts[-1] if self.turn_starts else len(self.entries)
+
+    def turns(self) -> list[Turn]:
+        """The opening and every turn, decoded. This reads the whole history."""
+        bounds = pairwise([0, *self.turn_starts, len(self.entries)])
+        return [Turn(n, a, [self.message(at) for at in range(a, b)]) for n, (a, b) in enumerate(bounds)]

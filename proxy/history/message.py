@@ -1,0 +1,103 @@
+"""One item of a history, whatever wire format it came in."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+
+from proxy.jsonio import JsonObject
+
+_NOTE_CHARS = 300
+_CLEARED = re.compile(
+    r"\W*(?:(?:old|previous|earlier|stale|tool|result|output|content|was|has|been|context)\W+){1,7}"
+    r"(?:cleared|pruned|removed|omitted|elided|compacted)\b|\W+cleared\W+$",
+    re.IGNORECASE,
+)
+_CANCELLED = re.compile(
+    r"\W*(?:error\W+)?(?:(?:the|this|tool|call|use|execution|request|operation|command|was|has|been)\W+){0,5}"
+    r"(?:cancell?ed|aborted|interrupted)(?:\W*$|\W+(?:by|before)\W+(?:the\W+)?(?:user|execution)|\])"
+    r"|\W*(?:the\W+)?user\W+(?:cancell?ed|aborted|interrupted)",
+    re.IGNORECASE,
+)
+
+
+class Role(Enum):
+    SYSTEM = "system"
+    """System and developer text, tool definitions and settings. Never folded."""
+    USER = "user"
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+    OTHER = "other"
+    """An item that Pleat does not know. Carried through."""
+
+
+@dataclass(slots=True)
+class Media:
+    """An image, a file or an unknown part. Only its wire format looks inside `part`."""
+
+    kind: str
+    part: JsonObject
+    tokens: int
+
+
+Part = str | Media
+
+
+@dataclass(slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """Usually a JSON object, but free text for custom tools."""
+
+
+@dataclass(slots=True)
+class ToolResult:
+    call_id: str
+    text: str
+    failed: bool = False
+    """Whether the client marked it as an error. Most do not."""
+    media: tuple[Media, ...] = ()
+
+    @property
+    def cleared(self) -> bool:
+        """Whether the client has put a short note in place of the output."""
+        return len(self.text) < _NOTE_CHARS and _CLEARED.match(self.text) is not None
+
+    @property
+    def cancelled(self) -> bool:
+        return len(self.text) < _NOTE_CHARS and _CANCELLED.match(self.text) is not None
+
+
+@dataclass(slots=True)
+class Message:
+    role: Role
+    parts: tuple[Part, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
+    results: tuple[ToolResult, ...] = ()
+    reasoning: str = ""
+    """Thinking that is sent back in the clear. It is counted, and never quoted."""
+    hidden_tokens: int = 0
+    """An estimate for what the model reads but Pleat cannot, such as encrypted reasoning."""
+    signed: bool = False
+    """It holds thinking that is valid only after the exact prompt that produced it."""
+    leads: bool = False
+    """The items generated after it are invalid without it."""
+    observation: bool = False
+    """A user message that is really a tool's output."""
+    server_side: bool = False
+    """It stands for history that only the provider has."""
+    cache_markers: tuple[str, ...] = ()
+    """The lifetime of each cache marker on it."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def media(self) -> list[Media]:
+        own = [part for part in self.parts if isinstance(part, Media)]
+        return own + [media for result in self.results for media in result.media]
+
+    @property
+    def is_user_words(self) -> bool:
+        return self.role is Role.USER and not self.observation and bool(self.parts)

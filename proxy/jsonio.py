@@ -1,0 +1,48 @@
+"""JSON through orjson, with the standard library for what orjson refuses or rounds."""
+
+import json
+from typing import Any
+
+import orjson
+
+JsonObject = dict[str, Any]
+
+
+def loads(data: bytes | str) -> Any:
+    """Raises ValueError. Lone surrogates survive; integers beyond 64 bits may become floats."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return loads_exact(data)
+
+
+def loads_exact(data: bytes | str) -> Any:
+    """Slower, and keeps every digit. For values that are written out again."""
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("JSON nested too deeply") from None
+
+
+def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else None)
+    except orjson.JSONEncodeError:
+        return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys).encode()
+
+
+def as_object(value: object) -> JsonObject:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def as_count(value: object) -> int:
+    """A token count as a server reported it. Anything that cannot be one is 0."""
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else 0

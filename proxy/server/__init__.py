@@ -1,0 +1,1 @@
+"""The aiohttp application and a call's path through it."""

@@ -1,0 +1,269 @@
+"""Every setting. The docstrings here are the text of docs/settings.md and config/pleat.example.toml."""
+
+import os
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from proxy.settings.values import (
+    AnyCase,
+    BaseUrl,
+    Bytes,
+    Location,
+    Names,
+    Patterns,
+    Seconds,
+    Share,
+    Threshold,
+    ThresholdValue,
+    Tokens,
+    Url,
+    Usd,
+)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class ModelSettings(Table):
+    """Settings for the models whose name matches a pattern. For each setting, the first match wins."""
+
+    context_window: Tokens | None = None
+    """The input limit of these models."""
+    threshold: ThresholdValue | None = None
+    """The threshold for these models."""
+    price_as: str | None = None
+    """Take prices and the window from this model's catalogue entry. For aliases and Azure deployments."""
+    input_usd_per_mtok: Usd | None = None
+    """Your own price for a million input tokens. It wins over the catalogue."""
+    output_usd_per_mtok: Usd | None = None
+    """Your own price for a million output tokens."""
+    cache_read_usd_per_mtok: Usd | None = None
+    """Your own price for cache reads. Unset, they cost as much as input."""
+    cache_write_usd_per_mtok: Usd | None = None
+    """Your own price for cache writes. Unset, they cost as much as input."""
+    long_cache_write_usd_per_mtok: Usd | None = None
+    """Your own price for writes to a cache that lives an hour or more. Unset, as other writes."""
+
+    @model_validator(mode="after")
+    def _prices_are_whole(self) -> "ModelSettings":
+        priced = any(name.endswith("_mtok") for name in self.model_fields_set)
+        if priced and (self.input_usd_per_mtok is None or self.output_usd_per_mtok is None):
+            raise ValueError("a price needs both input_usd_per_mtok and output_usd_per_mtok")
+        return self
+
+
+class NamedUpstream(Table):
+    """Another provider, reached at `/u/NAME/v1` or by the model that a request names."""
+
+    url: BaseUrl
+    """Its base URL, with its `/v1`."""
+    serves: Names = ()
+    """Patterns of the model names that go there."""
+    key_env: str | None = None
+    """The environment variable that holds its key. Clients then need `client_keys`."""
+    key_header: Annotated[Literal["authorization", "x-api-key", "api-key"], AnyCase] | None = None
+    """The header for that key. Unset: `api-key` for Azure, `x-api-key` for Messages, else `authorization`."""
+    forward_credential: bool = False
+    """Send it the client's own credential on calls routed by `serves`. Calls to `/u/NAME` always do."""
+    context_window: Tokens | None = None
+    """The input limit of its models."""
+    models: dict[str, ModelSettings] = {}
+    """Model settings for this upstream alone, as `[upstreams.NAME.models."PATTERN"]`."""
+
+
+class Budget(Table):
+    """A cap on spend, summaries included."""
+
+    usd: Usd
+    """The cap, in dollars."""
+    per: Annotated[Literal["conversation", "tag", "caller", "total"], AnyCase] = "total"
+    """What has a cap of its own: each conversation, tag or caller, or everything together."""
+    only: str | None = None
+    """A pattern. The budget then covers only the conversations, tags or callers that match it."""
+    period: Annotated[Literal["day", "month", "lifetime"], AnyCase] = "lifetime"
+    """When it starts afresh. Days and months are those of the server's time zone."""
+    warn_at: Share = 0.8
+    """The share of the cap at which it warns."""
+    action: Annotated[Literal["refuse", "log"], AnyCase] = "refuse"
+    """What happens at the cap."""
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "pleat"
+
+
+class Settings(Table):
+    # Server
+    host: str = "127.0.0.1"
+    """The address to listen on. Beyond loopback, the dashboard, API and metrics need `admin_token`."""
+    port: int = Field(8787, ge=0, le=65535)
+    """The port to listen on. 0 takes a free one."""
+    workers: int = Field(1, ge=1, le=256)
+    """Server processes that share the port and the database."""
+    data_dir: Location = Field(default_factory=_default_data_dir)
+    """The folder for the ledger, checkpoints and vocabulary. Default: `$XDG_DATA_HOME/pleat`."""
+    database: str | None = Field(None, repr=False)
+    """A `postgresql://` URL, to use in place of the SQLite file in the data folder."""
+    shadow: bool = False
+    """Forward everything untouched, buy no summaries, and report what compaction would have saved."""
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    """The least severe log line that is written."""
+    log_format: Annotated[Literal["auto", "console", "json"], AnyCase] = "auto"
+    """`auto` is `console` on a terminal and `json` elsewhere."""
+    shutdown_grace_seconds: Seconds = 30
+    """How long open calls may go on after SIGTERM."""
+
+    # Upstream
+    upstream: BaseUrl | None = None
+    """What `OPENAI_BASE_URL` was before, with its `/v1`. Unset: OpenAI."""
+    upstream_key_env: str | None = None
+    """The environment variable with a key for `upstream`. Unset, each client's own credential is sent."""
+    anthropic_upstream: BaseUrl | None = None
+    """What `ANTHROPIC_BASE_URL` was before, without `/v1`. Unset: `upstream` if set, else Anthropic."""
+    anthropic_key_env: str | None = None
+    """The environment variable with a key for `anthropic_upstream`."""
+    ca_bundle: Location | None = None
+    """A PEM file of certificates to trust beside the system's."""
+    connect_timeout_seconds: Seconds = 15
+    """How long connecting to an upstream may take."""
+    idle_timeout_seconds: Seconds = 900
+    """How long an upstream may send nothing. A steady stream is never cut."""
+
+    # Counting
+    download_vocabulary: bool = True
+    """Let tiktoken download its vocabulary once. Without the file, Pleat estimates."""
+    discover_window: bool = True
+    """Ask the upstream for a model's window when no setting gives it."""
+
+    # Compaction
+    context_window: Tokens | None = None
+    """The input limit, with nothing taken off for the reply. Only an overflow error lowers it."""
+    threshold: ThresholdValue = Threshold()
+    """`auto`, or a hard limit on what is forwarded: tokens (`100k`) or a share of the window (`80%`)."""
+    keep_turns: int = Field(4, ge=1)
+    """The latest turns that a compaction keeps in full, as far as they fit its token budget."""
+    keep_share: Share = 0.28
+    """The share of the removable tokens that a compaction aims to keep."""
+    flatten_tool_calls: Annotated[Literal["completed", "all", "none"], AnyCase] = "completed"
+    """Which kept tool turns become plain text: all but the newest, all, or none."""
+    saving_floor_tokens: Tokens = 32_000
+    """A prompt below this size is never compacted just to save money."""
+    saving_patience: float = Field(1.0, gt=0)
+    """Compact once carrying old turns has cost this many times the price of a compaction."""
+    cache_lifetime_seconds: Seconds = 600
+    """The pause after which the provider's prompt cache counts as expired, unless the request sets one."""
+    pin_marker: str = Field("@pin", min_length=1)
+    """A paragraph of a user's message that holds this marker is always kept word for word."""
+    pin_patterns: Patterns = ()
+    """Regular expressions. What they match in a user's message is always kept word for word."""
+    observation_patterns: Patterns = ()
+    """Regular expressions for user messages that are really tool output, beside the built-in ones."""
+
+    # Summaries
+    summarizer: str = Field("same", min_length=1)
+    """The model that writes summaries: `same` as the request's, another by name, or `none`."""
+    summarizer_upstream: BaseUrl | None = None
+    """A Chat Completions server for summaries. It never gets the client's credential."""
+    summarizer_key_env: str | None = None
+    """The environment variable with a key for `summarizer_upstream`."""
+    summary_prompt: str | None = None
+    """Replaces the built-in instruction for summaries."""
+    summary_prompt_extra: str | None = None
+    """Is added to the instruction for summaries."""
+    summary_max_tokens: Tokens = Field(4000, ge=1000)
+    """The reply limit of a summary call, reasoning included. At least 1,000."""
+    summary_wait_seconds: Seconds = 45
+    """How long a call at a hard limit waits for a summary before it goes on without."""
+    summary_timeout_seconds: Seconds = 180
+    """How long one summary call may take."""
+    summary_max_pieces: int = Field(6, ge=1)
+    """The most pieces that a history too long for the summarizer is summarized in."""
+    summary_max_usd: Usd = Decimal(1)
+    """The most that the input of one summary in pieces may cost. Beyond it, the transcript is thinned."""
+    summarizer_rest_seconds: Seconds = 120
+    """How long a summarizer that keeps failing is left alone."""
+
+    # Recall
+    recall_passages: int = Field(3, ge=0)
+    """The most folded passages that are attached to a new user message. 0 turns recall off."""
+    recall_min_score: float = Field(0.3, ge=0, le=1)
+    """The score, from 0 to 1, that a passage needs."""
+    recall_passage_tokens: Tokens = 200
+    """The length of a passage."""
+    recall_folder: Location | None = None
+    """A folder of your own text documents to recall from as well. Every caller can receive its text."""
+
+    # Spend
+    budget_reply_tokens: Tokens = 4096
+    """The reply that a budget reserves for a call that sets no reply limit."""
+    budget_unpriced: Annotated[Literal["allow", "refuse"], AnyCase] = "allow"
+    """What a refusing budget does with a call to a model that has no price."""
+    retention_days: int | None = Field(None, ge=1)
+    """Delete everything that is older. Unset, nothing is deleted."""
+    transcripts: bool = False
+    """Keep each conversation's messages in the data folder, for `analyze`, `handoff` and `export`."""
+
+    # Events
+    context_warning_at: Share = 0.7
+    """The share of the window at which a conversation's own history reaches the warning level."""
+    context_critical_at: Share = 0.9
+    """The share of the window at which it reaches the critical level."""
+    handoff_on_critical: bool = False
+    """Write a handoff brief into the data folder when a conversation reaches the critical level."""
+    webhook_url: Url | None = Field(None, repr=False)
+    """Each event is posted here as JSON."""
+
+    # Access
+    admin_token: str | None = Field(None, min_length=8, repr=False)
+    """The token for the dashboard, the API and the metrics."""
+    client_keys: dict[str, Annotated[str, Field(min_length=8)]] = Field({}, repr=False)
+    """Pleat's own keys, by the name that reports and budgets use. If there are any, every call needs one."""
+    caller_header: str | None = None
+    """A header that names the caller where tokens rotate. Only for a header that clients cannot forge."""
+    caller_identity: str | None = None
+    """Count all calls as this one caller. For a single user whose token rotates."""
+
+    # Limits
+    max_body_bytes: Bytes = 128 * 2**20
+    """The largest request that Pleat reads, before and after decompression. Uploads are not limited."""
+    max_nesting: int = Field(200, ge=8, le=400)
+    """The deepest JSON nesting of a request that Pleat reads."""
+    max_messages: int = Field(200_000, ge=1)
+    """The most messages in one request."""
+    max_header_bytes: Bytes = 64 * 2**10
+    """The most bytes of headers in one request."""
+    max_inflight_bytes: Bytes = 2**30
+    """The most request bytes that one process holds at once."""
+    client_timeout_seconds: Seconds = 120
+    """How long a client may take to send a request's headers, and again its body."""
+
+    models: dict[str, ModelSettings] = {}
+    upstreams: dict[str, NamedUpstream] = {}
+    budgets: dict[str, Budget] = {}
+
+    def for_model(self, model: str, upstream_name: str = "") -> ModelSettings:
+        """What applies to one model: its upstream's tables, then the general ones, then the defaults."""
+        upstream = self.upstreams.get(upstream_name)
+        layers = _matching(self.models, model)
+        if upstream:
+            window = ModelSettings.model_construct(context_window=upstream.context_window)
+            layers = [*_matching(upstream.models, model), window, *layers]
+        chosen = {"context_window": self.context_window, "threshold": self.threshold}
+        for layer in reversed(layers):
+            # A price is taken whole, so that two tables' prices never mix.
+            priced = layer.input_usd_per_mtok is not None or layer.price_as is not None
+            chosen |= {k: v for k, v in layer if v is not None or (priced and k.endswith("_mtok"))}
+        return ModelSettings.model_construct(None, **chosen)
+
+
+def matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name.lower(), pattern.lower())
+
+
+def _matching(tables: dict[str, ModelSettings], model: str) -> list[ModelSettings]:
+    return [table for pattern, table in tables.items() if matches(model, pattern)]

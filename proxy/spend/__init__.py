@@ -1,0 +1,1 @@
+"""Usage, prices, the ledger, budgets and reports."""

@@ -1,0 +1,191 @@
+"""What is stored, as plain data. Times are Unix milliseconds; money is whole nanodollars (10^-9 USD).
+
+Text that came from a client may hold NUL or a lone surrogate. Labels are cleaned before they get here.
+The fields marked "exact" must come back unchanged whatever they hold.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Purpose = Literal["client", "attempt", "summary", "analysis"]
+"""An `attempt` is a client's call that the provider refused and Pleat sent again in another form."""
+Outcome = Literal["ok", "error", "incomplete", "partial", "rejected", "refused"]
+"""`incomplete`: the provider broke off. `partial`: the client left. `rejected`: a summary that was of
+no use. `refused`: a budget stopped the call, and nothing went upstream."""
+UsageSource = Literal["reported", "estimated", "none"]
+CostSource = Literal["provider", "settings", "catalogue", "unknown", "none", "pending"]
+"""`none`: there was nothing to bill. `pending` exists only in the journal, until the prices have loaded."""
+
+
+class CallRecord(Struct, kw_only=True, omit_defaults=True, tag="call"):
+    """One upstream call."""
+
+    id: str
+    at_ms: int
+    purpose: Purpose = "client"
+    conversation: str = ""
+    task: str = ""
+    """A hash of the opening messages. Runs of one task share it."""
+    turn: int = 0
+    """The turn that this call produced, from 1. 0 where the request has no history."""
+    caller: str = ""
+    tag: str = ""
+    upstream: str = ""
+    api: str = ""
+    """`chat`, `responses`, `messages` or `other`."""
+    request_model: str = ""
+    response_model: str = ""
+    service_tier: str = ""
+    region: str = ""
+
+    # The first three are disjoint and add up to the input. The others are parts of those or of the output.
+    uncached_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    long_cache_write_tokens: int = 0
+    input_audio_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    output_audio_tokens: int = 0
+    web_searches: int = 0
+    usage_source: UsageSource = "none"
+
+    tokens_original: int = 0
+    tokens_forwarded: int = 0
+    window_tokens: int = 0
+    """The usable window. 0 when it is unknown."""
+    # Where the tokens of the client's own request go.
+    system_tokens: int = 0
+    tool_schema_tokens: int = 0
+    result_tokens: int = 0
+    dialogue_tokens: int = 0
+    compaction: str = ""
+    """What was done, or why nothing, as in the reply header."""
+    checkpoint_id: str = ""
+    # The input of the call that was not made: the original, or in shadow mode the compacted one.
+    other_uncached_tokens: int = 0
+    other_cache_read_tokens: int = 0
+    other_cache_write_tokens: int = 0
+    other_output_tokens: int = 0
+    shadow: bool = False
+
+    status: int = 0
+    """The upstream's HTTP status. 0 when it gave none."""
+    outcome: Outcome = "ok"
+    error_class: str = ""
+    latency_ms: int = 0
+    added_us: int = 0
+    """How long the call spent in Pleat before it was forwarded."""
+
+    cost_source: CostSource = "pending"
+    cost_nanos: int | None = None
+    """None when the price is unknown."""
+    # The cost by kind of token. They add up to `cost_nanos` less any fees for server-side tools.
+    uncached_nanos: int = 0
+    cache_read_nanos: int = 0
+    cache_write_nanos: int = 0
+    output_nanos: int = 0
+    saved_nanos: int = 0
+    """The cached original's cost less the real one. A summary's is minus its cost, so sums are net."""
+    shadow_saved_nanos: int = 0
+
+
+class Prefix(Struct, frozen=True):
+    """The exact start of a history that a checkpoint or summary stands for."""
+
+    root: str
+    """Shared by all histories with the same caller, opening and first reply. Look-ups go by it."""
+    key: str
+    length: int
+    """Its messages, without the leading system messages."""
+
+
+class Anchor(Struct, frozen=True):
+    """Enough of a checkpoint or summary to tell whether it is worth loading."""
+
+    kind: Literal["checkpoint", "summary"]
+    id: str
+    prefix: Prefix
+    generation: int = 0
+
+
+class SummaryRecord(Struct, kw_only=True, tag="summary"):
+    id: str
+    at_ms: int
+    conversation: str
+    prefix: Prefix
+    result_hashes: bytes
+    text: str  # exact
+
+
+class CheckpointRecord(Struct, kw_only=True, tag="checkpoint"):
+    """What is forwarded in place of a prefix, and the record of the compaction that made it."""
+
+    id: str
+    at_ms: int
+    conversation: str
+    call_id: str
+    turn: int
+    prefix: Prefix
+    generation: int
+    result_hashes: bytes
+    method: Literal["summary", "digest", "window", "clip", "repair", "recall"]
+    """A `recall` adds passages to the checkpoint before it, and is not a compaction."""
+    reason: str
+    shadow: bool = False
+    messages_before: int
+    messages_after: int
+    tokens_before: int
+    tokens_after: int
+    topics: list[str] = []
+    recalled: list[dict[str, Any]] = []
+    """For a `recall`: the `source` and `score` of each passage."""
+    text: str  # exact
+    """Everything that Pleat wrote for the model, in order."""
+    summary: str  # exact
+    digest: str  # exact
+    layout: bytes
+    """The forwarded form. Only the compaction engine reads it."""
+
+
+class RunRecord(Struct, frozen=True, tag="run"):
+    """Tells apart the conversations that open with the same messages."""
+
+    root: str
+    opening: str
+    ordinal: int
+    at_ms: int
+
+
+class JobLease(Struct, frozen=True):
+    """A summary that some process is writing."""
+
+    id: str
+    prefix: Prefix
+    expires_at_ms: int
+
+
+class EventRecord(Struct, kw_only=True, tag="event"):
+    id: str
+    """Derived from what happened, so that the same event is stored once."""
+    at_ms: int
+    kind: Literal[
+        "context_level", "compaction_done", "compaction_fallback", "budget_warning", "budget_reached"
+    ]
+    conversation: str = ""
+    caller: str = ""
+    tag: str = ""
+    detail: dict[str, Any] = {}
+
+
+class ScoreRecord(Struct, kw_only=True, tag="score"):
+    at_ms: int
+    conversation: str
+    call_id: str = ""
+    """Empty for a score of the whole conversation."""
+    score: float | None = None
+    success: bool | None = None
+
+
+Record = CallRecord | SummaryRecord | CheckpointRecord | RunRecord | EventRecord | ScoreRecord

@@ -1,0 +1,34 @@
+"""Read text files as people save them."""
+
+import codecs
+from pathlib import Path
+
+from proxy.errors import UserError
+
+# UTF-32's marks begin with UTF-16's, so they are tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, with any line ends."""
+    encoding = next((found for mark, found in _MARKS if data.startswith(mark)), None)
+    if encoding is None:
+        encoding = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as fault:
+        line = data.count(b"\n", 0, fault.start) + 1
+        raise UserError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path))
+    except OSError as fault:
+        raise UserError(f"Cannot read {path}: {fault.strerror}; check the path.") from None

@@ -1,0 +1,1 @@
+"""Routing, the HTTP client, error classes, retries and model limits."""
