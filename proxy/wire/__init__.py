@@ -1,0 +1,9 @@
+"""Chat Completions, Responses, Messages and SSE: the only code that knows a provider's field names."""
+
+from proxy.wire.base import Wire
+from proxy.wire.chat import Chat
+from proxy.wire.messages import Messages
+from proxy.wire.responses import Responses
+
+CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
+WIRES: dict[str, Wire] = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}

@@ -1,0 +1,37 @@
+"""The `content` of a message or result: a string, a list of parts, or nothing."""
+
+from typing import Any
+
+from proxy import jsonio
+from proxy.history.message import Media, Part, ToolResult
+from proxy.wire.base import unmarked
+from proxy.wire.media import media
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+
+
+def read_part(part: Any) -> Part:
+    if not isinstance(part, dict):
+        return text_of(part)
+    if part.get("type") in _TEXT_TYPES:
+        return text_of(part.get("text"))
+    return text_of(part.get("refusal")) if part.get("type") == "refusal" else media(unmarked(part))
+
+
+def read_parts(content: Any) -> tuple[Part, ...]:
+    if isinstance(content, list):
+        return tuple(filter(None, map(read_part, content)))
+    return (text_of(content),) if content else ()
+
+
+def read_result(call_id: Any, content: Any, failed: bool = False) -> ToolResult:
+    parts = read_parts(content)
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    return ToolResult(text_of(call_id), text, failed, tuple(p for p in parts if isinstance(p, Media)))
+
+
+def text_of(value: Any) -> str:
+    """A string as it is, and any other value as JSON."""
+    if isinstance(value, str):
+        return value
+    return "" if value is None else jsonio.dumps(value).decode()

@@ -1,0 +1,237 @@
+"""Anthropic Messages."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from proxy import jsonio
+from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
+from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
+from proxy.wire.base import Item, Wire, unknown_item, unmarked
+from proxy.wire.content import read_part, read_parts, read_result, text_of
+from proxy.wire.reply import Reply, Usage, reported_cost_nanos
+from proxy.wire.request import Request
+
+_ROLES = {"system": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
+_MOST_MARKERS = 4
+_SHORT_LIFETIME = "5m"
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    402: "rate_limit_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
+_DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
+
+
+class Messages(Wire):
+    name = "messages"
+    path = "/messages"
+    system_field = "system"
+    reply_limit_fields = ("max_tokens",)
+    last_event = re.compile(rb'"type"\s*:\s*"(?:message_stop|error)"')
+    preamble_events = frozenset({"ping"})
+    system_follows_user = True
+    output_shaping_fields = ("stop_sequences", "output_format")
+
+    def decode(self, item: Any) -> Message:
+        role = _ROLES.get(as_text(as_object(item).get("role")))
+        if role is None:
+            return unknown_item(item)
+        content = item.get("content")
+        if not isinstance(content, list):
+            settings = (text_of(unmarked(item)),) if role is Role.SYSTEM and not content else ()
+            return Message(role, read_parts(content) or settings)
+        message = Message(role, cache_markers=_markers(content))
+        parts: list[Part] = []
+        calls: list[ToolCall] = []
+        results: list[ToolResult] = []
+        for block in content:
+            kind = as_text(as_object(block).get("type"))
+            if kind in ("thinking", "redacted_thinking"):
+                message.signed = True
+                message.reasoning += as_text(block.get("thinking"))
+            elif kind.endswith("tool_use"):
+                calls.append(ToolCall(*(text_of(block.get(name)) for name in ("id", "name", "input"))))
+            elif kind.endswith("tool_result"):
+                output = (
+                    block.get("content") if kind == "tool_result" else _server_output(block.get("content"))
+                )
+                results.append(read_result(block.get("tool_use_id"), output, block.get("is_error") is True))
+            elif part := read_part(block):
+                message.server_side |= kind == "compaction"
+                parts.append(part)
+        message.parts, message.calls, message.results = tuple(parts), tuple(calls), tuple(results)
+        if role is Role.USER and results and not parts:
+            message.role = Role.TOOL
+        return message
+
+    def decode_system(self, value: Any) -> Message:
+        return Message(Role.SYSTEM, read_parts(value), cache_markers=_markers(as_list(value)))
+
+    def decode_tools(self, value: Any) -> Message:
+        return Message(Role.SYSTEM, (text_of(value),), cache_markers=_markers(as_list(value)))
+
+    def why_left_alone(self, request: Request) -> str:
+        if request.field("thread"):
+            return "the history is on the server"
+        edits = as_list(as_object(request.field("context_management")).get("edits"))
+        compacts = any(as_text(as_object(edit).get("type")).startswith("compact") for edit in edits)
+        if compacts or request.field("compaction") or any(e.server_side for e in request.history.entries):
+            return "the request uses the provider's own compaction"
+        return ""
+
+    def cache_lifetime_seconds(self, request: Request) -> int | None:
+        lifetimes = _automatic(request) + request.history.entries[-1].cache_markers
+        return 3600 if "1h" in lifetimes else 300
+
+    def user_message(self, parts: Sequence[Part]) -> JsonObject:
+        return {"role": "user", "content": self.content(parts)}
+
+    def arrange(self, request: Request, items: list[Item]) -> list[bytes]:
+        """Mark the end of what Pleat wrote as cacheable, if the client has left a marker to spare."""
+        raws = [item.raw for item in items]
+        last = max((at for at, item in enumerate(items) if item.written), default=None)
+        if last is None:
+            return raws
+        before = [
+            m for part in (request.tools, request.system, *items[:last]) if part for m in part.cache_markers
+        ]
+        after = [m for item in items[last:] for m in item.cache_markers] + list(_automatic(request))
+        if len(before) + len(after) >= _MOST_MARKERS:
+            return raws
+        # Longer lifetimes must come first. With no marker after it, ours stands in for the client's last.
+        wanted = (after or request.history.entries[-1].cache_markers or [_SHORT_LIFETIME])[0]
+        lifetime = _SHORT_LIFETIME if _SHORT_LIFETIME in before else wanted
+        raws[last] = _marked(raws[last], lifetime)
+        return raws
+
+    def with_text(self, raw: bytes, text: str) -> bytes:
+        item = jsonio.loads_exact(raw)
+        if isinstance(item.get("content"), str):
+            item["content"] = self.content([item["content"]])
+        return super().with_text(jsonio.dumps(item), text)
+
+    def can_answer_freely(self, request: Request) -> bool:
+        shaped = as_object(request.field("output_config")).get("format")
+        return not shaped and super().can_answer_freely(request)
+
+    def reply_limit_changes(self, request: Request, tokens: int) -> JsonObject:
+        return {"max_tokens": tokens + as_count(as_object(request.field("thinking")).get("budget_tokens"))}
+
+    def plain_request(self, model: str, prompt: str, reply_tokens: int, like: Request | None) -> JsonObject:
+        return {"model": model, "max_tokens": reply_tokens, "messages": [self.user_message([prompt])]}
+
+    def read_reply(self, whole: JsonObject) -> Reply:
+        counts = as_object(whole.get("usage"))
+        content = as_list(whole.get("content"))
+        return Reply(
+            model=as_text(whole.get("model")),
+            usage=_usage(counts) if counts else None,
+            cost_nanos=reported_cost_nanos(counts),
+            service_tier="fast" if counts.get("speed") == "fast" else as_text(counts.get("service_tier")),
+            region=as_text(counts.get("inference_geo")),
+            items=[{"role": "assistant", "content": content}] if content else [],
+            finished=whole.get("stop_reason") in ("end_turn", "tool_use"),
+            error=self.error_in(whole),
+        )
+
+    def read_events(self, events: Sequence[JsonObject]) -> Reply:
+        whole: JsonObject = {}
+        counts: JsonObject = {}
+        blocks: dict[int, list[JsonObject]] = {}
+        for event in events:
+            kind = event.get("type")
+            if kind == "message_start":
+                whole = dict(as_object(event.get("message")))
+                counts = dict(as_object(whole.get("usage")))
+            elif kind == "message_delta":
+                whole["stop_reason"] = as_object(event.get("delta")).get("stop_reason")
+                # These counts are cumulative.
+                counts |= {name: v for name, v in as_object(event.get("usage")).items() if v is not None}
+            elif kind in ("content_block_start", "content_block_delta"):
+                piece = as_object(event.get("content_block") or event.get("delta"))
+                blocks.setdefault(as_count(event.get("index")), []).append(piece)
+        reply = self.read_reply(whole | {"usage": counts, "content": list(map(_assembled, blocks.values()))})
+        reply.closed = reply.output_counted = whole.get("stop_reason") is not None
+        reply.error = next(filter(None, map(self.error_in, events)), None)
+        return reply
+
+    def error_body(self, status: int, code: str, message: str) -> JsonObject:
+        return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}}
+
+
+def _markers(blocks: Sequence[Any]) -> tuple[str, ...]:
+    found: list[str] = []
+    for block in map(as_object, blocks):
+        found += _markers(as_list(block.get("content")))
+        if marker := as_object(block.get("cache_control")):
+            found.append(as_text(marker.get("ttl")) or _SHORT_LIFETIME)
+    return tuple(found)
+
+
+def _automatic(request: Request) -> tuple[str, ...]:
+    """A marker at the top of the request falls on its last block."""
+    return _markers([{"cache_control": request.field("cache_control")}])
+
+
+def _marked(raw: bytes, lifetime: str) -> bytes:
+    item = jsonio.loads_exact(raw)
+    if isinstance(item.get("content"), str):
+        item["content"] = [{"type": "text", "text": item["content"]}]
+    blocks = as_list(item.get("content"))
+    if not blocks or not isinstance(blocks[-1], dict):
+        return raw
+    blocks[-1]["cache_control"] = {"type": "ephemeral"} | (
+        {} if lifetime == _SHORT_LIFETIME else {"ttl": lifetime}
+    )
+    return jsonio.dumps(item)
+
+
+def _server_output(content: Any) -> str:
+    """What a server-side tool found, without the encrypted copy that comes with it."""
+    found = content if isinstance(content, list) else [content]
+    return "\n".join(
+        text_of(
+            {k: v for k, v in part.items() if not k.startswith("encrypted")}
+            if isinstance(part, dict)
+            else part
+        )
+        for part in found
+    )
+
+
+def _usage(counts: JsonObject) -> Usage:
+    # The provider's own compaction is billed, but is missing from the totals.
+    rounds = [counts] + [
+        r for r in map(as_object, as_list(counts.get("iterations"))) if r.get("type") == "compaction"
+    ]
+
+    def total(name: str, within: str = "") -> int:
+        return sum(as_count((as_object(r.get(within)) if within else r).get(name)) for r in rounds)
+
+    written = total("cache_creation_input_tokens")
+    return Usage(
+        uncached_tokens=total("input_tokens"),
+        cache_read_tokens=total("cache_read_input_tokens"),
+        cache_write_tokens=written,
+        long_cache_write_tokens=min(written, total("ephemeral_1h_input_tokens", "cache_creation")),
+        output_tokens=total("output_tokens"),
+        reasoning_tokens=total("thinking_tokens", "output_tokens_details"),
+        web_searches=total("web_search_requests", "server_tool_use"),
+    )
+
+
+def _assembled(pieces: Sequence[JsonObject]) -> JsonObject:
+    block = dict(pieces[0])
+    for name in _DELTA_FIELDS:
+        if text := "".join(as_text(piece.get(name)) for piece in pieces):
+            block[name] = text
+    if arguments := as_text(block.pop("partial_json", "")):
+        try:
+            block["input"] = jsonio.loads_exact(arguments)
+        except ValueError:
+            block["input"] = {"unfinished": arguments}
+    return block

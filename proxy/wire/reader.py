@@ -1,0 +1,184 @@
+"""Turn a request's bytes into a Request, with work that follows what is new in it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from xxhash import xxh3_128, xxh3_128_digest
+
+from proxy import jsonio
+from proxy.bounded import BoundedCache
+from proxy.history.entry import Entry, describe, short_hash
+from proxy.history.history import History, Outline, Span
+from proxy.history.message import Message, Role
+from proxy.history.observations import ObservationRules
+from proxy.settings import Settings
+from proxy.wire.base import Wire
+from proxy.wire.request import Request
+from proxy.wire.spans import Spans, TooDeep, Unreadable, find_spans, nesting
+
+_CACHE_BYTES = 48 * 2**20
+_ENTRY_BYTES = 700
+_RESUMABLE_BYTES = 2**13
+_LANDMARK_BYTES = 256
+# Clients move cache markers and rebuild tails, so a history can also be taken up a few messages early.
+_RESUME_STEPS_BACK = (8, 4, 2, 1, 0)
+
+
+class OverLimit(Exception):
+    """The request exceeds the limit that this setting holds."""
+
+    def __init__(self, setting: str) -> None:
+        self.setting = setting
+
+
+@dataclass(slots=True)
+class _Seen:
+    """An earlier request, as far as a later one can take it up."""
+
+    fields: dict[str, Span]
+    outline: Outline
+    stops: list[tuple[int, bytes]]
+    """A number of messages, and the hash of the body up to the end of the last of them."""
+
+
+class RequestReader:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._observations = ObservationRules(settings.observation_patterns)
+        self._entries: BoundedCache[bytes, Entry] = BoundedCache(_CACHE_BYTES)
+        self._seen: BoundedCache[tuple[bytes, int, bytes], _Seen] = BoundedCache(_CACHE_BYTES)
+
+    def forget_counts(self) -> None:
+        self._entries.clear()
+        self._seen.clear()
+
+    def read(self, wire: Wire, body: bytes, caller: bytes) -> Request:
+        """Raises Unreadable or OverLimit. Nothing read for one caller is reused for another."""
+        seed = short_hash(caller + wire.name.encode())
+        try:
+            fields, outline = self._resume(wire, body, seed) or self._read_whole(wire, body, seed)
+            tools = self._field_entry(body, fields.get("tools"), seed + b"tools", wire.decode_tools)
+            system = self._field_entry(
+                body, fields.get(wire.system_field), seed + b"system", wire.decode_system
+            )
+        except TooDeep:
+            raise OverLimit("max_nesting") from None
+        if not outline.entries:
+            raise Unreadable("the request has no messages")
+        request = Request(wire, fields, History(body, outline, partial(self.decode, wire)), tools, system)
+        request.model, request.stream = (
+            jsonio.as_text(request.field("model")),
+            request.field("stream") is True,
+        )
+        return request
+
+    def decode(self, wire: Wire, raw: bytes) -> Message:
+        return self._message(wire, jsonio.loads_exact(raw))
+
+    def _message(self, wire: Wire, item: Any) -> Message:
+        message = wire.decode(item)
+        if message.role is Role.USER and not message.results:
+            message.observation = self._observations.is_observation(message.text)
+        return message
+
+    def _read_whole(self, wire: Wire, body: bytes, seed: bytes) -> tuple[dict[str, Span], Outline]:
+        spans = find_spans(body, wire.history_field)
+        outline = self._extend(wire, body, Outline(seed), 0, spans.items)
+        self._remember(body, spans.fields, outline, xxh3_128(), 0)
+        return spans.fields, outline
+
+    def _extend(self, wire: Wire, body: bytes, outline: Outline, keep: int, spans: list[Span]) -> Outline:
+        if keep + len(spans) > self._settings.max_messages:
+            raise OverLimit("max_messages")
+        decode = partial(self._message, wire)
+        return outline.extended(keep, spans, [self._entry(body[a:b], outline.seed, decode) for a, b in spans])
+
+    def _field_entry(
+        self, body: bytes, span: Span | None, scope: bytes, decode: Callable[[Any], Message]
+    ) -> Entry | None:
+        raw = body[span[0] : span[1]] if span else b"null"
+        return None if raw in (b"null", b"[]", b'""') else self._entry(raw, scope, decode)
+
+    def _entry(self, raw: bytes, scope: bytes, decode: Callable[[Any], Message]) -> Entry:
+        key = scope + xxh3_128_digest(raw)
+        entry = self._entries.get(key)
+        if entry is None:
+            try:
+                item = jsonio.loads(raw)
+            except ValueError:
+                raise Unreadable("a message is not valid JSON") from None
+            # Two levels lie above a message, and the count of brackets bounds the rest.
+            room = self._settings.max_nesting - 2
+            if raw.count(b"[") + raw.count(b"{") > room and nesting(item) > room:
+                raise TooDeep
+            entry = describe(decode(item))
+            self._entries.put(key, entry, _ENTRY_BYTES)
+        return entry
+
+    # The fast path. A request that begins with the bytes of an earlier one is parsed only from there on.
+
+    def _resume(self, wire: Wire, body: bytes, seed: bytes) -> tuple[dict[str, Span], Outline] | None:
+        for landmark in _landmarks(body, len(body), seed):
+            seen = self._seen.get(landmark)
+            shared = seen and _shared_start(body, seen)
+            if not seen or not shared:
+                continue
+            keep, hasher = shared
+            offset = seen.outline.spans[keep - 1][1]
+            spans = _spans_after(body, offset, seen.fields, wire.history_field)
+            if spans is None:
+                return None
+            outline = self._extend(wire, body, seen.outline, keep, spans.items)
+            self._seen.drop(landmark)
+            self._remember(body, spans.fields, outline, hasher, keep)
+            return spans.fields, outline
+        return None
+
+    def _remember(
+        self, body: bytes, fields: dict[str, Span], outline: Outline, hasher: xxh3_128, hashed: int
+    ) -> None:
+        """`hasher` has read the body up to the end of its first `hashed` messages."""
+        spans, view = outline.spans, memoryview(body)
+        if not spans or spans[-1][1] < _RESUMABLE_BYTES or body[spans[0][0]] != ord("{"):
+            return
+        stops, offset = [], spans[hashed - 1][1] if hashed else 0
+        for count in sorted({max(1, hashed, len(spans) - back) for back in _RESUME_STEPS_BACK}):
+            hasher.update(view[offset : spans[count - 1][1]])
+            offset = spans[count - 1][1]
+            stops.append((count, hasher.digest()))
+        if landmark := next(_landmarks(body, offset, outline.seed), None):
+            self._seen.put(landmark, _Seen(fields, outline, stops), _ENTRY_BYTES * len(spans))
+
+
+def _landmarks(body: bytes, end: int, seed: bytes) -> Iterator[tuple[bytes, int, bytes]]:
+    """The bytes at each power of two, farthest first. A history and its continuation share one of them."""
+    offset = 1 << end.bit_length() >> 1
+    while offset >= _RESUMABLE_BYTES:
+        yield seed, offset, body[offset - _LANDMARK_BYTES : offset]
+        offset >>= 1
+
+
+def _shared_start(body: bytes, seen: _Seen) -> tuple[int, xxh3_128] | None:
+    view, hasher, offset, shared = memoryview(body), xxh3_128(), 0, None
+    for count, expected in seen.stops:
+        end = seen.outline.spans[count - 1][1]
+        hasher.update(view[offset:end])
+        if hasher.digest() != expected:
+            break
+        offset, shared = end, (count, hasher.copy())
+    return shared
+
+
+def _spans_after(body: bytes, offset: int, earlier: dict[str, Span], history_field: str) -> Spans | None:
+    """Parse the body from the end of a message on, behind a stand-in for all that came before."""
+    stand_in = b'{"%s":[{}' % history_field.encode()
+    rest = find_spans(stand_in + body[offset:], history_field)
+    shift, start = offset - len(stand_in), earlier[history_field][0]
+    fields = {name: span for name, span in earlier.items() if span[0] < start}
+    if not fields.keys().isdisjoint(rest.fields):
+        return None
+    fields |= {name: (a + shift, b + shift) for name, (a, b) in rest.fields.items()}
+    fields[history_field] = (start, fields[history_field][1])
+    return Spans(fields, [(a + shift, b + shift) for a, b in rest.items[1:]])

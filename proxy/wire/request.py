@@ -1,0 +1,67 @@
+"""A request that Pleat could read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from proxy import jsonio
+from proxy.history.entry import Entry
+from proxy.history.history import History, Span
+from proxy.wire.spans import splice
+
+if TYPE_CHECKING:
+    from proxy.wire.base import Wire
+
+_REQUEST_TOKENS = 3
+
+
+@dataclass(slots=True)
+class Request:
+    wire: "Wire"
+    fields: dict[str, Span]
+    history: History
+    tools: Entry | None
+    system: Entry | None
+    """System text that stands outside the history."""
+    model: str = ""
+    stream: bool = False
+
+    @property
+    def body(self) -> bytes:
+        return self.history.body
+
+    def field(self, name: str) -> Any:
+        span = self.fields.get(name)
+        try:
+            return jsonio.loads(self.body[span[0] : span[1]]) if span else None
+        except ValueError:
+            return None
+
+    @property
+    def reply_limit(self) -> int:
+        """0 where the request sets none."""
+        for name in self.wire.reply_limit_fields:
+            if limit := jsonio.as_count(self.field(name)):
+                return limit
+        return 0
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [*filter(None, (self.tools, self.system)), *self.history.entries]
+
+    @property
+    def fixed_tokens(self) -> int:
+        """The system prompt and the tools: what no compaction can touch."""
+        outside = (self.tools.tokens if self.tools else 0) + (self.system.tokens if self.system else 0)
+        return _REQUEST_TOKENS + outside + self.history.tokens(0, self.history.leading)
+
+    @property
+    def tokens(self) -> int:
+        return self.fixed_tokens + self.history.tokens(self.history.leading)
+
+    def compose(self, items: Sequence[bytes] | None, changes: Mapping[str, object] | None = None) -> bytes:
+        """The body with these items for its history (None: its own), and these fields changed."""
+        values = {name: jsonio.dumps(value) for name, value in (changes or {}).items()}
+        if items is not None:
+            values[self.wire.history_field] = b"[%s]" % b",".join(items)
+        return splice(self.body, self.fields, values) if values else self.body

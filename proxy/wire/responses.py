@@ -1,0 +1,154 @@
+"""OpenAI Responses."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
+from proxy.jsonio import JsonObject, as_list, as_object, as_text
+from proxy.wire.base import Wire, unknown_item
+from proxy.wire.content import read_parts, read_result, text_of
+from proxy.wire.media import media
+from proxy.wire.reply import Reply, openai_reply
+from proxy.wire.request import Request
+from proxy.wire.schemas import schema_text
+
+_ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
+_SETTINGS = ("additional_tools", "configuration_update", "mcp_list_tools")
+_SERVER_SIDE = ("compaction", "compaction_trigger", "item_reference")
+_SERVER_RUN = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+)
+_ENVELOPE = ("type", "id", "call_id", "status", "name", "approval_request_id")
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_ENCRYPTED_CHARS_PER_TOKEN = 8
+
+
+class Responses(Wire):
+    name = "responses"
+    path = "/responses"
+    history_field = "input"
+    system_field = "instructions"
+    reply_limit_fields = ("max_output_tokens",)
+    last_event = re.compile(rb'"type"\s*:\s*"(?:response\.(?:completed|incomplete|failed)|error)"')
+    preamble_events = frozenset({"response.created", "response.in_progress", "response.queued", "keepalive"})
+    output_shaping_fields = ()
+
+    def decode(self, item: Any) -> Message:
+        if isinstance(item, str):
+            return Message(Role.USER, (item,))
+        if not isinstance(item, dict):
+            return unknown_item(item)
+        kind = as_text(item.get("type")) or ("message" if "role" in item else "item_reference")
+        if kind == "message" and (role := _ROLES.get(as_text(item.get("role")))):
+            return Message(role, read_parts(item.get("content")))
+        if kind == "reasoning":
+            return _reasoning(item)
+        if kind in _SETTINGS:
+            text = schema_text(as_list(item.get("tools"))) or text_of(_payload(item))
+            return Message(Role.SYSTEM, (text,))
+        if kind in _SERVER_SIDE:
+            return Message(Role.OTHER, (kind,), server_side=True)
+        if kind.endswith("_output") or kind == "mcp_approval_response":
+            return Message(Role.TOOL, results=(_result(item),))
+        if kind.endswith("_call") or kind in ("program", "mcp_approval_request"):
+            return _call(kind, item)
+        return unknown_item(item)
+
+    def why_left_alone(self, request: Request) -> str:
+        if request.field("previous_response_id") or request.field("conversation"):
+            return "the history is on the server"
+        if request.field("context_management") or any(e.server_side for e in request.history.entries):
+            return "the request uses the provider's own compaction or stored items"
+        return ""
+
+    def text_part(self, text: str) -> JsonObject:
+        return {"type": "input_text", "text": text}
+
+    def user_message(self, parts: Sequence[Part]) -> JsonObject:
+        return {"type": "message", "role": "user", "content": self.content(parts)}
+
+    def assistant_message(self, text: str) -> JsonObject:
+        return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+
+    def can_answer_freely(self, request: Request) -> bool:
+        shape = as_object(as_object(request.field("text")).get("format")).get("type", "text")
+        return shape == "text" and not request.field("background") and super().can_answer_freely(request)
+
+    def reply_limit_changes(self, request: Request, tokens: int) -> JsonObject:
+        return {"store": False} | ({"max_output_tokens": tokens} if _takes_limit(request) else {})
+
+    def plain_request(self, model: str, prompt: str, reply_tokens: int, like: Request | None) -> JsonObject:
+        body = {"model": model, "input": [self.user_message([prompt])], "store": False}
+        return body | ({"max_output_tokens": reply_tokens} if _takes_limit(like) else {"stream": True})
+
+    def read_reply(self, whole: JsonObject) -> Reply:
+        reply = openai_reply(whole, as_object(whole.get("usage")))
+        reply.items = [as_object(item) for item in as_list(whole.get("output"))]
+        reply.finished = whole.get("status") == "completed"
+        reply.error = self.error_in(whole)
+        if reply.usage:
+            reply.usage.web_searches = sum(item.get("type") == "web_search_call" for item in reply.items)
+        return reply
+
+    def read_events(self, events: Sequence[JsonObject]) -> Reply:
+        latest = next((event for event in reversed(events) if "response" in event), {})
+        reply = self.read_reply(as_object(latest.get("response")))
+        reply.closed = latest.get("type") in _LAST_EVENTS
+        reply.error = next(filter(None, map(self.error_in, events)), None)
+        if not reply.items:
+            reply.items = [
+                as_object(e.get("item")) for e in events if e.get("type") == "response.output_item.done"
+            ]
+        if not reply.items:
+            deltas = (as_text(e.get("delta")) for e in events if as_text(e.get("type")).endswith(".delta"))
+            reply.items = [self.assistant_message("".join(deltas))]
+        return reply
+
+    def error_in(self, payload: JsonObject) -> object:
+        return super().error_in(payload) or super().error_in(as_object(payload.get("response")))
+
+
+def _takes_limit(request: Request | None) -> bool:
+    """The ChatGPT backend refuses a reply limit, and serves only streams."""
+    return request is None or not request.stream or bool(request.reply_limit)
+
+
+def _payload(item: JsonObject) -> JsonObject:
+    return {key: item[key] for key in sorted(item) if key not in _ENVELOPE}
+
+
+def _reasoning(item: JsonObject) -> Message:
+    parts = read_parts(item.get("summary")) + read_parts(item.get("content"))
+    return Message(
+        Role.ASSISTANT,
+        reasoning="\n".join(part for part in parts if isinstance(part, str)),
+        hidden_tokens=len(as_text(item.get("encrypted_content"))) // _ENCRYPTED_CHARS_PER_TOKEN,
+        leads=True,
+    )
+
+
+def _call(kind: str, item: JsonObject) -> Message:
+    payload = _payload(item)
+    output = payload.pop("output", None) or payload.pop("outputs", None) or payload.pop("results", None)
+    if kind == "image_generation_call":
+        output = "[an image]" if payload.pop("result", None) else output
+    arguments = payload.get("arguments", payload.get("input", payload))
+    call_id = text_of(item.get("call_id") or item.get("id"))
+    call = ToolCall(call_id, as_text(item.get("name")) or kind.removesuffix("_call"), text_of(arguments))
+    own = (ToolResult(call_id, text_of(output)),) if kind in _SERVER_RUN else ()
+    return Message(Role.ASSISTANT, calls=(call,), results=own)
+
+
+def _result(item: JsonObject) -> ToolResult:
+    call_id = item.get("call_id") or item.get("approval_request_id") or item.get("id")
+    output = item.get("output", _payload(item))
+    if as_object(output).get("type") == "computer_screenshot":
+        return ToolResult(text_of(call_id), "", media=(media(output | {"type": "input_image"}),))
+    if isinstance(output, list) and not all("type" in as_object(part) for part in output):
+        output = text_of(output)  # a shell's list of stdout and stderr
+    return read_result(call_id, output, item.get("status") == "failed")

@@ -1,0 +1,90 @@
+"""Find where a request's fields and messages lie in its bytes, so that they can be reused as they are."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy import jsonio
+from proxy.history.history import Span
+
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
+_KEY = re.compile(rb'\s*+[{,]\s*+"(?:[^"\\]|\\.)*+"\s*+:\s*+')
+_GAP = re.compile(rb"\s*+[\[,]\s*+")
+_END = re.compile(rb"\s*+}")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+class Unreadable(Exception):
+    """Pleat cannot make out this request. It is forwarded as it is, so that the provider answers."""
+
+
+class TooDeep(Unreadable):
+    pass
+
+
+@dataclass(slots=True)
+class Spans:
+    fields: dict[str, Span]
+    items: list[Span]
+
+
+def find_spans(body: bytes, history_field: str) -> Spans:
+    try:
+        try:
+            return _find(body, history_field)
+        except msgspec.DecodeError:
+            # msgspec refuses lone surrogates. A mask of the same length leaves every position as it was.
+            return _find(_SURROGATE.sub(rb"\\u00", body), history_field)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise Unreadable("the body is not a JSON object") from None
+    except RecursionError:
+        raise TooDeep from None
+
+
+def _find(body: bytes, history_field: str) -> Spans:
+    values = _OBJECT.decode(body)
+    fields, at = {}, 0
+    for name, value in values.items():
+        key = _KEY.match(body, at)
+        if not key or not body.startswith(value, key.end()):
+            raise Unreadable("the body names a field twice")
+        at = key.end() + len(value)
+        fields[name] = (key.end(), at)
+    if history_field not in fields:
+        raise Unreadable("the request has no messages")
+    if not _END.match(body, at):
+        raise Unreadable("the body names a field twice")
+    at, end = fields[history_field]
+    if body[at] == ord('"'):
+        return Spans(fields, [(at, end)])
+    if body[at] != ord("["):
+        raise Unreadable("the request has no messages")
+    items = []
+    for value in _ARRAY.decode(values[history_field]):
+        gap = _GAP.match(body, at)
+        assert gap
+        at = gap.end() + len(value)
+        items.append((gap.end(), at))
+    return Spans(fields, items)
+
+
+def splice(body: bytes, fields: Mapping[str, Span], changes: Mapping[str, bytes]) -> bytes:
+    """The body with these fields set to these JSON values. Every other byte stays."""
+    view, at = memoryview(body), 0
+    pieces: list[bytes | memoryview] = []
+    for name, (start, end) in fields.items():
+        pieces += (view[at:start], changes[name]) if name in changes else (view[at:end],)
+        at = end
+    pieces += [b",%s:%s" % (jsonio.dumps(name), v) for name, v in changes.items() if name not in fields]
+    return b"".join([*pieces, view[at:]])
+
+
+def nesting(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [found for found in level if isinstance(found, dict | list)]:
+        depth += 1
+        level = [inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer)]  # type: ignore[attr-defined]
+    return depth
