@@ -1,1 +1,8 @@
-"""SQLite and PostgreSQL behind one interface, and the files beside them."""
+"""SQLite and PostgreSQL behind one interface."""
+
+from proxy.store.claims import Cap
+from proxy.store.database import StoreUnavailable
+from proxy.store.opening import open_store
+from proxy.store.store import Store
+
+__all__ = ["Cap", "Store", "StoreUnavailable", "open_store"]

@@ -1,0 +1,76 @@
+"""Writing the ledger's rows, and the events and scores that go with them."""
+
+import json
+from collections.abc import Sequence
+
+from msgspec.structs import astuple
+
+from proxy.store import rollups
+from proxy.store.database import Session, marks, storable
+from proxy.store.records import CallRecord, EventRecord, ScoreRecord
+
+COLUMNS: tuple[str, ...] = CallRecord.__struct_fields__
+_IDS_PER_QUERY = 1024
+# The `|| ''` keeps SQLite from grouping along the index of all conversations.
+_NOTE_CONVERSATIONS = """
+    INSERT INTO conversations (name, task, first_ms, last_ms)
+    SELECT name, max(task), min(at_ms), max(at_ms)
+    FROM (SELECT conversation || '' AS name, task, at_ms FROM calls WHERE seq > ? AND seq <= ?) AS added
+    WHERE name <> '' GROUP BY name
+    ON CONFLICT (name) DO UPDATE SET
+        task = coalesce(nullif(conversations.task, ''), excluded.task),
+        first_ms = CASE WHEN excluded.first_ms < conversations.first_ms
+            THEN excluded.first_ms ELSE conversations.first_ms END,
+        last_ms = CASE WHEN excluded.last_ms > conversations.last_ms
+            THEN excluded.last_ms ELSE conversations.last_ms END"""
+
+
+def add_calls(session: Session, calls: Sequence[CallRecord]) -> list[CallRecord]:
+    """Insert those that are absent, and return them. The caller holds the ledger's lock."""
+    absent = {call.id: call for call in reversed(calls)}
+    ids = list(absent)
+    for start in range(0, len(ids), _IDS_PER_QUERY):
+        some = _padded(ids[start : start + _IDS_PER_QUERY])
+        session.run(f"DELETE FROM holds WHERE id IN ({marks(len(some))})", some)
+        for (known,) in session.select("id", f"calls WHERE id IN ({marks(len(some))})", some):
+            del absent[known]
+    new = [call for call in calls if absent.pop(call.id, None)]
+    if new:
+        last_seq = session.value("SELECT coalesce(max(seq), 0) FROM calls")
+        rows = [(seq, *astuple(call)) for seq, call in enumerate(new, last_seq + 1)]
+        session.insert("calls", ("seq", *COLUMNS), rows)
+        # The upper bound tells both planners that these are few rows.
+        added = [last_seq, last_seq + len(new)]
+        rollups.add(session, "seq > ? AND seq <= ?", added)
+        session.run(_NOTE_CONVERSATIONS, added)
+    return new
+
+
+def _padded(ids: list[str]) -> list[str]:
+    """Repeat an id up to a power of two, so that only a few different statements are ever compiled."""
+    return ids + ids[:1] * ((1 << (len(ids) - 1).bit_length()) - len(ids))
+
+
+def add_event(session: Session, event: EventRecord) -> bool:
+    labels = [storable(text) for text in (event.id, event.kind, event.conversation, event.caller, event.tag)]
+    sql = f"""INSERT INTO events (id, kind, conversation, caller, tag, at_ms, detail) VALUES ({marks(7)})
+        ON CONFLICT DO NOTHING"""
+    return session.run(sql, [*labels, event.at_ms, json.dumps(event.detail, default=str)]) > 0
+
+
+def set_score(session: Session, score: ScoreRecord) -> bool:
+    """A score that is replayed never replaces a later one."""
+    key = [score.conversation, score.call_id]
+    stored = session.rows(
+        "SELECT at_ms, score, success FROM scores WHERE conversation = ? AND call_id = ?", key
+    )
+    given = (score.at_ms, score.score, score.success)
+    if stored and (stored[0][0] > score.at_ms or tuple(stored[0]) == given):
+        return False
+    session.run(
+        f"""INSERT INTO scores (conversation, call_id, at_ms, score, success) VALUES ({marks(5)})
+        ON CONFLICT (conversation, call_id)
+        DO UPDATE SET at_ms = excluded.at_ms, score = excluded.score, success = excluded.success""",
+        [*key, *given],
+    )
+    return True

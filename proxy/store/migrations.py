@@ -1,0 +1,139 @@
+"""The stored format. A released migration is never edited; a change is a new one at the end."""
+
+import secrets
+import time
+from collections.abc import Callable
+
+from proxy.errors import UserError
+from proxy.store.database import Database, Lock, Session
+
+_WAIT_SECONDS = 10
+
+
+def _columns(kind: str, names: str) -> str:
+    return ", ".join(f"{name} {kind} NOT NULL" for name in names.split())
+
+
+def _text(names: str) -> str:
+    return _columns("TEXT", names)
+
+
+def _integers(names: str) -> str:
+    return _columns("INTEGER", names)
+
+
+_FIRST_TABLES = f"""
+CREATE TABLE secrets (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+
+CREATE TABLE calls (
+    seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+    {_integers("at_ms turn status latency_ms added_us")},
+    {_text("purpose conversation task caller tag upstream api request_model response_model service_tier")},
+    {_text("region usage_source compaction checkpoint_id outcome error_class cost_source")},
+    {_integers("uncached_tokens cache_read_tokens cache_write_tokens long_cache_write_tokens")},
+    {_integers("input_audio_tokens output_tokens reasoning_tokens output_audio_tokens web_searches")},
+    {_integers("tokens_original tokens_forwarded window_tokens")},
+    {_integers("system_tokens tool_schema_tokens result_tokens dialogue_tokens")},
+    {_integers("other_uncached_tokens other_cache_read_tokens other_cache_write_tokens other_output_tokens")},
+    {_integers("uncached_nanos cache_read_nanos cache_write_nanos output_nanos")},
+    {_integers("saved_nanos shadow_saved_nanos")},
+    cost_nanos INTEGER, shadow BOOLEAN NOT NULL
+);
+CREATE INDEX calls_by_time ON calls (at_ms, seq);
+CREATE INDEX calls_by_conversation ON calls (conversation, at_ms, seq);
+
+CREATE TABLE rollups (
+    per TEXT NOT NULL, span_ms INTEGER NOT NULL, start_ms INTEGER NOT NULL, subject TEXT NOT NULL,
+    {_integers("cost_nanos saved_nanos shadow_saved_nanos summary_nanos")},
+    {_integers("uncached_nanos cache_read_nanos cache_write_nanos output_nanos")},
+    {_integers("calls summary_calls analysis_calls attempts errors refused estimated_calls unpriced_calls")},
+    {_integers("uncached_tokens cache_read_tokens cache_write_tokens output_tokens reasoning_tokens")},
+    {_integers("tokens_original tokens_forwarded")},
+    PRIMARY KEY (per, span_ms, start_ms, subject)
+) WITHOUT ROWID;
+CREATE INDEX rollups_by_subject ON rollups (per, subject, span_ms, start_ms);
+
+CREATE TABLE conversations (
+    name TEXT PRIMARY KEY, task TEXT NOT NULL, {_integers("first_ms last_ms")}
+) WITHOUT ROWID;
+CREATE INDEX conversations_by_task ON conversations (task);
+CREATE INDEX conversations_by_time ON conversations (last_ms);
+
+CREATE TABLE checkpoints (
+    id TEXT PRIMARY KEY, {_text("root key conversation")}, {_integers("length generation at_ms compacts")},
+    {_columns("BLOB", "checksum facts body")}
+);
+CREATE INDEX checkpoints_by_root ON checkpoints (root, length, key, generation, id);
+CREATE INDEX checkpoints_by_conversation ON checkpoints (conversation, at_ms, compacts);
+CREATE INDEX checkpoints_by_time ON checkpoints (at_ms, compacts);
+
+CREATE TABLE summaries (
+    id TEXT PRIMARY KEY, {_text("root key conversation")}, {_integers("length generation at_ms compacts")},
+    {_columns("BLOB", "checksum facts body")}
+);
+CREATE INDEX summaries_by_root ON summaries (root, length, key, generation, id);
+CREATE INDEX summaries_by_conversation ON summaries (conversation);
+CREATE INDEX summaries_by_time ON summaries (at_ms);
+
+CREATE TABLE runs (root TEXT PRIMARY KEY, opening TEXT NOT NULL, {_integers("ordinal at_ms")}) WITHOUT ROWID;
+CREATE INDEX runs_by_opening ON runs (opening, ordinal);
+CREATE INDEX runs_by_time ON runs (at_ms);
+
+CREATE TABLE jobs (id TEXT PRIMARY KEY, {_text("root key")}, {_integers("length expires_at_ms")});
+
+CREATE TABLE holds (
+    id TEXT PRIMARY KEY, {_text("conversation tag caller")}, {_integers("nanos expires_at_ms")}
+) WITHOUT ROWID;
+
+CREATE TABLE events (
+    id TEXT PRIMARY KEY, at_ms INTEGER NOT NULL, {_text("kind conversation caller tag detail")}
+);
+CREATE INDEX events_by_time ON events (at_ms, id);
+CREATE INDEX events_by_conversation ON events (conversation, at_ms, id);
+
+CREATE TABLE scores (
+    {_text("conversation call_id")}, at_ms INTEGER NOT NULL, score REAL, success BOOLEAN,
+    PRIMARY KEY (conversation, call_id)
+)
+"""
+
+
+def first_tables(session: Session) -> None:
+    for statement in _FIRST_TABLES.split(";"):
+        session.define(statement)
+    session.run("INSERT INTO secrets VALUES ('caller', ?)", [secrets.token_bytes(32)])
+
+
+MIGRATIONS: list[Callable[[Session], None]] = [first_tables]
+
+
+def stored_version(database: Database) -> int:
+    """0 where Pleat has stored nothing yet. Raises UserError for a format that is newer than ours."""
+    with database.reading() as session:
+        return _version(session, database.location)
+
+
+def migrate(database: Database) -> None:
+    """Apply what is missing, all or nothing. Of processes that start together, one does the work."""
+    with database.writing(Lock.SCHEMA, _WAIT_SECONDS) as session:
+        done = _version(session, database.location)
+        session.define(
+            "CREATE TABLE IF NOT EXISTS pleat_migrations"
+            " (version INTEGER PRIMARY KEY, name TEXT NOT NULL, applied_ms INTEGER NOT NULL)"
+        )
+        for version, migration in enumerate(MIGRATIONS[done:], done + 1):
+            migration(session)
+            applied = [version, migration.__name__, time.time_ns() // 10**6]
+            session.run("INSERT INTO pleat_migrations VALUES (?, ?, ?)", applied)
+
+
+def _version(session: Session, location: str) -> int:
+    if not session.has_table("pleat_migrations"):
+        return 0
+    version: int = session.value("SELECT coalesce(max(version), 0) FROM pleat_migrations")
+    if version > len(MIGRATIONS):
+        raise UserError(
+            f"{location} was written by a newer version of Pleat (format {version}; this one reads up to "
+            f"{len(MIGRATIONS)}); upgrade Pleat, or use another data folder or database."
+        )
+    return version

@@ -1,0 +1,66 @@
+"""Open the database that the settings name, and explain whatever stands in the way."""
+
+from contextlib import ExitStack
+
+from proxy.errors import UserError
+from proxy.settings import Settings
+from proxy.store import migrations, sqlite
+from proxy.store.database import Database, StoreUnavailable
+from proxy.store.store import Store
+
+
+def open_store(settings: Settings, *, create: bool = True) -> Store:
+    """Raises UserError. Without `create`, a missing ledger is not made, and reads as an empty one."""
+    location = str(settings.data_dir / sqlite.FILE_NAME)
+    with ExitStack() as unless_opened:
+        try:
+            url = (settings.database or "").strip()
+            database = _postgres(url) if url else sqlite.open_file(settings.data_dir, create=create)
+            if database is None:
+                return _stand_in(location)
+            unless_opened.callback(database.close)
+            location = database.location
+            version = migrations.stored_version(database)
+            if not version and not create:
+                return _stand_in(location)
+            if version < len(migrations.MIGRATIONS):
+                migrations.migrate(database)
+        except StoreUnavailable as fault:
+            raise UserError(f"Cannot open {location}: {fault}; {_advice(str(fault), settings)}.") from None
+        unless_opened.pop_all()
+        return Store(database)
+
+
+def _postgres(url: str) -> Database:
+    scheme, separator, rest = url.partition("://")
+    # Other tools put the driver's name in the scheme: postgresql+asyncpg://.
+    if not separator or scheme.lower().partition("+")[0] not in ("postgres", "postgresql"):
+        raise UserError(
+            "The database setting is not a PostgreSQL URL; write postgresql://USER:PASSWORD@HOST/NAME, "
+            "or leave it out to use SQLite in the data folder."
+        )
+    try:
+        from proxy.store.postgres import Postgres
+    except ImportError:
+        raise UserError('PostgreSQL needs its driver; run pip install "pleat-proxy[postgres]".') from None
+    return Postgres(f"postgresql://{rest}")
+
+
+def _stand_in(location: str) -> Store:
+    database = sqlite.in_memory(location)
+    migrations.migrate(database)
+    return Store(database, exists=False)
+
+
+def _advice(fault: str, settings: Settings) -> str:
+    if "already exists" in fault:
+        return "it holds another program's tables, so give Pleat a database of its own"
+    if "permission denied" in fault:
+        return "let this user create tables in the database"
+    if settings.database:
+        return "check that PostgreSQL is running and that the URL is right"
+    if "not a database" in fault or "malformed" in fault:
+        return "restore it from a backup, or move it away to start an empty ledger"
+    if "locked" in fault:
+        return "close the program that is writing to it"
+    return "check the data folder's permissions and free space, or choose another with --data-dir"

@@ -1,0 +1,161 @@
+"""Sums of the ledger by quarter of an hour and by UTC day, which keep reports and budgets quick.
+
+They change in the same transaction as the rows. A period is read as whole days, then whole quarters at its
+ends, then the rows that remain, so every sum is exact. Local midnight is on a quarter in every time zone.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Literal
+
+import msgspec
+
+from proxy.store.database import Session, Values
+
+Per = Literal["total", "model", "tag", "caller", "conversation"]
+QUARTER_MS = 15 * 60 * 1000
+DAY_MS = 96 * QUARTER_MS
+FOREVER_MS = 10**6 * DAY_MS
+
+
+class Sums(msgspec.Struct, gc=False):
+    """What a set of ledger rows adds up to."""
+
+    cost_nanos: int = 0
+    saved_nanos: int = 0
+    shadow_saved_nanos: int = 0
+    summary_nanos: int = 0
+    uncached_nanos: int = 0
+    cache_read_nanos: int = 0
+    cache_write_nanos: int = 0
+    output_nanos: int = 0
+    calls: int = 0
+    summary_calls: int = 0
+    analysis_calls: int = 0
+    attempts: int = 0
+    errors: int = 0
+    refused: int = 0
+    estimated_calls: int = 0
+    unpriced_calls: int = 0
+    uncached_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    tokens_original: int = 0
+    tokens_forwarded: int = 0
+
+    @property
+    def input_tokens(self) -> int:
+        return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+
+def _when(condition: str, value: str = "1") -> str:
+    return f"CASE WHEN {condition} THEN {value} ELSE 0 END"
+
+
+NAMES: tuple[str, ...] = Sums.__struct_fields__
+# What one row adds to each sum.
+MEASURES = {name: name for name in NAMES} | {
+    "cost_nanos": "coalesce(cost_nanos, 0)",
+    "summary_nanos": _when("purpose = 'summary'", "coalesce(cost_nanos, 0)"),
+    "calls": _when("purpose = 'client'"),
+    "summary_calls": _when("purpose = 'summary'"),
+    "analysis_calls": _when("purpose = 'analysis'"),
+    "attempts": _when("purpose = 'attempt'"),
+    "errors": _when("purpose = 'client' AND outcome IN ('error', 'incomplete')"),
+    "refused": _when("purpose = 'client' AND outcome = 'refused'"),
+    "estimated_calls": _when("usage_source = 'estimated'"),
+    "unpriced_calls": _when("cost_nanos IS NULL AND cost_source <> 'none'"),
+    "tokens_original": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_original"),
+    "tokens_forwarded": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_forwarded"),
+}
+# A failed call has no model in its reply, so the one that was asked for groups better.
+MODEL = "coalesce(nullif(request_model, ''), response_model)"
+_SUBJECTS = {"total": "''", "model": MODEL, "tag": "tag", "caller": "caller", "conversation": "conversation"}
+
+
+def add(session: Session, which_calls: str, values: Values) -> None:
+    session.run(_change(which_calls, ""), values)
+
+
+def subtract(session: Session, which_calls: str, values: Values) -> None:
+    """Call this before the rows are deleted."""
+    session.run(_change(which_calls, "-"), values)
+    session.run(
+        f"""DELETE FROM rollups WHERE calls + summary_calls + analysis_calls + attempts = 0
+        AND (per, span_ms, start_ms, subject) IN (SELECT {_KEY} FROM
+            (SELECT {_LABELS} FROM calls WHERE {which_calls} GROUP BY 1, 2, 3, 4, 5) AS quarters
+            {_FAN_OUT})""",
+        values,
+    )
+
+
+_LABELS = f"at_ms / {QUARTER_MS} * {QUARTER_MS} AS quarter_ms, {MODEL} AS model, tag, caller, conversation"
+_KEY = """per, span_ms, quarter_ms / span_ms * span_ms, CASE per WHEN 'total' THEN '' WHEN 'model' THEN model
+    WHEN 'tag' THEN tag WHEN 'caller' THEN caller ELSE conversation END"""
+_FAN_OUT = f"""CROSS JOIN ({" UNION ALL ".join(f"SELECT '{per}' AS per" for per in _SUBJECTS)}) AS kinds
+    CROSS JOIN (SELECT {QUARTER_MS} AS span_ms UNION ALL SELECT {DAY_MS}) AS spans"""
+
+
+@cache
+def _change(which_calls: str, sign: str) -> str:
+    return f"""INSERT INTO rollups (per, span_ms, start_ms, subject, {", ".join(NAMES)})
+        SELECT {_KEY}, {", ".join(f"{sign}sum({name})" for name in NAMES)}
+        FROM (SELECT {_LABELS}, {", ".join(f"sum({MEASURES[name]}) AS {name}" for name in NAMES)}
+              FROM calls WHERE {which_calls} GROUP BY 1, 2, 3, 4, 5) AS quarters {_FAN_OUT}
+        WHERE true GROUP BY 1, 2, 3, 4
+        ON CONFLICT (per, span_ms, start_ms, subject)
+        DO UPDATE SET {", ".join(f"{name} = rollups.{name} + excluded.{name}" for name in NAMES)}"""
+
+
+def split(since_ms: int, until_ms: int, spans_ms: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Cover a period with (span, since, until), widest spans first. A span of 0 stands for single rows."""
+    if since_ms >= until_ms:
+        return
+    if not spans_ms:
+        yield 0, since_ms, until_ms
+        return
+    span_ms, narrower = spans_ms[0], spans_ms[1:]
+    first_ms, last_ms = -(-since_ms // span_ms) * span_ms, until_ms // span_ms * span_ms
+    if first_ms >= last_ms:
+        yield from split(since_ms, until_ms, narrower)
+        return
+    yield from split(since_ms, first_ms, narrower)
+    yield span_ms, first_ms, last_ms
+    yield from split(last_ms, until_ms, narrower)
+
+
+def source(
+    per: Per,
+    since_ms: int,
+    until_ms: int,
+    names: Sequence[str] = NAMES,
+    subjects: Sequence[str] | None = None,
+    spans_ms: Sequence[int] = (DAY_MS, QUARTER_MS),
+) -> tuple[str, list[object]]:
+    """A table of `subject`, `start_ms` and the named measures, whose rows add up to the period."""
+    parts: list[str] = []
+    values: list[object] = []
+    for span_ms, start_ms, end_ms in list(split(since_ms, until_ms, spans_ms)) or [(0, 0, 0)]:
+        if span_ms:
+            subject = "subject"
+            part = f"""SELECT subject, start_ms, {", ".join(names)} FROM rollups
+                WHERE per = '{per}' AND span_ms = {span_ms} AND start_ms >= ? AND start_ms < ?"""
+        else:
+            subject = _SUBJECTS[per]
+            measures = ", ".join(f"{MEASURES[name]} AS {name}" for name in names)
+            part = f"""SELECT {subject} AS subject, at_ms AS start_ms, {measures} FROM calls
+                WHERE at_ms >= ? AND at_ms < ?"""
+        values += [start_ms, end_ms]
+        if subjects is not None:
+            part += f" AND {subject} IN ({', '.join('?' * len(subjects))})"
+            values += subjects
+        parts.append(part)
+    return f"({' UNION ALL '.join(parts)}) AS parts", values
+
+
+def spent(per: Per, subject: str, since_ms: int) -> tuple[str, list[object]]:
+    """A query for one subject's cost since a time."""
+    table, values = source(per, since_ms, FOREVER_MS, ["cost_nanos"], ["" if per == "total" else subject])
+    return f"SELECT coalesce(sum(cost_nanos), 0) FROM {table}", values

@@ -1,0 +1,177 @@
+"""SQLite in WAL mode.
+
+Python's driver gives up the GIL for every row and every column, and beside a busy event loop each time
+costs a wait. So many rows go in as one statement, and come out as one value.
+"""
+
+import os
+import sqlite3
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+from proxy import jsonio
+from proxy.errors import UserError
+from proxy.store.database import Database, Lock, Pool, Row, Session, StoreUnavailable, Values, marks
+
+FILE_NAME = "pleat.db"
+_READ_WAIT_SECONDS = 2.0
+_OPEN_WAIT_SECONDS = 10.0
+_ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # few sizes, so that each statement is compiled once
+_REWRITE_BELOW_BYTES = 32 * 2**20
+_CREATING = threading.Lock()
+_PRAGMAS = ("synchronous = NORMAL", "secure_delete = ON", "temp_store = MEMORY", "cache_size = -8192")
+
+
+class SqliteSession(Session):
+    def __init__(self, uri: str) -> None:
+        self.connection = sqlite3.connect(
+            uri, uri=True, timeout=_READ_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        self._wait_seconds = _READ_WAIT_SECONDS
+        try:
+            for pragma in (*_PRAGMAS, f"journal_size_limit = {16 * 2**20}"):
+                self.rows(f"PRAGMA {pragma}")
+        except sqlite3.Error:
+            self.close()
+            raise
+
+    def run(self, sql: str, values: Values = ()) -> int:
+        return self.connection.execute(sql, values).rowcount
+
+    def rows(self, sql: str, values: Values = ()) -> list[Row]:
+        return self.connection.execute(sql, values).fetchall()
+
+    def select(self, columns: str, source: str, values: Values = ()) -> list[Row]:
+        packed = self.value(f"SELECT json_group_array(json_array({columns})) FROM {source}", values)
+        found: list[Row] = jsonio.loads(packed)
+        return found
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
+        start, done = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ", 0
+        for size in _ROWS_PER_INSERT:
+            while len(rows) - done >= size:
+                sql = start + ", ".join([f"({marks(len(columns))})"] * size)
+                self.run(sql, list(chain.from_iterable(rows[done : done + size])))
+                done += size
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.value("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
+
+    def wait_at_most(self, seconds: float) -> None:
+        if seconds != self._wait_seconds:
+            self.rows(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+            self._wait_seconds = seconds
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+class Sqlite(Database):
+    def __init__(self, uri: str, location: str) -> None:
+        self.location = location
+        self._pool = Pool(lambda: SqliteSession(uri), lambda session: not session.connection.in_transaction)
+        # SQLite's own waiting is by polling, which can starve a thread. Ours queue here first.
+        self._writer = threading.Lock()
+
+    @contextmanager
+    def reading(self) -> Iterator[SqliteSession]:
+        try:
+            with self._pool.borrow() as session:
+                yield session
+        except sqlite3.Error as fault:
+            raise StoreUnavailable(str(fault)) from fault
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Session]:
+        with self.reading() as session, session.connection:
+            session.run("BEGIN")
+            yield session
+
+    @contextmanager
+    def writing(self, lock: Lock, wait_seconds: float, subject: str = "") -> Iterator[Session]:
+        started = time.monotonic()
+        if not self._writer.acquire(timeout=wait_seconds):
+            raise StoreUnavailable("database is locked")
+        try:
+            with self.reading() as session, session.connection:
+                session.wait_at_most(max(0.02, round(wait_seconds - (time.monotonic() - started), 2)))
+                session.run("BEGIN IMMEDIATE")
+                yield session
+        finally:
+            self._writer.release()
+
+    def scrub(self) -> bool:
+        """Deleted rows are zeroed at once, but the log holds their pages until it is emptied."""
+        with self.reading() as session:
+            session.wait_at_most(0.2)
+            # Rows that moved between pages can leave fragments. Only a small file is quick to rewrite.
+            if session.value("PRAGMA page_count") * session.value("PRAGMA page_size") < _REWRITE_BELOW_BYTES:
+                session.wait_at_most(_READ_WAIT_SECONDS)
+                session.run("VACUUM")
+                session.wait_at_most(0.2)
+            for _ in range(10):
+                if not session.value("PRAGMA wal_checkpoint(TRUNCATE)"):
+                    return True
+                time.sleep(0.2)
+        return False
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def in_memory(location: str) -> Sqlite:
+    return Sqlite(f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", location)
+
+
+def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
+    """None if there is no database and none is to be made."""
+    path = data_dir.absolute() / FILE_NAME
+    try:
+        if create:
+            _create(path)
+        size_bytes = path.stat().st_size
+    except OSError as fault:
+        if isinstance(fault, FileNotFoundError) and not create:
+            return None
+        reason = "it is not a folder" if isinstance(fault, FileExistsError) else fault.strerror
+        raise UserError(
+            f"Cannot use the data folder {data_dir}: {reason}; choose a writable one with --data-dir."
+        ) from None
+    if not size_bytes and not create:
+        return None
+    # Reading in WAL mode makes files beside the database. A read-only backup has no room for them.
+    frozen = not os.access(data_dir, os.W_OK) and not path.with_name(FILE_NAME + "-wal").exists()
+    database = Sqlite(path.as_uri() + ("?immutable=1" if frozen else "?mode=rw"), str(path))
+    if create:
+        _switch_to_wal(database)
+    return database
+
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Closing any descriptor of a file drops this process's locks on it, so an existing one is not opened.
+    with _CREATING:
+        if not path.exists():
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))  # the -wal and -shm files inherit this
+    if not (os.access(path.parent, os.W_OK) and os.access(path, os.R_OK | os.W_OK)):
+        raise PermissionError(0, "it is read-only")
+
+
+def _switch_to_wal(database: Sqlite) -> None:
+    # The switch does not wait for a lock, and processes that start together all attempt it.
+    deadline = time.monotonic() + _OPEN_WAIT_SECONDS
+    while True:
+        try:
+            with database.reading() as session:
+                session.rows("PRAGMA journal_mode = WAL")
+            return
+        except StoreUnavailable as fault:
+            if "locked" not in str(fault) or time.monotonic() > deadline:
+                database.close()
+                raise
+            time.sleep(0.02)

@@ -1,0 +1,157 @@
+"""The store: everything that Pleat keeps in a database. Synchronous, and safe to share between threads."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from proxy.store import calls, checkpoints, claims, forgetting, rollups
+from proxy.store.checkpoints import Kept
+from proxy.store.claims import Cap
+from proxy.store.database import Database, Lock, Session, StoreUnavailable
+from proxy.store.forgetting import Forgotten
+from proxy.store.records import (
+    Anchor,
+    CallRecord,
+    CheckpointRecord,
+    EventRecord,
+    JobLease,
+    Record,
+    RunRecord,
+    ScoreRecord,
+    SummaryRecord,
+)
+
+_LEDGER_WAIT_SECONDS = 2.0
+_CALL_WAIT_SECONDS = 0.25  # a client's call is waiting for these
+
+
+class Store:
+    """Every method raises StoreUnavailable when the database fails, and has then changed nothing."""
+
+    def __init__(self, database: Database, *, exists: bool = True) -> None:
+        self.database = database
+        self.exists = exists
+        """False for the empty stand-in that a reading command gets where there is no ledger yet."""
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *fault: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.database.close()
+
+    def secret(self) -> bytes:
+        """The key of the callers' hashes."""
+        with self.database.reading() as session:
+            return bytes(session.value("SELECT value FROM secrets WHERE name = 'caller'"))
+
+    def write(self, records: Sequence[Record]) -> list[Record]:
+        """Store those that are absent, in one transaction, and return them. A call's hold is released."""
+        if not records:
+            return []
+        with self.database.writing(Lock.LEDGER, _LEDGER_WAIT_SECONDS) as session:
+            new: list[Record] = [*calls.add_calls(session, [r for r in records if isinstance(r, CallRecord)])]
+            return new + [r for r in records if not isinstance(r, CallRecord) and _add(session, r)]
+
+    def anchors(self, root: str, max_length: int) -> list[Anchor]:
+        with self.database.reading() as session:
+            return checkpoints.anchors(session, root, max_length)
+
+    def checkpoint(self, checkpoint_id: str) -> CheckpointRecord | None:
+        return self._load(CheckpointRecord, checkpoint_id)
+
+    def summary(self, summary_id: str) -> SummaryRecord | None:
+        return self._load(SummaryRecord, summary_id)
+
+    def add_checkpoint(self, record: CheckpointRecord) -> CheckpointRecord:
+        """Returns the checkpoint that is stored under this id: an earlier one wins."""
+        with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
+            return checkpoints.add(session, record) or record
+
+    def add_summary(self, record: SummaryRecord) -> None:
+        with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
+            checkpoints.add(session, record)
+
+    def _load(self, kind: type[Kept], record_id: str) -> Kept | None:
+        with suppress(checkpoints.Damaged), self.database.reading() as session:
+            return checkpoints.load(session, kind, record_id)
+        with (
+            suppress(StoreUnavailable),
+            self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record_id) as session,
+        ):
+            return checkpoints.load_or_delete(session, kind, record_id)
+        return None
+
+    def claim_run(self, run: RunRecord) -> int:
+        """The ordinal of this root: the stored one, else the next of its opening."""
+        with self.database.reading() as session:
+            if (ordinal := claims.stored_ordinal(session, run.root)) is not None:
+                return ordinal
+        with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, run.opening) as session:
+            return claims.claim_run(session, run)
+
+    def next_ordinals(self, limit: int) -> dict[str, int]:
+        """For the most recent openings, the next ordinal that is unclaimed."""
+        with self.database.reading() as session:
+            return claims.next_ordinals(session, limit)
+
+    def claim_job(self, lease: JobLease, now_ms: int, blocks: Callable[[JobLease], bool]) -> bool:
+        """Take the lease, unless an unexpired one of the same root `blocks` it."""
+        with self.database.writing(Lock.JOBS, _CALL_WAIT_SECONDS) as session:
+            return claims.claim_job(session, lease, now_ms, blocks)
+
+    def renew_job(self, job_id: str, expires_at_ms: int) -> None:
+        with self.database.writing(Lock.JOBS, _CALL_WAIT_SECONDS) as session:
+            session.run("UPDATE jobs SET expires_at_ms = ? WHERE id = ?", [expires_at_ms, job_id])
+
+    def release_job(self, job_id: str) -> None:
+        with self.database.writing(Lock.JOBS, _CALL_WAIT_SECONDS) as session:
+            session.run("DELETE FROM jobs WHERE id = ?", [job_id])
+
+    def hold(
+        self,
+        hold_id: str,
+        *,
+        conversation: str,
+        tag: str,
+        caller: str,
+        nanos: int,
+        now_ms: int,
+        expires_at_ms: int,
+        caps: Sequence[Cap],
+    ) -> list[int]:
+        """What is spent or held against each cap. The hold is placed only if all are below their limits."""
+        hold = claims.Hold(hold_id, conversation, tag, caller, nanos, expires_at_ms)
+        with self.database.writing(Lock.HOLDS, _CALL_WAIT_SECONDS) as session:
+            return claims.place_hold(session, hold, now_ms, caps)
+
+    def release_hold(self, hold_id: str) -> None:
+        with self.database.writing(Lock.HOLDS, _CALL_WAIT_SECONDS) as session:
+            session.run("DELETE FROM holds WHERE id = ?", [hold_id])
+
+    def spent_nanos(self, per: rollups.Per, subject: str, since_ms: int) -> int:
+        with self.database.reading() as session:
+            return int(session.value(*rollups.spent(per, subject, since_ms)))
+
+    def forget(self, *, conversation: str | None = None, before_ms: int = 0) -> Forgotten:
+        """Delete one conversation, or else all that is older than a time. If it fails, it can be repeated."""
+        if conversation is not None:
+            return forgetting.forget_conversation(self.database, conversation)
+        return forgetting.forget_before(self.database, before_ms)
+
+
+def _add(
+    session: Session, record: CheckpointRecord | SummaryRecord | RunRecord | EventRecord | ScoreRecord
+) -> bool:
+    match record:
+        case CheckpointRecord():
+            return checkpoints.add(session, record) is None
+        case SummaryRecord():
+            return checkpoints.add(session, record) is None
+        case RunRecord():
+            return claims.add_run(session, record)
+        case EventRecord():
+            return calls.add_event(session, record)
+        case ScoreRecord():
+            return calls.set_score(session, record)

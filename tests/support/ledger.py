@@ -1,0 +1,72 @@
+"""Records with every required field filled in, and a store on each database."""
+
+import itertools
+
+import pytest
+
+from proxy.settings import Settings
+from proxy.store import open_store
+from proxy.store.records import CallRecord, CheckpointRecord, Prefix, SummaryRecord
+
+NOON_MS = 1_750_075_200_000  # 2025-06-16 12:00 UTC
+_ids = itertools.count()
+
+
+def call(**fields):
+    usual = {
+        "id": f"call-{next(_ids):08}",
+        "at_ms": NOON_MS,
+        "conversation": "alpha",
+        "request_model": "gpt-4o",
+        "usage_source": "reported",
+        "cost_source": "catalogue",
+        "cost_nanos": 1000,
+        "status": 200,
+    }
+    return CallRecord(**usual | fields)
+
+
+def checkpoint(**fields):
+    usual = {
+        "id": "checkpoint-1",
+        "at_ms": NOON_MS,
+        "conversation": "alpha",
+        "call_id": "call-1",
+        "turn": 9,
+        "prefix": Prefix("root", "key", 20),
+        "generation": 1,
+        "result_hashes": b"\0\1",
+        "method": "summary",
+        "reason": "threshold",
+        "messages_before": 20,
+        "messages_after": 5,
+        "tokens_before": 9000,
+        "tokens_after": 2000,
+        "text": "what the model was told",
+        "summary": "the summary",
+        "digest": "the digest",
+        "layout": b"\xff layout",
+    }
+    return CheckpointRecord(**usual | fields)
+
+
+def summary(**fields):
+    usual = {
+        "id": "summary-1",
+        "at_ms": NOON_MS,
+        "conversation": "alpha",
+        "prefix": Prefix("root", "short", 12),
+    }
+    return SummaryRecord(**usual | {"result_hashes": b"", "text": "a summary"} | fields)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_settings(request, tmp_path):
+    url = request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
+    return Settings(data_dir=tmp_path / "data", database=url)
+
+
+@pytest.fixture
+def store(store_settings):
+    with open_store(store_settings) as opened:
+        yield opened
