@@ -1,0 +1,60 @@
+"""The provider's prompt cache. It matches whole blocks, and only from the start of a prompt."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from xxhash import xxh3_128_digest
+
+from proxy.simulator.billing import Usage
+
+MINIMUM_TOKENS = 1024
+_STEP_TOKENS = 128
+_LOOKBACK_BLOCKS = 20
+_SHORT_SECONDS = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Prefixes:
+    """For each block of a prompt, the key and size of the prefix that ends with it."""
+
+    keys: list[bytes]
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, owner: bytes, digests: Sequence[bytes], tokens: Sequence[int]) -> "Prefixes":
+        keys = accumulate(digests, lambda key, digest: xxh3_128_digest(key + digest), initial=owner)
+        return cls(list(keys)[1:], list(accumulate(tokens)))
+
+
+class PromptCache:
+    def __init__(self) -> None:
+        self._expiry: dict[bytes, float] = {}
+
+    def automatic(self, prefixes: Prefixes, now: float, lifetime_seconds: float, writes: bool) -> Usage:
+        """OpenAI's way: every prefix is kept. With `writes`, as from GPT-5.6, keeping it is billed."""
+        total = prefixes.tokens[-1] if prefixes.tokens else 0
+        read = self._longest(prefixes, range(len(prefixes.keys)), now)
+        self._expiry.update(dict.fromkeys(prefixes.keys, now + lifetime_seconds))
+        if writes and total >= MINIMUM_TOKENS:
+            return Usage(0, read, total - read)
+        read -= read % _STEP_TOKENS
+        return Usage(total - read, read)
+
+    def by_markers(self, prefixes: Prefixes, lifetimes: Sequence[int], now: float, expires: bool) -> Usage:
+        """Anthropic's way: only prefixes that end at a marker are kept; each marker looks a little back."""
+        total = prefixes.tokens[-1] if prefixes.tokens else 0
+        marked = [at for at, life in enumerate(lifetimes) if life and prefixes.tokens[at] >= MINIMUM_TOKENS]
+        reach = sorted({at for end in marked for at in range(max(0, end - _LOOKBACK_BLOCKS), end + 1)})
+        read = self._longest(prefixes, reach, now)
+        for at in marked:
+            self._expiry[prefixes.keys[at]] = now + lifetimes[at] if expires else math.inf
+        kept = max((prefixes.tokens[at] for at in marked), default=0)
+        kept_long = max((prefixes.tokens[at] for at in marked if lifetimes[at] > _SHORT_SECONDS), default=0)
+        return Usage(total - kept, read, kept - read, max(0, kept_long - read))
+
+    def _longest(self, prefixes: Prefixes, candidates: Sequence[int], now: float) -> int:
+        alive = (at for at in reversed(candidates) if self._expiry.get(prefixes.keys[at], -math.inf) > now)
+        tokens = next((prefixes.tokens[at] for at in alive), 0)
+        return tokens if tokens >= MINIMUM_TOKENS else 0

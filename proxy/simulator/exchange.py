@@ -1,0 +1,183 @@
+"""A request as the simulated model sees it, and its reply, in no wire format."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Literal
+
+from xxhash import xxh3_128_digest
+
+from proxy import jsonio
+from proxy.history.message import ToolCall
+from proxy.jsonio import JsonObject
+from proxy.simulator.billing import Usage
+
+Api = Literal["chat", "responses", "messages"]
+APIS: tuple[Api, ...] = ("chat", "responses", "messages")
+Event = tuple[str, JsonObject | str]
+"""A server-sent event's name, which may be empty, and its data."""
+
+MESSAGE_TOKENS = 4
+MEDIA_TOKENS = 765
+_REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
+_MEDIA_PART = re.compile("image|audio|file|document|screenshot")
+
+
+@dataclass(slots=True)
+class Block:
+    """The unit of counting and caching."""
+
+    role: str
+    kind: Literal["tool", "text", "media", "call", "result", "thinking", "other"]
+    text: str
+    label: str = ""
+    """What tells it from another with the same text: a call id, an image's data, a signature."""
+    fixed_tokens: int = 0
+    marker_seconds: int = 0
+    """The lifetime of the cache marker on it, or 0."""
+
+    def digest(self) -> bytes:
+        return digest_of(f"{self.role}\0{self.kind}\0{self.label}\0{self.text}")
+
+
+@dataclass
+class Prompt:
+    blocks: list[Block] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    """Why a strict provider would refuse it, in that provider's words."""
+    reply_limit_tokens: int | None = None
+    custom_tools: set[str] = field(default_factory=set)
+    """The tools that take free text in place of JSON arguments."""
+    must_think: bool = False
+
+    @cached_property
+    def text(self) -> str:
+        """Everything that the model reads."""
+        return "\n".join(block.text for block in self.blocks)
+
+    def add_message(self, blocks: list[Block]) -> None:
+        if blocks:
+            blocks[0].fixed_tokens += MESSAGE_TOKENS
+        self.blocks += blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    thinking: str = ""
+    cut_short: bool = False
+    """It stopped at the reply limit."""
+
+
+@dataclass
+class Received:
+    """One request. The fields from `status` on are filled in as it is answered."""
+
+    number: int
+    method: str
+    path: str
+    query: str
+    headers: Mapping[str, str]
+    raw: bytes
+    """After any content encoding was undone."""
+    body: JsonObject
+    """Empty unless the request held a JSON object."""
+    api: Api | None
+    counts_only: bool
+    """It came to a token-count route."""
+    prompt: Prompt
+    tokens: int
+    status: int = 0
+    error: str = ""
+    reply: Reply | None = None
+    usage: Usage | None = None
+    cost_usd: Decimal = Decimal(0)
+
+    @property
+    def purpose(self) -> str:
+        """Empty for a client's own call."""
+        return self.headers.get("x-pleat-purpose", "")
+
+    @property
+    def model(self) -> str:
+        return jsonio.as_text(self.body.get("model"))
+
+    @property
+    def streamed(self) -> bool:
+        return self.body.get("stream") is True
+
+    @property
+    def credential(self) -> str:
+        bearer = self.headers.get("authorization", "").removeprefix("Bearer ")
+        return bearer or self.headers.get("x-api-key", "") or self.headers.get("api-key", "")
+
+
+def digest_of(text: str) -> bytes:
+    return xxh3_128_digest(text.encode("utf-8", "surrogatepass"))
+
+
+def canonical(value: object) -> str:
+    return jsonio.dumps(value, sort_keys=True).decode()
+
+
+def objects(value: object) -> list[JsonObject]:
+    return [jsonio.as_object(item) for item in jsonio.as_list(value)]
+
+
+def without_marker(part: JsonObject) -> JsonObject:
+    return {name: value for name, value in part.items() if name != "cache_control"}
+
+
+def part_block(role: str, part: JsonObject) -> Block:
+    text = part.get("text", part.get("refusal"))
+    if isinstance(text, str):
+        return Block(role, "text", text)
+    if _MEDIA_PART.search(str(part.get("type"))):
+        return Block(role, "media", "", digest_of(canonical(without_marker(part))).hex(), MEDIA_TOKENS)
+    return Block(role, "other", canonical(without_marker(part)))
+
+
+def content_blocks(role: str, content: Any) -> list[Block]:
+    if isinstance(content, str):
+        return [Block(role, "text", content)]
+    return [part_block(role, part) for part in objects([content] if isinstance(content, dict) else content)]
+
+
+def result_block(call_id: object, content: Any) -> Block:
+    parts = content_blocks("tool", content)
+    text = "\n".join(part.text for part in parts if part.text)
+    label = str(call_id) + "".join(part.label for part in parts)
+    return Block("tool", "result", text, label, sum(part.fixed_tokens for part in parts))
+
+
+def tool_blocks(tools: object) -> list[Block]:
+    return [Block("system", "tool", canonical(without_marker(tool))) for tool in objects(tools)]
+
+
+def reply_limit(body: JsonObject, *names: str) -> int | None:
+    return next((body[name] for name in names if isinstance(body.get(name), int)), None)
+
+
+def openai_parameter_faults(body: JsonObject, effort: object, has_tools: bool) -> list[str]:
+    faults = []
+    if body.get("tool_choice") not in (None, "auto", "none") and not has_tools:
+        faults.append("Invalid value for 'tool_choice': it is only allowed when 'tools' are specified.")
+    if _REASONING_MODEL.match(jsonio.as_text(body.get("model"))):
+        if body.get("max_tokens") is not None:
+            faults.append("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if body.get("temperature") not in (None, 1) and effort != "none":
+            faults.append("Unsupported parameter: 'temperature' is not supported with this model.")
+    return faults
+
+
+def openai_error(message: str, code: str | None = None) -> JsonObject:
+    return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
+
+
+def pieces(text: str) -> list[str]:
+    """A text as a stream delivers it: in a few deltas."""
+    size = max(8, len(text) // 4 + 1)
+    return [text[at : at + size] for at in range(0, len(text), size)]

@@ -1,0 +1,234 @@
+"""Anthropic Messages, from the provider's side."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby, pairwise
+
+from proxy import jsonio
+from proxy.jsonio import JsonObject, as_object, as_text
+from proxy.simulator import exchange, signatures
+from proxy.simulator.billing import Usage
+from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, objects
+
+_MAX_MARKERS = 4
+_NO_SAMPLING_VERSION = "2026-10-21"
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_Turn = tuple[object, list[JsonObject]]
+
+
+def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
+    thinking = as_object(body.get("thinking"))
+    prompt = Prompt(blocks_of(body), must_think=thinking.get("type") == "enabled")
+    prompt.reply_limit_tokens = exchange.reply_limit(body, "max_tokens")
+    _check_markers(prompt, body)
+    # Adjacent messages of one role count as one.
+    grouped = groupby(objects(body.get("messages")), lambda message: message.get("role"))
+    turns = [(role, [part for message in group for part in _parts(message)]) for role, group in grouped]
+    on_server = bool(as_object(body.get("thread")).get("previous_message_id"))
+    prompt.faults += _order_faults(turns)
+    prompt.faults += () if on_server else _pairing_faults(turns)
+    prompt.faults += _parameter_faults(body, headers)
+    if any(block.kind == "text" and not block.text.strip() for block in prompt.blocks):
+        prompt.faults.append("messages: text content blocks must be non-empty.")
+    if prompt.must_think and not _opens_with_thinking(turns):
+        prompt.faults.append("Expected `thinking`: the current assistant turn must start with such a block.")
+    drops = as_object(thinking.get("block_binding")).get("prefix_mismatch_behavior") == "drop_block"
+    if drops and _BINDING_BETA not in headers.get("anthropic-beta", ""):
+        prompt.faults.append("thinking.block_binding: Extra inputs are not permitted.")
+    for block, reason in list(signatures.broken(prompt.blocks)):
+        if drops and reason == signatures.UNBOUND:
+            prompt.blocks.remove(block)
+        else:
+            prompt.faults.append(reason)
+    return prompt
+
+
+def blocks_of(body: JsonObject) -> list[Block]:
+    tools = objects(body.get("tools"))
+    prompt = Prompt(list(map(_marked, exchange.tool_blocks(tools), tools)))
+    for message in [{"role": "system", "content": body.get("system") or []}, *objects(body.get("messages"))]:
+        role = as_text(message.get("role"))
+        prompt.add_message([_marked(_block(role, part), part) for part in _parts(message)])
+    return prompt.blocks
+
+
+def _parts(message: JsonObject) -> list[JsonObject]:
+    content = message.get("content")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content)
+
+
+def _block(role: str, part: JsonObject) -> Block:
+    match part.get("type"):
+        case "thinking":
+            return Block(role, "thinking", as_text(part.get("thinking")), as_text(part.get("signature")))
+        case "tool_use":
+            text = f"{part.get('name')} {canonical(part.get('input'))}"
+            return Block(role, "call", text, str(part.get("id")), exchange.MESSAGE_TOKENS)
+        case "tool_result":
+            return exchange.result_block(part.get("tool_use_id"), part.get("content"))
+    return exchange.part_block(role, part)
+
+
+def _marked(block: Block, part: JsonObject) -> Block:
+    block.marker_seconds = max(map(_marker_seconds, [part, *objects(part.get("content"))]))
+    return block
+
+
+def _marker_seconds(holder: JsonObject) -> int:
+    marker = holder.get("cache_control")
+    return 0 if not marker else 3600 if as_object(marker).get("ttl") == "1h" else 300
+
+
+def _check_markers(prompt: Prompt, body: JsonObject) -> None:
+    lifetimes = [block.marker_seconds for block in prompt.blocks if block.marker_seconds]
+    if (automatic := _marker_seconds(body)) and prompt.blocks and not prompt.blocks[-1].marker_seconds:
+        prompt.blocks[-1].marker_seconds = automatic
+        lifetimes.append(automatic)
+    if len(lifetimes) > _MAX_MARKERS:
+        prompt.faults.append(
+            f"A maximum of 4 blocks with cache_control may be provided. Found {len(lifetimes)}."
+        )
+    if lifetimes != sorted(lifetimes, reverse=True):
+        prompt.faults.append("A ttl='1h' cache_control block must not come after a ttl='5m' one.")
+    if any(block.marker_seconds and block.kind == "thinking" for block in prompt.blocks):
+        prompt.faults.append("thinking.cache_control: Extra inputs are not permitted.")
+
+
+def _order_faults(turns: list[_Turn]) -> Iterator[str]:
+    roles = [role for role, _ in turns]
+    compacted = bool(turns) and [part.get("type") for part in turns[0][1][:1]] == ["compaction"]
+    if roles[:1] != ["user"] and not compacted:
+        yield 'messages: the first message must use the "user" role.'
+    if roles[-1:] == ["assistant"]:
+        yield "This model does not support assistant message prefill."
+    if any(role not in ("user", "assistant", "system") for role in roles):
+        yield "messages: Unexpected role."
+    if ("system", "user") in pairwise(roles):
+        yield "messages: a system message must be followed by an assistant turn or by nothing."
+    if any(not parts and role != "system" for role, parts in turns):
+        yield "messages: all messages must have non-empty content."
+
+
+def _pairing_faults(turns: list[_Turn]) -> Iterator[str]:
+    waiting: list[str] = []
+    used: set[str] = set()
+    for at, (_, parts) in enumerate([*turns, ("end", [])]):
+        results = [str(part.get("tool_use_id")) for part in parts if part.get("type") == "tool_result"]
+        leading = [str(part.get("tool_use_id")) for part in parts[: len(results)]]
+        if missing := [call_id for call_id in waiting if call_id not in leading]:
+            yield f"messages.{at}: `tool_use` ids were found without `tool_result` blocks next: {missing}."
+        elif sorted(results) != sorted(waiting):
+            yield f"messages.{at}: unexpected `tool_use_id` found in `tool_result` blocks: {results}."
+        waiting = [str(part.get("id")) for part in parts if part.get("type") == "tool_use"]
+        if used.intersection(waiting):
+            yield f"messages.{at}: `tool_use` ids must be unique."
+        used.update(waiting)
+
+
+def _opens_with_thinking(turns: list[_Turn]) -> bool:
+    """A tool loop is one assistant turn, which lasts until the user says something without a result."""
+    opening = None
+    for role, parts in turns:
+        if role == "user" and not any(part.get("type") == "tool_result" for part in parts):
+            opening = None
+        elif role == "assistant" and parts:
+            opening = opening or parts[0].get("type")
+    return opening in (None, "thinking", "redacted_thinking")
+
+
+def _parameter_faults(body: JsonObject, headers: Mapping[str, str]) -> Iterator[str]:
+    if "anthropic-version" not in headers:
+        yield "anthropic-version: header is required."
+    refused = ["stream_options", "max_completion_tokens", "max_output_tokens"]
+    if headers.get("anthropic-version", "") >= _NO_SAMPLING_VERSION:
+        refused += ["temperature", "top_p", "top_k"]
+    yield from (f"{name}: Extra inputs are not permitted." for name in refused if name in body)
+    budget, limit = as_object(body.get("thinking")).get("budget_tokens"), body.get("max_tokens")
+    if isinstance(budget, int) and isinstance(limit, int) and budget >= limit:
+        yield "`max_tokens` must be greater than `thinking.budget_tokens`."
+
+
+def error(message: str, code: str | None = None) -> JsonObject:
+    kind = "authentication_error" if code == "invalid_api_key" else "invalid_request_error"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def overflow(tokens: int, window_tokens: int) -> JsonObject:
+    return error(f"prompt is too long: {tokens} tokens > {window_tokens} maximum")
+
+
+def token_count(tokens: int) -> JsonObject:
+    return {"input_tokens": tokens}
+
+
+def output_parts(reply: Reply, signature: str) -> list[JsonObject]:
+    parts: list[JsonObject] = []
+    if reply.thinking:
+        parts.append({"type": "thinking", "thinking": reply.thinking, "signature": signature})
+    if reply.text.strip():
+        parts.append({"type": "text", "text": reply.text})
+    for call in reply.calls:
+        parts.append({"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call.arguments)})
+    return parts
+
+
+def _input(arguments: str) -> JsonObject:
+    try:
+        parsed = jsonio.loads_exact(arguments)
+    except ValueError:
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"input": arguments}
+
+
+def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+    signature = signatures.sign(received.prompt.blocks, reply.thinking) if reply.thinking else ""
+    return {
+        "id": f"msg_{received.number}",
+        "type": "message",
+        "role": "assistant",
+        "model": received.model,
+        "content": output_parts(reply, signature),
+        "stop_reason": "max_tokens" if reply.cut_short else "tool_use" if reply.calls else "end_turn",
+        "stop_sequence": None,
+        "usage": {
+            "input_tokens": usage.uncached_tokens,
+            "cache_read_input_tokens": usage.cache_read_tokens,
+            "cache_creation_input_tokens": usage.cache_write_tokens,
+            "cache_creation": {
+                "ephemeral_5m_input_tokens": usage.cache_write_tokens - usage.long_cache_write_tokens,
+                "ephemeral_1h_input_tokens": usage.long_cache_write_tokens,
+            },
+            "output_tokens": usage.output_tokens,
+        },
+    }
+
+
+def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
+    final = respond(received, reply, usage)
+    started: JsonObject = final | {
+        "content": [],
+        "stop_reason": None,
+        "usage": final["usage"] | {"output_tokens": 1},
+    }
+    steps: list[JsonObject] = [{"type": "message_start", "message": started}, {"type": "ping"}]
+    for index, part in enumerate(final["content"]):
+        blank = {
+            name: type(part[name])() for name in ("text", "thinking", "signature", "input") if name in part
+        }
+        steps.append({"type": "content_block_start", "index": index, "content_block": part | blank})
+        steps += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in _deltas(part)]
+        steps.append({"type": "content_block_stop", "index": index})
+    totals = {name: count for name, count in final["usage"].items() if name != "cache_creation"}
+    stop = {"stop_reason": final["stop_reason"], "stop_sequence": None}
+    steps += [{"type": "message_delta", "delta": stop, "usage": totals}, {"type": "message_stop"}]
+    return ((step["type"], step) for step in steps)
+
+
+def _deltas(part: JsonObject) -> list[JsonObject]:
+    kind = part["type"]
+    if kind == "tool_use":
+        text = jsonio.dumps(part["input"]).decode()
+        return [{"type": "input_json_delta", "partial_json": piece} for piece in exchange.pieces(text)]
+    deltas = [{"type": f"{kind}_delta", kind: piece} for piece in exchange.pieces(part[kind])]
+    return deltas + (
+        [{"type": "signature_delta", "signature": part["signature"]}] if kind == "thinking" else []
+    )

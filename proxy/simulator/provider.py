@@ -1,0 +1,230 @@
+"""The simulated provider's server."""
+
+import inspect
+import math
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Self
+
+from aiohttp import web
+
+from proxy import jsonio
+from proxy.jsonio import JsonObject
+from proxy.simulator import chat, messages, responses, scripts
+from proxy.simulator.billing import Prices, Usage, rough_count
+from proxy.simulator.cache import Prefixes, PromptCache
+from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, digest_of
+
+Script = Callable[[Received], Reply | Awaitable[Reply]]
+Intercept = Callable[[web.Request, Received], Awaitable[web.StreamResponse | None]]
+
+_FORMATS = {"chat": chat, "responses": responses, "messages": messages}
+_ROUTES: dict[str, tuple[Api | None, bool]] = {
+    "/chat/completions": ("chat", False),
+    "/responses": ("responses", False),
+    "/responses/input_tokens": ("responses", True),
+    "/v1/messages": ("messages", False),
+    "/v1/messages/count_tokens": ("messages", True),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    """An answer that is ready to be written: one chunk of JSON, or a chunk for each event."""
+
+    status: int
+    content_type: str
+    chunks: list[bytes]
+
+
+@dataclass(kw_only=True)
+class Simulator:
+    """Use it with `async with`. Options other than `count` may be changed while it runs."""
+
+    script: Script = scripts.short_text
+    """Writes the reply to a client's call."""
+    summary_script: Script = scripts.stand_in_summary
+    """Writes the reply to a call that has an `x-pleat-purpose`."""
+    intercept: Intercept | None = None
+    """Sees every request first. It may wait, answer in the simulator's place, or return None."""
+    window_tokens: int | None = None
+    overflow_in_stream: bool = False
+    """Report a streamed Responses call's overflow inside a 200."""
+    strict: bool = True
+    """Refuse what the real provider would refuse."""
+    strict_template: bool = False
+    """On Chat, also demand one leading system message and alternating roles."""
+    keys: Collection[str] | None = None
+    """The credentials that are accepted. None accepts any."""
+    count: Callable[[str], int] = rough_count
+    count_factor: float = 1.0
+    prices: Prices | None = None
+    cache_seconds: float | None = None
+    """None: nothing expires. Else the lifetime of OpenAI's cache; Anthropic's markers set their own."""
+    bills_cache_writes: bool = False
+    """On Chat and Responses, report new input as cache writes, as GPT-5.6 and later do."""
+    clock: Callable[[], float] = time.time
+    recording: bool = True
+    port: int = 0
+
+    received: list[Received] = field(default_factory=list, init=False, repr=False)
+    billed_usd: Decimal = field(default=Decimal(0), init=False)
+    requests_seen: int = field(default=0, init=False)
+    _cache: PromptCache = field(default_factory=PromptCache, init=False, repr=False)
+    _counts: dict[bytes, int] = field(default_factory=dict, init=False, repr=False)
+
+    async def __aenter__(self) -> Self:
+        app = web.Application(client_max_size=2**30)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._runner.cleanup()
+
+    @property
+    def origin(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"{self.origin}/v1"
+
+    @property
+    def calls(self) -> list[Received]:
+        """The clients' requests for a reply, refused ones included."""
+        return [r for r in self.received if r.api and not r.counts_only and not r.purpose]
+
+    @property
+    def summaries(self) -> list[Received]:
+        return [r for r in self.received if r.purpose == "summary"]
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        received = self._read(request, await request.read())
+        if self.recording:
+            self.received.append(received)
+        if self.intercept and (injected := await self.intercept(request, received)) is not None:
+            received.status = injected.status
+            return injected
+        rendered = await self.render(received)
+        headers = {"content-type": rendered.content_type, "x-request-id": f"req_{received.number}"}
+        if rendered.content_type == "application/json":
+            return web.Response(status=rendered.status, headers=headers, body=rendered.chunks[0])
+        response = web.StreamResponse(headers=headers)
+        try:
+            await response.prepare(request)
+            for chunk in rendered.chunks:
+                await response.write(chunk)
+        except ConnectionError:
+            pass  # Clients leave once they have the last event that they care about.
+        return response
+
+    def _read(self, request: web.Request, raw: bytes) -> Received:
+        routes = _ROUTES.items() if request.method == "POST" else ()
+        api, counts_only = next((to for end, to in routes if request.path.endswith(end)), (None, False))
+        try:
+            body = jsonio.as_object(jsonio.loads_exact(raw))
+        except ValueError:
+            body = {}
+        prompt: Prompt = _FORMATS[api].read(body, request.headers) if api else Prompt()
+        if api == "chat" and self.strict_template:
+            prompt.faults += chat.template_faults(body)
+        if api == "messages" and not counts_only and prompt.reply_limit_tokens is None:
+            prompt.faults.append("max_tokens: Field required.")
+        self.requests_seen += 1
+        return Received(
+            number=self.requests_seen,
+            method=request.method,
+            path=request.path,
+            query=request.query_string,
+            headers=request.headers,
+            raw=raw,
+            body=body,
+            api=api,
+            counts_only=counts_only,
+            prompt=prompt,
+            tokens=sum(self._block_tokens(block, block.digest()) for block in prompt.blocks),
+        )
+
+    async def render(self, received: Received) -> Rendered:
+        """Answer and bill a request. An `intercept` can call this and then mistreat the chunks."""
+        if received.api is None:
+            return _refusal(received, 404, chat.error(f"Unknown URL: {received.method} {received.path}."))
+        wire = _FORMATS[received.api]
+        if self.keys is not None and received.credential not in self.keys:
+            return _refusal(received, 401, wire.error("Incorrect API key provided.", "invalid_api_key"))
+        if not received.model:
+            return _refusal(received, 400, wire.error("The body must be a JSON object that names a model."))
+        if self.strict and received.prompt.faults:
+            return _refusal(received, 400, wire.error(received.prompt.faults[0]))
+        received.status = 200
+        if received.counts_only:
+            return _json(200, wire.token_count(received.tokens))
+        if self.window_tokens is not None and received.tokens > self.window_tokens:
+            refusal = _refusal(received, 400, wire.overflow(received.tokens, self.window_tokens))
+            if self.overflow_in_stream and received.api == "responses" and received.streamed:
+                received.status = 200
+                return _stream(responses.overflow_events(received))
+            return refusal
+        reply, usage = await self._generate(received)
+        if received.streamed:
+            return _stream(wire.events(received, reply, usage))
+        return _json(200, wire.respond(received, reply, usage))
+
+    async def _generate(self, received: Received) -> tuple[Reply, Usage]:
+        usage = self._input_usage(received)
+        written = (self.summary_script if received.purpose else self.script)(received)
+        reply = await written if inspect.isawaitable(written) else written
+        if received.prompt.must_think and not reply.thinking:
+            reply = replace(reply, thinking=f"Considering request {received.number}.")
+        said = [reply.thinking, reply.text, *(f"{call.name} {call.arguments}" for call in reply.calls)]
+        tokens, limit = max(1, sum(map(self._tokens, said))), received.prompt.reply_limit_tokens
+        if limit is not None and tokens > limit:
+            reply, tokens = Reply(reply.text[: len(reply.text) * limit // tokens], cut_short=True), limit
+        usage = replace(usage, output_tokens=tokens, reasoning_tokens=self._tokens(reply.thinking))
+        received.reply, received.usage = reply, usage
+        if self.prices:
+            received.cost_usd = self.prices.cost_usd(usage)
+            self.billed_usd += received.cost_usd
+        return reply, usage
+
+    def _input_usage(self, received: Received) -> Usage:
+        blocks = received.prompt.blocks
+        digests = [block.digest() for block in blocks]
+        owner = digest_of(f"{received.credential}\0{received.model}")
+        prefixes = Prefixes.of(owner, digests, list(map(self._block_tokens, blocks, digests)))
+        if received.api == "messages":
+            lifetimes = [block.marker_seconds for block in blocks]
+            return self._cache.by_markers(prefixes, lifetimes, self.clock(), self.cache_seconds is not None)
+        lifetime_seconds = math.inf if self.cache_seconds is None else self.cache_seconds
+        return self._cache.automatic(prefixes, self.clock(), lifetime_seconds, self.bills_cache_writes)
+
+    def _block_tokens(self, block: Block, digest: bytes) -> int:
+        if digest not in self._counts:
+            self._counts[digest] = self.count(block.text)
+        return math.ceil((self._counts[digest] + block.fixed_tokens) * self.count_factor)
+
+    def _tokens(self, text: str) -> int:
+        return math.ceil(self.count(text) * self.count_factor) if text else 0
+
+
+def _refusal(received: Received, status: int, error: JsonObject) -> Rendered:
+    received.status, received.error = status, error["error"]["message"]
+    return _json(status, error)
+
+
+def _json(status: int, value: JsonObject) -> Rendered:
+    return Rendered(status, "application/json", [jsonio.dumps(value)])
+
+
+def _stream(events: Iterable[Event]) -> Rendered:
+    chunks = []
+    for name, data in events:
+        payload = data.encode() if isinstance(data, str) else jsonio.dumps(data)
+        chunks.append((f"event: {name}\n".encode() if name else b"") + b"data: " + payload + b"\n\n")
+    return Rendered(200, "text/event-stream", chunks)

@@ -1,0 +1,238 @@
+"""The Responses API, from the provider's side."""
+
+import base64
+from collections.abc import Collection, Iterator, Mapping
+
+from proxy.jsonio import JsonObject, as_object, as_text
+from proxy.simulator import exchange
+from proxy.simulator.billing import Usage
+from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, objects
+
+error = exchange.openai_error
+
+# The calls that the client answers. The server runs the other kinds itself.
+_CALLS = (
+    "function_call",
+    "custom_tool_call",
+    "computer_call",
+    "shell_call",
+    "apply_patch_call",
+    "program",
+    "local_shell_call",
+    "tool_search_call",
+    "mcp_approval_request",
+)
+_ANSWERS = (*(f"{kind}_output" for kind in _CALLS), "tool_search_output", "mcp_approval_response")
+_ANSWER_IDS = ("call_id", "approval_request_id", "id")
+_SEALED = "sealed."
+_OVERFLOW = "Your input exceeds the context window of this model. Please adjust your input and try again."
+
+
+def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
+    given = body.get("input")
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
+    tools = objects(body.get("tools"))
+    prompt = Prompt(exchange.tool_blocks(tools))
+    prompt.reply_limit_tokens = exchange.reply_limit(body, "max_output_tokens")
+    prompt.add_message(exchange.content_blocks("system", body.get("instructions")))
+    for item in items:
+        prompt.add_message(_blocks(item))
+        if item.get("type") == "additional_tools":
+            tools = tools + objects(item.get("tools"))
+    tools += [inner for namespace in tools for inner in objects(namespace.get("tools"))]
+    prompt.custom_tools = {as_text(tool.get("name")) for tool in tools if tool.get("type") == "custom"}
+    on_server = bool(body.get("previous_response_id") or body.get("conversation"))
+    if not items and not on_server:
+        prompt.faults.append("One of 'input', 'previous_response_id' or 'conversation' must be provided.")
+    prompt.faults += _pairing_faults(items, on_server)
+    prompt.faults += _reasoning_faults(items, stored=body.get("store") is not False)
+    effort = as_object(body.get("reasoning")).get("effort")
+    prompt.faults += exchange.openai_parameter_faults(body, effort, bool(tools))
+    if any(item.get("type") == "compaction_trigger" for item in items[:-1]):
+        prompt.faults.append("A 'compaction_trigger' item must be the last item of the input.")
+    for name in ("max_tokens", "max_completion_tokens", "messages"):
+        if name in body:
+            prompt.faults.append(f"Unknown parameter: '{name}'.")
+    if "include_usage" in as_object(body.get("stream_options")):
+        prompt.faults.append("Unknown parameter: 'stream_options.include_usage'.")
+    prompt.faults += _part_faults(items)
+    return prompt
+
+
+def _blocks(item: JsonObject) -> list[Block]:
+    kind = item.get("type", "message")
+    if kind == "message":
+        return exchange.content_blocks(as_text(item.get("role")), item.get("content"))
+    if kind == "reasoning":
+        return [Block("assistant", "thinking", _unsealed(item), str(item.get("id")))]
+    if kind in ("function_call", "custom_tool_call"):
+        text = f"{item.get('name')} {item.get('arguments', item.get('input'))}"
+        return [Block("assistant", "call", text, str(item.get("call_id")))]
+    if kind in ("function_call_output", "custom_tool_call_output", "computer_call_output"):
+        return [exchange.result_block(item.get("call_id"), item.get("output"))]
+    if kind == "additional_tools":
+        return exchange.tool_blocks(item.get("tools"))
+    if kind in _CALLS:
+        return [Block("assistant", "call", canonical(item))]
+    return [
+        Block("tool", "result", canonical(item)) if kind in _ANSWERS else Block("", "other", canonical(item))
+    ]
+
+
+def _unsealed(item: JsonObject) -> str:
+    sealed = as_text(item.get("encrypted_content"))
+    if sealed.startswith(_SEALED):
+        return base64.b64decode(sealed.removeprefix(_SEALED)).decode("utf-8", "surrogatepass")
+    return "\n".join(as_text(part.get("text")) for part in objects(item.get("summary")))
+
+
+def _pairing_faults(items: list[JsonObject], on_server: bool) -> Iterator[str]:
+    waiting: list[object] = []
+    for item in items:
+        if item.get("type") in _CALLS and item.get("execution") != "server":
+            waiting.append(item.get("call_id") or item.get("id"))
+        elif item.get("type") in _ANSWERS and item.get("execution") != "server":
+            names = ("call_id",) if item["type"] == "function_call_output" else _ANSWER_IDS
+            call_id = next(filter(None, map(item.get, names)), waiting[0] if waiting else None)
+            if call_id in waiting:
+                waiting.remove(call_id)
+            elif not on_server:
+                yield f"No tool call found for function call output with call_id {call_id}."
+    for call_id in waiting:
+        yield f"No tool output found for function call {call_id}."
+
+
+def _reasoning_faults(items: list[JsonObject], stored: bool) -> Iterator[str]:
+    """An item's id ends in the id of the reasoning that it came with, so nothing needs remembering."""
+    seen = set()
+    for at, item in enumerate(items):
+        item_id = as_text(item.get("id"))
+        if item.get("type") == "reasoning":
+            seen.add(item_id)
+            if not any(map(_is_generated, items[at + 1 : at + 2])):
+                yield f"Reasoning '{item_id}' was provided without its required following item."
+            if not stored and not item.get("encrypted_content"):
+                yield f"Item with id '{item_id}' not found. Items are not persisted when `store` is false."
+        elif "_rs_" in item_id and item_id[item_id.index("_rs_") + 1 :] not in seen:
+            yield f"Item '{item_id}' was provided without its required 'reasoning' item."
+
+
+def _is_generated(item: JsonObject) -> bool:
+    kind = as_text(item.get("type"))
+    return item.get("role") == "assistant" or kind in (*_CALLS, "reasoning") or kind.endswith("_call")
+
+
+def _part_faults(items: list[JsonObject]) -> Iterator[str]:
+    for at, item in enumerate(items):
+        wrong = "input_text" if item.get("role") == "assistant" else "output_text"
+        for part in objects(item.get("content")) if "role" in item else ():
+            if part.get("type") in (wrong, "text"):
+                yield f"Invalid value for 'input[{at}].content': '{part['type']}' does not suit this role."
+
+
+def overflow(tokens: int, window_tokens: int) -> JsonObject:
+    return error(_OVERFLOW, "context_length_exceeded")
+
+
+def overflow_events(received: Received) -> Iterator[Event]:
+    started = _envelope(received)
+    failed = started | {
+        "status": "failed",
+        "error": {"code": "context_length_exceeded", "message": _OVERFLOW},
+    }
+    steps = [("created", started), ("in_progress", started), ("failed", failed)]
+    return _numbered([{"type": f"response.{name}", "response": response} for name, response in steps])
+
+
+def token_count(tokens: int) -> JsonObject:
+    return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
+def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+    return _envelope(received) | {
+        "status": "incomplete" if reply.cut_short else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if reply.cut_short else None,
+        "output": output_items(reply, str(received.number), received.prompt.custom_tools),
+        "usage": {
+            "input_tokens": usage.input_tokens,
+            "input_tokens_details": {
+                "cached_tokens": usage.cache_read_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            },
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.input_tokens + usage.output_tokens,
+        },
+    }
+
+
+def output_items(reply: Reply, name: str, custom_tools: Collection[str] = ()) -> list[JsonObject]:
+    items: list[JsonObject] = []
+    if reply.thinking:
+        name = "rs_" + exchange.digest_of(name + reply.thinking).hex()[:24]
+        sealed = _SEALED + base64.b64encode(reply.thinking.encode("utf-8", "surrogatepass")).decode()
+        items.append({"type": "reasoning", "id": name, "summary": [], "encrypted_content": sealed})
+    if reply.text or not reply.calls:
+        content = [{"type": "output_text", "text": reply.text, "annotations": []}]
+        message = {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": "completed"}
+        items.append(message | {"content": content})
+    for at, call in enumerate(reply.calls):
+        item = {"id": f"fc_{at}_{name}", "call_id": call.id, "name": call.name, "status": "completed"}
+        if call.name in custom_tools:
+            items.append({"type": "custom_tool_call", **item, "input": call.arguments})
+        else:
+            items.append({"type": "function_call", **item, "arguments": call.arguments})
+    return items
+
+
+def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
+    final = respond(received, reply, usage)
+    steps: list[JsonObject] = [
+        {"type": f"response.{n}", "response": _envelope(received)} for n in ("created", "in_progress")
+    ]
+    for index, item in enumerate(final["output"]):
+        steps += [step | {"output_index": index} for step in _item_events(item)]
+    return _numbered([*steps, {"type": f"response.{final['status']}", "response": final}])
+
+
+def _item_events(item: JsonObject) -> Iterator[JsonObject]:
+    blank = {name: item[name][:0] for name in ("content", "arguments", "input") if name in item}
+    yield {"type": "response.output_item.added", "item": item | blank}
+    where: JsonObject = {"item_id": item["id"]}
+    if item["type"] == "message":
+        part, where = item["content"][0], where | {"content_index": 0}
+        yield {"type": "response.content_part.added", **where, "part": part | {"text": ""}}
+        yield from _deltas("output_text", where | {"logprobs": []}, "text", part["text"])
+        yield {"type": "response.content_part.done", **where, "part": part}
+    elif item["type"] == "function_call":
+        yield from _deltas("function_call_arguments", where, "arguments", item["arguments"])
+    elif item["type"] == "custom_tool_call":
+        yield from _deltas("custom_tool_call_input", where, "input", item["input"])
+    yield {"type": "response.output_item.done", "item": item}
+
+
+def _deltas(kind: str, where: JsonObject, field: str, text: str) -> Iterator[JsonObject]:
+    for piece in exchange.pieces(text):
+        yield {"type": f"response.{kind}.delta", **where, "delta": piece}
+    yield {"type": f"response.{kind}.done", **where, field: text}
+
+
+def _numbered(steps: list[JsonObject]) -> Iterator[Event]:
+    return ((step["type"], step | {"sequence_number": number}) for number, step in enumerate(steps))
+
+
+def _envelope(received: Received) -> JsonObject:
+    return {
+        "id": f"resp_{received.number}",
+        "object": "response",
+        "created_at": 1,
+        "model": received.model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": None,
+    }
