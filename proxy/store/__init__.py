@@ -3,6 +3,7 @@
 from proxy.store.claims import Cap
 from proxy.store.database import StoreUnavailable
 from proxy.store.opening import open_store
+from proxy.store.reader import Reader, Scope
 from proxy.store.store import Store
 
-__all__ = ["Cap", "Store", "StoreUnavailable", "open_store"]
+__all__ = ["Cap", "Reader", "Scope", "Store", "StoreUnavailable", "open_store"]

@@ -110,7 +110,7 @@ class Postgres(Database):
     def snapshot(self) -> Iterator[Session]:
         begin = (
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = '120s';"
-            "SET LOCAL plan_cache_mode = force_custom_plan"
+            "SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL plan_cache_mode = force_custom_plan"
         )
         with self.reading() as session, session.transaction(begin):
             yield session

@@ -130,6 +130,8 @@ def source(
     per: Per,
     since_ms: int,
     until_ms: int,
+    conversation: str | None = None,
+    *,
     names: Sequence[str] = NAMES,
     subjects: Sequence[str] | None = None,
     spans_ms: Sequence[int] = (DAY_MS, QUARTER_MS),
@@ -137,6 +139,8 @@ def source(
     """A table of `subject`, `start_ms` and the named measures, whose rows add up to the period."""
     parts: list[str] = []
     values: list[object] = []
+    if conversation is not None:
+        spans_ms = ()  # one conversation has few rows, and no sums by model or tag
     for span_ms, start_ms, end_ms in list(split(since_ms, until_ms, spans_ms)) or [(0, 0, 0)]:
         if span_ms:
             subject = "subject"
@@ -148,6 +152,9 @@ def source(
             part = f"""SELECT {subject} AS subject, at_ms AS start_ms, {measures} FROM calls
                 WHERE at_ms >= ? AND at_ms < ?"""
         values += [start_ms, end_ms]
+        if conversation is not None:
+            part += " AND conversation = ?"
+            values.append(conversation)
         if subjects is not None:
             part += f" AND {subject} IN ({', '.join('?' * len(subjects))})"
             values += subjects
@@ -157,5 +164,6 @@ def source(
 
 def spent(per: Per, subject: str, since_ms: int) -> tuple[str, list[object]]:
     """A query for one subject's cost since a time."""
-    table, values = source(per, since_ms, FOREVER_MS, ["cost_nanos"], ["" if per == "total" else subject])
+    subjects = ["" if per == "total" else subject]
+    table, values = source(per, since_ms, FOREVER_MS, names=["cost_nanos"], subjects=subjects)
     return f"SELECT coalesce(sum(cost_nanos), 0) FROM {table}", values

@@ -1,13 +1,14 @@
 """The store: everything that Pleat keeps in a database. Synchronous, and safe to share between threads."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from proxy.store import calls, checkpoints, claims, forgetting, rollups
 from proxy.store.checkpoints import Kept
 from proxy.store.claims import Cap
 from proxy.store.database import Database, Lock, Session, StoreUnavailable
 from proxy.store.forgetting import Forgotten
+from proxy.store.reader import Reader
 from proxy.store.records import (
     Anchor,
     CallRecord,
@@ -40,6 +41,12 @@ class Store:
 
     def close(self) -> None:
         self.database.close()
+
+    @contextmanager
+    def read(self) -> Iterator[Reader]:
+        """For reports. Do not keep it across a long wait: it holds a transaction open."""
+        with self.database.snapshot() as session:
+            yield Reader(session)
 
     def secret(self) -> bytes:
         """The key of the callers' hashes."""

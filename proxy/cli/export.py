@@ -1,0 +1,73 @@
+"""`pleat export`"""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from proxy.cli.options import STORE, with_settings
+from proxy.errors import UserError
+from proxy.settings import Settings
+from proxy.spend.export import as_csv, as_jsonl
+from proxy.spend.periods import now_ms, parse_period
+from proxy.spend.reading import open_ledger
+from proxy.store.transcripts import Transcripts
+
+
+@click.command("export")
+@with_settings(*STORE)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["csv", "jsonl"], case_sensitive=False),
+    help="Default: jsonl for a file named .jsonl or .json, else csv.",
+)
+@click.option(
+    "--out", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output."
+)
+@click.option("--since", metavar="WHEN", help="Such as 7d, yesterday or 2025-06-16, in the local time zone.")
+@click.option("--until", metavar="WHEN", help="A day that is named here is included.")
+@click.option("--conversation", metavar="NAME", help="Only this one. The start of its name will do, or last.")
+@click.option("--request", metavar="CONVERSATION", help="Write its transcript as a request body instead.")
+def command(
+    settings: Settings,
+    form: str | None,
+    out: Path | None,
+    since: str | None,
+    until: str | None,
+    conversation: str | None,
+    request: str | None,
+) -> None:
+    """Write the ledger as CSV or JSON Lines, a row for each upstream call."""
+    if request is not None and (form or since or until or conversation):
+        raise UserError(
+            "--request writes one whole conversation as JSON; leave out the other filters and --format."
+        )
+    scope = parse_period(since, until, now_ms())
+    with open_ledger(settings) as store, store.read() as reader:
+        if not store.exists:
+            click.echo(
+                f"There is no ledger at {store.database.location} yet; `pleat serve` makes it.", err=True
+            )
+        if conversation is not None:
+            scope = scope._replace(conversation=reader.resolve(conversation))
+        if request is not None:
+            _write([Transcripts(settings.data_dir).load(reader.resolve(request)).request_body()], out)
+        elif form == "jsonl" or (not form and out and out.suffix.lower() in (".jsonl", ".ndjson", ".json")):
+            _write(as_jsonl(reader.each_call(scope)), out)
+        else:
+            _write(as_csv(reader.each_call(scope)), out)
+
+
+def _write(chunks: Iterable[bytes], out: Path | None) -> None:
+    if out is None or str(out) == "-":
+        sys.stdout.buffer.writelines(chunks)
+        sys.stdout.buffer.flush()
+        return
+    try:
+        with open(out, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.writelines(chunks)
+    except OSError as fault:
+        raise UserError(f"Cannot write {out}: {fault.strerror}; choose another --out.") from None

@@ -1,0 +1,107 @@
+"""Figures, tables and other people's text on a terminal."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from proxy.jsonio import JsonObject
+from proxy.spend.figures import to_json
+
+# Escape sequences, marks that reverse the direction of text, and halves of characters.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PIPED_COLUMNS = 200
+
+
+def console() -> Console:
+    """It reads no markup, so a name such as `[red]` stays as it is."""
+    width = None if sys.stdout.isatty() else _PIPED_COLUMNS
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal. Tabs and line ends stay."""
+    return _UNSAFE.sub("\ufffd", text)
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def print_json(document: object) -> None:
+    sys.stdout.buffer.write(to_json(document, indent=True) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def dollars(amount: Decimal | None) -> str:
+    """Cents from a dollar up, and finer below, so that a small cost never shows as none."""
+    if amount is None:
+        return "unknown"
+    size = abs(amount)
+    places = 2 if size >= 1 or not size else max(4, -size.adjusted())
+    return f"{'-' * (amount < 0)}${size:,.{places}f}"
+
+
+def cost(sums: JsonObject) -> str:
+    """`~` marks a cost that holds estimates, and `+` one that leaves out calls with no price."""
+    if sums["unpriced_calls"] and not sums["cost_usd"]:
+        return "unknown"
+    return (
+        "~" * bool(sums["estimated_calls"]) + dollars(sums["cost_usd"]) + "+" * bool(sums["unpriced_calls"])
+    )
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A heading that starts with `>` is that of a column of figures, which is never cut."""
+    drawn = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="bold"
+    )
+    for heading in headings:
+        if heading.startswith(">"):
+            drawn.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            drawn.add_column(heading, overflow="fold")
+    for row in rows:
+        drawn.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else one_line(str(cell))) for cell in row))
+    return drawn
+
+
+def totals_table(totals: JsonObject) -> Table:
+    others = {"errors": "failed", "refused": "refused by a budget"}
+    own = {"summary_calls": "for summaries", "analysis_calls": "for analyses", "attempts": "sent again"}
+    calls = [
+        f"{totals['calls']:,}",
+        *(f"{totals[name]:,} {what}" for name, what in others.items() if totals[name]),
+    ]
+    lines = {
+        "Cost": f"{cost(totals)}, of which summaries {dollars(totals['summary_usd'])}",
+        "Net savings": f"{dollars(totals['saved_usd'])} from {count(totals['compactions'], 'compaction')}",
+        "Shadow mode": totals["shadow_saved_usd"]
+        and f"would have saved {dollars(totals['shadow_saved_usd'])}",
+        "Calls": ", ".join(calls),
+        "Pleat's calls": ", ".join(f"{totals[name]:,} {what}" for name, what in own.items() if totals[name]),
+        "Input": f"{count(totals['input_tokens'], 'token')}, {percent(totals['cache_hit_rate'] or 0)} cached",
+        "Output": count(totals["output_tokens"], "token"),
+        "~ Estimated": totals["estimated_calls"]
+        and f"{count(totals['estimated_calls'], 'call')} whose usage the provider did not report",
+        "+ Unpriced": totals["unpriced_calls"]
+        and f"{count(totals['unpriced_calls'], 'call')} not in the cost; set a price under [models]",
+    }
+    drawn = Table.grid(padding=(0, 2))
+    for name, text in lines.items():
+        if text:
+            drawn.add_row(Text(name, "bold"), Text(text))
+    return drawn

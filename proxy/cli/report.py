@@ -1,0 +1,94 @@
+"""`pleat report`"""
+
+from typing import get_args
+
+import click
+from rich.table import Table
+
+from proxy.cli import output
+from proxy.cli.options import STORE, with_settings
+from proxy.jsonio import JsonObject
+from proxy.settings import Settings
+from proxy.spend.periods import now_ms, parse_period
+from proxy.spend.reading import open_ledger
+from proxy.spend.reports import By, report
+from proxy.store.reader import ALL
+
+_USUAL: tuple[By, ...] = ("model", "day", "conversation")
+_USUAL_ROWS = 10
+_TABLE_ROWS = 50
+
+
+@click.command("report")
+@with_settings(*STORE)
+@click.option(
+    "--by",
+    type=click.Choice(get_args(By), case_sensitive=False),
+    multiple=True,
+    help="What to group by. Can be repeated. Default: model, day and conversation.",
+)
+@click.option("--since", metavar="WHEN", help="Such as 7d, yesterday or 2025-06-16, in the local time zone.")
+@click.option("--until", metavar="WHEN", help="A day that is named here is included.")
+@click.option("--conversation", metavar="NAME", help="Only this one. The start of its name will do, or last.")
+@click.option(
+    "--limit", type=click.IntRange(0, ALL), metavar="N", help="The most rows of each group; 0 for all."
+)
+@click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")
+def command(
+    settings: Settings,
+    by: tuple[By, ...],
+    since: str | None,
+    until: str | None,
+    conversation: str | None,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """Show what was spent and saved."""
+    scope = parse_period(since, until, now_ms())
+    if limit is None:
+        limit = _USUAL_ROWS if not by else ALL if as_json else _TABLE_ROWS
+    groupings = by or _USUAL
+    with open_ledger(settings) as store, store.read() as reader:
+        if conversation is not None:
+            scope = scope._replace(conversation=reader.resolve(conversation))
+        found = report(reader, scope, groupings, limit or ALL)
+    if not store.exists:
+        click.echo(f"There is no ledger at {store.database.location} yet; `pleat serve` makes it.", err=True)
+    if as_json:
+        output.print_json(found)
+    elif store.exists:
+        _print_tables(found, groupings)
+
+
+def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
+    console = output.console()
+    ends = [f"{end} {found[end][:16].replace('T', ' ')}" for end in ("since", "until") if found[end]]
+    console.print(" ".join(ends).capitalize() or "All time", style="dim")
+    console.print(output.totals_table(found["totals"]))
+    for by in dict.fromkeys(groupings):
+        if rows := found[f"by_{by}"]:
+            console.print("", _table(by, rows, bool(found["totals"]["shadow_saved_usd"])))
+        if by in found["truncated"]:
+            console.print(f"For the rest: --by {by} --limit 0", style="dim")
+
+
+def _table(by: By, rows: list[JsonObject], shadow: bool) -> Table:
+    labels = ["conversation", "turn"] if by == "turn" else [by]
+    savings = {">Saved": "saved_usd"} | ({">Would save": "shadow_saved_usd"} if shadow else {})
+    return output.table(
+        [*map(str.capitalize, labels), ">Calls", ">Input", ">Cached", ">Output", ">Cost", *savings],
+        (
+            [
+                *("(none)" if row[label] == "" else row[label] for label in labels),
+                *(
+                    row["calls"],
+                    row["input_tokens"],
+                    output.percent(row["cache_hit_rate"]),
+                    row["output_tokens"],
+                ),
+                output.cost(row),
+                *(output.dollars(row[name]) for name in savings.values()),
+            ]
+            for row in rows
+        ),
+    )

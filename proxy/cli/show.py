@@ -1,0 +1,101 @@
+"""`pleat show`"""
+
+import click
+from rich.console import Console
+
+from proxy.cli import output
+from proxy.cli.options import STORE, with_settings
+from proxy.jsonio import JsonObject
+from proxy.settings import Settings
+from proxy.spend.breakdown import checkpoint_text, inspect
+from proxy.spend.periods import local
+from proxy.spend.reading import open_ledger
+
+
+@click.command("show")
+@with_settings(*STORE)
+@click.argument("conversation", default="last")
+@click.option("--checkpoint", type=int, metavar="N", help="Print only the text of its Nth checkpoint.")
+@click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")
+def command(settings: Settings, conversation: str, checkpoint: int | None, as_json: bool) -> None:
+    """List a conversation's calls, checkpoints and messages.
+
+    CONVERSATION is a name, the start of one, or last.
+    """
+    with open_ledger(settings) as store:
+        if checkpoint is not None:
+            text = checkpoint_text(store, conversation, checkpoint)
+            return output.print_json({"text": text}) if as_json else click.echo(output.printable(text))
+        found = inspect(store, settings.data_dir, conversation)
+    if as_json:
+        return output.print_json(found)
+    console = output.console()
+    labels = [f"{name} {found[name]}" for name in ("model", "tag", "caller") if found[name]]
+    period = " to ".join(f"{local(found[end]):%Y-%m-%d %H:%M:%S}" for end in ("first_ms", "last_ms"))
+    console.print(output.one_line(found["conversation"]), style="bold")
+    console.print(output.one_line(", ".join([period, *labels])), style="dim")
+    console.print(output.totals_table(found["totals"]))
+    _print_calls(console, found["calls"])
+    _print_checkpoints(console, found["checkpoints"])
+    return _print_history(console, found)
+
+
+def _print_calls(console: Console, calls: list[JsonObject]) -> None:
+    rows = (
+        [
+            call["time"][11:19],
+            call["turn"],
+            *(call[f"{kind}_tokens"] for kind in ("cache_read", "output")),
+            call["tokens_original"],
+            call["tokens_forwarded"],
+            "-" if call["cost_source"] == "none" else _cost(call),
+            _remark(call),
+        ]
+        for call in calls
+    )
+    console.print(
+        "", output.table(["Time", ">Turn", ">Cached", ">Output", ">Original", ">Sent", ">Cost", "Note"], rows)
+    )
+
+
+def _cost(call: JsonObject) -> str:
+    estimated = call["usage_source"] == "estimated" and call["cost_usd"] is not None
+    return "~" * estimated + output.dollars(call["cost_usd"])
+
+
+def _remark(call: JsonObject) -> str:
+    what = call["compaction"] if call["purpose"] == "client" else f"({call['purpose']} call)"
+    failure = (
+        [] if call["outcome"] == "ok" else [call["outcome"], call["error_class"], str(call["status"] or "")]
+    )
+    return " ".join([what, *failure])
+
+
+def _print_checkpoints(console: Console, checkpoints: list[JsonObject]) -> None:
+    rows = [
+        [
+            number,
+            found["turn"],
+            found["method"] + " (shadow)" * found["shadow"],
+            found["reason"],
+            f"{found['messages_before']:,} > {found['messages_after']:,}",
+            f"{found['tokens_before']:,} > {found['tokens_after']:,}",
+            ", ".join(found["topics"] or [str(passage.get("source")) for passage in found["recalled"]]),
+        ]
+        for number, found in enumerate(checkpoints, 1)
+    ]
+    if rows:
+        headings = [">Checkpoint", ">Turn", "Method", "Reason", ">Messages", ">Tokens", "Topics"]
+        console.print("", output.table(headings, rows))
+        console.print("For the text that the model was given: --checkpoint N", style="dim")
+
+
+def _print_history(console: Console, found: JsonObject) -> None:
+    if found["messages"] is not None:
+        rows = ([row["number"], row["role"], row["tokens"], row["preview"]] for row in found["messages"])
+        console.print("", output.table([">Message", "Role", ">~Tokens", "Starts with"], rows))
+        return
+    headings = [">Turn", ">System", ">Tool schemas", ">Tool results", ">Dialogue"]
+    console.print("\nNo transcript was kept (set transcripts = true for one), so here are the tokens that")
+    console.print("each request added, from the ledger.")
+    console.print(output.table(headings, (list(row.values()) for row in found["growth"])))

@@ -1,0 +1,39 @@
+"""The ledger's rows as CSV or JSON Lines."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+
+from proxy.spend.figures import call_fields, plain_number, to_json
+from proxy.store.records import CallRecord
+
+# A spreadsheet may split a cell at a semicolon, tab or line end, and runs whatever starts like a formula.
+_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+\-@＝＋－＠])|^(?=[\t\r\n])""")
+
+
+def as_jsonl(calls: Iterable[CallRecord]) -> Iterator[bytes]:
+    return (to_json(call_fields(call)) + b"\n" for call in calls)
+
+
+def as_csv(calls: Iterable[CallRecord]) -> Iterator[bytes]:
+    """A header and a line for each call. A price that is unknown is an empty cell, never 0."""
+    line = io.StringIO()
+    writer = csv.writer(line)
+
+    def written(cells: Iterable[object]) -> bytes:
+        line.seek(0)
+        line.truncate()
+        writer.writerow(cells)
+        return line.getvalue().encode()
+
+    yield written(call_fields(CallRecord(id="", at_ms=0)))
+    for call in calls:
+        yield written(map(_cell, call_fields(call).values()))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return value and _FORMULA.sub("'", value)
+    return plain_number(value) if isinstance(value, Decimal) else value

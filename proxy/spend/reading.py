@@ -1,0 +1,23 @@
+"""Open the ledger for a command that reads it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from proxy.errors import UserError
+from proxy.settings import Settings
+from proxy.spend.ledger import catch_up
+from proxy.store import Store, StoreUnavailable, open_store
+
+
+@contextmanager
+def open_ledger(settings: Settings) -> Iterator[Store]:
+    """The store, with the rows that were still waiting on disk. A failure of it becomes a UserError."""
+    with open_store(settings, create=False) as store:
+        try:
+            if store.exists:
+                catch_up(settings, store)
+            yield store
+        except StoreUnavailable as fault:
+            raise UserError(
+                f"Cannot use {store.database.location}: {fault}; try again when that is over."
+            ) from None

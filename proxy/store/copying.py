@@ -1,0 +1,60 @@
+"""Copy everything from one store into another. What is already there stays, so a copy can be repeated."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from proxy.store.database import Lock
+from proxy.store.reader import Scope
+from proxy.store.records import Record, RunRecord
+from proxy.store.store import Store
+
+_BATCH_ROWS = 1000
+_BATCH_CHECKPOINTS = 20
+
+
+@dataclass(frozen=True)
+class Copied:
+    new: Counter[str]
+    """How many records of each kind were added."""
+    present: int
+    """How many were there already."""
+
+
+def adopt_secret(source: Store, target: Store) -> bool:
+    """Give the target the source's secret, unless it has used its own. Says whether they now agree."""
+    secret = source.secret()
+    unused = " AND ".join(f"NOT EXISTS (SELECT 1 FROM {table})" for table in ("calls", "checkpoints", "runs"))
+    with target.database.writing(Lock.LEDGER, 10) as session:
+        session.run(f"UPDATE secrets SET value = ? WHERE name = 'caller' AND {unused}", [secret])
+    return target.secret() == secret
+
+
+def copy_records(source: Store, target: Store, on_progress: Callable[[int], None]) -> Copied:
+    new: Counter[str] = Counter()
+    seen = 0
+    for records, size in ((_rows(source), _BATCH_ROWS), (_checkpoints(source), _BATCH_CHECKPOINTS)):
+        while batch := list(islice(records, size)):
+            new.update(str(record.__struct_config__.tag) for record in target.write(batch))
+            seen += len(batch)
+            on_progress(seen)
+    return Copied(new, seen - new.total())
+
+
+def _rows(source: Store) -> Iterator[Record]:
+    with source.database.reading() as session:
+        runs = session.rows("SELECT root, opening, ordinal, at_ms FROM runs")
+        scored = session.rows("SELECT DISTINCT conversation FROM scores")
+    yield from (RunRecord(*row) for row in runs)
+    with source.read() as reader:
+        yield from reader.each_call(Scope())
+        yield from reader.events(Scope())
+        yield from chain.from_iterable(reader.scores(row[0]) for row in scored)
+
+
+def _checkpoints(source: Store) -> Iterator[Record]:
+    for table, load in (("checkpoints", source.checkpoint), ("summaries", source.summary)):
+        with source.database.reading() as session:
+            ids = session.rows(f"SELECT id FROM {table}")
+        yield from (record for (record_id,) in ids if (record := load(record_id)))

@@ -1,0 +1,200 @@
+"""Questions to the ledger. All the answers of one reader come from one moment."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from proxy import jsonio
+from proxy.errors import UserError
+from proxy.store import checkpoints, rollups
+from proxy.store.calls import COLUMNS
+from proxy.store.database import Row, Session, storable
+from proxy.store.records import CallRecord, CheckpointRecord, EventRecord, ScoreRecord
+from proxy.store.rollups import DAY_MS, FOREVER_MS, MEASURES, NAMES, QUARTER_MS, Per, Sums
+
+ALL = 2**62
+_PAGE_ROWS = 1000
+_SUMS = ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in NAMES)
+
+
+class Scope(NamedTuple):
+    """The rows from `since_ms` up to but not including `until_ms`, of one conversation or of all."""
+
+    since_ms: int = 0
+    until_ms: int = FOREVER_MS
+    conversation: str | None = None
+
+    def condition(self) -> tuple[str, list[object]]:
+        if self.conversation is None:
+            return "at_ms >= ? AND at_ms < ?", [self.since_ms, self.until_ms]
+        return "at_ms >= ? AND at_ms < ? AND conversation = ?", list(self)
+
+
+class Conversation(NamedTuple):
+    name: str
+    task: str
+    first_ms: int
+    last_ms: int
+    # The rest are those of its latest call.
+    model: str
+    tag: str
+    caller: str
+    turn: int
+
+
+class Reader:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def totals(self, scope: Scope) -> Sums:
+        table, values = rollups.source("total", *scope)
+        return Sums(*self._session.rows(f"SELECT {_SUMS} FROM {table}", values)[0])
+
+    def costliest(self, per: Per, scope: Scope, limit: int = ALL, offset: int = 0) -> list[tuple[str, int]]:
+        """Subjects and their cost, highest first."""
+        table, values = rollups.source(per, *scope, names=["cost_nanos"])
+        top = f"""(SELECT subject, sum(cost_nanos) AS cost FROM {table} GROUP BY subject
+            ORDER BY cost DESC, subject LIMIT ? OFFSET ?) AS top"""
+        rows = self._session.select("subject, cost", top, [*values, limit, offset])
+        return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
+
+    def sums(self, per: Per, scope: Scope, subjects: Sequence[str] | None = None) -> dict[str, Sums]:
+        """For every subject, or for a few."""
+        if subjects is not None and not 0 < len(subjects) <= _PAGE_ROWS:
+            return self.sums(per, scope) if subjects else {}
+        table, values = rollups.source(per, *scope, subjects=subjects)
+        groups = f"(SELECT subject, {_SUMS} FROM {table} GROUP BY subject) AS sums"
+        rows = self._session.select(f"subject, {', '.join(NAMES)}", groups, values)
+        return {row[0]: Sums(*row[1:]) for row in rows}
+
+    def series(self, per: Per, scope: Scope, step_ms: int, names: Sequence[str] = NAMES) -> list[Row]:
+        """Rows of subject, start and the named measures, for each step of time that has any, in no order."""
+        spans_ms = [span_ms for span_ms in (DAY_MS, QUARTER_MS) if step_ms % span_ms == 0]
+        table, values = rollups.source(per, *scope, names=names, spans_ms=spans_ms)
+        steps = f"""(SELECT subject, start_ms / {step_ms} * {step_ms} AS start_ms,
+            {", ".join(f"sum({name}) AS {name}" for name in names)} FROM {table} GROUP BY 1, 2) AS steps"""
+        return self._session.select(f"subject, start_ms, {', '.join(names)}", steps, values)
+
+    def turns(self, scope: Scope) -> dict[int, Sums]:
+        which, values = scope.condition()
+        measures = ", ".join(f"sum({MEASURES[name]}) AS {name}" for name in NAMES)
+        groups = f"(SELECT turn, {measures} FROM calls WHERE {which} GROUP BY turn) AS turns"
+        rows = self._session.select(f"turn, {', '.join(NAMES)}", groups, values)
+        return {row[0]: Sums(*row[1:]) for row in sorted(map(tuple, rows))}
+
+    def extent(self, scope: Scope) -> tuple[int, int] | None:
+        """The times of the first and the last call."""
+        which, values = scope.condition()
+        ends = ", ".join(f"(SELECT {end}(at_ms) FROM calls WHERE {which})" for end in ("min", "max"))
+        first_ms, last_ms = self._session.rows(f"SELECT {ends}", values * 2)[0]
+        return None if first_ms is None else (first_ms, last_ms)
+
+    def compactions(self, scope: Scope) -> int:
+        """Recalls are none, and neither is what shadow mode would have done."""
+        which, values = scope.condition()
+        return int(
+            self._session.value(f"SELECT coalesce(sum(compacts), 0) FROM checkpoints WHERE {which}", values)
+        )
+
+    def calls(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[CallRecord]:
+        """Oldest first."""
+        which, values = scope.condition()
+        return self._calls(f"{which} ORDER BY at_ms, seq LIMIT ? OFFSET ?", [*values, limit, offset])[0]
+
+    def each_call(self, scope: Scope) -> Iterator[CallRecord]:
+        """Oldest first, a page in memory at a time."""
+        after = [0, -1]
+        while True:
+            which, values = scope._replace(since_ms=max(scope.since_ms, after[0])).condition()
+            rest = f"{which} AND (at_ms > ? OR seq > ?) ORDER BY at_ms, seq LIMIT {_PAGE_ROWS}"
+            page, last_seq = self._calls(rest, [*values, *after])
+            yield from page
+            if len(page) < _PAGE_ROWS:
+                return
+            after = [page[-1].at_ms, last_seq]
+
+    def call(self, call_id: str) -> CallRecord | None:
+        return next(iter(self._calls("id = ?", [storable(call_id)])[0]), None)
+
+    def _calls(self, rest: str, values: Sequence[object]) -> tuple[list[CallRecord], int]:
+        page = f"(SELECT * FROM calls WHERE {rest}) AS page"
+        rows = sorted(map(tuple, self._session.select(f"at_ms, seq, {', '.join(COLUMNS)}", page, values)))
+        fields = [dict(zip(COLUMNS, row[2:], strict=True)) for row in rows]
+        return msgspec.convert(fields, list[CallRecord], strict=False), rows[-1][1] if rows else 0
+
+    def resolve(self, name: str) -> str:
+        """The conversation meant by a name, the start of one, or `last`. Raises UserError."""
+        name = storable(name)
+        sql = "SELECT name FROM conversations WHERE name >= ? ORDER BY name LIMIT 4"
+        found: list[str] = [row[0] for row in self._session.rows(sql, [name]) if row[0].startswith(name)]
+        if name in found:
+            return name
+        if name.lower() == "last":
+            if latest := self.recent(Scope(), 1):
+                return latest[0]
+            raise UserError(
+                "The ledger has no conversation yet; check --data-dir, or send a call through Pleat."
+            )
+        if not name or not found:
+            raise UserError(
+                f"No conversation starts with {name!r}; `pleat report --by conversation` lists them."
+            )
+        if len(found) > 1:
+            names = ", ".join(map(repr, found[:3])) + (" and more" if found[3:] else "")
+            raise UserError(f"Several conversations start with {name!r} ({names}); type more of the name.")
+        return found[0]
+
+    def recent(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[str]:
+        """The conversations that overlap the period, the one with the latest call first."""
+        sql = """SELECT name FROM conversations WHERE last_ms >= ? AND first_ms < ?
+            ORDER BY last_ms DESC, name DESC LIMIT ? OFFSET ?"""
+        return [row[0] for row in self._session.rows(sql, [scope.since_ms, scope.until_ms, limit, offset])]
+
+    def runs_of(self, task: str, limit: int = ALL, offset: int = 0) -> list[str]:
+        """The conversations of one task, oldest first."""
+        sql = """SELECT name FROM conversations WHERE task = ? AND task <> ''
+            ORDER BY first_ms, name LIMIT ? OFFSET ?"""
+        return [row[0] for row in self._session.rows(sql, [storable(task), limit, offset])]
+
+    def conversation(self, name: str) -> Conversation | None:
+        latest = "SELECT seq FROM calls WHERE conversation = name {} ORDER BY at_ms DESC, seq DESC LIMIT 1"
+        rows = self._session.select(
+            f"name, conversations.task, first_ms, last_ms, {rollups.MODEL}, tag, caller, turn",
+            f"""conversations, calls WHERE name = ?
+            AND seq = coalesce(({latest.format("AND purpose = 'client'")}), ({latest.format("")}))""",
+            [storable(name)],
+        )
+        return Conversation(*rows[0]) if rows else None
+
+    def checkpoints(self, conversation: str) -> list[CheckpointRecord]:
+        """Oldest first, with their texts and layouts empty. `Store.checkpoint` has the whole of one."""
+        sql = "SELECT facts FROM checkpoints WHERE conversation = ? ORDER BY at_ms, generation, length"
+        found = (checkpoints.outline(row[0]) for row in self._session.rows(sql, [conversation]))
+        return [record for record in found if record]
+
+    def scores(self, conversation: str) -> list[ScoreRecord]:
+        sql = (
+            "SELECT at_ms, call_id, score, success FROM scores WHERE conversation = ? ORDER BY at_ms, call_id"
+        )
+        return [
+            ScoreRecord(
+                at_ms=at_ms,
+                conversation=conversation,
+                call_id=call_id,
+                score=score,
+                success=None if success is None else bool(success),
+            )
+            for at_ms, call_id, score, success in self._session.rows(sql, [conversation])
+        ]
+
+    def events(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[EventRecord]:
+        """Newest first."""
+        which, values = scope.condition()
+        names = EventRecord.__struct_fields__
+        sql = f"""SELECT {", ".join(names)} FROM events WHERE {which}
+            ORDER BY at_ms DESC, id DESC LIMIT ? OFFSET ?"""
+        rows = [
+            dict(zip(names, row, strict=True)) for row in self._session.rows(sql, [*values, limit, offset])
+        ]
+        return [EventRecord(**row | {"detail": jsonio.loads(row["detail"])}) for row in rows]
