@@ -1,7 +1,5 @@
 """What was spent in a period, in total and by turn, conversation, model, day, tag or caller."""
 
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
 from itertools import islice
@@ -14,9 +12,8 @@ from proxy.jsonio import JsonObject
 from proxy.spend.figures import checkpoint_fields, conversation_fields, sums_fields
 from proxy.spend.periods import iso, local, step_edges
 from proxy.store import Reader, Scope
-from proxy.store.database import Row
 from proxy.store.reader import ALL
-from proxy.store.rollups import DAY_MS, FOREVER_MS, QUARTER_MS, Per, Sums
+from proxy.store.rollups import DAY_MS, FOREVER_MS, Per, Sums
 
 By = Literal["turn", "conversation", "model", "day", "tag", "caller"]
 
@@ -61,19 +58,10 @@ def _days(reader: Reader, scope: Scope, zone: tzinfo | None) -> list[JsonObject]
     if not extent:
         return []
     edges = step_edges(*extent, DAY_MS, zone)
-    days = add_up(reader.series("total", scope, QUARTER_MS), edges)
     return [
-        {"day": local(edges[index], zone).date().isoformat()} | sums_fields(Sums(*sums))
-        for (index, _), sums in sorted(days.items(), reverse=True)
+        {"day": local(edges[step], zone).date().isoformat()} | sums_fields(sums)
+        for (_, step), sums in sorted(reader.series("total", scope, edges).items(), reverse=True)
     ]
-
-
-def add_up(series: Sequence[Row], edges: Sequence[int]) -> dict[tuple[int, str], list[int]]:
-    """The measures of a series, by the number of the step that they fall in and by subject."""
-    steps: dict[tuple[int, str], list[Row]] = defaultdict(list)
-    for row in series:
-        steps[bisect_right(edges, row[1]) - 1, row[0]].append(row[2:])
-    return {key: [sum(column) for column in zip(*rows, strict=True)] for key, rows in steps.items()}
 
 
 def _turns(reader: Reader, scope: Scope) -> Iterator[JsonObject]:

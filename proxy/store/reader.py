@@ -1,6 +1,8 @@
 """Questions to the ledger. All the answers of one reader come from one moment."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from math import gcd
 from typing import NamedTuple
 
 import msgspec
@@ -9,7 +11,7 @@ from proxy import jsonio
 from proxy.errors import UserError
 from proxy.store import checkpoints, rollups
 from proxy.store.calls import COLUMNS
-from proxy.store.database import Row, Session, storable
+from proxy.store.database import Session, storable
 from proxy.store.records import CallRecord, CheckpointRecord, EventRecord, ScoreRecord
 from proxy.store.rollups import DAY_MS, FOREVER_MS, MEASURES, NAMES, QUARTER_MS, Per, Sums
 
@@ -68,13 +70,26 @@ class Reader:
         rows = self._session.select(f"subject, {', '.join(NAMES)}", groups, values)
         return {row[0]: Sums(*row[1:]) for row in rows}
 
-    def series(self, per: Per, scope: Scope, step_ms: int, names: Sequence[str] = NAMES) -> list[Row]:
-        """Rows of subject, start and the named measures, for each step of time that has any, in no order."""
-        spans_ms = [span_ms for span_ms in (DAY_MS, QUARTER_MS) if step_ms % span_ms == 0]
-        table, values = rollups.source(per, *scope, names=names, spans_ms=spans_ms)
-        steps = f"""(SELECT subject, start_ms / {step_ms} * {step_ms} AS start_ms,
-            {", ".join(f"sum({name}) AS {name}" for name in names)} FROM {table} GROUP BY 1, 2) AS steps"""
-        return self._session.select(f"subject, start_ms, {', '.join(names)}", steps, values)
+    def series(
+        self, per: Per, scope: Scope, edges: Sequence[int], subjects: Sequence[str] | None = None
+    ) -> dict[tuple[str, int], Sums]:
+        """The sums between each edge and the next, by subject and the step's number. Empty steps are left out."""
+        found: dict[tuple[str, int], Sums] = {}
+        # One query serves a stretch of equal steps. A change of the clocks starts another.
+        for step_ms, stretch in groupby(range(len(edges) - 1), lambda at: edges[at + 1] - edges[at]):
+            steps = list(stretch)
+            start_ms, end_ms = edges[steps[0]], edges[steps[-1] + 1]
+            part = Scope(max(start_ms, scope.since_ms), min(end_ms, scope.until_ms), scope.conversation)
+            spans_ms = [span_ms for span_ms in (DAY_MS, QUARTER_MS) if gcd(start_ms, step_ms) % span_ms == 0]
+            table, values = rollups.source(per, *part, subjects=subjects, spans_ms=spans_ms)
+            groups = (
+                f"(SELECT subject, (start_ms - ?) / ? AS step, {_SUMS} FROM {table} GROUP BY 1, 2) AS steps"
+            )
+            rows = self._session.select(
+                f"subject, step, {', '.join(NAMES)}", groups, [start_ms, step_ms, *values]
+            )
+            found |= {(row[0], steps[row[1]]): Sums(*row[2:]) for row in rows}
+        return found
 
     def turns(self, scope: Scope) -> dict[int, Sums]:
         which, values = scope.condition()

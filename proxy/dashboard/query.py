@@ -1,0 +1,72 @@
+"""The parameters of an API request."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import tzinfo
+from typing import TypeVar
+from zoneinfo import ZoneInfo
+
+from proxy.errors import UserError
+from proxy.jsonio import JsonObject
+from proxy.settings import Settings
+from proxy.spend.periods import now_ms, parse_period
+from proxy.store import Scope
+from proxy.store.database import storable
+
+Choice = TypeVar("Choice", bound=str)
+_PAGE_ROWS = 50
+_MAX_PAGE_ROWS = 1000
+
+
+class NotFound(UserError):
+    pass
+
+
+class Query:
+    """Its methods raise UserError for a parameter that will not do."""
+
+    def __init__(self, parameters: Mapping[str, str], settings: Settings) -> None:
+        self._parameters = parameters
+        self.settings = settings
+        self.now_ms = now_ms()
+
+    def text(self, name: str) -> str | None:
+        return storable(self._parameters.get(name, "")) or None
+
+    def required(self, name: str) -> str:
+        if text := self.text(name):
+            return text
+        raise UserError(f"The parameter {name} is required; add it to the query.")
+
+    def choice(self, name: str, choices: Sequence[Choice]) -> Choice:
+        """The first is the default."""
+        given = (self.text(name) or choices[0]).lower()
+        for choice in choices:
+            if choice == given:
+                return choice
+        raise UserError(f"The parameter {name} is one of {', '.join(choices)}.")
+
+    @property
+    def zone(self) -> tzinfo | None:
+        """A browser may know a zone that this machine does not. The server's own then stands in."""
+        try:
+            return ZoneInfo(self.text("tz") or "")
+        except (KeyError, ValueError, OSError):
+            return None
+
+    @property
+    def scope(self) -> Scope:
+        period = parse_period(self.text("since"), self.text("until"), self.now_ms, self.zone)
+        return period._replace(conversation=self.text("conversation"))
+
+    def page(self, fetch: Callable[[int, int], Sequence[object]]) -> JsonObject:
+        """`fetch` takes a limit and an offset."""
+        limit = self._number("limit", _PAGE_ROWS, range(1, _MAX_PAGE_ROWS + 1))
+        offset = self._number("offset", 0, range(10**12))
+        items = fetch(limit + 1, offset)
+        return {"items": items[:limit], "next_offset": offset + limit if len(items) > limit else None}
+
+    def _number(self, name: str, default: int, allowed: range) -> int:
+        text = self.text(name) or str(default)
+        if not (text.isdecimal() and len(text) < 20 and int(text) in allowed):
+            raise UserError(f"The parameter {name} is a whole number from {allowed[0]} to {allowed[-1]}.")
+        return int(text)

@@ -1,0 +1,126 @@
+"""Mount the page and the API. Who may reach them is decided by the server."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from aiohttp import web
+
+from proxy.dashboard import answers, scores
+from proxy.dashboard.query import NotFound, Query
+from proxy.errors import UserError
+from proxy.settings import Settings
+from proxy.spend.figures import to_json
+from proxy.store import Store, StoreUnavailable
+
+T = TypeVar("T")
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+_STATIC = Path(__file__).parent / "static"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_MAX_SCORE_BYTES = 16 * 1024
+# A harness scores a call the moment that it ends, which is just before its row is written.
+_ROW_WAITS_SECONDS = (0.05, 0.15, 0.3, 0.5, 1.0)
+
+
+def add_routes(app: web.Application, store: Store, settings: Settings) -> None:
+    api = _Api(store, settings)
+    app.on_cleanup.append(api.close)
+    app.router.add_get("/pleat", _to_page)
+    app.router.add_get("/pleat/", _file(_STATIC / "index.html"))
+    for path in _STATIC.iterdir():
+        if path.suffix in _TYPES:
+            app.router.add_get(f"/pleat/static/{path.name}", _file(path))
+    for name, answer in answers.ROUTES.items():
+        app.router.add_get(f"/pleat/api/{name}", _explained(api.getter(answer)))
+    app.router.add_post("/pleat/api/scores", _explained(api.post_score))
+    app.router.add_route("*", "/pleat/{rest:.*}", _explained(_no_such_route))
+
+
+class _Api:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        # Threads of its own, so that no call ever queues behind a report.
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="dashboard")
+
+    async def close(self, app: web.Application) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def getter(self, answer: answers.Answer) -> Handler:
+        async def get(request: web.Request) -> web.Response:
+            query = Query(request.query, self._settings)
+            return _json(await self._run(lambda: to_json(answer(self._store, query))))
+
+        return get
+
+    async def post_score(self, request: web.Request) -> web.Response:
+        body = b""
+        async for chunk in request.content.iter_chunked(_MAX_SCORE_BYTES):
+            body += chunk
+            if len(body) > _MAX_SCORE_BYTES:
+                return _error(413, f"A score is at most {_MAX_SCORE_BYTES} bytes; send one at a time.")
+        score = scores.parse(body)
+        waits = list(_ROW_WAITS_SECONDS)
+        while True:
+            try:
+                return _json(to_json(await self._run(lambda: scores.attach(self._store, score))))
+            except NotFound:
+                if not waits:
+                    raise
+                await asyncio.sleep(waits.pop(0))
+
+
+def _explained(handler: Handler) -> Handler:
+    async def explain(request: web.Request) -> web.Response:
+        try:
+            return await handler(request)
+        except UserError as fault:
+            return _error(404 if isinstance(fault, NotFound) else 400, str(fault))
+        except StoreUnavailable as fault:
+            return _error(503, f"The database is unavailable: {fault}.")
+
+    return explain
+
+
+def _json(body: bytes, status: int = 200) -> web.Response:
+    return web.Response(body=body, status=status, content_type="application/json", headers=_HEADERS)
+
+
+def _error(status: int, message: str) -> web.Response:
+    return _json(to_json({"error": {"message": message}}), status)
+
+
+def _file(path: Path) -> Handler:
+    body = path.read_bytes()
+
+    async def get(request: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=_TYPES[path.suffix], charset="utf-8", headers=_HEADERS)
+
+    return get
+
+
+async def _to_page(request: web.Request) -> web.Response:
+    return web.Response(status=308, headers={"Location": "pleat/"})
+
+
+async def _no_such_route(request: web.Request) -> web.Response:
+    known = ", ".join(answers.ROUTES)
+    raise NotFound(
+        f"No such route. The dashboard is at /pleat/, and /pleat/api/ has GET {known} and POST scores."
+    )

@@ -1,0 +1,52 @@
+"""Scores that an evaluation harness attaches to a call or a conversation."""
+
+import msgspec
+
+from proxy.dashboard.query import NotFound
+from proxy.errors import UserError
+from proxy.jsonio import JsonObject
+from proxy.spend.periods import now_ms
+from proxy.store import Store
+from proxy.store.records import ScoreRecord
+
+_EXAMPLE = '{"conversation": "NAME", "score": 0.8, "success": true} or {"call_id": "ID", "score": 0.8}'
+
+
+class Score(msgspec.Struct, forbid_unknown_fields=True):
+    conversation: str | None = None
+    call_id: str | None = None
+    score: float | None = None
+    success: bool | None = None
+
+
+def parse(body: bytes) -> Score:
+    try:
+        score = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Score)
+    except (msgspec.DecodeError, UnicodeError) as fault:
+        raise UserError(f"{fault}; send {_EXAMPLE}.") from None
+    if not (score.conversation or score.call_id):
+        raise UserError(f"Name a conversation or a call_id; send {_EXAMPLE}.")
+    if score.score is None and score.success is None:
+        raise UserError(f"Give a score or a success flag; send {_EXAMPLE}.")
+    return score
+
+
+def attach(store: Store, score: Score) -> JsonObject:
+    """Names must be whole, so that a score never lands on the wrong run. Raises UserError."""
+    with store.read() as reader:
+        if score.call_id:
+            call = reader.call(score.call_id)
+            if call is None:
+                raise NotFound("There is no such call; send the x-pleat-call-id header of its reply.")
+            if score.conversation and score.conversation != call.conversation:
+                raise UserError(f"That call belongs to {call.conversation!r}; leave the conversation out.")
+            conversation, call_id = call.conversation, call.id
+        elif found := reader.conversation(score.conversation or ""):
+            conversation, call_id = found.name, ""
+        else:
+            raise NotFound("There is no such conversation; send the x-pleat-conversation header of a reply.")
+    record = ScoreRecord(
+        at_ms=now_ms(), conversation=conversation, call_id=call_id, score=score.score, success=score.success
+    )
+    store.write([record])
+    return msgspec.structs.asdict(record)

@@ -1,0 +1,62 @@
+// A conversation's checkpoints. Each fetches its text when it is opened, and stays open as others arrive.
+
+import { get } from "./api.js";
+import { h, put } from "./dom.js";
+import { count, moment, percent, short, whole, words } from "./format.js";
+import { chip, nothing } from "./parts.js";
+
+const METHODS = {
+  summary: ["Summary", "good"],
+  digest: ["Digest only", "warn"],
+  window: ["Sliding window", "warn"],
+  clip: ["Clipped", "warn"],
+};
+
+export function checkpointList() {
+  const element = h("div", { id: "checkpoints" });
+  let ids = null;
+
+  function update(checkpoints) {
+    const next = checkpoints.map(({ id }) => id);
+    if (ids?.length && ids.every((id, index) => id === next[index])) {
+      element.append(...checkpoints.slice(ids.length).map((each, index) => entry(each, ids.length + index)));
+    } else if (ids?.length !== 0 || next.length) {
+      put(element, next.length ? checkpoints.map(entry) : nothing("None. Nothing in this conversation has been folded."));
+    }
+    ids = next;
+  }
+
+  return { element, update };
+}
+
+function entry(checkpoint, index) {
+  const { method, turn, tokens_before, tokens_after, topics, recalled, shadow } = checkpoint;
+  const [name, tone] = METHODS[method] ?? [method[0].toUpperCase() + method.slice(1), ""];
+  const effect = method === "recall"
+    ? count(recalled.length, "passage")
+    : [`${short(tokens_before)} → ${short(tokens_after)} tokens `, tokens_after < tokens_before && h("b", {}, `−${percent(1 - tokens_after / tokens_before)}`)];
+  const body = h("div.opened");
+  const ontoggle = (event) => event.target.open && !body.querySelector("pre") && open(body, checkpoint);
+  return h("details.checkpoint", { ontoggle },
+    h("summary", {},
+      h("span.soft", {}, `${index + 1}`), h("b.turn", {}, `Turn ${turn}`), chip(shadow ? `${name}, shadow` : name, tone),
+      h("span.effect", {}, effect),
+      h("span.soft.cut.wide", {}, (method === "recall" ? recalled.map(({ source }) => source) : topics).join(", "))),
+    body);
+}
+
+async function open(body, { id, at_ms, reason, messages_before, messages_after, topics, recalled, shadow }) {
+  put(body, nothing("Loading…"));
+  try {
+    const { text } = await get("checkpoint", { id });
+    const facts = `${moment(at_ms)} · ${words(reason)} · ${whole(messages_before)} → ${count(messages_after, "message")}`;
+    put(body,
+      h("div.chips", {}, h("span.soft.small", {}, facts), topics.map((topic) => chip(topic))),
+      recalled.length > 0 && h("ul.recalled", {}, recalled.map(({ source, score }) =>
+        h("li.wrap", {}, h("bdi", {}, String(source)), h("span.soft", {}, ` · score ${Number(score).toFixed(2)}`)))),
+      h("p.soft.small", {}, `What Pleat ${shadow ? "would have written" : "wrote"} for the model, exactly:`),
+      h("pre.exact", { tabindex: 0 }, text));
+  } catch (fault) {
+    put(body, h("p.bad", {}, fault.message));
+  }
+}

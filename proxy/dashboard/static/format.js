@@ -1,0 +1,42 @@
+// Figures and times as text. Dollars are written as `pleat report` writes them.
+
+const NUMBERS = "en-US";
+const compact = new Intl.NumberFormat(NUMBERS, { notation: "compact", maximumSignificantDigits: 3 });
+
+export const whole = (number) => number.toLocaleString(NUMBERS);
+export const short = (number) => compact.format(number).replace("K", "k");
+export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const percent = (share) => (Number.isFinite(share) ? `${Math.round(share * 100)}%` : "–");
+
+/** Cents from a dollar up, and finer below, so that a small cost never shows as none. */
+export function dollars(amount) {
+  if (amount === null) return "unknown";
+  const size = Math.abs(amount);
+  const places = size >= 1 || size === 0 ? 2 : Math.max(4, -Math.floor(Math.log10(size)));
+  const digits = size.toLocaleString(NUMBERS, { minimumFractionDigits: places, maximumFractionDigits: places });
+  return `${amount < 0 ? "-" : ""}$${digits}`;
+}
+
+export function axisDollars(amount) {
+  if (amount >= 1000 || amount === 0) return `$${short(amount)}`;
+  return `$${amount.toLocaleString(NUMBERS, { maximumSignificantDigits: 3 }).replace(/\.\d$/, "$&0")}`;
+}
+
+const formatter = (options) => new Intl.DateTimeFormat(undefined, options).format;
+const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
+const DAY = { month: "short", day: "numeric" };
+export const day = formatter(DAY);
+export const clock = formatter(CLOCK);
+export const seconds = formatter({ ...CLOCK, second: "2-digit" });
+export const moment = formatter({ ...DAY, ...CLOCK });
+
+export function duration(ms) {
+  if (ms < 1000) return `${ms} ms`;
+  if (ms < 60_000) return `${(ms / 1000).toFixed(ms < 10_000 ? 1 : 0)} s`;
+  const minutes = Math.round(ms / 60_000);
+  if (minutes < 60) return `${minutes} min`;
+  return minutes < 48 * 60 ? `${Math.round(minutes / 6) / 10} h` : `${Math.round(minutes / 1440)} days`;
+}
+
+export const ago = (ms, nowMs) => (nowMs - ms < 60_000 ? "just now" : `${duration(nowMs - ms)} ago`);
+export const words = (name) => name.replaceAll("_", " ");

@@ -1,0 +1,109 @@
+// Pieces that both pages use.
+
+import { h } from "./dom.js";
+import { ago, count, dollars, moment, percent, short, whole, words } from "./format.js";
+
+export const linkTo = (name) => `#/conversation?${new URLSearchParams({ name })}`;
+
+export function card(title, ...children) {
+  const [heading, ...aside] = [title].flat();
+  return h("section.card", {}, h("header", {}, h("h2", {}, heading), aside), children);
+}
+
+export const nothing = (text) => h("p.nothing", {}, text);
+export const label = (text) => (text ? h("bdi.cut", { title: text }, text) : h("span.soft", {}, "(none)"));
+export const chip = (text, tone = "") => h(`span.chip.${tone}`, {}, h("bdi.cut", { title: text }, text));
+export const more = (onclick) => h("button.quiet.more", { type: "button", onclick }, "Show more");
+
+export const meter = (share, tone = "") =>
+  h(`div.meter.${tone}`, {}, h("div", { style: { width: `${Math.min(1, share || 0) * 100}%` } }));
+
+/** `~` marks a cost that holds estimates, and `+` one that leaves out calls with no price. */
+export function cost({ cost_usd, estimated_calls, unpriced_calls }) {
+  const unpriced = `Leaves out ${count(unpriced_calls, "call")} with no known price`;
+  if (unpriced_calls && !cost_usd) return h("abbr", { title: unpriced }, "unknown");
+  return [
+    estimated_calls > 0 && h("abbr", { title: `The usage of ${count(estimated_calls, "call")} is estimated` }, "~"),
+    dollars(cost_usd),
+    unpriced_calls > 0 && h("abbr", { title: unpriced }, "+"),
+  ];
+}
+
+export const savings = (amount) => h(`span.${amount > 0 ? "good" : amount < 0 ? "bad" : "soft"}`, {}, dollars(amount));
+
+/** A column is [heading, cell(row), classes]. */
+export function table(name, columns, rows) {
+  const head = columns.map(([heading, , classes = ""]) => h(`th.${classes}`, { scope: "col" }, heading));
+  const line = (row) => h("tr", {}, columns.map(([, cell, classes = ""]) => h(`td.${classes}`, {}, cell(row))));
+  return h("div.scroll", {}, h("table", { "aria-label": name }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows.map(line))));
+}
+
+const figure = (key, name, value, remark) =>
+  h("div.figure", {}, h("dt", {}, name), h("dd.value", { "data-figure": key }, value), h("dd.soft", {}, remark));
+
+export function figures(totals) {
+  const { cost_usd, saved_usd, shadow_saved_usd, calls, errors, refused } = totals;
+  const share = percent(Math.abs(saved_usd) / (cost_usd + saved_usd));
+  const verdict = `${share} ${saved_usd < 0 ? "more" : "less"} than without Pleat`;
+  const saved = shadow_saved_usd && !saved_usd
+    ? figure("shadow", "Would have saved", savings(shadow_saved_usd), "in shadow mode")
+    : figure("saved", "Net savings", savings(saved_usd), saved_usd ? verdict : "against the cached original");
+  return [
+    h("dl.card.figures", {},
+      figure("cost", "Spend", cost(totals), `${dollars(totals.summary_usd)} of it on summaries`),
+      saved,
+      figure("cache", "Cache hit rate", percent(totals.cache_hit_rate), `of ${short(totals.input_tokens)} input tokens`),
+      figure("calls", "Calls", whole(calls), count(totals.compactions, "compaction")),
+      figure("errors", "Errors", h(`span.${errors ? "bad" : ""}`, {}, whole(errors)),
+        refused ? `${whole(refused)} more refused by a budget` : errors ? `${((100 * errors) / calls).toFixed(1)}% of calls` : "no call failed")),
+    caveats(totals),
+  ];
+}
+
+function caveats({ estimated_calls, unpriced_calls, saved_usd, shadow_saved_usd }) {
+  const lines = [
+    estimated_calls > 0 && ["~", ` Estimated: the provider reported no usage for ${count(estimated_calls, "call")}.`],
+    unpriced_calls > 0 && ["+", ` Unpriced: the spend leaves out ${count(unpriced_calls, "call")} with no known price.`],
+    shadow_saved_usd !== 0 && saved_usd !== 0 && ["", `Calls in shadow mode would have saved ${dollars(shadow_saved_usd)}.`],
+  ].filter(Boolean);
+  return lines.length > 0 && h("p.caveats", {}, lines.map(([mark, text]) => h("span", {}, h("b", {}, mark), text)));
+}
+
+const EVENTS = {
+  compaction_done: ["Compacted", "good"],
+  compaction_fallback: ["Compaction fell back", "warn"],
+  budget_warning: ["Budget warning", "warn"],
+  budget_reached: ["Budget reached", "bad"],
+};
+
+function eventTitle({ kind, detail }) {
+  if (kind !== "context_level") return EVENTS[kind] ?? [words(kind), ""];
+  return [`Context level: ${detail.level}`, { warning: "warn", critical: "bad" }[detail.level] ?? ""];
+}
+
+function eventDetail(detail) {
+  const facts = Object.entries(detail).filter(([name, value]) => name !== "level" && value !== "" && typeof value !== "object");
+  return facts.map(([name, value]) => {
+    if (name.endsWith("usd")) return `${words(name.replace(/_?usd$/, ""))} ${dollars(Number(value))}`;
+    return `${words(name)} ${typeof value === "number" ? whole(value) : value}`;
+  }).join(" · ");
+}
+
+/** Events as plain data for `show`, so that they are redrawn only when their text changes. */
+export const eventRows = (events, nowMs) =>
+  events.items.map((event) => ({ ...event, when: ago(event.at_ms, nowMs) }));
+
+export function eventList(rows, { linked }) {
+  if (!rows.length) return nothing("No events.");
+  return h("ul.events", {}, rows.map((event) => {
+    const [title, tone] = eventTitle(event);
+    return h("li", {},
+      h(`span.dot.${tone}`),
+      h("div", {},
+        h("div.line", {},
+          h("b", {}, title),
+          linked && event.conversation && h("a.cut", { href: linkTo(event.conversation) }, label(event.conversation)),
+          h("time.soft", { title: moment(event.at_ms) }, event.when)),
+        h("div.soft.small.wrap", {}, eventDetail(event.detail))));
+  }));
+}

@@ -1,0 +1,50 @@
+"""Spend over time, in steps that suit the period."""
+
+from collections.abc import Sequence
+from datetime import tzinfo
+
+from proxy.jsonio import JsonObject
+from proxy.spend.figures import usd
+from proxy.spend.periods import HOUR_MS, MINUTE_MS, step_edges
+from proxy.store import Reader, Scope
+from proxy.store.rollups import DAY_MS, QUARTER_MS, Sums
+
+_MOST_STEPS = 100
+_FINE_STEPS_MS = (1000, 5000, 15_000, MINUTE_MS, 5 * MINUTE_MS)
+_STEPS_MS = (QUARTER_MS, HOUR_MS, 3 * HOUR_MS, DAY_MS, 7 * DAY_MS, 28 * DAY_MS)
+_MOST_CALLS_FOR_FINE_STEPS = 20_000  # these are read row by row
+
+
+def timeline(
+    reader: Reader, scope: Scope, models: Sequence[str], now_ms: int, zone: tzinfo | None
+) -> JsonObject | None:
+    """None for a period without calls. It leaves out the time before the ledger began."""
+    ledger, extent = reader.extent(Scope()), reader.extent(scope)
+    if not ledger or not extent:
+        return None
+    first_ms = max(scope.since_ms, ledger[0])
+    # An idle present is shown, as long as it does not squeeze all that happened into a corner.
+    last_ms = max(extent[1], min(scope.until_ms - 1, now_ms, 2 * extent[1] - first_ms))
+    fine = _FINE_STEPS_MS if reader.totals(scope).calls <= _MOST_CALLS_FOR_FINE_STEPS else ()
+    fitting = (step_ms for step_ms in (*fine, *_STEPS_MS) if last_ms - first_ms <= step_ms * _MOST_STEPS)
+    step_ms = next(fitting, _STEPS_MS[-1])
+    edges = step_edges(first_ms, last_ms, step_ms, zone)
+    found = reader.series("total", scope, edges)
+    by_model = reader.series("model", scope, edges, models)
+    steps, nothing = range(len(edges) - 1), Sums()
+    totals = [found.get(("", step), nothing) for step in steps]
+    return {
+        "step_ms": step_ms,
+        "edges_ms": edges,
+        "cost_usd": [usd(sums.cost_nanos) for sums in totals],
+        "saved_usd": [usd(sums.saved_nanos) for sums in totals],
+        "calls": [sums.calls for sums in totals],
+        "errors": [sums.errors for sums in totals],
+        "models": [
+            {
+                "model": model,
+                "cost_usd": [usd(by_model.get((model, step), nothing).cost_nanos) for step in steps],
+            }
+            for model in models
+        ],
+    }
