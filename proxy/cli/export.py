@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from proxy import jsonio
 from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
 from proxy.settings import Settings
@@ -31,6 +32,12 @@ from proxy.store.transcripts import Transcripts
 @click.option("--until", metavar="WHEN", help="A day that is named here is included.")
 @click.option("--conversation", metavar="NAME", help="Only this one. The start of its name will do, or last.")
 @click.option("--request", metavar="CONVERSATION", help="Write its transcript as a request body instead.")
+@click.option(
+    "--at-compaction",
+    type=int,
+    metavar="N",
+    help="With --request: the whole history that compaction N folded.",
+)
 def command(
     settings: Settings,
     form: str | None,
@@ -39,12 +46,15 @@ def command(
     until: str | None,
     conversation: str | None,
     request: str | None,
+    at_compaction: int | None,
 ) -> None:
     """Write the ledger as CSV or JSON Lines, a row for each upstream call."""
     if request is not None and (form or since or until or conversation):
         raise UserError(
             "--request writes one whole conversation as JSON; leave out the other filters and --format."
         )
+    if request is None and at_compaction is not None:
+        raise UserError("--at-compaction needs a conversation; name it with --request.")
     scope = parse_period(since, until, now_ms())
     with open_ledger(settings) as store, store.read() as reader:
         if not store.exists:
@@ -54,7 +64,8 @@ def command(
         if conversation is not None:
             scope = scope._replace(conversation=reader.resolve(conversation))
         if request is not None:
-            _write([Transcripts(settings.data_dir).load(reader.resolve(request)).request_body()], out)
+            transcript = Transcripts(settings.data_dir).load(reader.resolve(request))
+            _write([jsonio.dumps(transcript.request_body(at_compaction)), b"\n"], out)
         elif form == "jsonl" or (not form and out and out.suffix.lower() in (".jsonl", ".ndjson", ".json")):
             _write(as_jsonl(reader.each_call(scope)), out)
         else:

@@ -10,7 +10,7 @@ from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.spend.periods import local, now_ms, parse_span
 from proxy.spend.reading import open_ledger
-from proxy.spend.retention import forget_before, forget_conversation
+from proxy.spend.retention import forget_before, forget_conversation, wait_for_journal
 from proxy.store import Scope
 
 
@@ -39,6 +39,7 @@ def command(settings: Settings, conversation: str | None, before: str | None, ye
             calls = reader.totals(scope).calls
         if not yes and sys.stdin.isatty():
             click.confirm(f"Delete {what} ({output.count(calls, 'call')}) for good?", abort=True)
+        wait_for_journal(settings)
         if scope.conversation is not None:
             gone = forget_conversation(store, settings.data_dir, scope.conversation)
         else:

@@ -1,6 +1,7 @@
 """What each GET of the API answers. These run off the event loop."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import asdict
 
@@ -35,7 +36,7 @@ def overview(store: Store, query: Query) -> JsonObject:
 def report(store: Store, query: Query) -> JsonObject:
     by = query.choice("by", _GROUPINGS)
     with store.read() as reader:
-        return query.page(lambda *page: reports.rows_by(reader, by, query.scope, *page, zone=query.zone))
+        return query.page(partial(reports.rows_by, reader, by, query.scope, zone=query.zone))
 
 
 def conversations(store: Store, query: Query) -> JsonObject:

@@ -21,7 +21,7 @@ _UNITS_MS = {
     "y|yrs?|years?": 365 * DAY_MS,
 }
 _AGO = re.compile(r"(?:last |past |-)?(\d{1,9}(?:\.\d{1,9})?|an?(?= )) ?([a-z]+)(?: ago)?")
-_CLOCK = re.compile(r"(?:(.*) )??(?:at )?(\d\d?)(?=:| ?[ap]m)(?::(\d\d))?(?::(\d\d))? ?([ap]m)?")
+_CLOCK = re.compile(r"(?:(.*?) )??(?:at )?(\d\d?)(?=:| ?[ap]m)(?::(\d\d))?(?::(\d\d))? ?([ap]m)?")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _DAY_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 _MONTH_FORMATS = ("%Y-%m", "%Y/%m", "%b %Y", "%B %Y")

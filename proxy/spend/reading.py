@@ -1,7 +1,8 @@
 """Open the ledger for a command that reads it."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from proxy.errors import UserError
 from proxy.settings import Settings
@@ -15,7 +16,8 @@ def open_ledger(settings: Settings) -> Iterator[Store]:
     with open_store(settings, create=False) as store:
         try:
             if store.exists:
-                catch_up(settings, store)
+                with redirect_stdout(sys.stderr):  # its warnings must not end up in a report's JSON
+                    catch_up(settings, store)
             yield store
         except StoreUnavailable as fault:
             raise UserError(

@@ -73,7 +73,7 @@ class Reader:
     def series(
         self, per: Per, scope: Scope, edges: Sequence[int], subjects: Sequence[str] | None = None
     ) -> dict[tuple[str, int], Sums]:
-        """The sums between each edge and the next, by subject and the step's number. Empty steps are left out."""
+        """The sums between each edge and the next, by subject and step number, where there are any."""
         found: dict[tuple[str, int], Sums] = {}
         # One query serves a stretch of equal steps. A change of the clocks starts another.
         for step_ms, stretch in groupby(range(len(edges) - 1), lambda at: edges[at + 1] - edges[at]):

@@ -1,0 +1,229 @@
+"""How fast a large ledger answers, and whether calls in flight notice.
+
+    python benchmarks/ledger.py [--rows 1000000] [--data-dir DIR] [--database URL]
+
+It fills a ledger with made-up rows, starts a real `pleat serve` on it in front of the simulated provider,
+and times the dashboard's overview and `pleat report`. It then sends calls one after another, in alternating
+rounds with and without that reading. The provider answers at once, so any delay shows in full.
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+import aiohttp
+
+from proxy.settings import Settings
+from proxy.simulator import Client, Simulator, coding_run
+from proxy.spend.periods import now_ms
+from proxy.store import Scope, open_store
+from proxy.store.records import CallRecord
+from proxy.store.rollups import DAY_MS
+
+DAYS, TAGS, CALLERS, MEAN_CALLS = 120, 40, 100, 25
+MODELS = [
+    "gpt-5",
+    "gpt-5-mini",
+    "gpt-4.1",
+    "gpt-4o",
+    "claude-sonnet-4-5",
+    "claude-haiku-4-5",
+    "o3",
+    "o4-mini",
+]
+SETTINGS = """
+download_vocabulary = false
+discover_window = false
+log_level = "warning"
+budgets.monthly = {usd = 1000000, period = "month"}
+budgets.runaway = {usd = 1000, per = "conversation"}
+budgets.teams = {usd = 10000, per = "tag", period = "day"}
+"""
+LIMIT_SECONDS = 1.0
+
+
+def made_up_calls(rows):
+    source, start_ms = random.Random(0), now_ms() - (DAYS + 0.1) * DAY_MS
+    made = 0
+    while True:
+        at_ms = int(start_ms + made / rows * DAYS * DAY_MS)
+        labels = {
+            "conversation": f"{source.getrandbits(48):012x}",
+            "tag": f"team-{source.randrange(TAGS)}",
+            "caller": f"caller-{source.randrange(CALLERS)}",
+            "request_model": source.choice(MODELS),
+        }
+        for turn in range(1, 2 + int(source.expovariate(1 / MEAN_CALLS))):
+            made, at_ms = made + 1, at_ms + source.randrange(2000, 40_000)
+            cached, fresh, output = 900 * turn, source.randrange(2000), source.randrange(600)
+            yield CallRecord(
+                id=f"{at_ms:011x}{made:014x}",
+                at_ms=at_ms,
+                turn=turn,
+                status=200,
+                usage_source="reported",
+                cost_source="catalogue",
+                cache_read_tokens=cached,
+                uncached_tokens=fresh,
+                output_tokens=output,
+                cost_nanos=cached * 125 + fresh * 1250 + output * 10_000,
+                saved_nanos=cached * 40,
+                **labels,
+            )
+
+
+def fill(settings, rows):
+    with open_store(settings) as store:
+        with store.read() as reader:
+            present = reader.totals(Scope()).calls
+        if present:
+            print(f"The ledger has {present:,} rows already, and is used as it is.")
+            return
+        calls, seconds = islice(made_up_calls(rows), rows), 0.0
+        while batch := list(islice(calls, 500)):
+            started = time.perf_counter()
+            store.write(batch)
+            seconds += time.perf_counter() - started
+        with store.read() as reader:
+            conversations = len(reader.recent(Scope()))
+    print(
+        f"Wrote {rows:,} rows of {conversations:,} conversations over {DAYS} days: {rows / seconds:,.0f} a second."
+    )
+
+
+async def pleat(*arguments):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "proxy", *arguments, env=environment, stdout=asyncio.subprocess.DEVNULL
+    )
+
+
+@asynccontextmanager
+async def serving(flags, upstream):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = await pleat("serve", *flags, "--port", str(port), "--upstream", upstream)
+    try:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", raise_for_status=True) as session:
+            while server.returncode is None:
+                with suppress(aiohttp.ClientConnectionError):
+                    await session.get("/healthz")
+                    break
+                await asyncio.sleep(0.1)
+            yield session, f"http://127.0.0.1:{port}/v1"
+    finally:
+        if server.returncode is None:
+            server.terminate()
+        await server.wait()
+
+
+async def overview(session, since):
+    """The three requests that the page makes."""
+
+    async def get(route, **query):
+        async with session.get(
+            f"/pleat/api/{route}", params={"since": since, "tz": "Europe/Berlin", **query}
+        ) as reply:
+            await reply.read()
+
+    await asyncio.gather(get("overview"), get("conversations", limit=8), get("events", limit=5))
+
+
+async def report(flags):
+    if await (await pleat("report", *flags)).wait():
+        raise SystemExit("pleat report failed")
+
+
+async def seconds_for(work):
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
+
+
+async def repeat_until(end, work):
+    while work and time.perf_counter() < end:
+        await work()
+
+
+async def latencies(client, loads, rounds=5, round_seconds=2):
+    """The seconds that each call took, by what ran beside it."""
+    run = coding_run(turns=12, seed=1)
+    body = client.body(list(run.histories())[-1], run.tools)
+    found = defaultdict(list)
+    for _ in range(rounds):
+        for name, load in loads.items():
+            end = time.perf_counter() + round_seconds
+            reading = asyncio.create_task(repeat_until(end, load))
+            while time.perf_counter() < end:
+                started = time.perf_counter()
+                answer = await client.post(body)
+                found[name].append(time.perf_counter() - started)
+                assert answer.status == 200, answer.body
+                await asyncio.sleep(0.005)
+            await reading
+    return found
+
+
+async def measure(flags):
+    async with Simulator(recording=False) as provider, serving(flags, provider.url) as (session, url):
+        await asyncio.sleep(3)  # the server loads its prices in the background
+        readings = {
+            "overview, 24 hours": lambda: overview(session, "24h"),
+            "overview, 30 days": lambda: overview(session, "30d"),
+            "overview, all time": lambda: overview(session, ""),
+            "pleat report": lambda: report(flags),
+            "pleat report --by tag": lambda: report([*flags, "--by", "tag", "--json"]),
+        }
+        slowest = 0.0
+        print(f"\n{'Reading':28}{'median of 5':>12}")
+        for name, reading in readings.items():
+            seconds = statistics.median([await seconds_for(reading()) for _ in range(5)])
+            slowest = max(slowest, seconds)
+            print(f"{name:28}{seconds:10.2f} s")
+        loads = {"nothing": None} | {name: readings[name] for name in ("overview, all time", "pleat report")}
+        async with Client(url, model="gpt-4o") as client:
+            print_latencies(await latencies(client, loads))
+    return slowest
+
+
+def print_latencies(found):
+    cuts = {name: statistics.quantiles(seconds, n=100) for name, seconds in found.items()}
+    print(f"\n{'Calls beside, without pause':28}{'median':>12}{'ratio':>7}{'99th':>12}{'ratio':>7}")
+    for name, own in cuts.items():
+        cells = (f"{own[at] * 1000:9.2f} ms{own[at] / cuts['nothing'][at]:7.2f}" for at in (49, 98))
+        print(f"{name:28}{''.join(cells)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--data-dir", type=Path, help="keep the made-up ledger here, and use it again")
+    parser.add_argument("--database", help="the URL of an empty PostgreSQL database")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = Settings(data_dir=given.data_dir or Path(scratch), database=given.database)
+        fill(settings, given.rows)
+        config = Path(scratch, "pleat.toml")
+        config.write_text(SETTINGS)
+        flags = ["--config", str(config), "--data-dir", str(settings.data_dir)]
+        slowest = asyncio.run(measure([*flags, *(["--database", given.database] if given.database else [])]))
+    if slowest >= LIMIT_SECONDS:
+        raise SystemExit(
+            f"The slowest reading took {slowest:.2f} s, and should take under {LIMIT_SECONDS:g} s."
+        )
+
+
+if __name__ == "__main__":
+    main()
