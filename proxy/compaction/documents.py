@@ -46,7 +46,7 @@ class Documents:
             return [passage for _, passages in files.values() for passage in passages]
 
     def _listing(self) -> Iterator[tuple[Path, os.stat_result]]:
-        """Regular files only. Links and hidden entries are passed over, so nothing leads out of the folder."""
+        """Regular files only: no link is followed, and hidden entries are passed over."""
         entries = 0
         walk = os.walk(self._folder, onerror=lambda e: self._warn(f"Cannot list {e.filename}: {e.strerror}."))
         for parent, folders, names in walk:

@@ -18,7 +18,16 @@ class Action:
     """The call is part of the turn's prose."""
 
     @property
+    def is_bookkeeping(self) -> bool:
+        """It does nothing but keep the to-do list."""
+        call = self.call
+        listed = any(isinstance(call.arguments.get(key), list) for key in ("todos", "plan"))
+        return listed or call.tool.lower().replace("_", "") in ("taskcreate", "taskupdate", "updatetodolist")
+
+    @property
     def argument(self) -> str:
+        if self.is_bookkeeping:
+            return ""
         edited = dict.fromkeys(edit.path for edit in self.files.edits)
         command = self.call.command
         if edited and (not command or "*** Begin Patch" in command):
@@ -42,5 +51,8 @@ def actions_of(turn: Turn) -> list[Action]:
             files = FileUse()
         elif files.edits and not call.command and step.result:
             outcome.gist = "done"
-        actions.append(Action(turn.number, call, outcome, files, step.call is None))
+        action = Action(turn.number, call, outcome, files, step.call is None)
+        if action.is_bookkeeping and step.result and not outcome.failed:
+            outcome.gist = "done"
+        actions.append(action)
     return actions

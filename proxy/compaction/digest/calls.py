@@ -1,7 +1,7 @@
 """Read a tool call, whether it came as a structured call or as a command in the reply's text."""
 
 import re
-from dataclasses import dataclass
+from functools import lru_cache
 
 from proxy import jsonio
 from proxy.compaction.digest.text import ends, strings_in
@@ -20,25 +20,27 @@ _NOT_TOOLS = frozenset({"thinking", "think", "thought", "reasoning"})
 _LEADING_CD = re.compile(r"cd [^\s;&]{1,300} ?(?:&&|;) ?")
 
 
-@dataclass(slots=True)
 class Call:
-    tool: str
-    arguments: JsonObject
-    """Keys are in lower case without underscores: tools spell the same argument in many ways."""
+    __slots__ = ("arguments", "command", "path", "tool")
+
+    def __init__(self, tool: str, arguments: JsonObject) -> None:
+        self.tool = tool
+        self.arguments = arguments
+        """Keys are in lower case without underscores: tools spell the same argument in many ways."""
+        self.path = self.first(*_PATH_KEYS)[:500]
+        self.command = self._command()
+        """The shell command or program that it runs, if any."""
 
     def first(self, *keys: str) -> str:
-        return next((value for key in keys if isinstance(value := self.arguments.get(key), str)), "")
+        for key in keys:
+            if isinstance(value := self.arguments.get(key), str):
+                return value
+        return ""
 
     def is_named(self, words: frozenset[str]) -> bool:
-        return any(word.lower() in words for word in _TOOL_WORD.findall(self.tool))
+        return not words.isdisjoint(_words_of(self.tool))
 
-    @property
-    def path(self) -> str:
-        return self.first(*_PATH_KEYS)[:500]
-
-    @property
-    def command(self) -> str:
-        """The shell command or program that it runs, if any."""
+    def _command(self) -> str:
         words = self.arguments.get("command")
         if isinstance(words, list):
             parts = strings_in(words)
@@ -58,6 +60,11 @@ class Call:
         if query := self.first(*_QUERY_KEYS):
             return f"{query[:500]} in {self.path}" if self.path else query
         return self.path or self.first(*_TITLE_KEYS) or " ".join(strings_in(self.arguments, 6))
+
+
+@lru_cache(maxsize=256)
+def _words_of(tool: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _TOOL_WORD.findall(tool))
 
 
 def plain_keys(arguments: JsonObject) -> JsonObject:

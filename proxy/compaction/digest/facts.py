@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from proxy.compaction.digest.actions import Action, actions_of
+from proxy.compaction.digest.outcomes import NO_RESULT
 from proxy.compaction.digest.text import one_line
 from proxy.compaction.digest.todos import Todo, latest_todos
 from proxy.history.turn import Turn
@@ -46,6 +47,8 @@ def gather(actions: Sequence[Action]) -> Facts:
         StepFact(a.turn, a.call.tool, one_line(a.argument, _ARGUMENT_CHARS), a.outcome.gist, a.outcome.failed)
         for a in actions
     ]
+    work = [step for step, action in zip(steps, actions, strict=True) if not action.is_bookkeeping]
+    succeeded = [step for step in work if not step.failed and step.outcome != NO_RESULT]
     changed = _by_last_use([edit.path for action in actions for edit in action.files.edits])
     read = _by_last_use([path for action in actions for path in action.files.read])
     return Facts(
@@ -54,7 +57,7 @@ def gather(actions: Sequence[Action]) -> Facts:
         files_changed=list(changed),
         todos=latest_todos(actions),
         errors=_unresolved(steps[-_RECENT_STEPS:]),
-        last_success=next((s for s in reversed(steps) if not s.failed and s.outcome != "no result"), None),
+        last_success=next(reversed(succeeded), None),
     )
 
 
@@ -66,8 +69,8 @@ def _by_last_use(paths: list[str]) -> dict[str, None]:
 def _unresolved(steps: Sequence[StepFact]) -> list[StepFact]:
     failures: dict[tuple[str, ...], StepFact] = {}
     for step in steps:
-        # A retry seldom repeats every option, so its first words stand for it.
-        attempt = (step.tool, *step.argument.split()[:3])
+        # A retry seldom repeats every option, so its first other words stand for it.
+        attempt = (step.tool, *[word for word in step.argument.split() if word[0] != "-"][:3])
         failures.pop(attempt, None)
         if step.failed:
             failures[attempt] = step

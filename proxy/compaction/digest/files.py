@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from proxy.compaction.digest.calls import Call, plain_keys
-from proxy.compaction.digest.text import GAP, ends
+from proxy.compaction.digest.text import ends
 from proxy.jsonio import as_list, as_object
 
 _READING = frozenset({"read", "view", "open", "cat"})
@@ -16,11 +16,12 @@ _PATCHED_FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.{1,500})|\+\+\+ 
 _SEARCH_MARK = re.compile(r"^(?:[-<]{5,9} SEARCH|={5,9}|[+>]{5,9} REPLACE)$", re.MULTILINE)
 _HEREDOC = re.compile(r"<<-? ?['\"]?(\w{1,40})['\"]?")
 _REDIRECT = re.compile(r"(?:(?<![-=<>&\d])>>?|\btee(?: -a)?) ?['\"]?([\w./~-]{1,300})")
-_QUOTED = re.compile(r"'[^'\n]{0,500}'|\"[^\"\n]{0,500}\"")
+_QUOTED = re.compile(r"'[^']*'?|\"(?:[^\"\\]|\\.)*\"?")
 _FILE = re.compile(r"[\w./~@\[\]-]{0,300}\.[A-Za-z]\w{0,9}")
 _SEPARATOR = re.compile(r"&&|[|;\n]")
 _PRINTERS = frozenset({"cat", "head", "tail", "nl", "sed", "less", "bat", "type", "Get-Content"})
 _SHELL_CHARS = 2000
+_MOST_EDITS = 300
 
 
 @dataclass(slots=True)
@@ -36,6 +37,8 @@ class Edit:
 class FileUse:
     read: list[str] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
+    printed: str = ""
+    """The file whose content is all that the output shows, if there is one."""
 
 
 def file_use(call: Call) -> FileUse:
@@ -48,7 +51,7 @@ def file_use(call: Call) -> FileUse:
     if not path:
         return FileUse()
     if call.is_named(_READING) or call.first("command") in _READING:
-        return FileUse(read=[path])
+        return FileUse(read=[path], printed=path)
     if call.is_named(_CHANGING) or call.first(*_OLD_KEYS):
         return FileUse(edits=_tool_edits(call, path))
     return FileUse()
@@ -60,25 +63,31 @@ def _tool_edits(call: Call, path: str) -> list[Edit]:
     if len(marked := _SEARCH_MARK.split(ends(call.first("diff")))) > 3:
         pairs = zip(marked[1::3], marked[2::3], strict=False)
         return [Edit(path, before.strip("\n"), after.strip("\n")) for before, after in pairs]
-    several = [Call(call.tool, plain_keys(as_object(e))) for e in as_list(call.arguments.get("edits"))[:200]]
+    several = [
+        Call(call.tool, plain_keys(as_object(e))) for e in as_list(call.arguments.get("edits"))[:_MOST_EDITS]
+    ]
     return [Edit(path, ends(e.first(*_OLD_KEYS)), ends(e.first(*_NEW_KEYS))) for e in several or [call]]
 
 
 def _patch_edits(patch: str) -> list[Edit]:
-    """One edit for each file of a unified diff or an `apply_patch` envelope."""
-    files: list[tuple[str, bool, list[str], list[str]]] = []
+    """One edit for each hunk of a unified diff or an `apply_patch` envelope."""
+    hunks: list[tuple[str, bool, list[str], list[str]]] = []
     for line in patch.split("\n"):
         if header := _PATCHED_FILE.match(line):
-            files.append(((header[2] or header[3]).strip(), header[1] in ("Add", "Delete"), [], []))
-        elif files and not line.startswith(("***", "--- ", "diff ", "index ")):
-            _, _, before, after = files[-1]
-            if line.startswith("@@"):
-                after += [GAP] if after else []
+            hunks.append(((header[2] or header[3]).strip(), header[1] in ("Add", "Delete"), [], []))
+        elif hunks and not line.startswith("--- "):
+            path, _, before, after = hunks[-1]
+            if line.startswith("@@") and (before or after):
+                hunks.append((path, False, [], []))
             if line[:1] in ("-", " ", ""):
                 before.append(line[1:])
             if line[:1] in ("+", " ", ""):
                 after.append(line[1:])
-    return [Edit(path, "\n".join(old), "\n".join(new), whole) for path, whole, old, new in files]
+    return [
+        Edit(path, "\n".join(before).rstrip("\n"), "\n".join(after).rstrip("\n"), whole)
+        for path, whole, before, after in hunks[:_MOST_EDITS]
+        if path != "/dev/null"
+    ]
 
 
 def _shell_use(command: str) -> FileUse:
@@ -89,8 +98,10 @@ def _shell_use(command: str) -> FileUse:
         command, body = command[: heredoc.start()] + rest, body.partition(f"\n{heredoc[1]}")[0]
     # A quoted file name stays; any other quoted text could pass for a redirection or a pipe.
     bare = _QUOTED.sub(lambda q: q[0][1:-1] if _FILE.fullmatch(q[0][1:-1]) else "", command[:_SHELL_CHARS])
+    programs = set()
     for part in _SEPARATOR.split(bare):
         program, *words = part.split() or [""]
+        programs.add(program)
         written = [path for path in _REDIRECT.findall(part) if not path.startswith("/dev/")]
         named = [word for word in words if _FILE.fullmatch(word) and word not in written]
         typed = body if program in ("cat", "tee") else ""
@@ -100,4 +111,6 @@ def _shell_use(command: str) -> FileUse:
             use.edits += [Edit(path, whole=program == "rm") for path in named]
         elif program in _PRINTERS:
             use.read += named
+    if len(set(use.read)) == 1 and not use.edits and programs <= _PRINTERS | {"cd", ""}:
+        use.printed = use.read[0]
     return use

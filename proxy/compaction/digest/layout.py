@@ -13,6 +13,7 @@ LAST_SUCCESS = "## Last step that succeeded"
 NAMES = "## Exact names, by where they appeared"
 EXCERPTS = "## Excerpts, as last seen; […] marks a gap"
 ORDER = (STEPS, FILES_READ, FILES_CHANGED, TODOS, ERRORS, LAST_SUCCESS, NAMES, EXCERPTS)
+OUTPUT_OF = "output of "
 
 _ARROW = " → "
 _FAILED = "FAILED: "

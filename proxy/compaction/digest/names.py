@@ -1,83 +1,131 @@
-"""Exact names: what a model cannot guess, ranked by how likely the agent is to need each again."""
+"""Exact names, ranked by how likely the agent is to need each again."""
 
-import re
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from proxy.compaction.digest.sources import Kind, Source
-from proxy.compaction.digest.text import SCAN_CHARS
+from proxy.compaction.digest.text import fading, rough_tokens, short_paths
+from proxy.compaction.digest.words import NameFinder, is_id
 
-# Letters of alphabets are kept (the lead bytes C3 to D4). Scripts without spaces separate names.
-_WORD_BYTES = bytes(
-    byte
-    if (chr(byte).isalnum() and byte < 128) or byte in b"_.-" or 0x80 <= byte < 0xC0 or 0xC3 <= byte <= 0xD4
-    else 32
-    for byte in range(256)
-)
-_LONGEST_CHARS = 200
-_COINED = re.compile(r"[^\W_]_+[^\W_]|^_+\w|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|\d[A-Za-z]|\d{5}")
-_FILE_NAME = re.compile(r"[\w.-]*\w\.(?:[a-z]{1,4}|[a-z]\d)")
-_ID = re.compile(r"\d[A-Za-z]+-?\d|[A-Za-z]\d+[A-Za-z]|\d{5}|[A-Z]{2}-?\d\d|[A-Z]\d[A-Z]|^\d\w*[A-Z]{2}")
-
-
-class NameFinder:
-    """Remembers the words that it has judged: most recur many times in one history."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[str, ...]] = {}
-
-    def find(self, text: str) -> dict[str, None]:
-        """In order of appearance."""
-        found: dict[str, None] = {}
-        known = self._known
-        for at in range(0, len(text), SCAN_CHARS):
-            spaced = text[at : at + SCAN_CHARS].encode("utf-8", "replace").translate(_WORD_BYTES)
-            for word in dict.fromkeys(spaced.decode("utf-8", "ignore").split()):
-                names = known.get(word)
-                if names is None:
-                    names = known[word] = _names_in_word(word)
-                for name in names:
-                    found[name] = None
-        return found
-
-
-def _names_in_word(word: str) -> tuple[str, ...]:
-    word = word.strip(".-")
-    if not 4 < len(word) <= _LONGEST_CHARS or (word.isalpha() and word[1:].islower()):
-        return ()
-    if "-" in word and "." not in word:
-        return (word,) if _COINED.search(word) or _ID.search(word) else ()
-    parts = [part for part in word.split(".") if len(part) > 4 and _COINED.search(part)]
-    return (word, *parts) if _FILE_NAME.fullmatch(word) else tuple(parts)
+_IDS_TOGETHER = 16
+"""A result with more new ids than this is a listing, not a hand-over."""
+_STANDING_IDS = 16
+_NAME_SPAN_TOKENS = 40_000
+_USED_WEIGHT = 4.0
+_UNUSED_ID_WEIGHT = 0.3
+_LABEL_SHARE = 0.15
+_LEAD_IN_CHARS = 40
+_UNLABELLED = "elsewhere"
 
 
 @dataclass(slots=True)
-class Name:
+class _Name:
     text: str
     source: Source
     """Where it first appeared."""
+    is_id: bool
+    tokens: float
     weight: float = 0.0
+    used: bool = False
+    """The agent or the user wrote it."""
+
+    @property
+    def worth(self) -> float:
+        # A long name costs more, but is also harder to guess.
+        kind = _USED_WEIGHT if self.used else _UNUSED_ID_WEIGHT if self.is_id else 1.0
+        return self.weight * kind / math.sqrt(self.tokens)
 
 
-_WEIGHTS = {
-    Kind.USER: 4.0,
-    Kind.PROSE: 4.0,
-    Kind.ARGUMENTS: 4.0,
-    Kind.WRITTEN: 4.0,
-    Kind.READ: 1.0,
-    Kind.OUTPUT: 1.0,
-}
+def _new_name(text: str, source: Source) -> _Name:
+    # Random letters and digits tokenize far worse than words.
+    random = is_id(text)
+    return _Name(text, source, random, 0.5 + len(text) / (1.7 if random else 5))
 
 
-def ranked_names(sources: Sequence[Source], finder: NameFinder, newest_turn: int) -> list[Name]:
-    names: dict[str, Name] = {}
-    for source in sources:
-        found = finder.find(source.text)
-        weight = _WEIGHTS[source.kind] / (20 + newest_turn - source.turn) / (10 + len(found)) ** 0.5
+class Names:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._finder = NameFinder()
+        self.attention: dict[str, float] = {}
+        """How much the agent and the user have lately mentioned each name."""
+        self._names: dict[str, _Name] = {}
+        self._given: list[_Name] = []
+        """Ids that the user or a tool handed out. Unlike a name in a file, they may be found nowhere else."""
+        for source in sources:
+            self._learn(source)
+        self._given.sort(key=lambda name: name.source.kind is not Kind.USER)
+        self._ranked = sorted(self._names.values(), key=attrgetter("worth"), reverse=True)
+
+    def _learn(self, source: Source) -> None:
+        names = self._names
+        found = self._finder.find(f"{source.text}\n{source.replaces}")
+        new = [_new_name(text, source) for text in found if text not in names]
+        names.update((name.text, name) for name in new)
+        # One of a few names in a text matters more than one of hundreds.
+        weight = fading(source.age_tokens, _NAME_SPAN_TOKENS) / math.sqrt(10 + len(found))
         for text in found:
-            if (name := names.get(text)) is None:
-                name = names[text] = Name(text, source)
-                if len(found) <= 20 and _ID.search(text):
-                    name.weight = 1.0
-            name.weight += weight
-    return sorted(names.values(), key=lambda name: -name.weight / (8 + len(name.text)))
+            names[text].weight += weight
+        if source.by_agent or source.kind is Kind.USER:
+            mention = fading(source.age_tokens)
+            for text in found:
+                names[text].used = True
+                self.attention[text] = self.attention.get(text, 0) + mention
+        ids = [name for name in new if name.is_id]
+        if not source.by_agent and len(ids) <= _IDS_TOGETHER:
+            self._given += ids
+
+    def shown_in(self, text: str) -> set[str]:
+        return set(self._finder.find(text))
+
+    def tokens_for_all(self, folded: int, shown: set[str]) -> float:
+        missing = [n.tokens for n in self._ranked if n.text not in shown and n.source.turn < folded]
+        return (sum(missing) + 4) / (1 - _LABEL_SHARE) + 12 * min(len(missing), _STANDING_IDS)
+
+    def lines(self, folded: int, shown: set[str], budget_tokens: float) -> list[str]:
+        """The best names that fit. The earliest given ids come first, however long ago that was."""
+        standing = [n for n in self._given if n.text not in shown and n.source.turn < folded][:_STANDING_IDS]
+        chosen: dict[str, _Name] = {}
+        left = budget_tokens - 4
+        for at, name in enumerate([*standing, *self._ranked]):
+            if name.text not in shown and name.text not in chosen and name.source.turn < folded:
+                if left - name.tokens < (budget_tokens * _LABEL_SHARE if at >= len(standing) else 0):
+                    break
+                left -= name.tokens
+                chosen[name.text] = name
+        return _labelled(list(chosen.values()), {name.text for name in standing}, left)
+
+
+def _labelled(names: Sequence[_Name], standing: set[str], spare_tokens: float) -> list[str]:
+    """The best names stand beside where they came from, as far as the spare tokens go."""
+    groups: dict[str, list[str]] = {}
+    turns: dict[str, int] = {}
+    others: list[str] = []
+    origins = {source: short_paths(source.origin) for source in dict.fromkeys(n.source for n in names)}
+    for name in names:
+        origin = origins[name.source]
+        entry = _in_context(name) if name.text in standing else name.text
+        cost = (
+            rough_tokens(entry)
+            - rough_tokens(name.text)
+            + (0 if origin in groups else rough_tokens(origin) + 3)
+        )
+        if cost > max(0, spare_tokens):
+            others.append(name.text)
+            continue
+        spare_tokens -= cost
+        groups.setdefault(origin, []).append(entry)
+        turns.setdefault(origin, name.source.turn)
+    lines = [f"- {origin}: {' '.join(groups[origin])}" for origin in sorted(groups, key=turns.__getitem__)]
+    return lines + [f"- {_UNLABELLED}: {' '.join(others)}"] * bool(others)
+
+
+def _in_context(name: _Name) -> str:
+    """An id means little without the words that introduced it."""
+    text = name.source.text
+    at = max(0, text.find(name.text))
+    lead_in = text[max(0, at - _LEAD_IN_CHARS) : at].rpartition("\n")[2]
+    if len(lead_in) == _LEAD_IN_CHARS:
+        lead_in = lead_in.partition(" ")[2]
+    lead_in = lead_in.lstrip()
+    return f"«{lead_in}{name.text}»" if lead_in and lead_in.isprintable() else name.text

@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 
 from proxy import jsonio
 from proxy.compaction.digest.text import SCAN_CHARS, ends, one_line
 from proxy.history.message import ToolResult
 
 CLEARED = "output cleared by the client"
+NO_RESULT = "no result"
 _GIST_CHARS = 90
 _ERROR_CHARS = 200
 _LOOKED_AT_CHARS = 3000
@@ -17,7 +19,7 @@ _EXIT_CODE = re.compile(
 )
 _REFUSAL = re.compile(
     r"\W{0,9}(?:tool_use_error|(?:error|fatal|exception)\b(?![-./\w])|traceback \(|错误|エラー"
-    r"|(?:\w{1,20} ){0,2}failed\b|could not |cannot |unable to |the user doesn't want)",
+    r"|(?:[a-z]{1,20} ){0,2}failed\b|could not |cannot |unable to |the user doesn't want)",
     re.IGNORECASE,
 )
 _FAILED_RUN = re.compile(
@@ -43,7 +45,7 @@ class Outcome:
 
 def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool) -> Outcome:
     if result is None:
-        return Outcome("no result")
+        return Outcome(NO_RESULT)
     if result.cleared:
         return Outcome(CLEARED, result.failed)
     output, exit_code = _unwrapped(result.text)
@@ -51,9 +53,11 @@ def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool)
     if exit_code is None and ran_command and (stated := _EXIT_CODE.search(ends(sample, 400))):
         exit_code = int(stated[1])
     lines = [line for line in map(str.strip, sample.split("\n")) if line and not _WRAPPING.match(line)]
+    output = _without_wrapping(output)
     if exit_code == 1 and not lines and not result.failed:
         return Outcome("exit 1, no output")  # How a search says that it found nothing.
     refused = exit_code is None and bool(lines) and _REFUSAL.match(lines[0]) is not None
+    refused = refused and not (read_file and len(lines) > 2)  # A file may begin with such words.
     # A pipe hides the exit code of a test run, so its output is believed over a zero.
     broke = ran_command and not read_file and _FAILED_RUN.search(sample) is not None
     if result.failed or exit_code or refused or broke:
@@ -80,6 +84,13 @@ def _unwrapped(text: str) -> tuple[str, int | None]:
     if streams and isinstance(code, int):
         return "\n".join(streams), code
     return text, None
+
+
+def _without_wrapping(output: str) -> str:
+    """Drops the lines that the agent's own code puts around a command's output."""
+    *head, rest = output.split("\n", 5)
+    wrapped = len(list(takewhile(_WRAPPING.match, head)))
+    return "\n".join([*head[wrapped:], rest]).removesuffix("</output>") if wrapped else output
 
 
 def _error_gist(lines: list[str], exit_code: int | None) -> str:

@@ -1,8 +1,11 @@
 """Small, bounded operations on text of any size."""
 
+import re
+
 GAP = "[…]"
 SCAN_CHARS = 100_000
 """The most text that one regular expression or split is run over, so that none holds the GIL for long."""
+_LONG_PATH = re.compile(r"(?<![\w/:.~…])(?:/[\w.@-]{1,60}){2,20}(/[\w.@-]{1,60}/[\w.@-]{1,100})")
 
 
 def ends(text: str, limit_chars: int = SCAN_CHARS) -> str:
@@ -10,8 +13,14 @@ def ends(text: str, limit_chars: int = SCAN_CHARS) -> str:
     if len(text) <= limit_chars:
         return text
     head, tail = text[: limit_chars * 2 // 3], text[len(text) - limit_chars // 3 :]
-    head = head.rpartition("\n")[0] or head.rpartition(" ")[0]
-    tail = tail.partition("\n")[2] or tail.partition(" ")[2]
+    for mark in "\n ":
+        if (cut := head.rfind(mark, len(head) // 2)) > 0:
+            head = head[:cut]
+            break
+    for mark in "\n ":
+        if (cut := tail.find(mark, 0, len(tail) // 2)) >= 0:
+            tail = tail[cut + 1 :]
+            break
     return f"{head}\n{GAP}\n{tail}"
 
 
@@ -21,6 +30,11 @@ def one_line(text: str, limit_chars: int) -> str:
         return line
     space = line.rfind(" ", limit_chars // 2, limit_chars)
     return line[: space if space > 0 else limit_chars] + "…"
+
+
+def short_paths(line: str) -> str:
+    """Long absolute paths by their last two parts, for places where the lists of files have them whole."""
+    return _LONG_PATH.sub(r"…\1", line)
 
 
 def rough_tokens(text: str) -> float:
@@ -39,3 +53,8 @@ def strings_in(value: object, limit: int = 2000) -> list[str]:
         elif isinstance(item, str | int | float) and not isinstance(item, bool):
             found.append(str(item))
     return found
+
+
+def fading(age_tokens: float, span_tokens: float = 8000) -> float:
+    """From 1 towards 0. It falls slowly at the far end, since agents do come back to old work."""
+    return 1 / (1 + age_tokens / span_tokens) ** 2

@@ -1,77 +1,106 @@
 """Share a budget out among the digest's sections and write them."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from proxy.compaction.digest import layout
 from proxy.compaction.digest.actions import actions_of
-from proxy.compaction.digest.excerpts import excerpt_lines
+from proxy.compaction.digest.carried import Carried
+from proxy.compaction.digest.excerpts import Excerpts, bare_lines
 from proxy.compaction.digest.facts import Facts, gather
-from proxy.compaction.digest.names import NameFinder, ranked_names
-from proxy.compaction.digest.sources import Kind, Source, bound, sources_of
-from proxy.compaction.digest.text import rough_tokens
+from proxy.compaction.digest.names import Names
+from proxy.compaction.digest.sections import latest_lines, merged_steps, section_tokens, state_sections
+from proxy.compaction.digest.sources import prepared, sources_of
 from proxy.history.turn import Turn
+
+_FIRST_TURNS, _LAST_TURNS = 500, 4500
+"""All that is read of an even longer history."""
+_STATE_SHARE = 0.2
+_STATE_FIRST_TOKENS = 400
+_STEPS_SHARE = 0.1
+_NAMES_SHARE = 0.35
+_NAMES_FIRST_TOKENS = 2500
+"""Names are the cheapest thing to keep and the hardest to guess, so a small digest is mostly names."""
+_HEADING_TOKENS = 10
+_SMALLEST_TOKENS = 10
+_FULL_ENOUGH = 0.94
+
+
+@dataclass(slots=True)
+class _Request:
+    folded: int
+    facts: Facts
+    steps: list[str]
+    visible_lines: set[str]
+    visible_names: set[str]
 
 
 class Digest:
     """Analyses a history once. `write` may then be called with any cut and budget."""
 
     def __init__(self, turns: Sequence[Turn], count: Callable[[str], int], earlier: str = "") -> None:
+        """`earlier` is the previous digest. It stands in for results that the client has since cleared."""
         self._count = count
+        if len(turns) > _FIRST_TURNS + _LAST_TURNS:
+            turns = [*turns[:_FIRST_TURNS], *turns[-_LAST_TURNS:]]
         actions = [actions_of(turn) for turn in turns]
         self._actions = [action for own in actions for action in own]
-        self._sources = [s for turn, own in zip(turns, actions, strict=True) for s in sources_of(turn, own)]
-        if earlier and any(r.cleared for turn in turns for m in turn.messages for r in m.results):
-            self._sources.insert(0, Source(0, Kind.USER, "earlier", earlier))
-        bound(self._sources)
-        self._finder = NameFinder()
-        self._names = ranked_names(self._sources, self._finder, len(turns))
+        sources = [s for turn, own in zip(turns, actions, strict=True) for s in sources_of(turn, own)]
+        carried = Carried(earlier, self._actions)
+        carried.restore_outcomes()
+        sources = prepared(carried.among(sources))
+        self._names = Names(sources)
+        self._excerpts = Excerpts(sources, self._names.attention)
 
     def write(self, *, folded: int, visible: str, budget_tokens: int) -> str:
-        """The digest of `turns[:folded]`, without what `visible` already shows."""
+        """The digest of `turns[:folded]`, without the lines and names that `visible` already shows."""
         facts = gather([action for action in self._actions if action.turn < folded])
-        allowed = float(budget_tokens)
-        while allowed >= 10:
-            text = self._draft(facts, folded, visible, allowed)
+        request = _Request(
+            folded, facts, merged_steps(facts.steps), bare_lines(visible), self._names.shown_in(visible)
+        )
+        # Drafts are sized by an estimate. Counting one shows how far off that is for this history.
+        allowed, best = float(budget_tokens), ""
+        attempt = 0
+        while allowed >= _SMALLEST_TOKENS:
+            text = self._draft(request, allowed)
             tokens = self._count(text)
             if tokens <= budget_tokens:
-                return text
-            allowed *= 0.95 * budget_tokens / tokens
-        return ""
+                if attempt or not budget_tokens / 2 < tokens < budget_tokens * _FULL_ENOUGH:
+                    return text
+                best = text
+            elif best and attempt > 1:
+                break
+            attempt += 1
+            allowed *= 0.98 ** (attempt * attempt) * budget_tokens / tokens
+        return best
 
-    def _draft(self, facts: Facts, folded: int, visible: str, budget: float) -> str:
-        times = Counter((s.tool, s.argument, s.failed) for s in facts.steps)
-        last = {(s.tool, s.argument, s.failed): s for s in facts.steps}
-        steps = [layout.step_line(s, times[key]) for key, s in sorted(last.items(), key=lambda i: i[1].turn)]
-        success = [layout.step_line(facts.last_success)] if facts.last_success else []
-        sections = {
-            layout.STEPS: _latest(steps, budget * 0.15),
-            layout.FILES_READ: _latest([f"- {path}" for path in facts.files_read], budget * 0.03),
-            layout.FILES_CHANGED: _latest([f"- {path}" for path in facts.files_changed], budget * 0.06),
-            layout.TODOS: _latest([f"- [{t.state.value}] {t.text}" for t in facts.todos], budget * 0.08),
-            layout.ERRORS: _latest([layout.step_line(step) for step in facts.errors], budget * 0.06),
-            layout.LAST_SUCCESS: _latest(success, budget * 0.04),
-        }
-        excerpts = excerpt_lines(self._sources, folded, visible, budget * 0.4)
-        shown = "\n".join(line for lines in [*sections.values(), excerpts] for line in lines)
-        seen = self._finder.find(f"{visible}\n{shown}")
-        left = budget - rough_tokens(shown) - 20
-        groups: dict[str, list[str]] = {}
-        for name in self._names:
-            if name.source.turn < folded and name.text not in seen:
-                origin = name.source.origin if budget > 1000 else "earlier turns"
-                left -= rough_tokens(name.text) + 1 + (0 if origin in groups else rough_tokens(origin) + 2)
-                if left < 0:
-                    break
-                groups.setdefault(origin, []).append(name.text)
-        sections[layout.NAMES] = [f"- {origin}: {' '.join(names)}" for origin, names in groups.items()]
-        sections[layout.EXCERPTS] = excerpts
-        return "\n\n".join("\n".join([heading, *lines]) for heading, lines in sections.items() if lines)
+    def _draft(self, request: _Request, budget: float) -> str:
+        folded = request.folded
+        names_tokens = _allotted(budget, _NAMES_SHARE, _NAMES_FIRST_TOKENS)
+        state_tokens = min(_allotted(budget, _STATE_SHARE, _STATE_FIRST_TOKENS), budget - names_tokens)
+        sections = state_sections(request.facts, state_tokens)
+
+        def spare() -> float:
+            return budget - sum(map(section_tokens, sections.values()))
+
+        def shown_names() -> set[str]:
+            listed = "\n".join(line for lines in sections.values() for line in lines)
+            return request.visible_names | self._names.shown_in(listed)
+
+        sections[layout.STEPS] = latest_lines(
+            request.steps, min(budget * _STEPS_SHARE, spare() - names_tokens)
+        )
+        # Excerpts show many names, which leaves room for more excerpts.
+        for _ in range(2):
+            names_tokens = min(names_tokens, self._names.tokens_for_all(folded, shown_names()))
+            room = spare() + section_tokens(sections.get(layout.EXCERPTS, [])) - names_tokens
+            sections[layout.EXCERPTS] = self._excerpts.lines(folded, request.visible_lines, room)
+        sections[layout.NAMES] = self._names.lines(folded, shown_names(), spare() - _HEADING_TOKENS)
+        room = spare() + section_tokens(sections[layout.STEPS])
+        sections[layout.STEPS] = max(sections[layout.STEPS], latest_lines(request.steps, room), key=len)
+        return "\n\n".join("\n".join([h, *sections[h]]) for h in layout.ORDER if sections[h])
 
 
-def _latest(lines: list[str], budget_tokens: float) -> list[str]:
-    for kept, line in enumerate(reversed(lines)):
-        budget_tokens -= rough_tokens(line) + 1
-        if budget_tokens < 0:
-            return lines[len(lines) - kept :]
-    return lines
+def _allotted(budget: float, share: float, first_tokens: int) -> float:
+    """A share of a large budget, and up to 60% of a small one."""
+    return max(budget * share, min(budget * 0.6, first_tokens))

@@ -1,0 +1,61 @@
+"""Find the words that a model cannot guess: identifiers, file names and ids."""
+
+import re
+
+from proxy.compaction.digest.text import SCAN_CHARS
+
+# Letters of alphabets are kept (UTF-8 lead bytes C3 to D4). Scripts without spaces separate names.
+_KEPT_BYTES = {*b"_.-", *range(0x80, 0xC0), *range(0xC3, 0xD5), *(b for b in range(128) if chr(b).isalnum())}
+_WORD_BYTES = bytes(byte if byte in _KEPT_BYTES else ord(" ") for byte in range(256))
+_SHORTEST_CHARS, _LONGEST_CHARS = 5, 200
+_COINED = re.compile(r"_\w|\w_|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|\d[A-Za-z]|\d{5}|[A-Z]{2}-\d")
+_FILE_NAME = re.compile(r"\w{3}\.(?:[a-z]{1,4}|[a-z]\d)$")
+_ADDRESS = re.compile(r"\d{1,4}(?:\.\d{1,4}){2,3}")
+_ID = re.compile(
+    r"(?!^0[ox])\d[A-Za-z]{1,9}-?\d|\d{5}|[A-Z]{2}-\d\d"
+    r"|(?:^|[_-])(?=[A-Za-z]{0,40}\d)(?:[0-9a-f]{7}|(?=\d{0,4}[A-Z])[A-Z0-9]{6})"
+    r"|[A-Z][a-z]{1,2}[A-Z]{1,4}[a-z]{1,2}[A-Z]{1,4}[a-z]{1,2}[A-Z]|[a-z]\d[a-z]{1,2}[A-Z]|[A-Z]\d[a-z]"
+)
+_NO_VOWELS = str.maketrans("", "", "AEIOUY")
+
+
+class NameFinder:
+    """Remembers the words that it has judged: most recur many times in one history."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[str, ...]] = {}
+
+    def find(self, text: str) -> dict[str, None]:
+        """In order of appearance."""
+        found: dict[str, None] = {}
+        known = self._known
+        # In a JSON string, the letter of an escaped line end would stick to the next word.
+        text = text.replace("\\n", " ").replace("\\t", " ")
+        for at in range(0, len(text), 2 * SCAN_CHARS):
+            spaced = text[at : at + 2 * SCAN_CHARS].encode("utf-8", "replace").translate(_WORD_BYTES)
+            for word in dict.fromkeys(spaced.decode("utf-8", "ignore").split()):
+                names = known.get(word)
+                if names is None:
+                    names = known[word] = _names_in_word(word)
+                for name in names:
+                    found[name] = None
+        return found
+
+
+def is_id(name: str) -> bool:
+    """Whether it looks drawn at random or counted off, rather than made of words."""
+    if name.isalpha() and name.isupper():
+        return name.isascii() and len(name) > 5 and len(name.translate(_NO_VOWELS)) >= 0.75 * len(name)
+    return _ID.search(name) is not None
+
+
+def _names_in_word(word: str) -> tuple[str, ...]:
+    word = word.strip(".-")
+    if not _SHORTEST_CHARS <= len(word) <= _LONGEST_CHARS or (word.isalpha() and word[1:].islower()):
+        return ()
+    if "." not in word:
+        return (word,) if _COINED.search(word) or (word.isupper() and is_id(word)) else ()
+    if _ADDRESS.fullmatch(word):
+        return (word,)
+    parts = [part for part in word.split(".") if len(part) >= _SHORTEST_CHARS and _COINED.search(part)]
+    return (word,) if _FILE_NAME.search(word) else tuple(parts)
