@@ -96,9 +96,7 @@ def fill(settings, rows):
             seconds += time.perf_counter() - started
         with store.read() as reader:
             conversations = len(reader.recent(Scope()))
-    print(
-        f"Wrote {rows:,} rows of {conversations:,} conversations over {DAYS} days: {rows / seconds:,.0f} a second."
-    )
+    print(f"Wrote {rows:,} rows of {conversations:,} conversations, {rows / seconds:,.0f} a second.")
 
 
 async def pleat(*arguments):

@@ -28,7 +28,7 @@ def inspect(store: Store, data_dir: Path, typed_name: str) -> JsonObject:
     return found | {
         "calls": [call_fields(call) for call in calls],
         "growth": _by_turn(calls),
-        "messages": _by_message(transcripts.load(name).messages) if transcripts.has(name) else None,
+        "messages": _by_message(transcripts.load(name).messages) if transcripts.exists(name) else None,
     }
 
 

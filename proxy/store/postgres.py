@@ -1,19 +1,27 @@
 """PostgreSQL through psycopg. Connections are made on demand, so a restart of the server heals by itself."""
 
 import select
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.abc import PQGen
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import TransactionStatus
+from psycopg.rows import TupleRow
 from psycopg.types.numeric import IntLoader
 
 from proxy.errors import UserError
 from proxy.store.database import Database, Lock, Pool, Row, Session, StoreUnavailable, Values
 
+T = TypeVar("T")
+_STATEMENT_SECONDS = 10
+_REPORT_SECONDS = 120
+_SLACK_SECONDS = 2
 _CONNECTION_DEFAULTS = {
     "application_name": "pleat",
     "client_encoding": "UTF8",
@@ -25,7 +33,8 @@ _CONNECTION_DEFAULTS = {
 }
 # The second frees the locks of a replica that stalls or vanishes in the middle of a transaction.
 _SESSION_SETTINGS = (
-    "SET statement_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s'; SET jit = off"
+    f"SET statement_timeout = '{_STATEMENT_SECONDS}s';"
+    "SET idle_in_transaction_session_timeout = '10s'; SET jit = off"
 )
 _LOCK_SPACE = 0x706C6500  # keeps our advisory locks apart from other programs'
 _LEAST_WAIT_SECONDS = 2.0
@@ -38,9 +47,33 @@ _TYPES = {
 }
 
 
+class _Connection(psycopg.Connection[TupleRow]):
+    """Gives up on a server that is frozen: it keeps the socket open, and enforces no timeout of its own."""
+
+    patience_seconds = _STATEMENT_SECONDS + _SLACK_SECONDS
+
+    def wait(self, gen: PQGen[T], *more: Any, **options: Any) -> T:
+        try:
+            return super().wait(_until(time.monotonic() + self.patience_seconds, gen), *more, **options)
+        except TimeoutError:
+            self.close()
+            raise psycopg.OperationalError("the server does not answer") from None
+
+
+def _until(deadline: float, exchange: PQGen[T]) -> PQGen[T]:
+    """psycopg resumes an exchange several times a second, also when nothing has arrived."""
+    try:
+        wanted = next(exchange)
+        while time.monotonic() < deadline:
+            wanted = exchange.send((yield wanted))
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise TimeoutError
+
+
 class PostgresSession(Session):
     def __init__(self, parameters: dict[str, str]) -> None:
-        self.connection = psycopg.connect(psycopg.conninfo.make_conninfo(**parameters), autocommit=True)
+        self.connection = _Connection.connect(make_conninfo(**parameters), autocommit=True)
         self.connection.adapters.register_loader("numeric", IntLoader)  # we only ever sum integers
         self.connection.execute(_SESSION_SETTINGS)
 
@@ -100,6 +133,7 @@ class Postgres(Database):
     def reading(self) -> Iterator[PostgresSession]:
         try:
             with self._pool.borrow() as session:
+                session.connection.patience_seconds = _STATEMENT_SECONDS + _SLACK_SECONDS
                 yield session
         except psycopg.Error as fault:
             # Later lines can quote a row's values.
@@ -109,10 +143,12 @@ class Postgres(Database):
     @contextmanager
     def snapshot(self) -> Iterator[Session]:
         begin = (
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = '120s';"
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+            f"SET LOCAL statement_timeout = '{_REPORT_SECONDS}s';"
             "SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL plan_cache_mode = force_custom_plan"
         )
         with self.reading() as session, session.transaction(begin):
+            session.connection.patience_seconds = _REPORT_SECONDS + _SLACK_SECONDS
             yield session
 
     @contextmanager

@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from proxy.store.database import Session, Values
+from proxy.store.database import Session, Values, marks
 
 Per = Literal["total", "model", "tag", "caller", "conversation"]
 QUARTER_MS = 15 * 60 * 1000
@@ -142,24 +142,30 @@ def source(
     if conversation is not None:
         spans_ms = ()  # one conversation has few rows, and no sums by model or tag
     for span_ms, start_ms, end_ms in list(split(since_ms, until_ms, spans_ms)) or [(0, 0, 0)]:
-        if span_ms:
-            subject = "subject"
-            part = f"""SELECT subject, start_ms, {", ".join(names)} FROM rollups
-                WHERE per = '{per}' AND span_ms = {span_ms} AND start_ms >= ? AND start_ms < ?"""
-        else:
-            subject = _SUBJECTS[per]
-            measures = ", ".join(f"{MEASURES[name]} AS {name}" for name in names)
-            part = f"""SELECT {subject} AS subject, at_ms AS start_ms, {measures} FROM calls
-                WHERE at_ms >= ? AND at_ms < ?"""
-        values += [start_ms, end_ms]
+        values += [start_ms, end_ms, *(subjects or ())]
+        among = f"IN ({marks(len(subjects))})" if subjects else ""
+        parts.append(_from_rollups(per, span_ms, names, among) if span_ms else _from_calls(per, names, among))
         if conversation is not None:
-            part += " AND conversation = ?"
+            parts[-1] += " AND conversation = ?"
             values.append(conversation)
-        if subjects is not None:
-            part += f" AND {subject} IN ({', '.join('?' * len(subjects))})"
-            values += subjects
-        parts.append(part)
     return f"({' UNION ALL '.join(parts)}) AS parts", values
+
+
+def _from_rollups(per: Per, span_ms: int, names: Sequence[str], among: str) -> str:
+    which = f"per = '{per}' AND span_ms = {span_ms} AND start_ms >= ? AND start_ms < ?"
+    if among and per in ("conversation", "tag", "caller"):
+        # Asked directly, SQLite would pass over the rows of every other subject in the period.
+        key = "per, span_ms, start_ms, subject"
+        which = f"({key}) IN (SELECT {key} FROM rollups WHERE {which} AND subject {among})"
+    elif among:
+        which += f" AND subject {among}"
+    return f"SELECT subject, start_ms, {', '.join(names)} FROM rollups WHERE {which}"
+
+
+def _from_calls(per: Per, names: Sequence[str], among: str) -> str:
+    measures = ", ".join(f"{MEASURES[name]} AS {name}" for name in names)
+    which = "at_ms >= ? AND at_ms < ?" + (among and f" AND {_SUBJECTS[per]} {among}")
+    return f"SELECT {_SUBJECTS[per]} AS subject, at_ms AS start_ms, {measures} FROM calls WHERE {which}"
 
 
 def spent(per: Per, subject: str, since_ms: int) -> tuple[str, list[object]]:

@@ -1,6 +1,8 @@
 """Opening a store, and what happens when the database is locked, away, foreign or from another version."""
 
+import os
 import shutil
+import signal
 import socket
 import sqlite3
 import stat
@@ -153,6 +155,21 @@ def test_postgres_is_used_again_after_a_restart(postgres):
         store.write([call()])
         postgres.restart()  # this time the store does not see it go
         assert store.spent_nanos("total", "", 0) == 2000
+
+
+def test_no_thread_waits_for_ever_on_a_frozen_postgres(postgres, monkeypatch):
+    with open_store(Settings(database=postgres.new_database())) as store:
+        with store.database.reading() as session:
+            backend = session.value("SELECT pg_backend_pid()")
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            with monkeypatch.context() as patch, pytest.raises(StoreUnavailable, match="does not answer"):
+                patch.setattr("proxy.store.postgres._STATEMENT_SECONDS", 0)
+                patch.setattr("proxy.store.postgres._SLACK_SECONDS", 0.2)
+                store.write([call()])
+            assert len(store.write([call()])) == 1
+        finally:
+            os.kill(backend, signal.SIGCONT)
 
 
 @pytest.mark.parametrize(
