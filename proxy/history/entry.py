@@ -20,6 +20,8 @@ class Entry:
     results_hash: bytes
     """Covers the content of its results. Empty without any."""
     cleared: bool
+    cancelled: bool
+    has_media: bool
     call_ids: tuple[str, ...]
     result_ids: tuple[str, ...]
     is_user_words: bool
@@ -71,6 +73,8 @@ def describe(message: Message) -> Entry:
         fingerprint=short_hash(jsonio.dumps(identity, sort_keys=True)),
         results_hash=short_hash(jsonio.dumps(outputs, sort_keys=True)) if outputs else b"",
         cleared=any(result.cleared for result in message.results),
+        cancelled=any(result.cancelled for result in message.results),
+        has_media=bool(message.media),
         call_ids=call_ids,
         result_ids=result_ids,
         is_user_words=message.is_user_words,

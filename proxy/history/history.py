@@ -103,6 +103,14 @@ class History:
         return self.turn_starts[0] if self.turn_starts else len(self.entries)
 
     @property
+    def root_end(self) -> int:
+        """Through the first answer to the first reply: enough to tell runs of one task apart."""
+        later = range(self.opening_end, len(self.entries))
+        return next(
+            (at + 1 for at in later if self.entries[at].role is not Role.ASSISTANT), len(self.entries)
+        )
+
+    @property
     def newest_start(self) -> int:
         return self.turn_starts[-1] if self.turn_starts else len(self.entries)
 

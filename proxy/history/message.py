@@ -8,7 +8,7 @@ from proxy.jsonio import JsonObject
 
 _NOTE_CHARS = 300
 _CLEARED = re.compile(
-    r"\W*(?:(?:old|previous|earlier|stale|tool|result|output|content|was|has|been|context)\W+){1,7}"
+    r"\W*(?:(?:old|previous|earlier|stale|tool|result|output|content|environment|was|has|been|context)\W+){1,7}"
     r"(?:cleared|pruned|removed|omitted|elided|compacted)\b|\W+cleared\W+$",
     re.IGNORECASE,
 )

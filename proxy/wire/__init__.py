@@ -5,5 +5,7 @@ from proxy.wire.chat import Chat
 from proxy.wire.messages import Messages
 from proxy.wire.responses import Responses
 
+__all__ = ["CHAT", "MESSAGES", "RESPONSES", "WIRES", "Wire"]
+
 CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
 WIRES: dict[str, Wire] = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}

@@ -92,6 +92,12 @@ class Wire(ABC):
             item["content"] = f"{item.get('content') or ''}\n\n{text}"
         return jsonio.dumps(_rewritten(item, str, False))
 
+    def continued(self, raw: bytes, text: str) -> list[bytes]:
+        """A history's last message, followed by these words of the user's. Roles still alternate."""
+        if jsonio.as_object(jsonio.loads(raw)).get("role") == "user":
+            return [self.with_text(raw, text)]
+        return [raw, jsonio.dumps(self.user_message([text]))]
+
     def text_part(self, text: str) -> JsonObject:
         return {"type": "text", "text": text}
 

@@ -36,9 +36,9 @@ _COUNTS_REPLY = re.compile(r"requested(?! model)|output tokens|completion|max_to
 _QUOTA = re.compile(
     r"insufficient_quota|credit.balance|spend.limit|usage.limit|insufficient (?:balance|credits)"
 )
-_MISMATCH = re.compile(
-    r"bound to a different conversation|invalid .?signature.? in .?thinking|without its required"
-    r"|must be passed back|reasoning_content is missing|missing a thought_signature"
+_ABOUT_HISTORY = re.compile(
+    r"messages[.\[]|input\[|\broles?\b|signature|without its required|reasoning_content|must be passed back"
+    r"|cache_control|tool.?(?:call|use|result|output)|system message|user query|function call turn"
 )
 
 
@@ -62,8 +62,8 @@ class ProviderError:
     refuses_usage_option: bool = False
     unbound_thinking: bool = False
     """Signed thinking no longer matches the history before it."""
-    broken_reasoning: bool = False
-    """Reasoning is missing, or does not match the items around it."""
+    about_history: bool = False
+    """It objects to the messages, rather than to a parameter."""
 
 
 def read_error(body: object) -> ProviderError:
@@ -72,7 +72,7 @@ def read_error(body: object) -> ProviderError:
         try:
             body = jsonio.loads(body)
         except ValueError:
-            body = body[:_READ_CHARS].decode(errors="replace")  # type: ignore[index]
+            body = body[:_READ_CHARS].decode(errors="replace")
     body = body[0] if isinstance(body, list) and body else body
     outer = as_object(as_object(body).get("response")) or as_object(body)
     error = outer.get("error") or outer or body
@@ -83,7 +83,7 @@ def read_error(body: object) -> ProviderError:
         rate_limit=bool(re.search(r"rate.?limit|too many tokens", text)),
         refuses_usage_option="stream_options" in text or "include_usage" in text,
         unbound_thinking="bound to a different conversation" in text,
-        broken_reasoning=bool(_MISMATCH.search(text)),
+        about_history=bool(_ABOUT_HISTORY.search(text)),
     )
 
 

@@ -12,7 +12,7 @@ _LARGEST_COST_USD = 10**6
 
 @dataclass(slots=True)
 class Usage:
-    """The first three are disjoint and add up to the input. The others are parts of those or of the output."""
+    """The first three add up to the input. The others are parts of those or of the output."""
 
     uncached_tokens: int = 0
     cache_read_tokens: int = 0

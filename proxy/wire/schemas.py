@@ -42,8 +42,8 @@ def _type(schema: dict[str, Any]) -> str:
     if properties := as_object(schema.get("properties")):
         required = {name for name in as_list(schema.get("required")) if isinstance(name, str)}
         lines = (
-            f"{_comment(as_object(inner))}{name}{'' if name in required else '?'}: {_type(as_object(inner))},\n"
-            for name, inner in properties.items()
+            f"{_comment(inner)}{name}{'' if name in required else '?'}: {_type(inner)},\n"
+            for name, inner in zip(properties, map(as_object, properties.values()), strict=True)
         )
         return f"{{\n{''.join(lines)}}}"
     if schema.get("type") == "array":

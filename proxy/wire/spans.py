@@ -14,6 +14,7 @@ _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
 _KEY = re.compile(rb'\s*+[{,]\s*+"(?:[^"\\]|\\.)*+"\s*+:\s*+')
 _GAP = re.compile(rb"\s*+[\[,]\s*+")
 _END = re.compile(rb"\s*+}")
+_MODEL = re.compile(rb'"model"\s{0,20}:\s{0,20}"([^"]{1,200})"')
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
@@ -71,6 +72,12 @@ def _find(body: bytes, history_field: str) -> Spans:
     return Spans(fields, items)
 
 
+def model_named_in(start: bytes) -> str:
+    """From the start of a body that is not parsed. The name is as it was written, escapes included."""
+    found = _MODEL.search(start)
+    return found[1].decode(errors="replace").replace("\\/", "/") if found else ""
+
+
 def splice(body: bytes, fields: Mapping[str, Span], changes: Mapping[str, bytes]) -> bytes:
     """The body with these fields set to these JSON values. Every other byte stays."""
     view, at = memoryview(body), 0
@@ -86,5 +93,5 @@ def nesting(value: object) -> int:
     depth, level = 0, [value]
     while level := [found for found in level if isinstance(found, dict | list)]:
         depth += 1
-        level = [inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer)]  # type: ignore[attr-defined]
+        level = [inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer)]
     return depth

@@ -56,10 +56,8 @@ class StreamTap:
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns the bytes to pass on now."""
-        if not self._partial and chunk.endswith(b"\n\n"):
-            block = chunk
-        else:
-            block = self._take_whole_events(chunk)
+        aligned = not self._partial and chunk.endswith(b"\n\n")
+        block = chunk if aligned else self._take_whole_events(chunk)
         if block:
             self._keep(block)
         return self._without_usage(block) if self._hide_usage else chunk
@@ -102,7 +100,7 @@ class StreamTap:
 
     def _keep(self, block: bytes) -> None:
         if self._last_event(block):
-            self.ended = True
+            self.ended |= any(map(self._is_last, split_events(block)))
         if not self._first:
             self._first = block
             return
@@ -110,6 +108,12 @@ class StreamTap:
         self._kept_bytes += len(block)
         while self._kept_bytes > _KEPT_BYTES and len(self._blocks) > _EDGE_EVENTS:
             self._kept_bytes -= len(self._blocks.popleft())
+
+    def _is_last(self, event: bytes) -> bool:
+        # The pattern may have matched an object nested inside some other event.
+        payload = event_payload(event)
+        own_type = jsonio.dumps({"type": payload.get("type")})
+        return bool(self._last_event(own_type if payload else event))
 
     def _without_usage(self, block: bytes) -> bytes:
         if _SOME_USAGE.search(block):

@@ -1,0 +1,80 @@
+"""The HTTP client that every upstream call goes through."""
+
+import ssl
+from functools import lru_cache
+from typing import Any
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+import aiohttp
+from yarl import URL
+
+from proxy.errors import UserError
+from proxy.settings import Settings
+from proxy.upstream.routing import is_loopback
+from proxy.upstream.target import Target
+
+TransportError = (aiohttp.ClientError, OSError, TimeoutError)
+_REPLY_HEADER_BYTES = 2**16
+
+
+class UpstreamClient:
+    """Adds no header, keeps no cookie, follows no redirect and never queues for a connection."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._proxies = getproxies_environment()
+        self._locate = lru_cache(maxsize=256)(self._url_and_proxy)
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=50, ssl=_trust(settings)),
+            timeout=aiohttp.ClientTimeout(
+                connect=settings.connect_timeout_seconds or None,
+                sock_read=settings.idle_timeout_seconds or None,
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            max_field_size=_REPLY_HEADER_BYTES,
+            max_line_size=_REPLY_HEADER_BYTES,
+        )
+
+    async def send(
+        self, target: Target, body: Any, *, method: str = "POST", decode: bool = True
+    ) -> aiohttp.ClientResponse:
+        """Returns once the headers are in. With `decode`, the reply's content encoding is undone."""
+        url, proxy = self._locate(target.url)
+        return await self.session.request(
+            method,
+            url,
+            data=body,
+            headers=target.headers,
+            proxy=proxy,
+            allow_redirects=False,
+            auto_decompress=decode,
+        )
+
+    def proxy_for(self, url: URL) -> str | None:
+        """Resolved here because aiohttp's own `trust_env` costs a thread a call, and reads ~/.netrc."""
+        proxy: str | None = self._proxies.get(url.scheme) or self._proxies.get("all")
+        if url.scheme == "http" and is_loopback(url.host):
+            return None  # a proxy cannot reach this machine's loopback, and would see the key in the clear
+        if not proxy or proxy_bypass_environment(f"{url.host}:{url.port}", self._proxies):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
+
+    def _url_and_proxy(self, address: str) -> tuple[URL, str | None]:
+        url = URL(address, encoded=True)
+        return url, self.proxy_for(url)
+
+    async def close(self) -> None:
+        await self.session.close()
+
+
+def _trust(settings: Settings) -> ssl.SSLContext | bool:
+    if settings.ca_bundle is None:
+        return True
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(settings.ca_bundle)
+    except OSError:
+        raise UserError(
+            f"ca_bundle: {settings.ca_bundle} is not a readable PEM file; check the path."
+        ) from None
+    return context

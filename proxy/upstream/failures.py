@@ -1,0 +1,103 @@
+"""Sort failed calls into classes, and say which are worth another try, and when."""
+
+import re
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+from enum import StrEnum
+
+import aiohttp
+
+from proxy.wire.errors import ProviderError
+
+BACKOFF_SECONDS = (1, 2, 4)
+_JITTER = 0.25
+_LONGEST_WAIT_SECONDS = 120
+
+
+class Failure(StrEnum):
+    NETWORK = "network"
+    TIMEOUT = "timeout"
+    RATE_LIMIT = "rate_limit"
+    SERVICE = "service"
+    AUTHENTICATION = "authentication"
+    QUOTA = "quota"
+    NOT_FOUND = "not_found"
+    VALIDATION = "validation"
+    OVERFLOW = "overflow"
+
+    @property
+    def retryable(self) -> bool:
+        return self in (Failure.NETWORK, Failure.TIMEOUT, Failure.RATE_LIMIT, Failure.SERVICE)
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Failure.NETWORK: "check the upstream's URL, and that it is running and reachable",
+    Failure.TIMEOUT: "the upstream was too slow; raise the timeout in the settings if that is normal for it",
+    Failure.RATE_LIMIT: "the provider is limiting this key; slow down or raise the key's limits",
+    Failure.SERVICE: "the provider has a fault of its own; see its status page",
+    Failure.AUTHENTICATION: "the provider refused the key; check that it is right and may use this model",
+    Failure.QUOTA: "the account is out of credit or over its spend limit; see the provider's billing page",
+    Failure.NOT_FOUND: "check the model's name, and that the upstream's URL ends in /v1",
+    Failure.VALIDATION: "the provider refused the request; check that the model takes these parameters",
+    Failure.OVERFLOW: "the request is larger than the model's window; set context_window to its input limit",
+}
+
+
+def classify(status: int, error: ProviderError) -> Failure:
+    """`status` is 200 for an error that came inside a successful reply."""
+    if error.quota or status == 402:
+        return Failure.QUOTA
+    if status == 429 or error.rate_limit:
+        return Failure.RATE_LIMIT
+    if error.overflow:
+        return Failure.OVERFLOW
+    if status in (401, 403):
+        return Failure.AUTHENTICATION
+    if status == 404:
+        return Failure.NOT_FOUND
+    if status in (408, 504):
+        return Failure.TIMEOUT
+    return Failure.VALIDATION if 300 <= status < 500 and status != 409 else Failure.SERVICE
+
+
+def classify_exception(fault: BaseException) -> Failure:
+    return Failure.TIMEOUT if isinstance(fault, TimeoutError) else Failure.NETWORK
+
+
+def describe_exception(fault: BaseException) -> str:
+    """In words of our own: aiohttp's can quote the URL, whose query may hold a key."""
+    if isinstance(fault, aiohttp.ClientSSLError):
+        return "its TLS certificate was not accepted (a private authority goes in ca_bundle)"
+    if isinstance(fault, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
+        return "the proxy named in the environment refused the connection"
+    if isinstance(fault, aiohttp.ClientConnectorDNSError):
+        return "its host name was not found"
+    if isinstance(fault, aiohttp.ClientConnectorError):
+        return "nothing accepts connections there"
+    return "it did not answer in time" if isinstance(fault, TimeoutError) else "it broke off the connection"
+
+
+def retry_delay_seconds(
+    retries_done: int, headers: Mapping[str, str], now: float, chance: float
+) -> float | None:
+    """None when there is to be no retry. `chance` lies between 0 and 1."""
+    if retries_done >= len(BACKOFF_SECONDS) or headers.get("x-should-retry") == "false":
+        return None
+    asked = _retry_after_seconds(headers, now)
+    if asked is None:
+        return BACKOFF_SECONDS[retries_done] * (1 + _JITTER * (2 * chance - 1))
+    return max(0, asked) if asked <= _LONGEST_WAIT_SECONDS else None
+
+
+def _retry_after_seconds(headers: Mapping[str, str], now: float) -> float | None:
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", headers.get(name, "")):
+            return float(headers[name]) / per_second
+    try:
+        return parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - now
+    except (ValueError, OverflowError):
+        return None
