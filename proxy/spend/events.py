@@ -1,0 +1,91 @@
+"""Things worth telling: each is stored once, logged once, and posted to the webhook."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import aiohttp
+import msgspec
+import structlog
+from yarl import URL
+
+from proxy import jsonio
+from proxy.bounded import BoundedCache
+from proxy.spend.ledger import Ledger
+from proxy.store.records import CallRecord, EventRecord, Record
+from proxy.upstream.client import TransportError, UpstreamClient
+from proxy.upstream.failures import BACKOFF_SECONDS
+
+_WAITING_EVENTS = 2000
+_POST_SECONDS = 10
+_POSTERS = 4
+_CALM = ("compaction_done", "context_level")
+log = structlog.get_logger()
+
+
+class Events:
+    def __init__(self, ledger: Ledger, client: UpstreamClient, webhook_url: str | None) -> None:
+        self._ledger, self._client, self._webhook_url = ledger, client, webhook_url
+        self._raised: BoundedCache[str, bool] = BoundedCache(2**23)
+        self._to_post: asyncio.Queue[EventRecord] = asyncio.Queue(_WAITING_EVENTS)
+
+    def raise_once(self, kind: Any, identity: object, call: CallRecord, **detail: object) -> bool:
+        """Events of one kind and `identity` are the same event. Returns whether it is new to this process."""
+        event_id = hashlib.sha256(repr((kind, identity)).encode()).hexdigest()[:32]
+        if self._raised.get(event_id):
+            return False
+        self._raised.put(event_id, True)
+        scope = {"conversation": call.conversation, "caller": call.caller, "tag": call.tag}
+        self._ledger.book(EventRecord(id=event_id, at_ms=call.at_ms, kind=kind, detail=detail, **scope))
+        return True
+
+    def announce(self, stored: Sequence[Record]) -> None:
+        for event in stored:
+            if not isinstance(event, EventRecord):
+                continue
+            calm = event.kind in _CALM and event.detail.get("level") != "critical"
+            (log.info if calm else log.warning)(
+                event.kind, conversation=event.conversation, detail=event.detail
+            )
+            if self._webhook_url and self._to_post.full():
+                log.warning("the webhook is too far behind; an event is not posted", event_id=event.id)
+            elif self._webhook_url:
+                self._to_post.put_nowait(event)
+
+    async def keep_posting(self) -> None:
+        if self._webhook_url:
+            await asyncio.gather(*(self._post_each(URL(self._webhook_url)) for _ in range(_POSTERS)))
+
+    async def finish_posting(self, seconds: float) -> None:
+        await asyncio.wait([waiting := asyncio.create_task(self._to_post.join())], timeout=seconds)
+        waiting.cancel()
+
+    async def _post_each(self, url: URL) -> None:
+        while True:
+            event = await self._to_post.get()
+            body = jsonio.dumps(msgspec.structs.asdict(event))
+            for pause in (0, *BACKOFF_SECONDS):
+                await asyncio.sleep(pause)
+                status = await self._post(url, body)
+                if 0 < status < 500 and status not in (408, 429):
+                    break
+            if not 200 <= status < 300:
+                log.warning(
+                    "the webhook did not take an event; check webhook_url", event_id=event.id, status=status
+                )
+            self._to_post.task_done()
+
+    async def _post(self, url: URL, body: bytes) -> int:
+        try:
+            async with self._client.session.post(
+                url,
+                data=body,
+                headers={"content-type": "application/json"},
+                proxy=self._client.proxy_for(url),
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=_POST_SECONDS),
+            ) as reply:
+                return reply.status
+        except TransportError:
+            return 0

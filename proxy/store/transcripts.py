@@ -1,0 +1,198 @@
+"""Each conversation's messages, in an append-only JSONL file with a metadata file beside it.
+
+A line is an object whose `type` is one of:
+
+- `request`: the request's other fields, when they differ from the last such line
+- `message`: one message, with its `id` (the hash chain up to it) and its `parent`
+- `reply`: the model's output. The `message` that echoes it names the `call`, and holds what differs
+- `call`: the `last` message that a call sent, and its leading `system` messages
+- `compaction`: a checkpoint was made here
+
+Forks and rewinds share their parents, so no message is written twice.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from proxy import jsonio
+from proxy.errors import UserError
+from proxy.history.message import Message, Role
+from proxy.history.observations import ObservationRules
+from proxy.jsonio import JsonObject
+from proxy.textfile import decode_text
+from proxy.wire import WIRES, Wire
+
+FORMAT = 1
+
+
+@dataclass
+class Transcript:
+    api: str = "chat"
+    fields: JsonObject = field(default_factory=dict)
+    """The latest request without its history."""
+    lines: dict[str, JsonObject] = field(default_factory=dict)
+    """Message lines by id."""
+    replies: dict[str, list[Any]] = field(default_factory=dict)
+    calls: list[JsonObject] = field(default_factory=list)
+    compactions: list[JsonObject] = field(default_factory=list)
+
+    @property
+    def wire(self) -> Wire:
+        return WIRES[self.api]
+
+    @property
+    def main_call(self) -> JsonObject:
+        """The latest call on the longest history. Title requests and the like are short side branches."""
+        longest = max(self.calls, key=lambda call: call["length"])
+        return next(c for c in reversed(self.calls) if c["root"] == longest["root"])
+
+    def items(self, call: JsonObject | None = None, *, with_reply: bool = True) -> list[Any]:
+        """The history of a call, as wire items."""
+        call = call or self.main_call
+        path = [self.lines[name] for name in call["system"]] + list(self._ancestry(call["last"]))[::-1]
+        return [*map(self._item, path), *(self.replies.get(call["call"], []) if with_reply else [])]
+
+    def _item(self, line: JsonObject) -> Any:
+        if "item" in line:
+            return line["item"]
+        echoed = self.replies[line["call"]][line["index"]] | line["set"]
+        return {key: value for key, value in echoed.items() if key not in line["drop"]}
+
+    @property
+    def messages(self) -> list[Message]:
+        """The main history with its last reply, in neutral form."""
+        rules, messages = ObservationRules(), [self.wire.decode(item) for item in self.items()]
+        for message in messages:
+            message.observation = message.role is Role.USER and rules.is_observation(message.text)
+        return messages
+
+    def request_body(self, before_compaction: int | None = None) -> bytes:
+        """The latest request, or the one at which a compaction (counted from 1) happened."""
+        call = self.main_call
+        if before_compaction is not None:
+            if not 1 <= before_compaction <= len(self.compactions):
+                raise UserError(f"This transcript has {len(self.compactions)} compactions; name one of them.")
+            wanted = self.compactions[before_compaction - 1]["call"]
+            call = next(found for found in self.calls if found["call"] == wanted)
+        return jsonio.dumps(
+            call["fields"] | {WIRES[call["api"]].history_field: self.items(call, with_reply=False)}
+        )
+
+    def add(self, line: JsonObject) -> None:
+        """Raises LookupError, TypeError or ValueError for a line that does not fit what came before."""
+        kind = line["type"]
+        if kind == "request":
+            if line["format"] > FORMAT:
+                raise UserError("This transcript was written by a newer Pleat; upgrade to read it.")
+            self.api, self.fields = WIRES[line["api"]].name, dict(line["fields"])
+        elif kind == "message":
+            self._item(line)
+            if line["parent"] and line["parent"] not in self.lines:
+                raise LookupError(line["parent"])
+            self.lines.setdefault(line["id"], line)
+        elif kind == "reply":
+            self.replies[line["call"]] = list(line["items"])
+        elif kind == "call":
+            _ = [self.lines[name] for name in (*line["system"], line["last"]) if name]
+            shape = {"call": str(line["call"]), "length": int(line["length"]), "root": str(line["root"])}
+            self.calls.append(line | shape | {"fields": self.fields, "api": self.api})
+        elif kind == "compaction":
+            if not any(call["call"] == line["call"] for call in reversed(self.calls)):
+                raise LookupError(line["call"])
+            self.compactions.append(line)
+        else:
+            raise ValueError(kind)
+
+    def _ancestry(self, name: str) -> Iterator[JsonObject]:
+        while name:
+            yield self.lines[name]
+            name = self.lines[name]["parent"]
+
+
+def parse_transcript(text: str, name: str) -> Transcript:
+    transcript = Transcript()
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                transcript.add(jsonio.loads_exact(line))
+        except (ValueError, LookupError, TypeError, OverflowError):
+            if number < len(lines):  # the last has no line end, so it was being written
+                raise UserError(
+                    f"{name}, line {number}: the transcript is damaged here; restore the file."
+                ) from None
+    if not transcript.calls:
+        raise UserError(f"{name} holds no complete call.")
+    return transcript
+
+
+def read_transcript(path: Path) -> Transcript:
+    try:
+        data = path.read_bytes()
+    except OSError as fault:
+        raise UserError(f"Cannot read {path}: {fault.strerror}; check the path.") from None
+    if data.startswith(b'{"') and not data.rstrip().endswith(b"}"):
+        data = data[: data.rfind(b"\n") + 1]  # a half-written line can end inside a character
+    return parse_transcript(decode_text(data, str(path)), str(path))
+
+
+class Transcripts:
+    """The transcripts and handoff briefs of a data folder."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._folder, self._handoffs = data_dir / "transcripts", data_dir / "handoffs"
+
+    def path(self, conversation: str) -> Path:
+        return self._folder / f"{file_stem(conversation)}.jsonl"
+
+    def metadata_path(self, conversation: str) -> Path:
+        return self.path(conversation).with_suffix(".json")
+
+    def handoff_path(self, conversation: str) -> Path:
+        return self._handoffs / f"{file_stem(conversation)}.md"
+
+    def has(self, conversation: str) -> bool:
+        return self.path(conversation).exists()
+
+    def load(self, conversation: str) -> Transcript:
+        if not self.has(conversation):
+            raise UserError(
+                "This conversation has no transcript; set transcripts = true to keep future ones."
+            )
+        return read_transcript(self.path(conversation))
+
+    def delete(self, conversation: str) -> None:
+        for path in (
+            self.path(conversation),
+            self.metadata_path(conversation),
+            self.handoff_path(conversation),
+        ):
+            path.unlink(missing_ok=True)
+
+    def delete_before(self, before_ms: int) -> None:
+        """Delete the files that have not been written to since."""
+        for path in (*self._folder.glob("*"), *self._handoffs.glob("*")):
+            if path.stat().st_mtime * 1000 < before_ms:
+                path.unlink(missing_ok=True)
+
+
+def file_stem(conversation: str) -> str:
+    """Clients choose conversations' names, so any name that is not plain gets a safe one."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9-]{0,63}", conversation):
+        return conversation
+    plain = re.sub(r"[^A-Za-z0-9]+", "-", conversation).strip("-")[:40]
+    return f"{plain}_{hashlib.sha256(conversation.encode(errors='replace')).hexdigest()[:16]}"
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """Replace a file atomically, readable by its owner only."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    unfinished.touch(0o600)
+    unfinished.write_bytes(data)
+    unfinished.replace(path)
