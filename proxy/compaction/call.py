@@ -1,0 +1,53 @@
+"""What the engine is told of a call, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from proxy.compaction.sessions import Session
+from proxy.compaction.view import View
+from proxy.settings import ModelSettings
+from proxy.store.records import CallRecord, CheckpointRecord
+from proxy.upstream.target import Target
+from proxy.wire.request import Request
+
+Wish = Literal["", "off", "force"]
+
+
+@dataclass(slots=True)
+class Call:
+    request: Request
+    target: Target
+    row: CallRecord
+    """Its ledger row, which already names the call, conversation, caller and model."""
+    own: ModelSettings
+    session: Session
+    wish: Wish = ""
+    ratio: float = 1.0
+    """The provider's tokens for each of Pleat's."""
+    window_tokens: int | None = None
+    """The usable window, in the provider's tokens."""
+    cache_warm: bool | None = None
+    """None when this process has not seen the conversation's previous call."""
+
+    def scaled(self, own_tokens: int) -> int:
+        return round(own_tokens * self.ratio)
+
+    def unscaled(self, provider_tokens: int | None) -> int | None:
+        return None if provider_tokens is None else int(provider_tokens / self.ratio)
+
+
+@dataclass(slots=True)
+class Plan:
+    view: View
+    note: str
+    """What was done, or why nothing."""
+    compaction: CheckpointRecord | None = None
+    """The compaction that happened on this call."""
+
+    @property
+    def switched(self) -> bool:
+        return self.compaction is not None
+
+    @classmethod
+    def unchanged(cls, view: View, why: str) -> "Plan":
+        return cls(view, f"{'reused' if view.checkpoint else 'none'}: {why}")

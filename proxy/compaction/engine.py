@@ -1,0 +1,289 @@
+"""Decide what one call forwards: the original, the current checkpoint, or a new one."""
+
+import asyncio
+from bisect import bisect_left
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from proxy.compaction.allowance import share_out
+from proxy.compaction.call import Call, Plan
+from proxy.compaction.checkpoints import Demand, allowed_tokens, compacted, standing_tokens, with_recall
+from proxy.compaction.cuts import summary_end
+from proxy.compaction.documents import Documents
+from proxy.compaction.fallback import contained
+from proxy.compaction.jobs import Job, Jobs
+from proxy.compaction.measuring import Measuring, warn_once
+from proxy.compaction.misses import Misses
+from proxy.compaction.policy import AUTO_SHARE, FULL_SHARE, Decision, Situation, Urgency, decide
+from proxy.compaction.prefixes import end_of
+from proxy.compaction.shelf import Found, Shelf
+from proxy.compaction.summarizer import Order
+from proxy.compaction.view import Checkpoint, View
+from proxy.history.counting import Tokenizer
+from proxy.settings import Settings
+from proxy.spend.books import Books
+from proxy.store.records import CheckpointRecord
+from proxy.upstream.windows import Windows
+from proxy.wire.errors import Overflow
+
+_WORTH_SUMMARIZING_TOKENS = 400
+_WORTH_COMPACTING_SHARE = 0.97
+_MISSING = (
+    "the client keeps changing earlier messages, so checkpoints are not reused and no summary is bought"
+)
+
+
+class Engine:
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        windows: Windows,
+        shelf: Shelf,
+        jobs: Jobs,
+        books: Books,
+    ) -> None:
+        self.measuring = Measuring(settings, tokenizer, windows)
+        self._settings, self._tokenizer, self._windows = settings, tokenizer, windows
+        self._shelf, self._jobs, self._books = shelf, jobs, books
+        self._summarizes = settings.summarizer.lower() != "none"
+        self._misses = Misses()
+        folder = settings.recall_folder
+        self._documents = Documents(folder, settings.recall_passage_tokens) if folder else None
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def plan(self, call: Call) -> Plan:
+        await self.measuring.measure(call)
+        if why := self._why_left_alone(call):
+            return Plan.unchanged(View(call.request), why)
+        found = await self._find(call)
+        view = View(call.request, found.checkpoint)
+        decision = self._decide(call, view)
+        warn_once(call, decision.warning)
+        if decision.urgency is Urgency.NONE:
+            plan = Plan.unchanged(view, decision.reason)
+        else:
+            plan = await self._act(call, view, found, decision)
+        with contained("recall"):
+            return await self._recall(call, plan, decision.limit_tokens)
+        return plan
+
+    async def preview(self, call: Call) -> View:
+        """What would be forwarded, short of a new summary. Nothing is stored or bought."""
+        await self.measuring.measure(call)
+        if self._why_left_alone(call) or self._settings.shadow:
+            return View(call.request)
+        found = await self._find(call)
+        view = View(call.request, found.checkpoint)
+        decision = self._decide(call, view)
+        if decision.urgency < (Urgency.WHEN_READY if found.summary or not self._summarizes else Urgency.NOW):
+            return view
+        record = await self._build(call, view, found, Demand(decision.reason, decision.limit_tokens))
+        return View(call.request, Checkpoint.of(record)) if record else view
+
+    async def after_overflow(self, call: Call, plan: Plan, overflow: Overflow) -> Plan | None:
+        """Learn the provider's limit, and go down the ladder. None if there is nothing smaller to send."""
+        row = call.row
+        await asyncio.to_thread(self._tokenizer.settle, call.request.entries)
+        sent = call.request.tokens if row.shadow else plan.view.tokens()
+        if overflow.sent_tokens:
+            self.measuring.calibration.observe(
+                row.upstream, row.request_model, row.conversation, sent, overflow.sent_tokens
+            )
+            call.ratio = min(4, max(call.ratio, overflow.sent_tokens / sent))
+        if overflow.limit_tokens or not call.request.wire.why_left_alone(call.request):
+            self._windows.learn(call.target, row.request_model, row.caller, overflow, call.scaled(sent))
+        self.measuring.find_window(call)
+        if call.window_tokens and call.scaled(sent) <= call.window_tokens:
+            call.ratio = 1.1 * call.window_tokens / sent  # it did not fit, whatever Pleat had counted
+        if row.shadow or self._why_left_alone(call) or not call.window_tokens:
+            return None
+        found = await self._find(call)
+        view = View(call.request, found.checkpoint)
+        limit = min(self._decide(call, view).limit_tokens or call.window_tokens, call.window_tokens)
+        decision = Decision(Urgency.MUST, "the provider reported an overflow", limit)
+        smaller = await self._act(call, view, found, decision)
+        return smaller if smaller.view.tokens() < sent else None
+
+    async def repaired(self, call: Call, plan: Plan) -> Plan | None:
+        """A checkpoint that keeps no reply as it was sent, for a provider that refuses their reasoning."""
+        if self._settings.shadow or self._why_left_alone(call) or not call.request.history.turn_starts:
+            return None
+        limit = int(AUTO_SHARE * call.window_tokens) if call.window_tokens else None
+        demand = Demand("the provider refused the reasoning in earlier replies", limit, repair=True)
+        return await self._compact(call, plan.view, demand)
+
+    def _why_left_alone(self, call: Call) -> str:
+        request = call.request
+        if call.wish == "off":
+            return "x-pleat-compact is off"
+        if len(request.history) == request.history.leading:
+            return "there is no conversation yet"
+        if call.window_tokens and call.scaled(request.fixed_tokens) >= FULL_SHARE * call.window_tokens:
+            warn_once(call, why := "the system prompt and tools alone do not fit the window")
+            return why
+        return request.wire.why_left_alone(request)
+
+    async def _find(self, call: Call) -> Found:
+        history = call.request.history
+        found = await self._shelf.find(history, history.root_end) if history.turn_starts else Found()
+        # A first call has a checkpoint only if it was clipped, or had documents attached.
+        crowded = (
+            call.window_tokens and call.scaled(standing_tokens(View(call.request))) > call.window_tokens // 2
+        )
+        if not found.checkpoint and history.opening_end > history.leading and (crowded or self._documents):
+            found = replace(
+                found, checkpoint=(await self._shelf.find(history, history.opening_end)).checkpoint
+            )
+        return found
+
+    def _decide(self, call: Call, view: View) -> Decision:
+        history, row, tokens = call.request.history, call.row, view.tokens()
+        earlier, size, end = [], tokens, len(history)
+        if call.scaled(tokens) > self._settings.saving_floor_tokens // 2:
+            for start in reversed(history.turn_starts[bisect_left(history.turn_starts, view.made_at) :]):
+                size, end = size - history.tokens(start, end), start
+                earlier.append(call.scaled(size))
+        assert call.own.threshold
+        situation = Situation(
+            tokens=call.scaled(tokens),
+            standing_tokens=call.scaled(standing_tokens(view)),
+            newest_tokens=call.scaled(history.tokens(history.newest_start)),
+            earlier_tokens=earlier[::-1],
+            window_tokens=call.window_tokens,
+            threshold=call.own.threshold,
+            price=self._books.prices.find(row.upstream, row.request_model, row.at_ms) if earlier else None,
+            buys_summaries=self._summarizes,
+            cache_expired=call.cache_warm is False,
+            provider_caches=call.session.provider_caches,
+        )
+        decision = decide(situation, self._settings)
+        if call.wish != "force" or decision.urgency is Urgency.MUST or view.made_at == len(history):
+            return decision
+        if len(history.turn_starts) < 2 or (
+            len(history.turn_starts) <= self._settings.keep_turns + 1 and situation.removable_tokens < 2000
+        ):
+            return replace(decision, urgency=Urgency.NONE, reason="the history is too short to compact")
+        return replace(decision, urgency=Urgency.MUST, reason="x-pleat-compact forced it")
+
+    async def _act(self, call: Call, view: View, found: Found, decision: Decision) -> Plan:
+        urgency = decision.urgency
+        job = self._jobs.running_for(call.request.history)
+        if job is None and (order := self._order(call, view, found, decision)):
+            if self._misses.keeps_missing(call.request.history, order.end):
+                warn_once(call, _MISSING)
+                if urgency is not Urgency.MUST:
+                    return Plan.unchanged(view, _MISSING)
+            elif not self._jobs.resting(call):
+                job = self._jobs.start(order)
+        if urgency is Urgency.PREPARE or (urgency is Urgency.WHEN_READY and job):
+            return Plan.unchanged(view, _waiting_note(decision, job))
+        if job and urgency is Urgency.MUST:
+            await self._jobs.wait(job, self._settings.summary_wait_seconds)
+        demand = Demand(decision.reason, decision.limit_tokens, forced=call.wish == "force")
+        return await self._compact(call, view, demand) or Plan.unchanged(view, "nothing more can be removed")
+
+    def _order(self, call: Call, view: View, found: Found, decision: Decision) -> Order | None:
+        """The summary to buy, unless a recent one is ready or there is too little that is new."""
+        if not self._summarizes or self._settings.shadow or decision.urgency is Urgency.NOW:
+            return None
+        history = call.request.history
+        end, earlier_end = summary_end(history, self._settings.keep_turns), view.summary_end
+        earlier = view.checkpoint.record.summary if view.checkpoint else ""
+        if found.summary:
+            earlier, earlier_end = found.summary.text, end_of(history, found.summary.prefix)
+        uncovered = history.tokens(max(earlier_end, history.opening_end), end)
+        if uncovered < max(_WORTH_SUMMARIZING_TOKENS, 2 * len(earlier) // 4):
+            return None
+        if found.summary and 2 * uncovered < view.tokens():
+            return None
+        allowance = share_out(allowed_tokens(call, view, decision.limit_tokens, self._settings))
+        return Order(call, view, end, earlier, earlier_end, allowance.total_tokens // 3)
+
+    async def _compact(self, call: Call, view: View, demand: Demand) -> Plan | None:
+        history = call.request.history
+        async with self._locks.setdefault(history.key(history.root_end), asyncio.Lock()):
+            found = await self._find(call)
+            latest = View(call.request, found.checkpoint)
+            if _id(latest) != _id(view) and _fits(call, latest, demand) and not demand.repair:
+                return Plan.unchanged(latest, "another call has just compacted this history")
+            for _ in range(2):
+                record = await self._build(call, latest, found, demand)
+                if record is None:
+                    return None
+                stored = await self._shelf.add_checkpoint(record)
+                latest = View(call.request, stored)
+                if stored.record.call_id == call.row.id or _fits(call, latest, demand):
+                    break
+        record = stored.record
+        self._announce(call, record)
+        sizes = f"{record.tokens_before:,} to {record.tokens_after:,} tokens"
+        return Plan(latest, f"compacted ({record.method}, {sizes}): {demand.reason}", record)
+
+    async def _build(self, call: Call, view: View, found: Found, demand: Demand) -> CheckpointRecord | None:
+        """None where a checkpoint would not be smaller."""
+
+        def build() -> CheckpointRecord:
+            self._tokenizer.settle(call.request.entries)
+            return compacted(call, view, found.summary, demand, self._settings, self._tokenizer.count)
+
+        over_window = call.window_tokens and call.scaled(view.tokens()) > FULL_SHARE * call.window_tokens
+        if len(call.request.history.turn_starts) < 2 and not over_window and not demand.repair:
+            return None
+        record = await asyncio.to_thread(build)
+        worth = record.tokens_before if over_window else _WORTH_COMPACTING_SHARE * record.tokens_before
+        return record if demand.repair or demand.forced or record.tokens_after < worth else None
+
+    async def _recall(self, call: Call, plan: Plan, limit_tokens: int | None) -> Plan:
+        view, history, settings = plan.view, call.request.history, self._settings
+        if not (
+            settings.recall_passages
+            and history.entries[-1].is_user_words
+            and (view.checkpoint or self._documents)
+        ):
+            return plan
+        if view.end == len(history) and not (plan.switched and view.ends_in_writing):
+            return plan
+
+        def search() -> CheckpointRecord | None:
+            documents = self._documents.passages() if self._documents else ()
+            return with_recall(call, view, documents, settings, self._tokenizer.count)
+
+        record = await asyncio.to_thread(search)
+        if record is None or (limit_tokens and record.tokens_after > limit_tokens):
+            return plan
+        self._books.metrics.count_checkpoint(record)
+        checkpoint = await self._shelf.add_checkpoint(record)
+        return Plan(
+            View(call.request, checkpoint), f"{plan.note}; recalled {len(record.recalled)}", plan.compaction
+        )
+
+    def _announce(self, call: Call, record: CheckpointRecord) -> None:
+        if record.call_id != call.row.id:
+            return
+        self._books.metrics.count_checkpoint(record)
+        planned = record.method == "summary" or (record.method == "digest" and not self._summarizes)
+        self._books.events.raise_once(
+            "compaction_done" if planned or record.shadow else "compaction_fallback",
+            record.id,
+            call.row,
+            method=record.method,
+            reason=record.reason,
+            tokens_before=record.tokens_before,
+            tokens_after=record.tokens_after,
+            shadow=record.shadow,
+        )
+
+
+def _id(view: View) -> str:
+    return view.checkpoint.record.id if view.checkpoint else ""
+
+
+def _fits(call: Call, view: View, demand: Demand) -> bool:
+    made_for_this_history = view.made_at == len(call.request.history)
+    limit = call.window_tokens if made_for_this_history else demand.limit_tokens
+    return limit is None or call.scaled(view.tokens()) <= limit
+
+
+def _waiting_note(decision: Decision, job: Job | None) -> str:
+    return f"{decision.reason}; a summary is being written" if job else decision.reason

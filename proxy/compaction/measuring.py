@@ -1,0 +1,138 @@
+"""Find out how large a call is, and how large it may be, without holding up other calls."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+
+from proxy.compaction.call import Call, Plan
+from proxy.compaction.fallback import contained
+from proxy.history.counting import Tokenizer
+from proxy.history.entry import Entry
+from proxy.history.message import Role
+from proxy.settings import Settings
+from proxy.spend.savings import Comparison, enter_comparison
+from proxy.upstream.calibration import Calibration, looks_truncated
+from proxy.upstream.windows import Windows
+
+_INLINE_CHARS = 12_000  # under a millisecond, which is less than a thread would cost
+_BACKLOG_CHARS = 2**24
+_WORST_ROUGH_ERROR = 2.5  # base64 and hex have this many times the tokens that their length suggests
+_SMALL_TOKENS = 1000  # fits every window, so there is nothing to wait for
+log = structlog.get_logger()
+
+
+class Measuring:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, windows: Windows) -> None:
+        self.calibration = Calibration()
+        self._settings, self._tokenizer, self._windows = settings, tokenizer, windows
+        self._later = ThreadPoolExecutor(1, "pleat-count")
+        self._backlog_chars = 0
+
+    async def measure(self, call: Call) -> None:
+        request, row = call.request, call.row
+        call.ratio = self.calibration.ratio(row.upstream, row.request_model, row.conversation)
+        probe = self._windows.discover(call.target, row.request_model, call.own)
+        if probe and len(request.body) > 3 * _SMALL_TOKENS:
+            await asyncio.shield(probe)
+        self.find_window(call)
+        if call.session.last_call_ms is not None:
+            lifetime = request.wire.cache_lifetime_seconds(request) or self._settings.cache_lifetime_seconds
+            call.cache_warm = row.at_ms - call.session.last_call_ms < 1000 * lifetime
+        await self._count(call, [entry for entry in request.entries if entry.uncounted is not None])
+
+    def find_window(self, call: Call) -> None:
+        row, reply_limit = call.row, call.request.reply_limit
+        window = self._windows.find(call.target, row.request_model, call.own, row.caller, reply_limit)
+        call.window_tokens = window.usable(reply_limit) if window else None
+
+    async def _count(self, call: Call, entries: list[Entry]) -> None:
+        chars = sum(len(entry.uncounted or "") for entry in entries)
+        if chars <= _INLINE_CHARS:
+            self._tokenizer.settle(entries)
+            return
+        threshold = call.own.threshold
+        limits = (
+            [int(call.window_tokens * ((threshold and threshold.share) or 0.9))] if call.window_tokens else []
+        )
+        limits += [threshold.tokens] if threshold and threshold.tokens else []
+        most = call.request.tokens + (_WORST_ROUGH_ERROR - 1) * sum(entry.tokens for entry in entries)
+        if self._backlog_chars > _BACKLOG_CHARS or any(call.scaled(int(most)) > limit for limit in limits):
+            await asyncio.to_thread(self._tokenizer.settle, entries)
+            return
+        # Clearly far from every limit: forward first, and count while the provider works.
+        self._backlog_chars += chars
+        counting = asyncio.get_running_loop().run_in_executor(self._later, self._settle_later, entries)
+        counting.add_done_callback(lambda _: self._counted(chars))
+
+    def _settle_later(self, entries: list[Entry]) -> None:
+        with contained("counting"):
+            self._tokenizer.settle(entries)
+
+    def _counted(self, chars: int) -> None:
+        self._backlog_chars -= chars
+
+    def enter_sizes(self, call: Call, plan: Plan) -> None:
+        request, row = call.request, call.row
+        system = results = 0
+        for entry in request.history.entries:
+            if entry.is_tool_output:
+                results += entry.tokens
+            elif entry.role is Role.SYSTEM:
+                system += entry.tokens
+        row.tokens_original = call.scaled(request.tokens)
+        compacted = plan.view.checkpoint and not row.shadow
+        row.tokens_forwarded = call.scaled(plan.view.tokens()) if compacted else row.tokens_original
+        row.window_tokens = call.window_tokens or 0
+        row.system_tokens = call.scaled(system + (request.system.tokens if request.system else 0))
+        row.tool_schema_tokens = call.scaled(request.tools.tokens if request.tools else 0)
+        row.result_tokens = call.scaled(results)
+        row.dialogue_tokens = max(
+            0, row.tokens_original - row.system_tokens - row.tool_schema_tokens - row.result_tokens
+        )
+        row.checkpoint_id = plan.view.checkpoint.record.id if plan.view.checkpoint else ""
+        row.compaction = plan.note
+
+    def learn_from_usage(self, call: Call, plan: Plan) -> None:
+        """Correct the counts, and note in the row what the call that was not made would have used."""
+        request, row, session, checkpoint = call.request, call.row, call.session, plan.view.checkpoint
+        if checkpoint:
+            sizes = Comparison(
+                request.tokens,
+                plan.view.tokens(),
+                request.fixed_tokens,
+                request.history.tokens(request.history.newest_start),
+                plan.switched,
+                cache_warm=call.cache_warm is not False and session.provider_caches,
+                summary_tokens=checkpoint.layout.unseen_tokens if plan.switched else 0,
+            )
+            enter_comparison(row, sizes)
+        if row.usage_source != "reported":
+            return
+        session.last_call_ms = row.at_ms
+        reported = row.uncached_tokens + row.cache_read_tokens + row.cache_write_tokens
+        if reported > 2 * _SMALL_TOKENS:
+            session.uncached_calls = 0 if reported > row.uncached_tokens else session.uncached_calls + 1
+        # A server-side tool makes the provider read the prompt several times over.
+        if reported < _SMALL_TOKENS // 2 or row.web_searches or request.wire.why_left_alone(request):
+            return
+        if any(entry.uncounted is not None for entry in request.entries):
+            return
+        counted = request.tokens if row.shadow else plan.view.tokens()
+        self.calibration.observe(row.upstream, row.request_model, row.conversation, counted, reported)
+        if looks_truncated(counted, reported):
+            warn_once(
+                call,
+                "the server read far fewer tokens than it was sent; set context_window to its real limit",
+            )
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._later.shutdown(wait=False, cancel_futures=True)
+
+
+def warn_once(call: Call, warning: str) -> None:
+    if warning and warning != call.session.warning:
+        call.session.warning = warning
+        log.warning(warning, conversation=call.row.conversation)

@@ -1,0 +1,45 @@
+"""Name the start of a history, and recognise it in a later one."""
+
+from bisect import bisect_left
+
+from proxy.history.entry import HASH_BYTES, short_hash
+from proxy.history.history import History
+from proxy.store.records import Prefix
+
+
+def prefix_of(history: History, end: int) -> Prefix:
+    root_end = history.root_end if end >= history.root_end else history.opening_end
+    return Prefix(history.key(root_end), history.key(end), end - history.leading)
+
+
+def end_of(history: History, prefix: Prefix) -> int:
+    return history.leading + prefix.length
+
+
+def begins_with(history: History, prefix: Prefix) -> bool:
+    """Apart from the content of results. A prefix that ends inside a turn does not count."""
+    end = end_of(history, prefix)
+    if end > len(history) or history.key(end) != prefix.key:
+        return False
+    at = bisect_left(history.turn_starts, end)
+    return end == len(history) or history.turn_starts[at : at + 1] == [end]
+
+
+def result_hashes(history: History, end: int) -> bytes:
+    return b"".join([entry.results_hash for entry in history.entries[:end]])
+
+
+def has_results(history: History, end: int, hashes: bytes) -> bool:
+    """Whether each result is as it was, or has been cleared by the client since."""
+    if result_hashes(history, end) == hashes:
+        return True
+    results = [entry for entry in history.entries[:end] if entry.results_hash]
+    return len(results) * HASH_BYTES == len(hashes) and all(
+        entry.cleared or hashes.startswith(entry.results_hash, at * HASH_BYTES)
+        for at, entry in enumerate(results)
+    )
+
+
+def record_id(prefix: Prefix, hashes: bytes, generation: int = 0) -> str:
+    """The same in every process, so that those who race to store one agree on the winner."""
+    return short_hash(f"{prefix.key}/{generation}/".encode() + hashes).hex()
