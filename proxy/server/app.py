@@ -1,0 +1,149 @@
+"""The application: Pleat's own routes, and everything else to the upstream."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import AsyncIterator
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from proxy import __version__, dashboard
+from proxy.server.calls import handle_call
+from proxy.server.exchange import Exchange
+from proxy.server.passing import pass_through
+from proxy.server.refusal import Refusal, over_limit
+from proxy.server.services import Services, running_services
+from proxy.server.sockets import listen, origin_of
+from proxy.settings import Settings
+from proxy.spend.books import Clock
+from proxy.upstream.routing import BadRoute, parse_route
+from proxy.wire import CHAT, MESSAGES
+from proxy.wire.headers import NO_RETRY, is_anthropic_client
+
+_PARSER_SLACK = 4  # the HTTP parser's own refusal cannot name the setting, so it comes well after ours
+log = structlog.get_logger()
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    settings: Settings, clock: Clock = time.time, sock: socket.socket | None = None
+) -> AsyncIterator[str]:
+    """Run the proxy, and yield its origin. On the way out, open calls get their grace period."""
+    with sock or listen(settings)[0] as sock:
+        async with running_services(settings, clock) as services:
+            proxy = _Proxy(services)
+            runner = web.AppRunner(
+                proxy.application(),
+                access_log=None,
+                auto_decompress=False,
+                handler_cancellation=True,
+                keepalive_timeout=settings.client_timeout_seconds or 3600,
+                shutdown_timeout=max(0.01, settings.shutdown_grace_seconds / 2),  # aiohttp waits for it twice
+                max_field_size=_PARSER_SLACK * settings.max_header_bytes,
+                max_line_size=_PARSER_SLACK * settings.max_header_bytes,
+            )
+            await runner.setup()
+            sweeping = asyncio.create_task(proxy.keep_closing_silent_connections(runner))
+            try:
+                await web.SockSite(runner, sock, backlog=socket.SOMAXCONN).start()
+                yield origin_of(sock)
+            finally:
+                sweeping.cancel()
+                await runner.cleanup()
+
+
+class _Proxy:
+    def __init__(self, services: Services) -> None:
+        self._services, self._settings = services, services.settings
+        self._heard: set[web.RequestHandler] = set()
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard])
+        app.router.add_get("/healthz", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        dashboard.add_routes(app, self._services.store, self._settings)
+        app.router.add_route("*", "/{path:(?s:.*)}", self._upstream)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._heard.add(request.protocol)
+        try:
+            if (
+                sum(len(name) + len(value) for name, value in request.raw_headers)
+                > self._settings.max_header_bytes
+            ):
+                raise over_limit(431, "max_header_bytes", self._settings.max_header_bytes)
+            if _is_own(request.path) and request.path != "/healthz":
+                self._services.access.check_admin(request)
+            return await handler(request)
+        except Refusal as refusal:
+            if "x-pleat-call-id" not in refusal.headers:
+                log.warning("refused", status=refusal.status, cause=refusal.message)
+            anthropic = is_anthropic_client(request.headers) or request.path.endswith(MESSAGES.path)
+            return refusal.response(MESSAGES if anthropic else CHAT)
+
+    async def _upstream(self, http: web.Request) -> web.StreamResponse:
+        services = self._services
+        if _is_own(http.path):
+            raise Refusal(
+                404, "not_found", "Pleat has no such route of its own; the dashboard is at /pleat/."
+            )
+        if "via" in http.headers and services.instance in ",".join(http.headers.getall("via")):
+            raise Refusal(
+                508,
+                "loop",
+                "Pleat's upstream is Pleat itself. Set --upstream to the provider's URL.",
+                NO_RETRY,
+            )
+        caller = services.access.identify(http)
+        if http.headers.get("upgrade", "").lower() == "websocket":
+            raise Refusal(426, "websocket", "Pleat does not relay WebSockets. Use the same route over HTTP.")
+        try:
+            route = parse_route(http.rel_url.raw_path)
+        except BadRoute as fault:
+            raise Refusal(400, "bad_path", str(fault)) from None
+        if route.wire and http.method == "POST":
+            return await handle_call(Exchange(services, http, route, caller, route.wire))
+        return await pass_through(Exchange(services, http, route.unread(), caller, CHAT))
+
+    async def _health(self, http: web.Request) -> web.Response:
+        """200 even when degraded: calls still go through, so a restart would only do harm."""
+        services, ledger = self._services, self._services.books.ledger
+        return web.json_response(
+            {
+                "service": "pleat",
+                "status": "degraded" if ledger.outage or ledger.disk_failing else "ok",
+                "version": __version__,
+                "database": "unavailable; rows are waiting" if ledger.outage else "ok",
+                "journal": "unwritable; rows are waiting in memory" if ledger.disk_failing else "ok",
+                "tokenizer": services.tokenizer.name,
+                "loaded": services.loaded.is_set(),
+            }
+        )
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        content_type = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(
+            body=self._services.books.metrics.render(), headers={"content-type": content_type}
+        )
+
+    async def keep_closing_silent_connections(self, runner: web.AppRunner) -> None:
+        """aiohttp times out the wait for a connection's later requests, but not for its first."""
+        silent_since: dict[web.RequestHandler, float] = {}
+        while runner.server:
+            now, connections = time.monotonic(), set(runner.server.connections)
+            self._heard &= connections
+            silent_since = {one: silent_since.get(one, now) for one in connections - self._heard}
+            for connection, since in silent_since.items():
+                if 0 < self._settings.client_timeout_seconds < now - since:
+                    log.warning("a connection sent no whole request within client_timeout_seconds")
+                    connection.force_close()
+            await asyncio.sleep(0.5)
+
+
+def _is_own(path: str) -> bool:
+    return path in ("/healthz", "/metrics", "/pleat") or path.startswith("/pleat/")

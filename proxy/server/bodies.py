@@ -1,0 +1,96 @@
+"""Read a request's body, within the limits."""
+
+import asyncio
+import sys
+import zlib
+from typing import Any
+
+import brotli
+from aiohttp import web
+
+from proxy.server.refusal import Refusal, over_limit
+from proxy.settings import Settings
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_MOST_MEMBERS = 64  # a compressed body can be several streams in a row
+
+
+class Inflight:
+    """The request bytes that this process holds."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+
+
+class Body:
+    """Counts against the bytes in flight until it is released."""
+
+    __slots__ = ("_held_bytes", "_inflight", "_settings", "plain", "sent")
+
+    def __init__(self, inflight: Inflight, settings: Settings) -> None:
+        self._inflight, self._settings, self._held_bytes = inflight, settings, 0
+        self.sent = b""
+        self.plain = b""
+        """Without its content encoding. Empty where that could not be undone."""
+
+    async def read(self, http: web.Request) -> None:
+        limit, content = self._settings.max_body_bytes, http.content
+        if (http.content_length or 0) > limit:
+            raise over_limit(413, "max_body_bytes", limit)
+        if content.is_eof():
+            self.sent = self._hold(content.read_nowait())
+        else:
+            self.sent = await self._wait_for(http)
+        self.plain = self.sent
+        if (encoding := http.headers.get("content-encoding", "identity").lower()) != "identity":
+            self.plain = await asyncio.to_thread(_decoded, self.sent, encoding, limit + 1)
+            if len(self.plain) > limit:
+                raise over_limit(413, "max_body_bytes", limit)
+            self._hold(self.plain, -len(self.sent))
+
+    def release(self) -> None:
+        self._inflight.held_bytes -= self._held_bytes
+        self._held_bytes = 0
+
+    async def _wait_for(self, http: web.Request) -> bytes:
+        chunks, seconds = [], self._settings.client_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds or None):
+                while chunk := await http.content.readany():
+                    chunks.append(self._hold(chunk))
+        except TimeoutError:
+            raise over_limit(408, "client_timeout_seconds", seconds) from None
+        return b"".join(chunks)
+
+    def _hold(self, data: bytes, discount_bytes: int = 0) -> bytes:
+        self._held_bytes += len(data)
+        self._inflight.held_bytes += len(data)
+        if self._held_bytes + discount_bytes > self._settings.max_body_bytes:
+            raise over_limit(413, "max_body_bytes", self._settings.max_body_bytes)
+        if self._inflight.held_bytes > (limit := self._settings.max_inflight_bytes):
+            message = f"Pleat is holding its max_inflight_bytes = {limit}. Try again, or raise that setting."
+            raise Refusal(503, "max_inflight_bytes", message, {"retry-after": "1"})
+        return data
+
+
+def _decoded(data: bytes, encoding: str, most_bytes: int) -> bytes:
+    """At most about `most_bytes`, however well the data is compressed."""
+    try:
+        if encoding == "br":
+            return bytes(brotli.Decompressor().process(data, output_buffer_limit=most_bytes))
+        if encoding not in ("gzip", "x-gzip", "deflate", "zstd"):
+            return b""
+        members: list[bytes] = []
+        while data and most_bytes > 0 and len(members) < _MOST_MEMBERS:
+            decoder: Any = (
+                zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(zlib.MAX_WBITS | 32)
+            )
+            members.append(decoder.decompress(data, most_bytes))
+            data, most_bytes = decoder.unused_data, most_bytes - len(members[-1])
+        return b"".join(members)
+    except (zlib.error, zstd.ZstdError, brotli.error):
+        return b""

@@ -1,0 +1,65 @@
+"""Log lines: readable on a terminal, and JSON elsewhere."""
+
+import contextlib
+import logging
+import sys
+from typing import Any, TextIO
+
+import structlog
+
+from proxy import jsonio
+from proxy.compaction.fallback import whereabouts
+from proxy.settings import Settings
+
+
+class _Lines:
+    """A log that cannot be written must not fail the call that it is about."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._stream.write(line + "\n")
+            self._stream.flush()
+
+    debug = info = warning = error = critical = write
+
+
+class _Libraries(logging.Handler):
+    """aiohttp's messages and exceptions can quote a request, so only their kind is passed on."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fault = record.exc_info[1] if record.exc_info else None
+        where = whereabouts(fault) if fault else {}
+        structlog.get_logger().warning(str(record.msg).partition("\n")[0], library=record.name, **where)
+
+
+def configure_logging(settings: Settings, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stderr
+    lines = _Lines(stream)
+    processors: list[Any] = [structlog.processors.add_log_level]
+    if settings.log_format == "console" or (settings.log_format == "auto" and stream.isatty()):
+        plain = structlog.dev.plain_traceback  # the richer kinds print local variables
+        renderer = structlog.dev.ConsoleRenderer(
+            8, stream.isatty(), sort_keys=False, exception_formatter=plain
+        )
+        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), renderer]
+    else:
+        processors += [
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.format_exc_info,
+            _as_json,
+        ]
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
+        logger_factory=lambda *names: lines,
+    )
+    for name in ("aiohttp", "asyncio"):
+        library = logging.getLogger(name)
+        library.handlers, library.propagate = [_Libraries(logging.WARNING)], False
+
+
+def _as_json(logger: object, method: str, line: dict[str, object]) -> str:
+    return jsonio.dumps(line).decode()

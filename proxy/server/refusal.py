@@ -1,0 +1,34 @@
+"""Errors of Pleat's own, in the shape of the provider that the client thinks it is talking to."""
+
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from proxy import jsonio
+from proxy.wire import Wire
+
+
+class Refusal(Exception):
+    """`message` says what happened and what to do. It never quotes the request."""
+
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.status, self.code, self.message, self.headers = status, code, message, dict(headers or {})
+
+    def response(self, wire: Wire) -> web.Response:
+        quota = self.code == "budget"
+        error = (
+            wire.quota_error(self.message) if quota else wire.error_body(self.status, self.code, self.message)
+        )
+        return web.Response(
+            status=self.status,
+            body=jsonio.dumps(error),
+            content_type="application/json",
+            headers=self.headers,
+        )
+
+
+def over_limit(status: int, setting: str, limit: float) -> Refusal:
+    message = f"The request exceeds Pleat's limit {setting} = {limit:.0f}. Send less, or raise that setting."
+    return Refusal(status, setting, message)
