@@ -10,6 +10,7 @@ from proxy.compaction.digest import layout
 from proxy.compaction.digest.contents import DISTINCT_CHARS, Content
 from proxy.compaction.digest.sources import Kind, Source, without_line_numbers
 from proxy.compaction.digest.text import GAP, rough_tokens
+from proxy.compaction.digest.words import plain_words
 
 _MOST_SOURCES = 3000
 _MOST_LINES = 60_000
@@ -21,6 +22,8 @@ _REPEATED_CHARS = 80
 _KIND_WEIGHTS = {Kind.USER: 4.0, Kind.OUTPUT: 0.6}
 _WHOLE_FILE_WEIGHT = 2.0
 """Plans and scripts that the agent wrote in one piece are what it most often copies from."""
+_TOPIC_SOURCES = 8
+_TOPIC_CHARS = 3000
 
 
 @dataclass(slots=True, eq=False)
@@ -50,11 +53,12 @@ class Excerpts:
         for source in sources:
             if source.by_agent:
                 self._typed.update(set(map(str.strip, source.text.split("\n"))))
+        self._topic = _topic(sources)
         files = _files(sources, attention)
         current = {line.strip() for text in files for line in text.lines}
         removed = {line.strip() for source in sources for line in source.replaces.split("\n")}
         self._superseded = {line for line in removed - current if len(line) >= DISTINCT_CHARS}
-        stretches = [s for text in [*files, *_messages(sources)] for s in self._stretches(text)]
+        stretches = [s for text in [*files, *_messages(sources, self._typed)] for s in self._stretches(text)]
         self._ranked = sorted(stretches, key=lambda stretch: -stretch.score)
 
     def lines(self, folded: int, visible: set[str], budget_tokens: float) -> list[str]:
@@ -93,11 +97,12 @@ class Excerpts:
         return stretches
 
     def _score(self, distinct: list[str], source: Source) -> float:
-        """Recent lines that the agent typed itself come first; very long lines are seldom repeated."""
+        """Recent lines that the agent typed or is talking about come first. Long ones are seldom repeated."""
         times_typed = sum([self._typed.get(line, 0) for line in distinct]) / len(distinct)
         line_chars = max(40, sum(map(len, distinct)) / len(distinct))
         score = math.sqrt((1 + times_typed) / (4000 + source.age_tokens) / line_chars)
-        return score * (_WHOLE_FILE_WEIGHT if source.whole else 1)
+        topical = len(self._topic.intersection(plain_words(" ".join(distinct))))
+        return score * math.pow(1 + topical, 0.25) * (_WHOLE_FILE_WEIGHT if source.whole else 1)
 
     def _wanted(self, stretch: _Stretch, folded: int, shown: set[str]) -> list[int]:
         """Its positions, without what is superseded and without longer runs that the model sees elsewhere."""
@@ -139,6 +144,13 @@ def _latest(sources: Sequence[Source]) -> Sequence[Source]:
     return sources
 
 
+def _topic(sources: Sequence[Source]) -> set[bytes]:
+    """The words of the user's latest message and of the agent's latest remarks."""
+    asked = [source.text for source in sources if source.kind is Kind.USER][-1:]
+    said = [source.text for source in sources if source.kind is Kind.PROSE][-_TOPIC_SOURCES:]
+    return {word for text in asked + said for word in plain_words(text[-_TOPIC_CHARS:]) if len(word) > 3}
+
+
 def _files(sources: Sequence[Source], attention: Mapping[str, float]) -> list[_Text]:
     contents: dict[str, Content] = {}
     for source in sources:
@@ -151,14 +163,19 @@ def _files(sources: Sequence[Source], attention: Mapping[str, float]) -> list[_T
     return texts
 
 
-def _messages(sources: Sequence[Source]) -> Iterator[_Text]:
+def _messages(sources: Sequence[Source], typed: Counter[str]) -> Iterator[_Text]:
     for source in sources:
-        # A call of one line is in the list of steps.
-        brief_call = source.kind is Kind.ARGUMENTS and len(source.text) < _STRETCH_CHARS
-        if not (source.is_file or source.kind is Kind.LISTED or brief_call):
-            lines = source.text.split("\n")
-            origin = layout.OUTPUT_OF + source.origin if source.kind is Kind.OUTPUT else source.origin
-            yield _Text(origin, lines, [source] * len(lines), _KIND_WEIGHTS.get(source.kind, 1.0))
+        if source.is_file or source.kind in (Kind.LISTED, Kind.TARGET):
+            continue
+        lines, origin = source.text.split("\n"), source.origin
+        if source.kind is Kind.ARGUMENTS:
+            # The list of steps has the gist of a brief call. One that is made again and again is worth more.
+            if len(source.text) < _STRETCH_CHARS and typed[lines[0].strip()] < 2:
+                continue
+            origin = f"call of {origin.partition(' ')[0]}"
+        elif source.kind is Kind.OUTPUT:
+            origin = layout.OUTPUT_OF + origin
+        yield _Text(origin, lines, [source] * len(lines), _KIND_WEIGHTS.get(source.kind, 1.0))
 
 
 def _bounds(bare: Sequence[str]) -> Iterator[tuple[int, int]]:

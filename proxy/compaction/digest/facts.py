@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from proxy.compaction.digest.actions import Action, actions_of
+from proxy.compaction.digest.files import path_spellings
 from proxy.compaction.digest.outcomes import NO_RESULT
 from proxy.compaction.digest.text import one_line
 from proxy.compaction.digest.todos import Todo, latest_todos
@@ -49,8 +50,11 @@ def gather(actions: Sequence[Action]) -> Facts:
     ]
     work = [step for step, action in zip(steps, actions, strict=True) if not action.is_bookkeeping]
     succeeded = [step for step in work if not step.failed and step.outcome != NO_RESULT]
-    changed = _by_last_use([edit.path for action in actions for edit in action.files.edits])
-    read = _by_last_use([path for action in actions for path in action.files.read])
+    edited = [edit.path for action in actions for edit in action.files.edits]
+    viewed = [path for action in actions for path in action.files.read]
+    spellings = path_spellings(edited + viewed)
+    changed = _by_last_use([spellings[path] for path in edited])
+    read = _by_last_use([spellings[path] for path in viewed])
     return Facts(
         steps=steps,
         files_read=[path for path in read if path not in changed],

@@ -1,6 +1,7 @@
 """Which files a call read, and what it changed in which."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from proxy.compaction.digest.calls import Call, plain_keys
@@ -55,6 +56,20 @@ def file_use(call: Call) -> FileUse:
     if call.is_named(_CHANGING) or call.first(*_OLD_KEYS):
         return FileUse(edits=_tool_edits(call, path))
     return FileUse()
+
+
+def path_spellings(paths: Sequence[str]) -> dict[str, str]:
+    """A relative path stands for the one absolute path that ends with it."""
+    absolute: dict[str, list[str]] = {}
+    for path in dict.fromkeys(paths):
+        if path.startswith("/"):
+            absolute.setdefault(path.rpartition("/")[2], []).append(path)
+    spellings = {}
+    for path in dict.fromkeys(paths):
+        ending = "/" + path.removeprefix("./")
+        fits = [full for full in absolute.get(path.rpartition("/")[2], [])[:50] if full.endswith(ending)]
+        spellings[path] = fits[0] if len(fits) == 1 else path.removeprefix("./")
+    return spellings
 
 
 def _tool_edits(call: Call, path: str) -> list[Edit]:

@@ -27,7 +27,11 @@ _FAILED_RUN = re.compile(
     r"|: (?:command not found|error\b)",
     re.MULTILINE,
 )
-_ERROR_LINE = re.compile(r"error|exception|fail|fatal|panic|denied|not found|no such|错误|失败|エラー", re.I)
+_STATED_ERROR = re.compile(r"(?:[Ee]rror|Exception|fatal|panic)(?: ?\[?\w{1,20}\]?)?:|\bFAIL")
+_ERROR_WORD = re.compile(
+    r"error\b|exception|fail(?:ed|ing|ure)|fatal|panic|denied|not found|no such|错误|失败|エラー", re.I
+)
+_MATCH = re.compile(r"(?:\S{1,90}[:-])?\d{1,7}[:-]|\S+$|[-+}]")
 _WRAPPING = re.compile(
     r"(?:</?\w{1,20}>(?:-?\d{1,4}</\w{1,20}>)?|output:|(?:wall time|chunk id|total output lines):.{0,40}"
     r"|(?:\w{1,10} ){0,3}exit(?:ed with)? ?code:? -?\d{1,4}|\[.{1,400}\] result:|observation:)$",
@@ -64,11 +68,13 @@ def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool)
         return Outcome(_error_gist(lines, exit_code), True, output)
     if not lines:
         return Outcome("image" if result.media else "no output", output=output)
-    length = result.text.count("\n") + 1
+    length = (result.text if len(result.text) > SCAN_CHARS else output).rstrip().count("\n") + 1
     if len(lines) <= 2 and not read_file:
         return Outcome(one_line(" ".join(lines), _GIST_CHARS), output=output)
-    last = f", ending {one_line(lines[-1], _GIST_CHARS)}" if ran_command and not read_file else ""
-    return Outcome(f"{length} lines{last}", output=output)
+    # A build or a test run ends with its verdict. A search ends with one match among many.
+    verdict = ran_command and not read_file and len(lines[-1]) <= _GIST_CHARS and not _MATCH.match(lines[-1])
+    last = f", ending {one_line(lines[-1], _GIST_CHARS)}" if verdict else ""
+    return Outcome(f"{length} line{'s' * (length > 1)}{last}", output=output)
 
 
 def _unwrapped(text: str) -> tuple[str, int | None]:
@@ -96,6 +102,7 @@ def _without_wrapping(output: str) -> str:
 def _error_gist(lines: list[str], exit_code: int | None) -> str:
     # Python names the error last; compilers and most other tools name the first one first.
     ordered = lines[::-1] if any(line.startswith("Traceback (") for line in lines) else lines
-    said = next((line for line in ordered if _ERROR_LINE.search(line)), lines[-1] if lines else "")
+    likely = (line for pattern in (_STATED_ERROR, _ERROR_WORD) for line in ordered if pattern.search(line))
+    said = next(likely, lines[-1] if lines else "")
     said = one_line(said.replace("<tool_use_error>", "").replace("</tool_use_error>", ""), _ERROR_CHARS)
     return ", ".join(filter(None, [f"exit {exit_code}" if exit_code else "", said])) or "no output"

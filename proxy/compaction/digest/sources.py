@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from proxy.compaction.digest.actions import Action
+from proxy.compaction.digest.files import path_spellings
 from proxy.compaction.digest.text import GAP, SCAN_CHARS, ends, one_line, rough_tokens, short_paths
 from proxy.history.turn import Turn
 
@@ -20,6 +21,8 @@ class Kind(Enum):
     USER = auto()
     PROSE = auto()
     ARGUMENTS = auto()
+    TARGET = auto()
+    """The path that a call read or edited."""
     WRITTEN = auto()
     """What the agent put into a file."""
     READ = auto()
@@ -40,11 +43,11 @@ class Source:
     """The text that an edit took out."""
     whole: bool = False
     age_tokens: float = 0
-    """How much history has come after it."""
+    """How much history has come after its turn."""
 
     @property
     def by_agent(self) -> bool:
-        return self.kind in (Kind.PROSE, Kind.ARGUMENTS, Kind.WRITTEN)
+        return self.kind in (Kind.PROSE, Kind.ARGUMENTS, Kind.TARGET, Kind.WRITTEN)
 
     @property
     def is_file(self) -> bool:
@@ -69,7 +72,9 @@ def _action_sources(action: Action) -> Iterator[Source]:
         return
     if not action.in_prose:
         only_edits = typed and (not call.command or "*** Begin Patch" in call.command)
-        yield Source(turn, Kind.ARGUMENTS, step, ends(action.argument if only_edits else call.text))
+        about_file = only_edits or (files.printed and not call.command)
+        text = action.argument if only_edits else call.text
+        yield Source(turn, Kind.TARGET if about_file else Kind.ARGUMENTS, step, ends(text))
     for edit in files.edits:
         yield Source(turn, Kind.WRITTEN, one_line(edit.path, 500), edit.after, edit.before, edit.whole)
     if files.printed:
@@ -104,30 +109,19 @@ def _listing(source: Source) -> str:
 def prepared(sources: Sequence[Source]) -> list[Source]:
     """With their ages set, one spelling for each file, and no more text than can be read in bounded time."""
     _bound(sources)
-    spellings = _spellings([source.origin for source in sources if source.is_file])
-    age_tokens = 0.0
+    spellings = path_spellings([source.origin for source in sources if source.is_file])
+    age_tokens = later_tokens = 0.0
+    turn = -1
     for source in reversed(sources):
+        if source.turn != turn:  # Parallel calls are equally fresh.
+            turn, age_tokens = source.turn, later_tokens
         source.age_tokens = age_tokens
-        age_tokens += rough_tokens(source.text) + rough_tokens(source.replaces)
+        later_tokens += rough_tokens(source.text) + rough_tokens(source.replaces)
         if source.is_file:
             source.origin = spellings[source.origin]
         if source.kind in (Kind.READ, Kind.OUTPUT):
             source.text = _listing(source)
     return list(sources)
-
-
-def _spellings(paths: Sequence[str]) -> dict[str, str]:
-    """A relative path stands for the one absolute path that ends with it."""
-    absolute: dict[str, list[str]] = {}
-    for path in dict.fromkeys(paths):
-        if path.startswith("/"):
-            absolute.setdefault(path.rpartition("/")[2], []).append(path)
-    spellings = {}
-    for path in dict.fromkeys(paths):
-        ending = "/" + path.removeprefix("./")
-        fits = [full for full in absolute.get(path.rpartition("/")[2], [])[:50] if full.endswith(ending)]
-        spellings[path] = fits[0] if len(fits) == 1 else path.removeprefix("./")
-    return spellings
 
 
 def _bound(sources: Sequence[Source]) -> None:
