@@ -56,6 +56,8 @@ class Simulator:
     """Refuse what the real provider would refuse."""
     strict_template: bool = False
     """On Chat, also demand one leading system message and alternating roles."""
+    cuts_replies: bool = True
+    """Stop a reply at the request's reply limit."""
     keys: Collection[str] | None = None
     """The credentials that are accepted. None accepts any."""
     count: Callable[[str], int] = rough_count
@@ -184,7 +186,7 @@ class Simulator:
             reply = replace(reply, thinking=f"Considering request {received.number}.")
         said = [reply.thinking, reply.text, *(f"{call.name} {call.arguments}" for call in reply.calls)]
         tokens, limit = max(1, sum(map(self._tokens, said))), received.prompt.reply_limit_tokens
-        if limit is not None and tokens > limit:
+        if self.cuts_replies and limit is not None and tokens > limit:
             reply, tokens = Reply(reply.text[: len(reply.text) * limit // tokens], cut_short=True), limit
         usage = replace(usage, output_tokens=tokens, reasoning_tokens=self._tokens(reply.thinking))
         received.reply, received.usage = reply, usage

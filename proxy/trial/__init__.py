@@ -1,0 +1,1 @@
+"""`pleat demo` and `pleat replay`: the real proxy against the simulated provider, offline."""

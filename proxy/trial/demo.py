@@ -1,0 +1,95 @@
+"""Scripted agent runs through the real proxy, with its default settings."""
+
+import asyncio
+import random
+import signal
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+
+from proxy.jsonio import JsonObject
+from proxy.settings import Settings, load_settings
+from proxy.simulator import Api, coding_run
+from proxy.spend.figures import usd
+from proxy.spend.reading import open_ledger
+from proxy.store import Scope
+from proxy.trial.comparison import checkpoints, compared
+from proxy.trial.logs import Log
+from proxy.trial.offline import offline_proxy
+from proxy.trial.playback import Playback, Tally
+from proxy.trial.tariff import Tariff
+
+_RUNS: tuple[tuple[str, str, Api, int], ...] = (
+    ("exact-amounts", "gpt-5.4", "chat", 160),
+    ("refund-rounding", "claude-sonnet-4-6", "messages", 70),
+    ("tariff-tests", "gpt-5.4-mini", "responses", 30),
+)
+_PAUSE_SECONDS = (4, 40)
+_LEDGER_WAIT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Demo:
+    result: JsonObject
+    dashboard_url: str
+
+
+def demo_logs() -> list[Log]:
+    logs = []
+    for seed, (name, model, api, turns) in enumerate(_RUNS):
+        run, pauses = coding_run(turns, seed), random.Random(seed)
+        log = Log(name, run.messages, run.tools, model, api)
+        times = accumulate(pauses.uniform(*_PAUSE_SECONDS) for _ in log.replies)
+        log.seconds = dict(zip(log.replies, times, strict=True))
+        logs.append(log)
+    return logs
+
+
+@asynccontextmanager
+async def running_demo(logs: list[Log], port: int, on_call: Callable[[], None]) -> AsyncIterator[Demo]:
+    """Plays each log twice, without Pleat and with it. The proxy then serves until the block ends."""
+    settings = load_settings(environ={})
+    playback = Playback(settings, Tariff(settings), time.time(), on_call)
+    async with playback.provider as provider:
+        direct = [await playback.direct(log) for log in logs]
+        # The runs end now, so that the dashboard shows them as the last few hours.
+        playback.now = time.time() - sum(sum(log.pauses_seconds()) for log in logs)
+        provider.strict = True
+        async with offline_proxy(
+            settings, provider.url, playback.clock, port=port, transcripts=True
+        ) as proxy:
+            proxied = [await playback.through(proxy, log, log.name, tag="demo") for log in logs]
+            total = Tally.of(proxied)
+            rows = [
+                {"log": log.name, "model": log.model, "checkpoints": checkpoints(behind)}
+                | compared(alone, behind)
+                for log, alone, behind in zip(logs, direct, proxied, strict=True)
+            ]
+            ledger_nanos = await asyncio.to_thread(_booked_nanos, proxy.settings, total)
+            result = {
+                "totals": compared(Tally.of(direct), total),
+                "logs": rows,
+                "ledger_usd": usd(ledger_nanos),
+            }
+            yield Demo(result, f"{proxy.origin}/pleat/")
+
+
+def _booked_nanos(settings: Settings, total: Tally) -> int:
+    """Rows reach the database a moment after their calls."""
+    deadline = time.monotonic() + _LEDGER_WAIT_SECONDS
+    while True:
+        with open_ledger(settings) as store, store.read() as reader:
+            sums = reader.totals(Scope())
+        if sums.calls >= total.calls or time.monotonic() > deadline:
+            return sums.cost_nanos
+        time.sleep(0.05)
+
+
+async def until_stopped() -> None:
+    """Ends on Ctrl-C or a closed terminal, so that the temporary folder is still removed."""
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    await stopped.wait()

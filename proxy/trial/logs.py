@@ -1,0 +1,181 @@
+"""Turn a saved log into the conversations that it holds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, cast
+
+from proxy.errors import UserError
+from proxy.history.entry import describe
+from proxy.history.message import Message, Role
+from proxy.jsonio import JsonObject, as_object
+from proxy.simulator import Api, Tool, saved
+from proxy.store.transcripts import Transcript, parse_transcript
+from proxy.trial.records import read_log_text, read_values
+from proxy.wire import WIRES
+from proxy.wire.content import read_parts
+
+UNTIMED_PAUSE_SECONDS = 5.0
+_LONGEST_PAUSE_SECONDS = 86_400.0
+_WRAPPERS = ("message", "payload", "item", "body", "request")
+_TIME_FIELDS = ("timestamp", "time", "created_at")
+_LARGEST_UNIX_SECONDS = 10**11
+
+
+@dataclass(eq=False)
+class Log:
+    """A finished conversation. Each assistant message is the reply to one call."""
+
+    name: str
+    messages: list[Message]
+    tools: Sequence[Tool] = ()
+    model: str = ""
+    api: Api = "chat"
+    seconds: dict[int, float] = field(default_factory=dict)
+    """When a message was written, by its position, where the log says so."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def replies(self) -> list[int]:
+        """The position of each reply. A greeting that opens the dialogue answered no call."""
+        return [at for at, m in enumerate(self.messages) if m.role is Role.ASSISTANT and at]
+
+    def pauses_seconds(self) -> list[float]:
+        """The pause before each call. No cache outlives a day, so longer ones are shortened to that."""
+        pauses, latest = [], None
+        for at in self.replies:
+            known = self.seconds.get(at)
+            pause = UNTIMED_PAUSE_SECONDS if known is None or latest is None else max(0.0, known - latest)
+            pauses.append(min(pause, _LONGEST_PAUSE_SECONDS))
+            latest = known if latest is None else latest + pause
+        return pauses
+
+
+def read_logs(path: Path) -> list[Log]:
+    """Raises UserError."""
+    text = read_log_text(path)
+    values, notes = read_values(text, str(path))
+    if values and {"format", "api", "fields"} <= as_object(values[0]).keys():
+        return [_from_transcript(path.name, parse_transcript(text, str(path)))]
+    try:
+        records = saved.respelled(
+            [v for value in values for v in (value if isinstance(value, list) else [value])]
+        )
+    except RecursionError:
+        raise UserError(
+            f"{path} is nested too deeply to be a log; check that it is the right file."
+        ) from None
+    bodies = [body for body in map(_unwrapped, records) if saved.is_body(body)]
+    if bodies:
+        logs = _final_forms([_log(path.name, body, saved.items_of(body)) for body in bodies])
+    else:
+        logs = [_log(path.name, {}, records)]
+    if not any(log.messages for log in logs):
+        raise UserError(f"{path} holds no messages; give a list of messages, a request body or a transcript.")
+    if not any(log.replies for log in logs):
+        advice = "; ".join(logs[0].notes) or "give a longer log"
+        raise UserError(f"{path} holds no reply of a model, so it has no call to replay; {advice}.")
+    logs = [log for log in logs if log.replies]
+    logs[0].notes += notes
+    return logs if len(logs) == 1 else [replace(g, name=f"{g.name}#{n}") for n, g in enumerate(logs, 1)]
+
+
+def _from_transcript(name: str, transcript: Transcript) -> Log:
+    main = transcript.main_call
+    on_main, last = set(), main["last"]
+    while last:
+        on_main.add(last)
+        last = transcript.lines[last]["parent"]
+    seconds = {str(c["length"]): c.get("at_ms") for c in transcript.calls if c["last"] in on_main}
+    body = main["fields"] | {"seconds": seconds}
+    return _log(name, body, transcript.items(), cast(Api, main["api"]))
+
+
+def _unwrapped(record: Any) -> Any:
+    """Agents' own session files wrap each message in a record with its time."""
+    if saved.is_item(record) or saved.is_body(record):
+        return record
+    inner = (as_object(record).get(name) for name in _WRAPPERS)
+    return next((found for found in inner if saved.is_item(found) or saved.is_body(found)), record)
+
+
+def _log(name: str, body: JsonObject, records: list[Any], api: Api | None = None) -> Log:
+    items = [_unwrapped(record) for record in records]
+    log = Log(name, [], saved.tools_of(body), api=api or saved.api_of(body, items))
+    holders = [body, *map(as_object, items), *(as_object(as_object(item).get("payload")) for item in items)]
+    log.model = next(filter(None, map(saved.model_of, holders)), "")
+    if system := read_parts(saved.system_of(body)):
+        log.messages.append(Message(Role.SYSTEM, system))
+    given = body.get("seconds")
+    seconds = (
+        {str(at): time for at, time in enumerate(given)} if isinstance(given, list) else as_object(given)
+    )
+    skipped, untimed = [], []
+    for at, (record, item) in enumerate(zip(records, items, strict=True)):
+        message = WIRES[log.api].decode(item)
+        if message.role is Role.OTHER or as_object(record).get("issidechain"):
+            skipped.append(f"entry {at + 1}, {saved.kind_of(item)}")
+            continue
+        times = [seconds.get(str(at)), *map(as_object(record).get, _TIME_FIELDS)]
+        written = next((time for time in times if time is not None), None)
+        if written is not None and _seconds(written) is None:
+            untimed.append(f"entry {at + 1}, {written!r:.40}")
+        _append(log, message, _seconds(written))
+    faults = {"entries left out as no messages": skipped, "times that are neither ISO nor seconds": untimed}
+    log.notes += [
+        f"{what}: {len(found)} (the first is {found[0]})" for what, found in faults.items() if found
+    ]
+    return log
+
+
+def _append(log: Log, message: Message, seconds: float | None) -> None:
+    if message.role is Role.ASSISTANT and message.results:
+        # A tool that the provider ran is part of the reply, and needs no answer.
+        answered = {result.call_id for result in message.results}
+        texts = [f"{call.name} {call.arguments}" for call in message.calls if call.id in answered]
+        parts = (*texts, *(result.text for result in message.results), *message.parts)
+        calls = tuple(call for call in message.calls if call.id not in answered)
+        message = replace(message, parts=parts, calls=calls, results=())
+    last = log.messages[-1] if log.messages else None
+    if last and last.role is message.role is Role.ASSISTANT:
+        last.parts += message.parts
+        last.calls += message.calls
+        last.reasoning += message.reasoning
+        return
+    if seconds is not None:
+        log.seconds[len(log.messages)] = seconds
+    log.messages.append(message)
+
+
+def _seconds(value: object) -> float | None:
+    """From seconds, Unix milliseconds or an ISO time."""
+    if not isinstance(value, str | int | float):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        try:
+            moment = datetime.fromisoformat(str(value).strip())
+        except ValueError:
+            return None
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    if not math.isfinite(number):
+        return None
+    return number / 1000 if number > _LARGEST_UNIX_SECONDS else number
+
+
+def _final_forms(logs: list[Log]) -> list[Log]:
+    """A log of requests holds each conversation many times over. Keep those that no other one extends."""
+    seen: set[int] = set()
+    kept = []
+    for at, log in sorted(enumerate(logs), key=lambda pair: -len(pair[1].messages)):
+        chain = [0]
+        for message in log.messages:
+            if message.role is not Role.SYSTEM:
+                chain.append(hash((chain[-1], describe(message).fingerprint)))
+        if chain[-1] not in seen:
+            kept.append((at, log))
+        seen.update(chain)
+    return [log for _, log in sorted(kept, key=lambda pair: pair[0])]

@@ -1,0 +1,93 @@
+"""The real proxy, cut off from everything but the simulator."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import aiohttp
+
+from proxy.server import serving
+from proxy.settings import Settings, load_settings
+from proxy.upstream.catalogue import REFRESHED_FILE
+
+# Only what decides a compaction is taken over, so a setting added later cannot lead off this machine.
+_TAKEN_OVER = (
+    "context_window",
+    "threshold",
+    "keep_",
+    "flatten_tool_calls",
+    "saving_",
+    "cache_lifetime_seconds",
+    "pin_",
+    "observation_patterns",
+    "summary_",
+    "recall_",
+    "models",
+    "max_",
+)
+
+
+@dataclass(frozen=True)
+class OfflineProxy:
+    origin: str
+    settings: Settings
+
+
+def offline_settings(given: Settings, simulator_url: str, data_dir: Path) -> Settings:
+    """No real upstream, key, database, webhook, budget or download is left in them."""
+    kept = {name: value for name, value in given if name.startswith(_TAKEN_OVER)}
+    rerouted = {"url": simulator_url, "key_env": None, "forward_credential": True}
+    own = {
+        "port": 0,
+        "data_dir": data_dir,
+        "upstream": simulator_url,
+        "upstreams": {name: table.model_copy(update=rerouted) for name, table in given.upstreams.items()},
+        "summarizer": given.summarizer,
+        "summarizer_upstream": given.summarizer_upstream and simulator_url,
+        "download_vocabulary": False,
+        "discover_window": False,
+        "shutdown_grace_seconds": 1,
+    }
+    return load_settings(environ={}).model_copy(update=kept | own)
+
+
+@asynccontextmanager
+async def offline_proxy(
+    given: Settings, simulator_url: str, clock: Callable[[], float], **changes: object
+) -> AsyncIterator[OfflineProxy]:
+    """Its data folder is temporary. It borrows the vocabulary and refreshed prices of the user's own."""
+    with TemporaryDirectory(prefix="pleat-") as folder, _without_http_proxy():
+        settings = offline_settings(given, simulator_url, Path(folder)).model_copy(update=changes)
+        for name in ("tiktoken", REFRESHED_FILE):
+            (settings.data_dir / name).symlink_to(given.data_dir.absolute() / name)
+        async with serving(settings, clock=clock) as origin:
+            await _until_loaded(origin)
+            yield OfflineProxy(origin, settings)
+
+
+async def _until_loaded(origin: str) -> None:
+    """A call that came before the prices and the vocabulary would be decided differently."""
+    async with aiohttp.ClientSession() as session:
+        while True:
+            async with session.get(f"{origin}/healthz") as reply:
+                if (await reply.json())["loaded"]:
+                    return
+            await asyncio.sleep(0.01)
+
+
+@contextmanager
+def _without_http_proxy() -> Iterator[None]:
+    """Else HTTP_PROXY would carry the user's logs to another machine on their way to the simulator."""
+    before = os.environ.get("no_proxy")
+    os.environ["no_proxy"] = "*"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["no_proxy"]
+        else:
+            os.environ["no_proxy"] = before

@@ -1,0 +1,101 @@
+"""Run the user's logs through the real proxy, once for each threshold."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from proxy.errors import UserError
+from proxy.history.message import Media, Message
+from proxy.jsonio import JsonObject
+from proxy.settings import Settings, Threshold
+from proxy.simulator import Api
+from proxy.trial.comparison import checkpoints, compared
+from proxy.trial.logs import Log, read_logs
+from proxy.trial.offline import offline_proxy
+from proxy.trial.playback import Playback, Tally
+from proxy.trial.tariff import Tariff
+
+DEFAULT_MODEL = "gpt-5.4"
+_LOG_SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz")
+
+
+def gather_logs(paths: Sequence[Path]) -> list[Log]:
+    """A folder stands for the logs directly in it."""
+    files = [file for path in paths for file in (_logs_in(path) if path.is_dir() else [path])]
+    return [log for file in files for log in read_logs(file)]
+
+
+def _logs_in(folder: Path) -> list[Path]:
+    found = {path for path in folder.glob("[!.]*") if path.suffix.lower() in _LOG_SUFFIXES and path.is_file()}
+    # Each of Pleat's transcripts has a .json of metadata beside it.
+    found -= {path.with_suffix(".json") for path in found if path.suffix == ".jsonl"}
+    if not found:
+        raise UserError(f"The folder {folder} has no .json, .jsonl or .gz file; name the logs themselves.")
+    return sorted(found)
+
+
+async def replay(
+    logs: Sequence[Log],
+    settings: Settings,
+    thresholds: Sequence[Threshold] = (),
+    model: str = "",
+    on_call: Callable[[], None] = lambda: None,
+) -> JsonObject:
+    """`on_call` follows each call: those of the logs, once without Pleat and once for each threshold."""
+    tariff = Tariff(settings)
+    if settings.summarizer.lower() not in ("same", "none"):
+        tariff.price(settings.summarizer)
+    logs = [_for_model(log, model, tariff) for log in logs]
+    start = time.time()
+    playback = Playback(settings, tariff, start, on_call)
+    results = []
+    async with playback.provider as provider:
+        direct = [await playback.direct(log) for log in logs]
+        for variant in [_with_threshold(settings, threshold) for threshold in thresholds] or [settings]:
+            playback.now = start
+            async with offline_proxy(variant, provider.url, playback.clock) as proxy:
+                proxied = [await playback.through(proxy, log, f"log-{n}") for n, log in enumerate(logs)]
+            results.append({"threshold": str(variant.threshold)} | _result(logs, direct, proxied))
+    return {
+        "provider": "simulated",
+        "tokenizer": tariff.tokenizer.name,
+        "notes": [f"{log.name}: {note}" for log in logs for note in log.notes],
+        "results": results,
+    }
+
+
+def _result(logs: Sequence[Log], direct: Sequence[Tally], proxied: Sequence[Tally]) -> JsonObject:
+    rows = [
+        {"log": log.name, "model": log.model, "api": log.api, "timed": bool(log.seconds)}
+        | compared(without, behind)
+        | {"checkpoints": checkpoints(behind)}
+        for log, without, behind in zip(logs, direct, proxied, strict=True)
+    ]
+    return {"totals": compared(Tally.of(direct), Tally.of(proxied)), "logs": rows}
+
+
+def _with_threshold(settings: Settings, threshold: Threshold) -> Settings:
+    return settings.model_copy(update={"threshold": threshold})
+
+
+def _for_model(log: Log, chosen: str, tariff: Tariff) -> Log:
+    """The log as a client of its model would send it. Claude's cache is reached only through Messages."""
+    model, notes = chosen or log.model, list(log.notes)
+    if not chosen and not (model and tariff.find(model)):
+        problem = f"no price is known for {model}" if model else "it names no model"
+        notes.append(f"{problem}, so it is priced as {DEFAULT_MODEL}; --model chooses another")
+        model = DEFAULT_MODEL
+    tariff.price(model)
+    stays = log.api != "messages" or model == log.model
+    api: Api = "messages" if "claude" in model.lower() else log.api if stays else "chat"
+    messages = log.messages
+    if api != log.api and any(message.media for message in messages):
+        notes.append("its images and files were left out, since the model takes another format")
+        messages = list(map(_without_media, messages))
+    return replace(log, model=model, api=api, messages=messages, notes=notes)
+
+
+def _without_media(message: Message) -> Message:
+    parts = tuple(f"[{part.kind}]" if isinstance(part, Media) else part for part in message.parts)
+    return replace(message, parts=parts, results=tuple(replace(r, media=()) for r in message.results))
