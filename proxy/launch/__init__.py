@@ -1,0 +1,1 @@
+"""`pleat run`: one command behind a proxy of its own."""

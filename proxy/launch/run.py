@@ -1,0 +1,95 @@
+"""Start a proxy, run the command behind it, and find what the run cost."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from proxy.errors import UserError
+from proxy.jsonio import JsonObject, as_object
+from proxy.launch import child
+from proxy.launch.plan import Plan, make_plan
+from proxy.server import serving
+from proxy.server.logs import configure_logging
+from proxy.settings import Settings
+from proxy.spend.figures import sums_fields
+from proxy.spend.reading import open_ledger
+from proxy.store import Scope
+from proxy.store.rollups import Sums
+
+_LOG_FILE = "run.log"
+_LOG_BYTES = 10 * 2**20
+_PROBE_SECONDS = 2
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+
+
+@dataclass
+class Finished:
+    tag: str
+    log_path: Path
+    status: int = 0
+    start_failure: str = ""
+    other_pleats: Sequence[str] = ()
+    """The origins of those that the command's base URLs already led to."""
+
+
+def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> Finished:
+    plan = make_plan(words, dict(os.environ), flagged)
+    finished = Finished(time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3), given.data_dir / _LOG_FILE)
+    with child.signals_held():
+        # The log stays open until the process ends, since reading the ledger may still write to it.
+        configure_logging(given, _open_log(finished.log_path))
+        asyncio.run(_supervise(plan, given, finished))
+    return finished
+
+
+def booked(settings: Settings, tag: str) -> JsonObject:
+    """The run's own totals, whoever else writes to the ledger."""
+    with open_ledger(settings) as store, store.read() as reader:
+        return sums_fields(reader.sums("tag", Scope(), [tag]).get(tag, Sums()))
+
+
+async def _supervise(plan: Plan, given: Settings, finished: Finished) -> None:
+    chained = await _leading_to_pleat(plan.earlier_urls)
+    finished.other_pleats = sorted(set(chained.values()))
+    async with serving(plan.settings(given, chained)) as origin:
+        words, environment = plan.pointed_at(origin, finished.tag, chained)
+        try:
+            finished.status = await asyncio.to_thread(child.run_to_end, words, environment)
+        except OSError as fault:
+            finished.status = _NOT_FOUND if isinstance(fault, FileNotFoundError) else _NOT_EXECUTABLE
+            finished.start_failure = f"Cannot run {words[0]}: {fault.strerror}; check its name and PATH."
+
+
+async def _leading_to_pleat(urls: Mapping[str, str]) -> dict[str, str]:
+    """Two Pleats in a row would compact twice, and book each call twice where they share a ledger."""
+    origins = {name: urlsplit(url)._replace(path="", query="").geturl() for name, url in urls.items()}
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_PROBE_SECONDS)) as session:
+        found = await asyncio.gather(*(_is_pleat(session, origin) for origin in origins.values()))
+    return {name: origin for (name, origin), pleat in zip(origins.items(), found, strict=True) if pleat}
+
+
+async def _is_pleat(session: aiohttp.ClientSession, origin: str) -> bool:
+    try:
+        async with session.get(f"{origin}/healthz", allow_redirects=False) as reply:
+            return as_object(await reply.json()).get("service") == "pleat"
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return False
+
+
+def _open_log(path: Path) -> TextIO:
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if path.exists() and path.stat().st_size > _LOG_BYTES:
+            path.replace(path.with_suffix(".log.1"))
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError as fault:
+        raise UserError(f"Cannot write {path}: {fault.strerror}; choose another --data-dir.") from None
+    return os.fdopen(descriptor, "a", buffering=1, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,135 @@
+"""`pleat run` as a process: its child, its signals and what it prints."""
+
+import asyncio
+import os
+import pty
+import signal
+import sys
+
+import pytest
+
+from proxy.server import serving
+from proxy.settings import Settings
+from proxy.simulator import Prices, Simulator
+
+AGENT = """
+import json, sys, urllib.request
+from os import environ as env
+body = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "four" * 996}]}
+headers = {"content-type": "application/json", "anthropic-version": "2023-06-01"}
+for url in (env["OPENAI_BASE_URL"] + "/chat/completions", env["ANTHROPIC_BASE_URL"] + "/v1/messages"):
+    print(urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).status)
+sys.exit(3)
+"""
+# It lists the signals that it gets, up to SIGTERM. Lower numbers are delivered first.
+LISTENER = """
+import signal, os
+wanted = {signal.SIGINT, signal.SIGTERM}
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+print("ready", flush=True)
+while (number := signal.sigwait(wanted)) != signal.SIGTERM:
+    print("got", number.name, flush=True)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted)
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+TAKE_TERMINAL = """
+import fcntl, os, sys, termios
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
+PRICED = '{"*": {"input_usd_per_mtok": 100, "output_usd_per_mtok": 0}}'
+
+
+@pytest.fixture
+async def provider():
+    async with Simulator(prices=Prices.of("100", "0")) as running:
+        yield running
+
+
+@pytest.fixture
+async def start(provider, tmp_path):
+    processes = []
+
+    async def started(*command, before=(), stdin=asyncio.subprocess.DEVNULL, **variables):
+        environment = {
+            "PATH": os.defpath,
+            "HOME": str(tmp_path),
+            "OPENAI_BASE_URL": provider.url,
+            "ANTHROPIC_BASE_URL": provider.origin,
+            "PLEAT_DOWNLOAD_VOCABULARY": "false",
+            "PLEAT_DATA_DIR": str(tmp_path / "data"),
+            "PLEAT_MODELS": PRICED,
+        }
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, *before, "-m", "proxy", "run", "--", *command),
+            env=environment | variables,
+            stdin=stdin,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+        processes.append(process)
+        return process
+
+    yield started
+    for process in processes:
+        if process.returncode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+async def ended(process):
+    return [printed.decode() for printed in await asyncio.wait_for(process.communicate(), 60)]
+
+
+async def next_line(process):
+    return await asyncio.wait_for(process.stdout.readline(), 60)
+
+
+async def test_each_run_prints_its_own_cost_and_nothing_else(start, provider, tmp_path):
+    runs = [await start(sys.executable, "-c", AGENT) for _ in range(2)]
+    for process in runs:
+        out, err = await ended(process)
+        assert (process.returncode, out) == (3, "200\n200\n")
+        assert err.startswith("pleat: 2 calls, cost $0.2000, net savings $0.00.\n") and err.count("\n") == 2
+    assert len(provider.calls) == 4
+    assert (tmp_path / "data" / "run.log").read_text().count('"event":"call"') == 4
+
+
+async def test_a_pleat_that_is_already_there_is_not_doubled(start, provider, tmp_path):
+    settings = Settings(port=0, upstream=provider.url, data_dir=tmp_path / "other", download_vocabulary=False)
+    async with serving(settings) as origin:
+        _, err = await ended(await start(sys.executable, "-c", AGENT, OPENAI_BASE_URL=f"{origin}/v1"))
+
+    assert f"already led to the Pleat at {origin}" in err
+    assert "1 call, cost $0.1000" in err and len(provider.calls) == 2
+
+
+async def test_ctrl_c_reaches_the_agent_once_and_other_signals_are_passed_on(start):
+    terminal, agents_end = pty.openpty()
+    process = await start(sys.executable, "-c", LISTENER, before=("-c", TAKE_TERMINAL), stdin=agents_end)
+    assert await next_line(process) == b"ready\n"
+    # With Pleat stopped, a second copy of the signal cannot merge with the first.
+    process.send_signal(signal.SIGSTOP)
+    os.write(terminal, b"\x03")
+    assert await next_line(process) == b"got SIGINT\n"
+    process.send_signal(signal.SIGCONT)
+    process.terminate()
+    out, err = await ended(process)
+    assert (process.returncode, out) == (128 + signal.SIGTERM, "")
+    assert "No call came through" in err
+    os.close(terminal), os.close(agents_end)
+
+
+async def test_an_interrupt_from_another_process_is_passed_on(start):
+    process = await start(sys.executable, "-c", LISTENER)
+    assert await next_line(process) == b"ready\n"
+    process.send_signal(signal.SIGINT)
+    process.terminate()
+    assert (await ended(process))[0] == "got SIGINT\n"
+
+
+async def test_a_missing_command_is_named(start):
+    process = await start("no-such-agent")
+    _, err = await ended(process)
+    assert process.returncode == 127
+    assert err == "pleat: Cannot run no-such-agent: No such file or directory; check its name and PATH.\n"
