@@ -75,8 +75,7 @@ class Services:
         with contained("loading the prices"):
             await asyncio.to_thread(self.catalogue.load)
         await asyncio.wait([vocabulary], timeout=_VOCABULARY_WAIT_SECONDS)
-        # Both stay for good, and would otherwise be walked by every full collection, with all calls paused.
-        gc.freeze()
+        _spare_from_collections()
         self.loaded.set()
 
     def _load_vocabulary(self) -> None:
@@ -131,6 +130,12 @@ async def _in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@functools.cache
+def _spare_from_collections() -> None:
+    """What has loaded stays for good. Every full collection would walk it, with all calls paused."""
+    gc.freeze()
 
 
 def _in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:

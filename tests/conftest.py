@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import structlog
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["tests.support.postgres", "tests.support.ledger", "tests.support.proxy"]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+_VOCABULARY_FOLDER = os.environ.get("TIKTOKEN_CACHE_DIR")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path_factory):
+    """No test sees the user's settings, keys or data folder, and none downloads anything."""
+    for name in list(os.environ):
+        if name.upper().startswith(("PLEAT_", "OPENAI_", "ANTHROPIC_", "TIKTOKEN_")) or name.lower().endswith(
+            "_proxy"
+        ):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PLEAT_DOWNLOAD_VOCABULARY", "false")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "xdg"))
+    yield
+    structlog.reset_defaults()
+
+
+@pytest.fixture
+def vocabulary(monkeypatch):
+    """Count with tiktoken's real vocabulary, where TIKTOKEN_CACHE_DIR has a copy."""
+    if not _VOCABULARY_FOLDER:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "TIKTOKEN_CACHE_DIR names no copy of o200k_base"
+        )
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", _VOCABULARY_FOLDER)
