@@ -7,7 +7,6 @@ from pathlib import Path
 
 import click
 
-from proxy import jsonio
 from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
 from proxy.settings import Settings
@@ -65,7 +64,7 @@ def command(
             scope = scope._replace(conversation=reader.resolve(conversation))
         if request is not None:
             transcript = Transcripts(settings.data_dir).load(reader.resolve(request))
-            _write([jsonio.dumps(transcript.request_body(at_compaction)), b"\n"], out)
+            _write([transcript.request_body(at_compaction), b"\n"], out)
         elif form == "jsonl" or (not form and out and out.suffix.lower() in (".jsonl", ".ndjson", ".json")):
             _write(as_jsonl(reader.each_call(scope)), out)
         else:

@@ -1,9 +1,10 @@
 """Figures, tables and other people's text on a terminal."""
 
+import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal
 
 from rich import box
 from rich.console import Console
@@ -38,26 +39,26 @@ def print_json(document: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def dollars(amount: Decimal | None) -> str:
-    """Cents from a dollar up, and finer below, so that a small cost never shows as none."""
+def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
+    """In cents if it is, or is part of, a dollar or more. Else finer, so that no cost shows as none."""
     if amount is None:
         return "unknown"
     size = abs(amount)
-    places = 2 if size >= 1 or not size else max(4, -size.adjusted())
-    return f"{'-' * (amount < 0)}${size:,.{places}f}"
+    in_cents = size >= 1 or not size or (part_of >= 1 and size >= Decimal("0.005"))
+    unit = Decimal(1).scaleb(-2 if in_cents else min(-4, size.adjusted()))
+    return f"{'-' * (amount < 0)}${size.quantize(unit, ROUND_HALF_UP):,f}"
 
 
-def cost(sums: JsonObject) -> str:
+def cost(sums: JsonObject, part_of: Decimal = Decimal(0)) -> str:
     """`~` marks a cost that holds estimates, and `+` one that leaves out calls with no price."""
     if sums["unpriced_calls"] and not sums["cost_usd"]:
         return "unknown"
-    return (
-        "~" * bool(sums["estimated_calls"]) + dollars(sums["cost_usd"]) + "+" * bool(sums["unpriced_calls"])
-    )
+    amount = dollars(sums["cost_usd"], part_of)
+    return "~" * bool(sums["estimated_calls"]) + amount + "+" * bool(sums["unpriced_calls"])
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
+    return "-" if share is None else f"{math.floor(share * 100 + 0.5)}%"
 
 
 def count(number: int, noun: str) -> str:
@@ -80,6 +81,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def totals_table(totals: JsonObject) -> Table:
+    spent, compactions = totals["cost_usd"], count(totals["compactions"], "compaction")
     others = {"errors": "failed", "refused": "refused by a budget"}
     own = {"summary_calls": "for summaries", "analysis_calls": "for analyses", "attempts": "sent again"}
     calls = [
@@ -87,10 +89,10 @@ def totals_table(totals: JsonObject) -> Table:
         *(f"{totals[name]:,} {what}" for name, what in others.items() if totals[name]),
     ]
     lines = {
-        "Cost": f"{cost(totals)}, of which summaries {dollars(totals['summary_usd'])}",
-        "Net savings": f"{dollars(totals['saved_usd'])} from {count(totals['compactions'], 'compaction')}",
+        "Cost": f"{cost(totals)}, of which summaries {dollars(totals['summary_usd'], spent)}",
+        "Net savings": f"{dollars(totals['saved_usd'], spent)} from {compactions}",
         "Shadow mode": totals["shadow_saved_usd"]
-        and f"would have saved {dollars(totals['shadow_saved_usd'])}",
+        and f"would have saved {dollars(totals['shadow_saved_usd'], spent)}",
         "Calls": ", ".join(calls),
         "Pleat's calls": ", ".join(f"{totals[name]:,} {what}" for name, what in own.items() if totals[name]),
         "Input": f"{count(totals['input_tokens'], 'token')}, {percent(totals['cache_hit_rate'] or 0)} cached",

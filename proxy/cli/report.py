@@ -67,12 +67,13 @@ def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
     console.print(output.totals_table(found["totals"]))
     for by in dict.fromkeys(groupings):
         if rows := found[f"by_{by}"]:
-            console.print("", _table(by, rows, bool(found["totals"]["shadow_saved_usd"])))
+            console.print("", _table(by, rows, found["totals"]))
         if by in found["truncated"]:
             console.print(f"For the rest: --by {by} --limit 0", style="dim")
 
 
-def _table(by: By, rows: list[JsonObject], shadow: bool) -> Table:
+def _table(by: By, rows: list[JsonObject], totals: JsonObject) -> Table:
+    shadow, spent = totals["shadow_saved_usd"], totals["cost_usd"]
     labels = ["conversation", "turn"] if by == "turn" else [by]
     savings = {">Saved": "saved_usd"} | ({">Would save": "shadow_saved_usd"} if shadow else {})
     return output.table(
@@ -86,8 +87,8 @@ def _table(by: By, rows: list[JsonObject], shadow: bool) -> Table:
                     output.percent(row["cache_hit_rate"]),
                     row["output_tokens"],
                 ),
-                output.cost(row),
-                *(output.dollars(row[name]) for name in savings.values()),
+                output.cost(row, spent),
+                *(output.dollars(row[name], spent) for name in savings.values()),
             ]
             for row in rows
         ),

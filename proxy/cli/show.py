@@ -64,7 +64,12 @@ def _cost(call: JsonObject) -> str:
 
 
 def _remark(call: JsonObject) -> str:
-    what = call["compaction"] if call["purpose"] == "client" else f"({call['purpose']} call)"
+    """What was done. The reason is long and mostly the same, so only `--json` has it."""
+    what = (
+        call["compaction"].partition(":")[0].partition(" (")[0]
+        if call["purpose"] == "client"
+        else f"({call['purpose']} call)"
+    )
     failure = (
         [] if call["outcome"] == "ok" else [call["outcome"], call["error_class"], str(call["status"] or "")]
     )
@@ -77,15 +82,14 @@ def _print_checkpoints(console: Console, checkpoints: list[JsonObject]) -> None:
             number,
             found["turn"],
             found["method"] + " (shadow)" * found["shadow"],
-            found["reason"],
             f"{found['messages_before']:,} > {found['messages_after']:,}",
             f"{found['tokens_before']:,} > {found['tokens_after']:,}",
-            ", ".join(found["topics"] or [str(passage.get("source")) for passage in found["recalled"]]),
+            "; ".join(found["topics"] or [str(passage.get("source")) for passage in found["recalled"]]),
         ]
         for number, found in enumerate(checkpoints, 1)
     ]
     if rows:
-        headings = [">Checkpoint", ">Turn", "Method", "Reason", ">Messages", ">Tokens", "Topics"]
+        headings = [">Checkpoint", ">Turn", "Method", ">Messages", ">Tokens", "Topics"]
         console.print("", output.table(headings, rows))
         console.print("For the text that the model was given: --checkpoint N", style="dim")
 

@@ -14,7 +14,7 @@ from proxy.store import Scope, Store
 from proxy.store.records import CallRecord
 from proxy.store.transcripts import Transcripts
 
-_PREVIEW_CHARS = 160
+_PREVIEW_CHARS = 100
 _PARTS = ("system_tokens", "tool_schema_tokens", "result_tokens", "dialogue_tokens")
 
 
@@ -28,7 +28,7 @@ def inspect(store: Store, data_dir: Path, typed_name: str) -> JsonObject:
     return found | {
         "calls": [call_fields(call) for call in calls],
         "growth": _by_turn(calls),
-        "messages": _by_message(transcripts.load(name).messages) if transcripts.exists(name) else None,
+        "messages": _by_message(transcripts.load(name).messages) if transcripts.has(name) else None,
     }
 
 
@@ -65,7 +65,8 @@ def _preview(message: Message) -> str:
         *(result.text[: 4 * _PREVIEW_CHARS] for result in message.results),
         *(f"[{media.kind}]" for media in message.media),
     ]
-    return " ".join(" ".join(pieces).split())[:_PREVIEW_CHARS]
+    line = " ".join(" ".join(pieces).split())
+    return line if len(line) <= _PREVIEW_CHARS else line[: _PREVIEW_CHARS - 1] + "…"
 
 
 def _by_turn(calls: Sequence[CallRecord]) -> list[JsonObject]:

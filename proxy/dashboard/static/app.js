@@ -62,7 +62,7 @@ function report(state, problem = "") {
 function askForToken() {
   page = null;
   report("Locked");
-  const input = h("input", { type: "password", id: "token", required: true, autocomplete: "current-password" });
+  const input = h("input", { type: "password", id: "token", required: true, autocomplete: "off" });
   const onsubmit = (event) => {
     event.preventDefault();
     setToken(input.value.trim());

@@ -111,7 +111,7 @@ function scaleFor(data, width, height) {
 }
 
 function axes(data, { left, right, bottom, slot, levels, x, y }) {
-  const every = (data.strides ?? [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 5000]).find((stride) => stride * slot >= 72) ?? data.length;
+  const every = (data.strides ?? [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 5000]).find((stride) => stride * slot >= 60) ?? data.length;
   const ticks = Array.from({ length: data.length }, (_, index) => index).filter(
     (index) => (index + (data.phase ?? 0)) % every === 0 && x(index) < right - 18);
   return [

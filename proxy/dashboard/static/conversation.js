@@ -159,8 +159,9 @@ const isEstimated = (call) => Number(call.usage_source === "estimated");
 function partChart(requests) {
   const latest = requests.at(-1);
   const total = Object.keys(PARTS).reduce((tokens, field) => tokens + latest[field], 0);
+  const share = (tokens) => (tokens && tokens < total / 200 ? "<1%" : percent(tokens / total));
   const series = Object.entries(PARTS).map(([field, [name, tone]]) => (
-    { name, share: percent(latest[field] / total), tone, shape: "band", values: requests.map((call) => call[field]) }));
+    { name, share: share(latest[field]), tone, shape: "band", values: requests.map((call) => call[field]) }));
   return { ...byCall(requests), series };
 }
 

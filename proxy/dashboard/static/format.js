@@ -8,11 +8,11 @@ export const short = (number) => compact.format(number).replace("K", "k");
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (share) => (Number.isFinite(share) ? `${Math.round(share * 100)}%` : "–");
 
-/** Cents from a dollar up, and finer below, so that a small cost never shows as none. */
-export function dollars(amount) {
+/** In cents if it is, or is part of, a dollar or more. Else finer, and a small cost never shows as none. */
+export function dollars(amount, partOf = 0) {
   if (amount === null) return "unknown";
   const size = Math.abs(amount);
-  const places = size >= 1 || size === 0 ? 2 : Math.max(4, -Math.floor(Math.log10(size)));
+  const places = size >= 1 || size === 0 || (partOf >= 1 && size >= 0.005) ? 2 : Math.max(4, -Math.floor(Math.log10(size)));
   const digits = size.toLocaleString(NUMBERS, { minimumFractionDigits: places, maximumFractionDigits: places });
   return `${amount < 0 ? "-" : ""}$${digits}`;
 }
@@ -38,5 +38,5 @@ export function duration(ms) {
   return minutes < 48 * 60 ? `${Math.round(minutes / 6) / 10} h` : `${Math.round(minutes / 1440)} days`;
 }
 
-export const ago = (ms, nowMs) => (nowMs - ms < 60_000 ? "just now" : `${duration(nowMs - ms)} ago`);
+export const ago = (ms, nowMs) => (nowMs - ms < 60_000 ? "just now" : `${duration(nowMs - ms).replace(/\.\d/, "")} ago`);
 export const words = (name) => name.replaceAll("_", " ");

@@ -139,15 +139,15 @@ function conversationTable(rows) {
     ["Calls", (row) => whole(row.calls), "number.medium"],
     ["Input", (row) => short(row.input_tokens), "number.wide"],
     ["Cached", (row) => percent(row.cache_hit_rate), "number.wide"],
-    ["Saved", (row) => savings(row.saved_usd), "number.medium"],
-    ["Spend", (row) => h("div.spend", {}, meter(row.cost_usd / most), h("b", {}, cost(row))), "number"],
+    ["Saved", (row) => savings(row.saved_usd, most), "number.medium"],
+    ["Spend", (row) => h("div.spend", {}, meter(row.cost_usd / most), h("b", {}, cost(row, most))), "number"],
   ], rows);
 }
 
 function shares(by, rows, total) {
   if (!rows.length) return nothing("No calls in this period.");
   return h("ul.shares", {}, rows.map((row, index) => h("li", {},
-    h("div.line", {}, label(row[by]), h("span.soft.small", {}, count(row.calls, "call")), h("b", {}, cost(row))),
+    h("div.line", {}, label(row[by]), h("span.soft.small", {}, count(row.calls, "call")), h("b", {}, cost(row, total))),
     meter(row.cost_usd / total, by !== "model" ? "" : index < 6 ? `c${index}` : "neutral"))));
 }
 
@@ -167,7 +167,7 @@ function budgetList(budgets) {
       budget.subjects.map(({ subject, spent_usd, state }) => h("div.budget", {},
         subjectLink(budget, subject),
         meter(spent_usd / budget.usd, TONES[state]),
-        h("span", {}, dollars(spent_usd)),
+        h("span", {}, dollars(spent_usd, budget.usd)),
         h(`b.${state === "ok" ? "soft" : TONES[state]}`, {}, percent(spent_usd / budget.usd)))));
   }));
 }

@@ -19,17 +19,18 @@ export const meter = (share, tone = "") =>
   h(`div.meter.${tone}`, {}, h("div", { style: { width: `${Math.min(1, share || 0) * 100}%` } }));
 
 /** `~` marks a cost that holds estimates, and `+` one that leaves out calls with no price. */
-export function cost({ cost_usd, estimated_calls, unpriced_calls }) {
+export function cost({ cost_usd, estimated_calls, unpriced_calls }, partOf) {
   const unpriced = `Leaves out ${count(unpriced_calls, "call")} with no known price`;
   if (unpriced_calls && !cost_usd) return h("abbr", { title: unpriced }, "unknown");
   return [
     estimated_calls > 0 && h("abbr", { title: `The usage of ${count(estimated_calls, "call")} is estimated` }, "~"),
-    dollars(cost_usd),
+    dollars(cost_usd, partOf),
     unpriced_calls > 0 && h("abbr", { title: unpriced }, "+"),
   ];
 }
 
-export const savings = (amount) => h(`span.${amount > 0 ? "good" : amount < 0 ? "bad" : "soft"}`, {}, dollars(amount));
+export const savings = (amount, partOf) =>
+  h(`span.${amount > 0 ? "good" : amount < 0 ? "bad" : "soft"}`, {}, dollars(amount, partOf));
 
 /** A column is [heading, cell(row), classes]. */
 export function table(name, columns, rows) {
@@ -44,13 +45,13 @@ const figure = (key, name, value, remark) =>
 export function figures(totals) {
   const { cost_usd, saved_usd, shadow_saved_usd, calls, errors, refused } = totals;
   const share = percent(Math.abs(saved_usd) / (cost_usd + saved_usd));
-  const verdict = `${share} ${saved_usd < 0 ? "more" : "less"} than without Pleat`;
+  const verdict = `${share} ${saved_usd < 0 ? "above" : "below"} the uncompacted cost`;
   const saved = shadow_saved_usd && !saved_usd
-    ? figure("shadow", "Would have saved", savings(shadow_saved_usd), "in shadow mode")
-    : figure("saved", "Net savings", savings(saved_usd), saved_usd ? verdict : "against the cached original");
+    ? figure("shadow", "Would have saved", savings(shadow_saved_usd, cost_usd), "in shadow mode")
+    : figure("saved", "Net savings", savings(saved_usd, cost_usd), saved_usd ? verdict : "against the cached original");
   return [
     h("dl.card.figures", {},
-      figure("cost", "Spend", cost(totals), `${dollars(totals.summary_usd)} of it on summaries`),
+      figure("cost", "Spend", cost(totals), `${dollars(totals.summary_usd, cost_usd)} of it on summaries`),
       saved,
       figure("cache", "Cache hit rate", percent(totals.cache_hit_rate), `of ${short(totals.input_tokens)} input tokens`),
       figure("calls", "Calls", whole(calls), count(totals.compactions, "compaction")),
@@ -69,25 +70,23 @@ function caveats({ estimated_calls, unpriced_calls, saved_usd, shadow_saved_usd 
   return lines.length > 0 && h("p.caveats", {}, lines.map(([mark, text]) => h("span", {}, h("b", {}, mark), text)));
 }
 
+const shrunk = ({ method, reason, tokens_before, tokens_after }) =>
+  [tokens_before && `${short(tokens_before)} → ${short(tokens_after)} tokens`, method, reason].filter(Boolean).join(" · ");
+const spent = ({ budget, subject, spent_usd, limit_usd }) =>
+  `${budget}${subject ? ` (${subject})` : ""}: ${dollars(Number(spent_usd), Number(limit_usd))} of ${dollars(Number(limit_usd))}`;
+
+// Each gives a title, a tone and a line of detail.
 const EVENTS = {
-  compaction_done: ["Compacted", "good"],
-  compaction_fallback: ["Compaction fell back", "warn"],
-  budget_warning: ["Budget warning", "warn"],
-  budget_reached: ["Budget reached", "bad"],
+  compaction_done: (detail) => [detail.shadow ? "Would compact" : "Compacted", "good", shrunk(detail)],
+  compaction_fallback: (detail) => ["Compaction fell back", "warn", shrunk(detail)],
+  budget_warning: (detail) => ["Budget warning", "warn", spent(detail)],
+  budget_reached: (detail) => ["Budget reached", "bad", spent(detail)],
+  context_level: ({ level, tokens, window_tokens }) => [
+    `Context ${level}`,
+    { warning: "warn", critical: "bad" }[level] ?? "",
+    `Its own history is ${short(tokens)} tokens, ${percent(tokens / window_tokens)} of the window`,
+  ],
 };
-
-function eventTitle({ kind, detail }) {
-  if (kind !== "context_level") return EVENTS[kind] ?? [words(kind), ""];
-  return [`Context level: ${detail.level}`, { warning: "warn", critical: "bad" }[detail.level] ?? ""];
-}
-
-function eventDetail(detail) {
-  const facts = Object.entries(detail).filter(([name, value]) => name !== "level" && value !== "" && typeof value !== "object");
-  return facts.map(([name, value]) => {
-    if (name.endsWith("usd")) return `${words(name.replace(/_?usd$/, ""))} ${dollars(Number(value))}`;
-    return `${words(name)} ${typeof value === "number" ? whole(value) : value}`;
-  }).join(" · ");
-}
 
 /** Events as plain data for `show`, so that they are redrawn only when their text changes. */
 export const eventRows = (events, nowMs) =>
@@ -96,7 +95,7 @@ export const eventRows = (events, nowMs) =>
 export function eventList(rows, { linked }) {
   if (!rows.length) return nothing("No events.");
   return h("ul.events", {}, rows.map((event) => {
-    const [title, tone] = eventTitle(event);
+    const [title, tone, detail] = EVENTS[event.kind]?.(event.detail) ?? [words(event.kind), "", ""];
     return h("li", {},
       h(`span.dot.${tone}`),
       h("div", {},
@@ -104,6 +103,6 @@ export function eventList(rows, { linked }) {
           h("b", {}, title),
           linked && event.conversation && h("a.cut", { href: linkTo(event.conversation) }, label(event.conversation)),
           h("time.soft", { title: moment(event.at_ms) }, event.when)),
-        h("div.soft.small.wrap", {}, eventDetail(event.detail))));
+        h("div.soft.small.cut", { title: detail }, detail)));
   }));
 }

@@ -1,0 +1,230 @@
+"""Both pages in headless Chromium, on a ledger that is filled through a real `pleat serve`."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import sys
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from urllib.parse import urlencode
+
+import aiohttp
+import pytest
+import pytest_asyncio
+from aiohttp import web
+from playwright.async_api import async_playwright, expect
+
+from proxy.cli import output
+from proxy.history.message import Message, Role
+from proxy.simulator import Client, Simulator, coding_run
+
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group("browser")]
+
+TOKEN = "made-up-admin-token"
+SETTINGS = f"""
+admin_token = "{TOKEN}"
+download_vocabulary = false
+discover_window = false
+context_window = 12000
+transcripts = true
+budgets.small = {{usd = 0.01, per = "tag", only = "<*", action = "log"}}
+"""
+NAME, TAG, MODEL, WORDS = (
+    f'<img src=x onerror="window.ran=1"></td>{what}' for what in ("/name?#", "tag", "model", "words")
+)
+HELLO = [Message(Role.USER, ("Hello",))]
+
+
+@dataclass
+class Pleat:
+    origin: str
+    data_dir: Path
+    provider: Simulator
+
+    async def run(self, *arguments):
+        process = await start(*arguments, "--data-dir", self.data_dir, stdout=asyncio.subprocess.PIPE)
+        printed, _ = await process.communicate()
+        assert process.returncode == 0
+        return json.loads(printed, parse_float=Decimal, parse_int=Decimal)
+
+    async def call(self, history, tools=(), model="gpt-4o", **labels):
+        async with Client(f"{self.origin}/v1", model=model) as client:
+            return await client.send(history, tools, headers={f"x-pleat-{k}": v for k, v in labels.items()})
+
+
+async def start(*arguments, **options):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "proxy", *arguments, env=environment, **options
+    )
+
+
+@asynccontextmanager
+async def serving(folder):
+    (folder / "pleat.toml").write_text(SETTINGS)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    async with Simulator() as provider, aiohttp.ClientSession() as session:
+        pleat = Pleat(f"http://127.0.0.1:{port}", folder / "data", provider)
+        flags = ["--config", folder / "pleat.toml", "--data-dir", pleat.data_dir, "--port", str(port)]
+        server = await start("serve", *flags, "--upstream", provider.url)
+        try:
+            while server.returncode is None:
+                with suppress(aiohttp.ClientConnectionError):
+                    await session.head(f"{pleat.origin}/healthz")
+                    break
+                await asyncio.sleep(0.05)
+            yield pleat
+        finally:
+            server.terminate()
+            await server.wait()
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    async with (
+        async_playwright() as playwright,
+        await playwright.chromium.launch(executable_path=found) as opened,
+    ):
+        yield opened
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def pleat(browser, tmp_path_factory):
+    """A long run with markup in its name, tag and task; a call with no price; and one that fails."""
+
+    async def fail(request, received):
+        return web.json_response({"error": {"message": "Down."}}, status=500)
+
+    async with serving(tmp_path_factory.mktemp("pleat")) as served:
+        run = coding_run(turns=30, seed=1)
+        run.messages[1] = Message(Role.USER, (f"Fix the tests. {WORDS}",))
+        served.provider.script = run.script
+        for history in run.histories():
+            assert (await served.call(history, run.tools, conversation=NAME, tag=TAG)).status == 200
+        assert (await served.call(HELLO, model=MODEL, conversation="unpriced")).status == 200
+        served.provider.intercept = fail
+        assert (await served.call(HELLO, conversation="failing")).status == 500
+        served.provider.intercept = None
+        yield served
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser):
+    """It fails the test on a script error, a breach of the policy, or a request to another host."""
+    opened, faults = await browser.new_page(viewport={"width": 1280, "height": 900}), []
+
+    def note_error(line):
+        if line.type == "error" and "Failed to load resource" not in line.text:
+            faults.append(line.text)
+
+    opened.on("pageerror", faults.append)
+    opened.on("console", note_error)
+    opened.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
+    yield opened
+    assert await opened.evaluate("window.ran") is None
+    assert await opened.locator("main img").count() == 0
+    await opened.close()
+    assert faults == []
+
+
+async def visit(page, pleat, fragment=""):
+    await page.add_init_script(f"sessionStorage.setItem('pleat-token', '{TOKEN}')")
+    await page.goto(f"{pleat.origin}/pleat/{fragment}")
+
+
+async def expect_figures(page, totals):
+    for figure, text in {
+        "cost": output.cost(totals),
+        "saved": output.dollars(totals["saved_usd"], totals["cost_usd"]),
+        "cache": output.percent(float(totals["cache_hit_rate"])),
+        "calls": str(totals["calls"]),
+        "errors": str(totals["errors"]),
+    }.items():
+        await expect(page.locator(f"[data-figure={figure}]")).to_have_text(text)
+
+
+async def test_the_overview_agrees_with_the_report(page, pleat):
+    report = await pleat.run("report", "--json", "--by", "model", "--by", "tag", "--by", "conversation")
+    assert (report["totals"]["errors"], report["totals"]["unpriced_calls"]) == (1, 1)
+    await visit(page, pleat)
+    await expect_figures(page, report["totals"])
+    for rows, by in {
+        "#model li": "model",
+        "#tag li": "tag",
+        "#conversations tbody tr": "conversation",
+    }.items():
+        await expect(page.locator(rows)).to_contain_text([row[by] or "(none)" for row in report[f"by_{by}"]])
+        await expect(page.locator(f"{rows} b")).to_have_text([output.cost(row) for row in report[f"by_{by}"]])
+    await expect(page.locator("#model")).to_contain_text(MODEL)
+    await expect(page.locator("#figures")).to_contain_text("leaves out 1 call with no known price")
+    await expect(page.locator("#alerts")).to_contain_text(f"“small” is used up by {TAG}")
+
+    await page.get_by_text("Dates", exact=True).click()
+    await page.get_by_label("To", exact=True).fill("2020-01-01")
+    await page.get_by_role("button", name="Show", exact=True).click()
+    await expect(page.locator("[data-figure=calls]")).to_have_text("0")
+
+
+async def test_a_conversation_agrees_with_show_and_works_by_keyboard(page, pleat):
+    shown = await pleat.run("show", NAME, "--json")
+    text = (await pleat.run("show", NAME, "--json", "--checkpoint", "1"))["text"]
+    await visit(page, pleat)
+    await page.locator("#conversations a").first.press("Enter")
+    await expect(page.locator("h1")).to_have_text(NAME)
+    await expect_figures(page, shown["totals"])
+
+    chart = page.get_by_role("group", name="Tokens of each call")
+    await expect(chart.locator("path.pin")).to_have_count(len(shown["checkpoints"]))
+    await chart.press("ArrowLeft")
+    before_last = [call for call in shown["calls"] if call["purpose"] == "client"][-2]
+    sizes = [f"{before_last[name]:,}" for name in ("tokens_original", "tokens_forwarded", "window_tokens")]
+    await expect(chart.locator(".readout b")).to_have_text(sizes)
+
+    await page.locator("#checkpoints summary").first.press("Enter")
+    assert await page.locator("pre.exact").text_content() == text
+    assert WORDS in text
+
+
+async def test_a_transcript_gives_the_messages_and_the_request_back(pleat):
+    sent = [received.raw for received in pleat.provider.calls]
+    request = await pleat.run("export", "--request", NAME)
+    messages = (await pleat.run("show", NAME, "--json"))["messages"]
+    assert WORDS in messages[1]["preview"]
+    assert len(messages) == len(request["messages"]) + 1  # and the last reply
+    early = json.loads(sent[2])["messages"]
+    assert request["messages"][: len(early)] == early
+
+
+async def test_both_pages_fit_a_phone(page, pleat):
+    await page.set_viewport_size({"width": 360, "height": 700})
+    for fragment, ready in [
+        ("", "#conversations a"),
+        (f"#/conversation?{urlencode({'name': NAME})}", "#calls td"),
+    ]:
+        await visit(page, pleat, fragment)
+        await expect(page.locator(ready).first).to_be_visible()
+        assert await page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+async def test_a_new_user_unlocks_the_page_connects_an_agent_and_sees_it_live(page, tmp_path):
+    async with serving(tmp_path) as fresh:
+        await page.goto(f"{fresh.origin}/pleat/")
+        for token, answer in [
+            ("wröng", "not accepted"),
+            (TOKEN, f"export OPENAI_BASE_URL={fresh.origin}/v1"),
+        ]:
+            await page.get_by_label("admin token").fill(token)
+            await page.keyboard.press("Enter")
+            await expect(page.locator("main")).to_contain_text(answer)
+        await fresh.call(HELLO)
+        await expect(page.locator("[data-figure=calls]")).to_have_text("1", timeout=20_000)
+    await page.get_by_role("link", name="7 days").click()
+    await expect(page.locator("#trouble")).to_contain_text("does not answer")
