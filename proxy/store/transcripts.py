@@ -26,8 +26,10 @@ from proxy.history.observations import ObservationRules
 from proxy.jsonio import JsonObject
 from proxy.textfile import decode_text
 from proxy.wire import WIRES, Wire
+from proxy.wire.spans import nesting
 
 FORMAT = 1
+_MOST_NESTING = 410  # above the highest max_nesting
 
 
 @dataclass
@@ -92,13 +94,12 @@ class Transcript:
             self.api, self.fields = WIRES[line["api"]].name, dict(line["fields"])
         elif kind == "message":
             self._item(line)
-            if line["parent"] and line["parent"] not in self.lines:
-                raise LookupError(line["parent"])
+            self._require([line["parent"]] if line["parent"] != "" else [])
             self.lines.setdefault(line["id"], line)
         elif kind == "reply":
-            self.replies[line["call"]] = list(line["items"])
+            self.replies.setdefault(line["call"], list(line["items"]))  # messages may point into it
         elif kind == "call":
-            _ = [self.lines[name] for name in (*line["system"], line["last"]) if name]
+            self._require(line["system"] + ([line["last"]] if line["last"] != "" else []))
             shape = {"call": str(line["call"]), "length": int(line["length"]), "root": str(line["root"])}
             self.calls.append(line | shape | {"fields": self.fields, "api": self.api})
         elif kind == "compaction":
@@ -107,6 +108,10 @@ class Transcript:
             self.compactions.append(line)
         else:
             raise ValueError(kind)
+
+    def _require(self, names: list[Any]) -> None:
+        if not all(isinstance(name, str) and name in self.lines for name in names):
+            raise LookupError("a message is missing")
 
     def _ancestry(self, name: str) -> Iterator[JsonObject]:
         while name:
@@ -120,7 +125,7 @@ def parse_transcript(text: str, name: str) -> Transcript:
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                transcript.add(jsonio.loads_exact(line))
+                transcript.add(_parse_line(line))
         except (ValueError, LookupError, TypeError, OverflowError):
             if number < len(lines):  # the last has no line end, so it was being written
                 raise UserError(
@@ -129,6 +134,13 @@ def parse_transcript(text: str, name: str) -> Transcript:
     if not transcript.calls:
         raise UserError(f"{name} holds no complete call.")
     return transcript
+
+
+def _parse_line(line: str) -> Any:
+    value = jsonio.loads_exact(line)
+    if line.count("[") + line.count("{") > _MOST_NESTING and nesting(value) > _MOST_NESTING:
+        raise ValueError("nested too deeply")
+    return value
 
 
 def read_transcript(path: Path) -> Transcript:

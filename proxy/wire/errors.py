@@ -76,7 +76,10 @@ def read_error(body: object) -> ProviderError:
     body = body[0] if isinstance(body, list) and body else body
     outer = as_object(as_object(body).get("response")) or as_object(body)
     error = outer.get("error") or outer or body
-    text = (error if isinstance(error, str) else repr(error))[:_READ_CHARS].lower()
+    try:
+        text = (error if isinstance(error, str) else repr(error))[:_READ_CHARS].lower()
+    except RecursionError:
+        return ProviderError()
     return ProviderError(
         overflow=_overflow(text, as_object(error)),
         quota=bool(_QUOTA.search(text)),

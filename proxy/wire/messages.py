@@ -14,6 +14,7 @@ from proxy.wire.request import Request
 
 _ROLES = {"system": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _MOST_MARKERS = 4
+_BLOCK_LEVELS = 4  # a tool's result can hold a search result, which holds text
 _SHORT_LIFETIME = "5m"
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -163,10 +164,10 @@ class Messages(Wire):
         return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}}
 
 
-def _markers(blocks: Sequence[Any]) -> tuple[str, ...]:
+def _markers(blocks: Sequence[Any], levels: int = _BLOCK_LEVELS) -> tuple[str, ...]:
     found: list[str] = []
-    for block in map(as_object, blocks):
-        found += _markers(as_list(block.get("content")))
+    for block in map(as_object, blocks if levels else ()):
+        found += _markers(as_list(block.get("content")), levels - 1)
         if marker := as_object(block.get("cache_control")):
             found.append(as_text(marker.get("ttl")) or _SHORT_LIFETIME)
     return tuple(found)

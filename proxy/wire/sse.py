@@ -115,11 +115,16 @@ class StreamTap:
         own_type = jsonio.dumps({"type": payload.get("type")})
         return bool(self._last_event(own_type if payload else event))
 
+    def _unless_usage(self, event: bytes) -> bytes:
+        # The start of an event that names a choice may have gone to the client already.
+        hidden = _SOME_USAGE.search(event) and not _SOME_CHOICE.search(event)
+        if hidden and self._wire.is_usage_event(event_payload(event)):
+            return event[: len(event) - len(event.lstrip(b"\r\n"))]
+        return event
+
     def _without_usage(self, block: bytes) -> bytes:
         if _SOME_USAGE.search(block):
-            block = b"".join(
-                e for e in split_events(block) if not self._wire.is_usage_event(event_payload(e))
-            )
+            block = b"".join(map(self._unless_usage, split_events(block)))
         if block:
             block, self._released = block[self._released :], 0
         # A partial event waits only while it could still turn out to be the one to hide.
