@@ -11,17 +11,16 @@ import argparse
 import asyncio
 import os
 import random
-import socket
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
 import aiohttp
+from processes import Pleat
 
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
@@ -41,14 +40,11 @@ MODELS = [
     "o3",
     "o4-mini",
 ]
-SETTINGS = """
-download_vocabulary = false
-discover_window = false
-log_level = "warning"
-budgets.monthly = {usd = 1000000, period = "month"}
-budgets.runaway = {usd = 1000, per = "conversation"}
-budgets.teams = {usd = 10000, per = "tag", period = "day"}
-"""
+BUDGETS = {
+    "monthly": {"usd": 1_000_000, "period": "month"},
+    "runaway": {"usd": 1000, "per": "conversation"},
+    "teams": {"usd": 10_000, "per": "tag", "period": "day"},
+}
 LIMIT_SECONDS = 1.0
 
 
@@ -99,32 +95,6 @@ def fill(settings, rows):
     print(f"Wrote {rows:,} rows of {conversations:,} conversations, {rows / seconds:,.0f} a second.")
 
 
-async def pleat(*arguments):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
-    return await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "proxy", *arguments, env=environment, stdout=asyncio.subprocess.DEVNULL
-    )
-
-
-@asynccontextmanager
-async def serving(flags, upstream):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = await pleat("serve", *flags, "--port", str(port), "--upstream", upstream)
-    try:
-        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", raise_for_status=True) as session:
-            while server.returncode is None:
-                with suppress(aiohttp.ClientConnectionError):
-                    await session.get("/healthz")
-                    break
-                await asyncio.sleep(0.1)
-            yield session, f"http://127.0.0.1:{port}/v1"
-    finally:
-        if server.returncode is None:
-            server.terminate()
-        await server.wait()
-
-
 async def overview(session, since):
     """The three requests that the page makes."""
 
@@ -137,8 +107,18 @@ async def overview(session, since):
     await asyncio.gather(get("overview"), get("conversations", limit=8), get("events", limit=5))
 
 
+async def open_tab(session):
+    """One refresh, and the pause that the page leaves before the next."""
+    await asyncio.sleep(max(2, 10 * await seconds_for(overview(session, ""))))
+
+
 async def report(flags):
-    if await (await pleat("report", *flags)).wait():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
+    command = [sys.executable, "-m", "proxy", "report", *flags]
+    process = await asyncio.create_subprocess_exec(
+        *command, env=environment, stdout=asyncio.subprocess.DEVNULL
+    )
+    if await process.wait():
         raise SystemExit("pleat report failed")
 
 
@@ -153,7 +133,7 @@ async def repeat_until(end, work):
         await work()
 
 
-async def latencies(client, loads, rounds=5, round_seconds=2):
+async def latencies(client, loads, rounds=5, round_seconds=2.0):
     """The seconds that each call took, by what ran beside it."""
     run = coding_run(turns=12, seed=1)
     body = client.body(list(run.histories())[-1], run.tools)
@@ -172,9 +152,13 @@ async def latencies(client, loads, rounds=5, round_seconds=2):
     return found
 
 
-async def measure(flags):
-    async with Simulator(recording=False) as provider, serving(flags, provider.url) as (session, url):
-        await asyncio.sleep(3)  # the server loads its prices in the background
+async def measure(data_dir, database):
+    flags = ["--data-dir", data_dir, "--database", database]
+    async with (
+        Simulator(recording=False) as provider,
+        Pleat(provider.url, data_dir, database=database, budgets=BUDGETS) as server,
+        aiohttp.ClientSession(server.origin, raise_for_status=True) as session,
+    ):
         readings = {
             "overview, 24 hours": lambda: overview(session, "24h"),
             "overview, 30 days": lambda: overview(session, "30d"),
@@ -188,15 +172,20 @@ async def measure(flags):
             seconds = statistics.median([await seconds_for(reading()) for _ in range(5)])
             slowest = max(slowest, seconds)
             print(f"{name:28}{seconds:10.2f} s")
-        loads = {"nothing": None} | {name: readings[name] for name in ("overview, all time", "pleat report")}
-        async with Client(url, model="gpt-4o") as client:
+        loads = {
+            "nothing": None,
+            "an open tab, all time": lambda: open_tab(session),
+            "overviews without pause": readings["overview, all time"],
+            "reports without pause": readings["pleat report"],
+        }
+        async with Client(server.url, model="gpt-4o") as client:
             print_latencies(await latencies(client, loads))
     return slowest
 
 
 def print_latencies(found):
     cuts = {name: statistics.quantiles(seconds, n=100) for name, seconds in found.items()}
-    print(f"\n{'Calls beside, without pause':28}{'median':>12}{'ratio':>7}{'99th':>12}{'ratio':>7}")
+    print(f"\n{'Calls beside':28}{'median':>12}{'ratio':>7}{'99th':>12}{'ratio':>7}")
     for name, own in cuts.items():
         cells = (f"{own[at] * 1000:9.2f} ms{own[at] / cuts['nothing'][at]:7.2f}" for at in (49, 98))
         print(f"{name:28}{''.join(cells)}")
@@ -208,15 +197,12 @@ def main():
     )
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--data-dir", type=Path, help="keep the made-up ledger here, and use it again")
-    parser.add_argument("--database", help="the URL of an empty PostgreSQL database")
+    parser.add_argument("--database", default="", help="the URL of an empty PostgreSQL database")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        settings = Settings(data_dir=given.data_dir or Path(scratch), database=given.database)
+        settings = Settings(data_dir=given.data_dir or Path(scratch, "data"), database=given.database)
         fill(settings, given.rows)
-        config = Path(scratch, "pleat.toml")
-        config.write_text(SETTINGS)
-        flags = ["--config", str(config), "--data-dir", str(settings.data_dir)]
-        slowest = asyncio.run(measure([*flags, *(["--database", given.database] if given.database else [])]))
+        slowest = asyncio.run(measure(settings.data_dir, given.database))
     if slowest >= LIMIT_SECONDS:
         raise SystemExit(
             f"The slowest reading took {slowest:.2f} s, and should take under {LIMIT_SECONDS:g} s."

@@ -40,10 +40,15 @@ def command(settings: Settings, conversation: str | None, before: str | None, ye
         if not yes and sys.stdin.isatty():
             click.confirm(f"Delete {what} ({output.count(calls, 'call')}) for good?", abort=True)
         wait_for_journal(settings)
-        if scope.conversation is not None:
-            gone = forget_conversation(store, settings.data_dir, scope.conversation)
-        else:
-            gone = forget_before(store, settings.data_dir, scope.until_ms)
+        try:
+            if scope.conversation is not None:
+                gone = forget_conversation(store, settings.data_dir, scope.conversation)
+            else:
+                gone = forget_before(store, settings.data_dir, scope.until_ms)
+        except OSError as fault:
+            raise UserError(
+                f"Cannot delete {fault.filename}: {fault.strerror}; run this as its owner."
+            ) from None
     rows, checkpoints = output.count(gone.calls, "ledger row"), output.count(gone.checkpoints, "checkpoint")
     click.echo(f"Forgot {what}: {rows} and {checkpoints}.")
     if not gone.scrubbed and settings.database:

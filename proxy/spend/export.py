@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from functools import lru_cache
 
 from proxy.spend.figures import call_fields, plain_number, to_json
 from proxy.store.records import CallRecord
@@ -30,10 +31,15 @@ def as_csv(calls: Iterable[CallRecord]) -> Iterator[bytes]:
 
     yield written(call_fields(CallRecord(id="", at_ms=0)))
     for call in calls:
-        yield written(map(_cell, call_fields(call).values()))
+        yield written([cell if type(cell) is int else _cell(cell) for cell in call_fields(call).values()])
+
+
+@lru_cache(maxsize=4096)  # most cells repeat
+def _as_text(text: str) -> str:
+    return _FORMULA.sub("'", text)
 
 
 def _cell(value: object) -> object:
     if isinstance(value, str):
-        return value and _FORMULA.sub("'", value)
+        return _as_text(value)
     return plain_number(value) if isinstance(value, Decimal) else value

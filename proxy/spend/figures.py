@@ -3,10 +3,12 @@
 import json
 from datetime import tzinfo
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 import orjson
-from msgspec.structs import asdict
+from msgspec import Struct
+from msgspec.structs import asdict, astuple
 
 from proxy.jsonio import JsonObject
 from proxy.spend.periods import iso
@@ -26,18 +28,24 @@ def plain_number(amount: Decimal) -> str:
     return format(amount.normalize(), "f")
 
 
-def _in_dollars(fields: JsonObject) -> JsonObject:
-    public: JsonObject = {}
-    for name, value in fields.items():
-        if name.endswith("_nanos"):
-            public[name.removesuffix("nanos") + "usd"] = None if value is None else usd(value)
-        else:
-            public[name] = value
-    return public
+@cache
+def _public_names(kind: type[Struct]) -> tuple[list[str], list[str]]:
+    """The names of all fields, and of those that hold money."""
+    names = [name.replace("_nanos", "_usd") for name in kind.__struct_fields__]
+    return names, [name for name in names if name.endswith("_usd")]
+
+
+def _in_dollars(record: Struct) -> JsonObject:
+    names, money = _public_names(type(record))
+    fields = dict(zip(names, astuple(record), strict=True))
+    for name in money:
+        if fields[name] is not None:
+            fields[name] = usd(fields[name])
+    return fields
 
 
 def sums_fields(sums: Sums) -> JsonObject:
-    fields = _in_dollars(asdict(sums))
+    fields = _in_dollars(sums)
     fields["input_tokens"] = sums.input_tokens
     fields["cached_tokens"] = fields.pop("cache_read_tokens")
     fields["cache_hit_rate"] = (
@@ -47,7 +55,7 @@ def sums_fields(sums: Sums) -> JsonObject:
 
 
 def call_fields(call: CallRecord, zone: tzinfo | None = None) -> JsonObject:
-    return {"id": call.id, "time": iso(call.at_ms, zone)} | _in_dollars(asdict(call))
+    return {"id": call.id, "time": iso(call.at_ms, zone)} | _in_dollars(call)
 
 
 def conversation_fields(conversation: Conversation) -> JsonObject:

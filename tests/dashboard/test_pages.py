@@ -1,38 +1,38 @@
-"""Both pages in headless Chromium, on a ledger that is filled through a real `pleat serve`."""
+"""Both pages in headless Chromium, on a ledger that is filled through the real proxy."""
 
-import asyncio
 import json
 import os
 import shutil
-import socket
-import sys
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from urllib.parse import urlencode
 
-import aiohttp
 import pytest
 import pytest_asyncio
 from aiohttp import web
+from click.testing import CliRunner
 from playwright.async_api import async_playwright, expect
 
-from proxy.cli import output
+from proxy.cli import main, output
 from proxy.history.message import Message, Role
+from proxy.server import serving
+from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group("browser")]
 
 TOKEN = "made-up-admin-token"
-SETTINGS = f"""
-admin_token = "{TOKEN}"
-download_vocabulary = false
-discover_window = false
-context_window = 12000
-transcripts = true
-budgets.small = {{usd = 0.01, per = "tag", only = "<*", action = "log"}}
-"""
+SETTINGS = {
+    "port": 0,
+    "admin_token": TOKEN,
+    "download_vocabulary": False,
+    "discover_window": False,
+    "context_window": 12_000,
+    "transcripts": True,
+    "budgets": {"small": {"usd": 0.01, "per": "tag", "only": "<*", "action": "log"}},
+}
 NAME, TAG, MODEL, WORDS = (
     f'<img src=x onerror="window.ran=1"></td>{what}' for what in ("/name?#", "tag", "model", "words")
 )
@@ -45,43 +45,24 @@ class Pleat:
     data_dir: Path
     provider: Simulator
 
-    async def run(self, *arguments):
-        process = await start(*arguments, "--data-dir", self.data_dir, stdout=asyncio.subprocess.PIPE)
-        printed, _ = await process.communicate()
-        assert process.returncode == 0
-        return json.loads(printed, parse_float=Decimal, parse_int=Decimal)
+    def run(self, *arguments):
+        result = CliRunner().invoke(
+            main, [*arguments, "--data-dir", str(self.data_dir)], catch_exceptions=False
+        )
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout, parse_float=Decimal, parse_int=Decimal)
 
     async def call(self, history, tools=(), model="gpt-4o", **labels):
         async with Client(f"{self.origin}/v1", model=model) as client:
             return await client.send(history, tools, headers={f"x-pleat-{k}": v for k, v in labels.items()})
 
 
-async def start(*arguments, **options):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
-    return await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "proxy", *arguments, env=environment, **options
-    )
-
-
 @asynccontextmanager
-async def serving(folder):
-    (folder / "pleat.toml").write_text(SETTINGS)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    async with Simulator() as provider, aiohttp.ClientSession() as session:
-        pleat = Pleat(f"http://127.0.0.1:{port}", folder / "data", provider)
-        flags = ["--config", folder / "pleat.toml", "--data-dir", pleat.data_dir, "--port", str(port)]
-        server = await start("serve", *flags, "--upstream", provider.url)
-        try:
-            while server.returncode is None:
-                with suppress(aiohttp.ClientConnectionError):
-                    await session.head(f"{pleat.origin}/healthz")
-                    break
-                await asyncio.sleep(0.05)
-            yield pleat
-        finally:
-            server.terminate()
-            await server.wait()
+async def running(data_dir):
+    async with Simulator() as provider:
+        settings = Settings(upstream=provider.url, data_dir=data_dir, **SETTINGS)
+        async with serving(settings) as origin:
+            yield Pleat(origin, data_dir, provider)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -103,7 +84,7 @@ async def pleat(browser, tmp_path_factory):
     async def fail(request, received):
         return web.json_response({"error": {"message": "Down."}}, status=500)
 
-    async with serving(tmp_path_factory.mktemp("pleat")) as served:
+    async with running(tmp_path_factory.mktemp("pleat")) as served:
         run = coding_run(turns=30, seed=1)
         run.messages[1] = Message(Role.USER, (f"Fix the tests. {WORDS}",))
         served.provider.script = run.script
@@ -152,7 +133,7 @@ async def expect_figures(page, totals):
 
 
 async def test_the_overview_agrees_with_the_report(page, pleat):
-    report = await pleat.run("report", "--json", "--by", "model", "--by", "tag", "--by", "conversation")
+    report = pleat.run("report", "--json", "--by", "model", "--by", "tag", "--by", "conversation")
     assert (report["totals"]["errors"], report["totals"]["unpriced_calls"]) == (1, 1)
     await visit(page, pleat)
     await expect_figures(page, report["totals"])
@@ -174,8 +155,8 @@ async def test_the_overview_agrees_with_the_report(page, pleat):
 
 
 async def test_a_conversation_agrees_with_show_and_works_by_keyboard(page, pleat):
-    shown = await pleat.run("show", NAME, "--json")
-    text = (await pleat.run("show", NAME, "--json", "--checkpoint", "1"))["text"]
+    shown = pleat.run("show", NAME, "--json")
+    text = pleat.run("show", NAME, "--json", "--checkpoint", "1")["text"]
     await visit(page, pleat)
     await page.locator("#conversations a").first.press("Enter")
     await expect(page.locator("h1")).to_have_text(NAME)
@@ -195,8 +176,8 @@ async def test_a_conversation_agrees_with_show_and_works_by_keyboard(page, pleat
 
 async def test_a_transcript_gives_the_messages_and_the_request_back(pleat):
     sent = [received.raw for received in pleat.provider.calls]
-    request = await pleat.run("export", "--request", NAME)
-    messages = (await pleat.run("show", NAME, "--json"))["messages"]
+    request = pleat.run("export", "--request", NAME)
+    messages = pleat.run("show", NAME, "--json")["messages"]
     assert WORDS in messages[1]["preview"]
     assert len(messages) == len(request["messages"]) + 1  # and the last reply
     early = json.loads(sent[2])["messages"]
@@ -215,7 +196,7 @@ async def test_both_pages_fit_a_phone(page, pleat):
 
 
 async def test_a_new_user_unlocks_the_page_connects_an_agent_and_sees_it_live(page, tmp_path):
-    async with serving(tmp_path) as fresh:
+    async with running(tmp_path) as fresh:
         await page.goto(f"{fresh.origin}/pleat/")
         for token, answer in [
             ("wröng", "not accepted"),
@@ -224,7 +205,11 @@ async def test_a_new_user_unlocks_the_page_connects_an_agent_and_sees_it_live(pa
             await page.get_by_label("admin token").fill(token)
             await page.keyboard.press("Enter")
             await expect(page.locator("main")).to_contain_text(answer)
-        await fresh.call(HELLO)
+        await fresh.call(HELLO, conversation="first")
         await expect(page.locator("[data-figure=calls]")).to_have_text("1", timeout=20_000)
-    await page.get_by_role("link", name="7 days").click()
+        await page.locator("#conversations a").click()
+        await expect(page.locator("#calls tbody tr")).to_have_count(1)
+        await fresh.call(HELLO, conversation="first")
+        await expect(page.locator("#calls tbody tr")).to_have_count(2, timeout=20_000)
+    await page.get_by_role("link", name="Overview").click()
     await expect(page.locator("#trouble")).to_contain_text("does not answer")

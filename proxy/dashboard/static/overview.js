@@ -48,7 +48,7 @@ export function overviewPage(refresh) {
     const { totals, timeline, budgets, now_ms } = overview;
     content.hidden = heading.hidden = overview.empty;
     show(slots.welcome, overview.empty, (empty) => empty && welcome());
-    show(slots.alerts, [budgets, overview.shadow], () => alerts(overview));
+    show(slots.alerts, { reached: reachedBudgets(budgets, conversations.items), shadow: overview.shadow }, alerts);
     show(slots.figures, totals, figures);
     spendCard.hidden = !timeline;
     if (timeline) {
@@ -177,8 +177,16 @@ function subjectLink({ per }, subject) {
   return per === "conversation" ? h("a.cut", { href: linkTo(subject) }, label(subject)) : label(subject);
 }
 
-function alerts({ budgets, shadow }) {
-  const reached = budgets.filter((budget) => budget.subjects[0]?.state === "reached");
+/** A conversation stays over its cap for ever, so it raises an alert only while it is in view. */
+function reachedBudgets(budgets, conversations) {
+  const inView = (subject) => conversations.some(({ conversation }) => conversation === subject);
+  return budgets.map((budget) => ({
+    ...budget,
+    subjects: budget.subjects.filter(({ state, subject }) => state === "reached" && (budget.per !== "conversation" || inView(subject))),
+  })).filter(({ subjects }) => subjects.length);
+}
+
+function alerts({ reached, shadow }) {
   return [
     shadow && h("p.notice", {}, h("b", {}, "Shadow mode."), " Requests are forwarded untouched, and Pleat only works out what it would save."),
     reached.map((budget) => h("p.notice.bad", {},
