@@ -31,6 +31,6 @@ def share_out(total_tokens: int) -> Allowance:
         total_tokens,
         words_tokens=int(0.4 * total_tokens),
         summary_tokens=max(int(0.5 * total_tokens), min(2 * total_tokens, 3 * SUMMARY_TOKENS // 2)),
-        turns_tokens=int(0.55 * total_tokens),
+        turns_tokens=int(0.4 * total_tokens),
         least_digest_tokens=int(0.35 * total_tokens),
     )

@@ -25,6 +25,8 @@ _ABSENT_WEIGHT = 0.3
 """A word that is nowhere in the history is more often a paraphrase than a sign of another subject."""
 _TOOL_WEIGHT = 0.85
 _QUESTION_WEIGHT = 0.8
+_NEAR_BEST = 0.6
+"""A passage far behind the best one would only distract from it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,7 @@ def find_passages(
             scores[at] = max(scores.get(at, 0.0), score * pieces[at][2])
     found: list[Passage] = []
     for at in sorted(scores, key=lambda at: (-scores[at], -at))[:_CANDIDATES]:
-        if len(found) == limit or scores[at] < min_score:
+        if len(found) == limit or scores[at] < max(min_score, found[0].score * _NEAR_BEST if found else 0):
             break
         passage = Passage(*pieces[at][:2])
         lines = index.matching_lines(passage.text)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import pairwise
 
 from proxy.compaction.allowance import SUMMARY_TOKENS, checkpoint_tokens
 from proxy.settings import Settings, Threshold
@@ -12,6 +13,10 @@ AUTO_SHARE = 0.92
 FULL_SHARE = 0.985
 """Counts are never exact, so the last of a window is left empty."""
 _PREPARE_SHARE = 0.75
+_EARLIEST_SHARE = 0.5
+"""A summary begun before this share of a limit would miss too much of what it is to replace."""
+_LEAD_CALLS = 8
+"""About how many calls an agent makes while a summary is being written."""
 # With less than this share of a limit left for the conversation, meeting it would take a compaction a call.
 _LEAST_ROOM_SHARE = 0.1
 
@@ -48,6 +53,17 @@ class Situation:
     def removable_tokens(self) -> int:
         return max(0, self.tokens - self.standing_tokens - self.newest_tokens)
 
+    @property
+    def steps_tokens(self) -> list[int]:
+        """How much each call since the last compaction added."""
+        return [max(0, after - before) for before, after in pairwise([*self.earlier_tokens, self.tokens])]
+
+    @property
+    def coming_tokens(self) -> float:
+        """The size to expect by the time that a summary begun now is ready."""
+        steps = self.steps_tokens
+        return self.tokens + _LEAD_CALLS * sum(steps) / max(1, len(steps))
+
 
 @dataclass(frozen=True, slots=True)
 class Decision:
@@ -65,20 +81,24 @@ def decide(now: Situation, settings: Settings) -> Decision:
     elif now.tokens > limit:
         options = [(Urgency.MUST, f"{now.tokens:,} tokens are over {name} of {limit:,}")]
     else:
-        near = now.tokens > _PREPARE_SHARE * limit
-        options = [(Urgency.PREPARE if near else Urgency.NONE, f"under {name} of {limit:,} tokens")]
-    if (
-        now.price
-        and now.threshold == Threshold()
-        and now.tokens >= _PREPARE_SHARE * settings.saving_floor_tokens
-    ):
+        options = [
+            (Urgency.PREPARE if _is_near(now, limit) else Urgency.NONE, f"under {name} of {limit:,} tokens")
+        ]
+    floor = settings.saving_floor_tokens
+    if now.price and now.threshold == Threshold() and now.coming_tokens >= floor:
         room = None if limit is None else limit - now.standing_tokens
         kept = checkpoint_tokens(now.removable_tokens, room, settings.keep_share)
         soft = [_price_tier(now, now.price, kept), _payback(now, now.price, kept, settings.saving_patience)]
-        most = Urgency.NOW if now.tokens >= settings.saving_floor_tokens else Urgency.PREPARE
+        most = Urgency.NOW if now.tokens >= floor else Urgency.PREPARE
         options += [(min(urgency, most), reason) for urgency, reason in soft]
     urgency, reason = max(options, key=lambda option: option[0])
     return Decision(urgency, warning if warning and urgency is Urgency.NONE else reason, limit, warning)
+
+
+def _is_near(now: Situation, limit_tokens: int) -> bool:
+    """Agents read in bursts, so two more steps like the largest so far must fit as well."""
+    fast = max(now.coming_tokens, now.tokens + 2 * max(now.steps_tokens, default=0)) > limit_tokens
+    return now.tokens > (_EARLIEST_SHARE if fast else _PREPARE_SHARE) * limit_tokens
 
 
 def _hard_limit(now: Situation) -> tuple[int | None, str, str]:
@@ -122,11 +142,8 @@ def _payback(now: Situation, price: Price, kept_tokens: int, patience: float) ->
         return Urgency.NONE, ""
     summary = (now.tokens * read + SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
     due = patience * (kept_tokens * (write - read) + summary)
-    urgency = (
-        Urgency.WHEN_READY
-        if spent > due
-        else Urgency.PREPARE
-        if spent > _PREPARE_SHARE * due
-        else Urgency.NONE
-    )
-    return urgency, "carrying old turns has cost about what a compaction costs"
+    reason = "carrying old turns has cost more than a compaction costs"
+    if spent > due:
+        return Urgency.WHEN_READY, reason
+    soon = spent + _LEAD_CALLS * read * (now.tokens - after) > due
+    return (Urgency.PREPARE, "a compaction will soon pay") if soon else (Urgency.NONE, "")

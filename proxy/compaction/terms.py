@@ -30,6 +30,9 @@ _FILLER_WORDS = """
     был была да дальше для и из как какой мой мы на не нет по пожалуйста продолжай спасибо хорошо что это
 """
 _FILLER = frozenset(_FILLER_WORDS.split())
+# Orders to an agent are made of these. They help to rank, but are no reason to recall anything.
+_ROUTINE_WORDS = "add build chang check commit fix mak push run test updat use work"
+_ROUTINE = frozenset(_ROUTINE_WORDS.split())
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,7 @@ def terms_of(text: str) -> list[Term]:
             terms += _unspaced_terms(unspaced)
         elif 1 < len(word) <= 200 and word.casefold() not in _FILLER:
             stem = _stem(word)
-            terms.append(Term(stem, whole_word=len(stem) < _STEM_CHARS))
+            terms.append(Term(stem, 0.25 if stem in _ROUTINE else 1.0, whole_word=len(stem) < _STEM_CHARS))
     return list(dict.fromkeys(terms))
 
 

@@ -10,10 +10,10 @@ _WORD_BYTES = bytes(byte if byte in _KEPT_BYTES else ord(" ") for byte in range(
 _SHORTEST_CHARS, _LONGEST_CHARS = 5, 200
 _COINED = re.compile(r"_\w|\w_|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|\d[A-Za-z]|\d{5}|[A-Z]{2}-\d")
 _EXTENSION_WORDS = """
-    bat c cc cfg cjs conf cpp cs css csv dart db doc docx env erl ex exs gif go gradle gz h hpp hs htm html ini
-    ipynb java jpeg jpg js json jsonl jsx kt less lock log lua m md mdx mjs mod php pdf pem pl png proto ps1 py
-    pyi r rb rs rst scala scss sh sql svelte svg swift tar tex tf toml ts tsv tsx txt vue xls xlsx xml yaml yml
-    zig zip com dev io net org
+    bat c cc cfg cjs conf cpp cs css csv dart db doc docx env erl ex exs gif go gradle gz h hpp hs htm html
+    ini ipynb java jpeg jpg js json jsonl jsx kt less lock log lua m md mdx mjs mod php pdf pem pl png proto
+    ps1 py pyi r rb rs rst scala scss sh sql svelte svg swift tar tex tf toml ts tsv tsx txt vue xls xlsx xml
+    yaml yml zig zip com dev io net org
 """
 _EXTENSIONS = frozenset(_EXTENSION_WORDS.split())
 _MEASURE = re.compile(r"\d{1,4}[A-Za-z]{1,3}|0[ox]\w{1,4}|\d{4}-\d\d-\d\dT\d\d")
