@@ -8,6 +8,7 @@ from proxy.history.entry import encoded
 
 
 def _class_of(byte: int) -> str:
+    """In ASCII: lower case, upper case, digit, newline, space or punctuation."""
     if byte < 0x80:
         char = chr(byte)
         if char.isalnum():
@@ -24,30 +25,17 @@ def _class_of(byte: int) -> str:
 
 _CLASSES = "".join(map(_class_of, range(256))).encode()
 _WEIGHTS = {
-    b"l": 0.05,
-    b"U": 0.2,
-    b"d": 0.4,
-    b"p": 0.4,
-    b" l": 0.75,
-    b" U": 0.75,
-    b" d": 1.2,
-    b" p": 0.5,
-    b"pl": 0.5,
-    b"lU": 0.9,
-    b"ld": 1.0,
-    b"dl": 1.0,
-    b"Ud": 1.0,
-    b"dp": 1.0,
-    b"pd": 1.0,
-    b"n": 0.8,
-    b" ": 0.01,
-    b"a": 0.8,
-    b"c": 0.3,
-    b"i": 0.4,  # Indic and Thai
-    b"s": 1.0,  # symbols and full-width punctuation
-    b"k": 0.7,  # kana
-    b"h": 0.75,  # Han and Hangul
+    **{b"l": 0.07, b"U": 0.25, b"d": 0.4, b"p": 0.13, b"n": 0.96},
+    **{b" l": 0.74, b" U": 0.55, b" d": 2.21, b" p": 1.19, b"nl": 0.65, b"n ": 0.08},
+    **{b"pl": 0.98, b"lp": 0.21, b"lU": 0.53, b"ld": 0.93, b"dl": 0.6, b"dp": 0.34, b"pd": 1.0},
+    b"a": 0.42,
+    b"c": 0.33,
+    b"i": 0.42,  # Indic and Thai
+    b"s": 0.4,  # symbols and full-width punctuation
+    b"k": 0.73,  # kana
+    b"h": 0.85,  # Han and Hangul
     b"e": 1.8,  # emoji
+    b" ": 0.008,  # even a run of spaces is not free
 }
 
 

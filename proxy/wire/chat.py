@@ -19,6 +19,7 @@ _NORMAL_ENDS = ("stop", "tool_calls", "function_call", "eos", "end_turn")
 class Chat(Wire):
     name = "chat"
     path = "/chat/completions"
+    system_field = "response_format"  # the model reads its schema as part of the system text
     reply_limit_fields = ("max_completion_tokens", "max_tokens")
     last_event = re.compile(rb"\[DONE\](?<=[ :]\[DONE\])\s*[\r\n]")
     output_shaping_fields = ("response_format", "n", "stop", "audio", "prediction", "function_call")
@@ -39,6 +40,9 @@ class Chat(Wire):
             tuple(calls),
             reasoning=as_text(item.get("reasoning_content")),
         )
+
+    def decode_system(self, value: Any) -> Message:
+        return Message(Role.SYSTEM, (text_of(as_object(value).get("json_schema")),))
 
     def user_message(self, parts: Sequence[Part]) -> JsonObject:
         # A plain string where possible: some servers' templates take nothing else.
