@@ -55,15 +55,21 @@ class Transcriber:
         self._contents: BoundedCache[str, _Contents] = BoundedCache(2**25)
 
     def append(
-        self, request: Request, row: CallRecord, reply: list[JsonObject], made: CheckpointRecord | None
+        self,
+        request: Request,
+        row: CallRecord,
+        reply: list[JsonObject],
+        made: CheckpointRecord | None,
+        upstream_url: str = "",
     ) -> None:
+        origin = "/".join(upstream_url.split("/")[:3])  # a gateway's path can hold a secret
         path = self._transcripts.path(row.conversation)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             contents = self._catch_up(row.conversation, file)
             self._contents.drop(row.conversation)  # until the write is known to have worked
-            lines = _Lines(contents, request).for_call(row, reply, made)
+            lines = _Lines(contents, request).for_call(row, reply, made, origin)
             contents.read_bytes += file.write(b"".join(jsonio.dumps(line) + b"\n" for line in lines))
             file.flush()
             self._contents.put(row.conversation, contents, 300 * len(contents.ids) + len(request.body) // 8)
@@ -102,7 +108,7 @@ class _Lines:
         self._lines: list[JsonObject] = []
 
     def for_call(
-        self, row: CallRecord, reply: list[JsonObject], made: CheckpointRecord | None
+        self, row: CallRecord, reply: list[JsonObject], made: CheckpointRecord | None, origin: str
     ) -> list[JsonObject]:
         request, history = self._request, self._request.history
         spans = {name: span for name, span in request.fields.items() if name != request.wire.history_field}
@@ -119,6 +125,7 @@ class _Lines:
             "call": row.id,
             "at_ms": row.at_ms,
             "turn": row.turn,
+            "origin": origin,
             "system": system,
             "last": last,
         }
