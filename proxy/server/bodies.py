@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import brotli
@@ -16,6 +17,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+_STEP_BYTES = 2**23
 _MOST_MEMBERS = 64  # a compressed body can be several streams in a row
 
 
@@ -47,10 +49,7 @@ class Body:
             self.sent = await self._wait_for(http)
         self.plain = self.sent
         if (encoding := http.headers.get("content-encoding", "identity").lower()) != "identity":
-            self.plain = await asyncio.to_thread(_decoded, self.sent, encoding, limit + 1)
-            if len(self.plain) > limit:
-                raise over_limit(413, "max_body_bytes", limit)
-            self._hold(self.plain, -len(self.sent))
+            self.plain = await self._decode(encoding)
 
     def release(self) -> None:
         self._inflight.held_bytes -= self._held_bytes
@@ -66,6 +65,16 @@ class Body:
             raise over_limit(408, "client_timeout_seconds", seconds) from None
         return b"".join(chunks)
 
+    async def _decode(self, encoding: str) -> bytes:
+        """In steps, each of which counts at once, so that many bombs together stay within the limits too."""
+        steps, chunks = _decoded(self.sent, encoding), []
+        try:
+            while (chunk := await asyncio.to_thread(next, steps, None)) is not None:
+                chunks.append(self._hold(chunk, -len(self.sent)))
+        except (zlib.error, zstd.ZstdError, brotli.error):
+            return b""
+        return b"".join(chunks)
+
     def _hold(self, data: bytes, discount_bytes: int = 0) -> bytes:
         self._held_bytes += len(data)
         self._inflight.held_bytes += len(data)
@@ -77,20 +86,20 @@ class Body:
         return data
 
 
-def _decoded(data: bytes, encoding: str, most_bytes: int) -> bytes:
-    """At most about `most_bytes`, however well the data is compressed."""
-    try:
-        if encoding == "br":
-            return bytes(brotli.Decompressor().process(data, output_buffer_limit=most_bytes))
-        if encoding not in ("gzip", "x-gzip", "deflate", "zstd"):
-            return b""
-        members: list[bytes] = []
-        while data and most_bytes > 0 and len(members) < _MOST_MEMBERS:
-            decoder: Any = (
+def _decoded(data: bytes, encoding: str) -> Iterator[bytes]:
+    """About _STEP_BYTES at a time, however well the data is compressed."""
+    if encoding == "br":
+        decoder: Any = brotli.Decompressor()
+        while chunk := decoder.process(data, output_buffer_limit=_STEP_BYTES):
+            yield chunk
+            data = b""
+    elif encoding in ("gzip", "x-gzip", "deflate", "zstd"):
+        for _ in range(_MOST_MEMBERS):
+            decoder = (
                 zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(zlib.MAX_WBITS | 32)
             )
-            members.append(decoder.decompress(data, most_bytes))
-            data, most_bytes = decoder.unused_data, most_bytes - len(members[-1])
-        return b"".join(members)
-    except (zlib.error, zstd.ZstdError, brotli.error):
-        return b""
+            while not decoder.eof and (chunk := decoder.decompress(data, _STEP_BYTES)):
+                yield chunk
+                data = b"" if encoding == "zstd" else decoder.unconsumed_tail
+            if not (data := decoder.unused_data):
+                return

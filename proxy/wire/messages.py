@@ -46,6 +46,7 @@ class Messages(Wire):
             settings = (text_of(unmarked(item)),) if role is Role.SYSTEM and not content else ()
             return Message(role, read_parts(content) or settings)
         message = Message(role, cache_markers=_markers(content))
+        thoughts: list[str] = []
         parts: list[Part] = []
         calls: list[ToolCall] = []
         results: list[ToolResult] = []
@@ -53,7 +54,7 @@ class Messages(Wire):
             kind = as_text(as_object(block).get("type"))
             if kind in ("thinking", "redacted_thinking"):
                 message.signed = True
-                message.reasoning += as_text(block.get("thinking"))
+                thoughts.append(as_text(block.get("thinking")))
             elif kind.endswith("tool_use"):
                 calls.append(ToolCall(*(text_of(block.get(name)) for name in ("id", "name", "input"))))
             elif kind.endswith("tool_result"):
@@ -65,6 +66,7 @@ class Messages(Wire):
                 message.server_side |= kind == "compaction"
                 parts.append(part)
         message.parts, message.calls, message.results = tuple(parts), tuple(calls), tuple(results)
+        message.reasoning = "".join(thoughts)
         if role is Role.USER and results and not parts:
             message.role = Role.TOOL
         return message

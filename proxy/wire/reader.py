@@ -16,7 +16,7 @@ from proxy.history.observations import ObservationRules
 from proxy.settings import Settings
 from proxy.wire.base import Wire
 from proxy.wire.request import Request
-from proxy.wire.spans import Spans, TooDeep, Unreadable, find_spans, nesting
+from proxy.wire.spans import Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
 
 _CACHE_BYTES = 48 * 2**20
 _ENTRY_BYTES = 700
@@ -49,13 +49,26 @@ class RequestReader:
         self._observations = ObservationRules(settings.observation_patterns)
         self._entries: BoundedCache[bytes, Entry] = BoundedCache(_CACHE_BYTES)
         self._seen: BoundedCache[tuple[bytes, int, bytes], _Seen] = BoundedCache(_CACHE_BYTES)
+        self._fresh: list[Entry] = []
+        self._fresh_bytes = 0
 
     def forget_counts(self) -> None:
         self._entries.clear()
         self._seen.clear()
 
+    def _bound_texts(self) -> None:
+        """An entry holds its text until it is counted, and a refused request's entries never are."""
+        fresh = [entry for entry in self._fresh if entry.uncounted]
+        size_bytes = sum(len(entry.uncounted or "") + _ENTRY_BYTES for entry in fresh)
+        if size_bytes > _CACHE_BYTES // 2:
+            self.forget_counts()
+            fresh, size_bytes = [], 0
+        self._fresh, self._fresh_bytes = fresh, size_bytes
+
     def read(self, wire: Wire, body: bytes, caller: bytes) -> Request:
         """Raises Unreadable or OverLimit. Nothing read for one caller is reused for another."""
+        if self._fresh_bytes > _CACHE_BYTES:
+            self._bound_texts()
         seed = short_hash(caller + wire.name.encode())
         try:
             fields, outline = self._resume(wire, body, seed) or self._read_whole(wire, body, seed)
@@ -65,6 +78,8 @@ class RequestReader:
             )
         except TooDeep:
             raise OverLimit("max_nesting") from None
+        except TooMany:
+            raise OverLimit("max_messages") from None
         if not outline.entries:
             raise Unreadable("the request has no messages")
         request = Request(wire, fields, History(body, outline, partial(self.decode, wire)), tools, system)
@@ -84,7 +99,7 @@ class RequestReader:
         return message
 
     def _read_whole(self, wire: Wire, body: bytes, seed: bytes) -> tuple[dict[str, Span], Outline]:
-        spans = find_spans(body, wire.history_field)
+        spans = find_spans(body, wire.history_field, self._settings.max_messages)
         outline = self._extend(wire, body, Outline(seed), 0, spans.items)
         self._remember(body, spans.fields, outline, xxh3_128(), 0)
         return spans.fields, outline
@@ -115,6 +130,8 @@ class RequestReader:
                 raise TooDeep
             entry = describe(decode(item))
             self._entries.put(key, entry, _ENTRY_BYTES)
+            self._fresh.append(entry)
+            self._fresh_bytes += len(raw) + _ENTRY_BYTES
         return entry
 
     # The fast path. A request that begins with the bytes of an earlier one is parsed only from there on.
@@ -127,7 +144,7 @@ class RequestReader:
                 continue
             keep, hasher = shared
             offset = seen.outline.spans[keep - 1][1]
-            spans = _spans_after(body, offset, seen.fields, wire.history_field)
+            spans = _spans_after(body, offset, seen.fields, wire.history_field, self._settings.max_messages)
             if spans is None:
                 return None
             outline = self._extend(wire, body, seen.outline, keep, spans.items)
@@ -171,10 +188,12 @@ def _shared_start(body: bytes, seen: _Seen) -> tuple[int, xxh3_128] | None:
     return shared
 
 
-def _spans_after(body: bytes, offset: int, earlier: dict[str, Span], history_field: str) -> Spans | None:
+def _spans_after(
+    body: bytes, offset: int, earlier: dict[str, Span], history_field: str, most_items: int
+) -> Spans | None:
     """Parse the body from the end of a message on, behind a stand-in for all that came before."""
     stand_in = b'{"%s":[{}' % history_field.encode()
-    rest = find_spans(stand_in + body[offset:], history_field)
+    rest = find_spans(stand_in + body[offset:], history_field, most_items)
     shift, start = offset - len(stand_in), earlier[history_field][0]
     fields = {name: span for name, span in earlier.items() if span[0] < start}
     if not fields.keys().isdisjoint(rest.fields):

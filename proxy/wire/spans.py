@@ -1,5 +1,6 @@
 """Find where a request's fields and messages lie in its bytes, so that they can be reused as they are."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import msgspec
 from proxy import jsonio
 from proxy.history.history import Span
 
+_UNCOUNTED_BYTES = 2**21
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
 _KEY = re.compile(rb'\s*+[{,]\s*+"(?:[^"\\]|\\.)*+"\s*+:\s*+')
@@ -26,26 +28,30 @@ class TooDeep(Unreadable):
     pass
 
 
+class TooMany(Unreadable):
+    pass
+
+
 @dataclass(slots=True)
 class Spans:
     fields: dict[str, Span]
     items: list[Span]
 
 
-def find_spans(body: bytes, history_field: str) -> Spans:
+def find_spans(body: bytes, history_field: str, most_items: int) -> Spans:
     try:
         try:
-            return _find(body, history_field)
+            return _find(body, history_field, most_items)
         except msgspec.DecodeError:
             # msgspec refuses lone surrogates. A mask of the same length leaves every position as it was.
-            return _find(_SURROGATE.sub(rb"\\u00", body), history_field)
+            return _find(_SURROGATE.sub(rb"\\u00", body), history_field, most_items)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise Unreadable("the body is not a JSON object") from None
     except RecursionError:
         raise TooDeep from None
 
 
-def _find(body: bytes, history_field: str) -> Spans:
+def _find(body: bytes, history_field: str, most_items: int) -> Spans:
     values = _OBJECT.decode(body)
     fields, at = {}, 0
     for name, value in values.items():
@@ -63,6 +69,8 @@ def _find(body: bytes, history_field: str) -> Spans:
         return Spans(fields, [(at, end)])
     if body[at] != ord("["):
         raise Unreadable("the request has no messages")
+    if end - at > _UNCOUNTED_BYTES and body.count(b",", at, end) >= most_items:
+        _check_length(values[history_field], most_items)
     items = []
     for value in _ARRAY.decode(values[history_field]):
         gap = _GAP.match(body, at)
@@ -70,6 +78,22 @@ def _find(body: bytes, history_field: str) -> Spans:
         at = gap.end() + len(value)
         items.append((gap.end(), at))
     return Spans(fields, items)
+
+
+class _Counted:
+    pass
+
+
+def _check_length(array: msgspec.Raw, most_items: int) -> None:
+    """Stop at the first item too many. Listing millions of tiny ones would take gigabytes."""
+    counted, numbers = _Counted(), itertools.count(1)
+
+    def count(kind: type, item: object) -> _Counted:
+        if next(numbers) > most_items:
+            raise TooMany
+        return counted
+
+    msgspec.json.Decoder(list[_Counted], dec_hook=count, float_hook=len).decode(array)
 
 
 def model_named_in(start: bytes) -> str:
