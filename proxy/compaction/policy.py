@@ -15,6 +15,8 @@ FULL_SHARE = 0.985
 _PREPARE_SHARE = 0.75
 _EARLIEST_SHARE = 0.5
 """A summary begun before this share of a limit would miss too much of what it is to replace."""
+_MOST_STAKED_SHARE = 0.15
+"""A run may end right after its first compaction, which must then be a small part of its bill."""
 _LEAD_CALLS = 8
 """About how many calls an agent makes while a summary is being written."""
 # With less than this share of a limit left for the conversation, meeting it would take a compaction a call.
@@ -48,6 +50,8 @@ class Situation:
     buys_summaries: bool
     cache_expired: bool = False
     provider_caches: bool = True
+    replied_tokens: int | None = None
+    """All that the model has written. None once there is a checkpoint, whose savings carry the next."""
 
     @property
     def removable_tokens(self) -> int:
@@ -141,7 +145,12 @@ def _payback(now: Situation, price: Price, kept_tokens: int, patience: float) ->
             return Urgency.NOW, "the provider's cache has expired, so a shorter prompt is cheaper at once"
         return Urgency.NONE, ""
     summary = (now.tokens * read + SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
-    due = patience * (kept_tokens * (write - read) + summary)
+    stake = kept_tokens * (write - read) + summary
+    if now.replied_tokens is not None:
+        bill = now.tokens * write + sum(now.earlier_tokens) * read + now.replied_tokens * float(rates.output)
+        if stake > _MOST_STAKED_SHARE * bill:
+            return Urgency.NONE, ""
+    due = patience * stake
     reason = "carrying old turns has cost more than a compaction costs"
     if spent > due:
         return Urgency.WHEN_READY, reason

@@ -51,6 +51,12 @@ def test_a_run_that_grows_in_few_calls_is_compacted_later():
     assert first(Urgency.WHEN_READY, step_tokens=5000) > 2 * first(Urgency.WHEN_READY)
 
 
+def test_a_run_that_has_cost_little_does_not_stake_much_on_its_first_compaction():
+    jumped = replace(growing(40_000), earlier_tokens=[38_000] * 20)
+    assert decide(replace(jumped, replied_tokens=1000), Settings()).urgency is Urgency.NONE
+    assert decide(replace(jumped, replied_tokens=10_000), Settings()).urgency is Urgency.WHEN_READY
+
+
 def test_without_a_price_only_the_window_counts():
     assert first(Urgency.WHEN_READY, price=None) == first(Urgency.MUST)
 
