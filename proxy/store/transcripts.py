@@ -50,14 +50,19 @@ class Transcript:
     @property
     def main_call(self) -> JsonObject:
         """The latest call on the longest history. Title requests and the like are short side branches."""
-        longest = max(self.calls, key=lambda call: call["length"])
+        longest = max(reversed(self.calls), key=lambda call: call["length"])
         return next(c for c in reversed(self.calls) if c["root"] == longest["root"])
 
     def items(self, call: JsonObject | None = None, *, with_reply: bool = True) -> list[Any]:
         """The history of a call, as wire items."""
         call = call or self.main_call
         path = [self.lines[name] for name in call["system"]] + list(self._ancestry(call["last"]))[::-1]
-        return [*map(self._item, path), *(self.replies.get(call["call"], []) if with_reply else [])]
+        items, wire = [*map(self._item, path)], WIRES[call["api"]]
+        # Each was stored when it was the newest and bore a cache marker, and providers take only a few.
+        for at in range(len(call["system"]), len(items) - 1):
+            if isinstance(items[at], dict) and b"cache" in (raw := jsonio.dumps(items[at])):
+                items[at] = jsonio.loads_exact(wire.with_texts_rewritten(raw, str))
+        return [*items, *(self.replies.get(call["call"], []) if with_reply else [])]
 
     def _item(self, line: JsonObject) -> Any:
         if "item" in line:
