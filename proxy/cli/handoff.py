@@ -1,0 +1,33 @@
+"""`pleat handoff`"""
+
+from pathlib import Path
+
+import click
+
+from proxy.cli.options import STORE, with_settings
+from proxy.review.files import write_file
+from proxy.review.handoff import handoff
+from proxy.settings import Settings
+from proxy.spend.reading import open_ledger
+
+
+@click.command("handoff")
+@with_settings(*STORE)
+@click.argument("conversation", default="last")
+@click.option(
+    "--out", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output."
+)
+def command(settings: Settings, conversation: str, out: Path | None) -> None:
+    """Write a Markdown brief for starting a conversation afresh.
+
+    It holds the task, the summary, the files changed, the remaining tasks, the last successful step and the
+    errors. It is made from the transcript, or else from the latest checkpoint. No model is called.
+
+    CONVERSATION is a name, the start of one, or last.
+    """
+    with open_ledger(settings) as store:
+        brief = handoff(settings, store, conversation).encode()
+    if out is None or str(out) == "-":
+        click.echo(brief, nl=False)
+    else:
+        write_file(out, brief)

@@ -1,0 +1,36 @@
+"""Markdown in which a conversation's text stays text: it cannot open a heading, a link or an HTML tag."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+# These files get printed to terminals too. Half a character would make one invalid UTF-8.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def document(title: str, lead: str, sections: Mapping[str, str]) -> str:
+    body = "".join(f"\n## {heading}\n\n{text or 'None recorded.'}\n" for heading, text in sections.items())
+    return _UNSAFE.sub("\ufffd", f"# {title}\n\n{lead}\n{body}".replace("\r\n", "\n"))
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def block(text: str) -> str:
+    text = text.strip()
+    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}" if text else ""
+
+
+def code(text: str) -> str:
+    text = " ".join(text.split()) or "nothing"
+    gap = " " if "`" in text else ""
+    return f"{_ticks(text, 1)}{gap}{text}{gap}{_ticks(text, 1)}"
+
+
+def escaped(text: str) -> str:
+    """For the rest of a line that has already begun."""
+    return re.sub(r"([\\<\[\]])", r"\\\1", " ".join(text.split()))
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))

@@ -1,0 +1,112 @@
+"""The window, threshold, prices and tokenizer that apply to a model, and where each comes from."""
+
+import os
+from decimal import Decimal
+from pathlib import Path
+
+from proxy.compaction.policy import Situation, decide
+from proxy.history.counting import VOCABULARY, Tokenizer, VocabularyMissing
+from proxy.review.probing import Finding
+from proxy.settings import Settings, Threshold
+from proxy.settings.model import matches
+from proxy.spend.figures import plain_number
+from proxy.spend.periods import now_ms
+from proxy.spend.prices import NANOS_PER_USD, Prices, Rates
+from proxy.upstream.routing import Upstream
+from proxy.upstream.windows import Window
+
+
+def window_findings(
+    settings: Settings, model: str, upstream: Upstream, window: Window | None
+) -> list[Finding]:
+    own = settings.for_model(model, upstream.name)
+    usable = window.usable(0) if window else None
+    if window is None:
+        text = "unknown, so Pleat learns it from the first overflow error; set context_window to say it now."
+    else:
+        source = _table_with("context_window", settings, model, upstream) or window.source
+        text = f"{window.tokens:,} tokens, from {source}. Usable input: {usable:,}"
+        text += "." if usable == window.tokens else ", or the window less a request's own reply limit."
+    threshold = own.threshold or Threshold()
+    situation = Situation(
+        tokens=0,
+        standing_tokens=0,
+        newest_tokens=0,
+        earlier_tokens=(),
+        window_tokens=usable,
+        threshold=threshold,
+        price=None,
+        buys_summaries=False,
+    )
+    limit = decide(situation, settings).limit_tokens
+    named = f"{threshold}, from {_table_with('threshold', settings, model, upstream) or 'the defaults'}."
+    rule = (
+        f"At most {limit:,} tokens are forwarded" if limit else "There is no limit until the window is known"
+    )
+    rule += "; Pleat compacts sooner where that saves money." if threshold == Threshold() else "."
+    return [
+        Finding("Window", "ok" if window else "note", text),
+        Finding("Threshold", "ok" if limit else "note", f"{named} {rule}"),
+    ]
+
+
+def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Prices) -> Finding:
+    price, own = prices.find(upstream.name, model, now_ms()), settings.for_model(model, upstream.name)
+    if price is None:
+        fix = f'set price_as, or input_usd_per_mtok and output_usd_per_mtok, under [models."{model}"]'
+        if own.price_as:
+            return Finding("Prices", "problem", f"price_as names {own.price_as}, which has none; {fix}.")
+        if settings.budget_unpriced == "refuse" and any(
+            b.action == "refuse" for b in settings.budgets.values()
+        ):
+            return Finding("Prices", "problem", f"unknown, so your budgets refuse its calls; {fix}.")
+        return Finding("Prices", "note", f"unknown, so its calls are booked without a cost; {fix}.")
+    listed = prices.catalogue.find(own.price_as or model, upstream.base_url)
+    if price.source == "catalogue" and listed:
+        source = f"{prices.catalogue.source} ({listed[0].id}, {listed[1].id})"
+    else:
+        source = _table_with("input_usd_per_mtok", settings, model, upstream)
+    tiers = "".join(f" Above {start:,} tokens: {_rates(rates)}." for start, rates in price.tiers.items())
+    return Finding("Prices", "ok", f"{_rates(price.base)} for a million tokens, from {source}.{tiers}")
+
+
+def tokenizer_finding(settings: Settings) -> Finding:
+    """It never downloads, since that would write into the data folder."""
+    variable = "TIKTOKEN_CACHE_DIR"
+    folder = Path(os.environ.get(variable) or settings.data_dir / "tiktoken")
+    corrected = "Counts are corrected by the usage that the provider reports."
+    try:
+        Tokenizer().load(settings.data_dir, download=False)
+    except VocabularyMissing:
+        if settings.download_vocabulary:
+            text = f"{VOCABULARY}, which `pleat serve` downloads into {folder}; until then, an estimate."
+        else:
+            text = f"an estimate, since {folder} lacks {VOCABULARY} and download_vocabulary is off."
+        return Finding("Tokenizer", "note", f"{text} {corrected}")
+    return Finding("Tokenizer", "ok", f"{VOCABULARY}, from {folder}. {corrected}")
+
+
+def _table_with(setting: str, settings: Settings, model: str, upstream: Upstream) -> str:
+    """The place in the settings that gives this model the setting, in the order of `Settings.for_model`."""
+    places: dict[str, object] = {}
+    if named := settings.upstreams.get(upstream.name):
+        prefix = f"upstreams.{upstream.name}"
+        places |= {f'[{prefix}.models."{p}"]': t for p, t in named.models.items() if matches(model, p)}
+        places[f"[{prefix}]"] = named
+    places |= {f'[models."{p}"]': table for p, table in settings.models.items() if matches(model, p)}
+    if setting in settings.model_fields_set:
+        places[f"the setting {setting}"] = settings
+    return next((name for name, table in places.items() if getattr(table, setting, None) is not None), "")
+
+
+def _rates(rates: Rates) -> str:
+    kinds = {"input": rates.input, "cache read": rates.cache_read}
+    kinds |= {"cache write": rates.cache_write} if rates.cache_write != rates.input else {}
+    return ", ".join(
+        f"{kind} {_usd_a_million(rate)}" for kind, rate in (kinds | {"output": rates.output}).items()
+    )
+
+
+def _usd_a_million(nanos_a_token: Decimal) -> str:
+    amount = nanos_a_token * 10**6 / NANOS_PER_USD
+    return f"${amount:.2f}" if amount == round(amount, 2) else f"${plain_number(amount)}"

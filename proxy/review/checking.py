@@ -1,0 +1,132 @@
+"""Would the proxy work with these settings? Nothing is written, downloaded or paid for."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Mapping
+
+from yarl import URL
+
+from proxy.errors import UserError
+from proxy.review.applying import price_finding, tokenizer_finding, window_findings
+from proxy.review.probing import Finding, Probe
+from proxy.review.reaching import Reach, Reaching
+from proxy.server.access import check_keys_are_guarded
+from proxy.settings import Settings
+from proxy.spend.prices import Prices
+from proxy.store import Scope, StoreUnavailable, open_store
+from proxy.store.sqlite import FILE_NAME
+from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
+from proxy.upstream.client import UpstreamClient
+from proxy.upstream.routing import is_loopback
+from proxy.upstream.windows import Windows
+
+
+async def check(settings: Settings, model: str | None, environ: Mapping[str, str]) -> list[Finding]:
+    storage = [_data_folder(settings), _database(settings)]
+    try:
+        reaching, client = Reaching(settings, environ), UpstreamClient(settings)
+    except UserError as fault:
+        return [Finding("Settings", "problem", str(fault)), *storage]
+    own = list(_settings(settings, reaching)) or [Finding("Settings", "ok", "valid.")]
+    try:
+        remote = await _upstreams(settings, reaching, client, model)
+    finally:
+        await client.close()
+    return [*own, *storage, *remote, tokenizer_finding(settings)]
+
+
+def _settings(settings: Settings, reaching: Reaching) -> Iterator[Finding]:
+    try:
+        check_keys_are_guarded(settings, reaching.router)
+    except UserError as fault:
+        yield Finding("Settings", "problem", str(fault))
+    if settings.recall_folder and not settings.recall_folder.is_dir():
+        text = f"recall_folder: {settings.recall_folder} is not a folder; check the path."
+        yield Finding("Settings", "problem", text)
+    if not is_loopback(settings.host) and not settings.admin_token:
+        yield Finding("Settings", "note", "beyond loopback, the dashboard is off until admin_token is set.")
+
+
+def _data_folder(settings: Settings) -> Finding:
+    folder = settings.data_dir.absolute()
+    # Unlike Path.exists, this does not raise for a folder that may not be entered.
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    fix = "choose a writable folder with --data-dir"
+    if not os.access(nearest, os.F_OK) or not nearest.is_dir():
+        return Finding("Data folder", "problem", f"{nearest} is not a folder; {fix}.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        return Finding("Data folder", "problem", f"{nearest} is read-only for this user; {fix}.")
+    state = "is writable" if nearest == folder else "will be made at the first start"
+    return Finding("Data folder", "ok", f"{folder} {state}.")
+
+
+def _database(settings: Settings) -> Finding:
+    try:
+        with open_store(settings, create=False) as store, store.read() as reader:
+            calls = reader.totals(Scope()).calls
+    except UserError as fault:
+        return Finding("Database", "problem", str(fault))
+    except StoreUnavailable as fault:
+        return Finding("Database", "problem", f"it cannot be read: {fault}; restore it, or use another.")
+    location = store.database.location
+    if not store.exists:
+        return Finding("Database", "ok", f"{location} will be set up at the first start.")
+    if not settings.database and not os.access(settings.data_dir / FILE_NAME, os.W_OK):
+        return Finding("Database", "problem", f"{location} is read-only for this user; change its owner.")
+    return Finding("Database", "ok", f"{location} holds {calls:,} call{'s' * (calls != 1)}.")
+
+
+async def _upstreams(
+    settings: Settings, reaching: Reaching, client: UpstreamClient, model: str | None
+) -> list[Finding]:
+    reaches = [reaching.for_model(model)] if model else upstreams_in_use(reaching)
+    if looping := next((reach for reach in reaches if _is_own_address(settings, reach)), None):
+        text = f"{looping.upstream.base_url} is Pleat's own address; give the provider's URL as the upstream."
+        return [Finding("Upstream", "problem", text)]
+    probes = [Probe(client, reach) for reach in reaches]
+    found = list(await asyncio.gather(*(probe.upstream() for probe in probes)))
+    served = probes[0].served
+    if not model and len(probes) == 1 and served and len(served.names) == 1:
+        model = served.names[0]
+    if not model:
+        return [*found, Finding("Model", "note", "run `pleat check MODEL` for a model's window and prices.")]
+    reachable = found[0].level != "problem"
+    if reachable:
+        found.append(await probes[0].model(model))
+    return found + await _model(settings, client, reaches[0], model, asks_server=reachable)
+
+
+def upstreams_in_use(reaching: Reaching) -> list[Reach]:
+    """Those that the user named. Failing that, the built-in ones that have a key, or else the default."""
+    router = reaching.router
+    every = [reaching.to(upstream) for upstream in (*router.upstreams, router.summarizer) if upstream]
+    named = [reach for reach in every if not reaching.is_assumed(reach.upstream) or reach.upstream.key]
+    if any(reach.upstream != router.summarizer for reach in named):
+        return named
+    assumed = [reach for reach in every if reach not in named]
+    return ([reach for reach in assumed if reach.key_variable] or assumed[:1]) + named
+
+
+def _is_own_address(settings: Settings, reach: Reach) -> bool:
+    url = URL(reach.upstream.base_url)
+    return url.port == settings.port and (url.host == settings.host or is_loopback(url.host))
+
+
+async def _model(
+    settings: Settings, client: UpstreamClient, reach: Reach, model: str, *, asks_server: bool
+) -> list[Finding]:
+    catalogue, own = Catalogue(settings.data_dir), settings.for_model(model, reach.upstream.name)
+    catalogue.load()
+    windows = Windows(settings, client, catalogue)
+    if asks_server and (probe := windows.discover(reach.target, model, own)):
+        await probe
+    found = window_findings(settings, model, reach.upstream, windows.find(reach.target, model, own, "", 0))
+    found.append(price_finding(settings, model, reach.upstream, Prices(settings, catalogue)))
+    return [*found, *_unused_price_list(settings, catalogue)]
+
+
+def _unused_price_list(settings: Settings, catalogue: Catalogue) -> Iterator[Finding]:
+    refreshed = settings.data_dir / REFRESHED_FILE
+    if os.path.lexists(refreshed) and catalogue.source != str(refreshed):
+        text = f"{refreshed} is unreadable and is not used; run `pleat prices --refresh` or `--reset`."
+        yield Finding("Prices", "note", text)

@@ -1,0 +1,106 @@
+"""Replace the built-in price list with a newer one, on request only."""
+
+import asyncio
+import os
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from yarl import URL
+
+from proxy.errors import UserError
+from proxy.settings import Settings
+from proxy.textfile import read_text
+from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
+from proxy.upstream.client import TransportError, UpstreamClient
+from proxy.upstream.failures import describe_exception
+
+_PATIENCE_SECONDS = 60
+_MOST_BYTES = 2**25
+_KEPT = "The prices in use are unchanged."
+
+
+def describe(settings: Settings) -> str:
+    path, catalogue = settings.data_dir / REFRESHED_FILE, Catalogue(settings.data_dir)
+    built_in = f"the list built into genai-prices {version('genai-prices')}"
+    if not os.path.lexists(path):
+        return f"Prices come from {built_in}; --refresh fetches the current one."
+    catalogue.load()
+    if catalogue.source != str(path):
+        return f"{path} is unreadable, so prices come from {built_in}; use --refresh or --reset."
+    return f"Prices come from {path}, refreshed on {datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d}."
+
+
+def refresh(settings: Settings, source: str | None) -> int:
+    """`source` is a URL or a file. Returns the number of models. Raises UserError."""
+    if source is None:
+        from genai_prices.update_prices import DEFAULT_UPDATE_URL
+
+        source = DEFAULT_UPDATE_URL
+    if source.lower().startswith(("http://", "https://")):
+        url = _url(source)
+        shown, payload = _without_secrets(url), asyncio.run(_fetch(settings, url))
+    else:
+        shown, payload = source, read_text(Path(source).expanduser()).encode()
+    try:
+        settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
+        return Catalogue(settings.data_dir).replace(payload)
+    except ValueError:
+        raise UserError(
+            f"{shown} is not a price list that this genai-prices can read; "
+            f"check the source, or upgrade Pleat. {_KEPT}"
+        ) from None
+    except OSError as fault:
+        raise _unwritable(settings, fault) from None
+
+
+def reset(settings: Settings) -> bool:
+    """Whether there was a refreshed list. Raises UserError."""
+    try:
+        (settings.data_dir / REFRESHED_FILE).unlink()
+    except FileNotFoundError:
+        return False
+    except OSError as fault:
+        raise _unwritable(settings, fault) from None
+    return True
+
+
+async def _fetch(settings: Settings, url: URL) -> bytes:
+    client, body = UpstreamClient(settings), bytearray()
+    try:
+        async with (
+            asyncio.timeout(_PATIENCE_SECONDS),
+            client.session.get(url, proxy=client.proxy_for(url), headers={"user-agent": "pleat"}) as reply,
+        ):
+            while (
+                reply.status == 200 and len(body) <= _MOST_BYTES and (chunk := await reply.content.readany())
+            ):
+                body += chunk
+            if reply.status == 200 and len(body) <= _MOST_BYTES:
+                return bytes(body)
+            cause = "it is too large" if reply.status == 200 else f"it answers with status {reply.status}"
+    except TransportError as fault:
+        cause = describe_exception(fault)
+    finally:
+        await client.close()
+    fix = "try again, or download it and use --from FILE"
+    raise UserError(f"Cannot fetch {_without_secrets(url)}: {cause}; {fix}. {_KEPT}")
+
+
+def _url(source: str) -> URL:
+    try:
+        if (url := URL(source)).host:
+            return url
+    except ValueError:
+        pass
+    raise UserError("--from is not a valid URL; write https://HOST/PATH, or the path of a file.")
+
+
+def _without_secrets(url: URL) -> str:
+    return str(url.with_user(None).with_query(None))
+
+
+def _unwritable(settings: Settings, fault: OSError) -> UserError:
+    return UserError(
+        f"Cannot write into {settings.data_dir}: {fault.strerror}; choose a writable folder with --data-dir."
+    )

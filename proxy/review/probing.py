@@ -1,0 +1,143 @@
+"""Find out whether an upstream works, with requests that no provider can bill."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Literal
+from urllib.parse import quote
+
+from proxy import jsonio
+from proxy.review.reaching import Reach
+from proxy.upstream.client import TransportError, UpstreamClient
+from proxy.upstream.failures import Failure, classify, describe_exception
+from proxy.upstream.routing import Upstream
+from proxy.upstream.target import Target
+from proxy.wire.errors import read_error
+from proxy.wire.listings import MODELS_PATH
+from proxy.wire.served import Served, served_models
+
+Level = Literal["ok", "note", "problem"]
+_PATIENCE_SECONDS = 10
+_PAGE_BYTES = 2**24
+_NO_SUCH_ROUTE = (404, 405, 501)
+_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    subject: str
+    level: Level
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Page:
+    status: int
+    body: bytes
+
+    @property
+    def served(self) -> Served | None:
+        try:
+            return served_models(jsonio.loads(self.body)) if self.status == 200 else None
+        except ValueError:
+            return None
+
+
+class Probe:
+    def __init__(self, client: UpstreamClient, reach: Reach) -> None:
+        self._client, self._reach, self._upstream = client, reach, reach.upstream
+        self.served: Served | None = None
+
+    async def upstream(self) -> Finding:
+        level: Level
+        try:
+            level, text = await self._verdict()
+        except TransportError as fault:
+            level, text = (
+                "problem",
+                f"cannot be reached: {describe_exception(fault)}; {Failure.NETWORK.advice}.",
+            )
+        except ValueError:
+            level, text = (
+                "problem",
+                "cannot be asked: its URL or key holds a line break or the like; retype it.",
+            )
+        return Finding("Upstream", level, f"{self._upstream.base_url} {text}")
+
+    async def model(self, model: str) -> Finding:
+        served, where = self.served, self._upstream.base_url
+        if served is None:
+            return Finding("Model", "note", f"{model}: there is no list of models to look it up in.")
+        if served.has(model) or await self._knows_alias(model):
+            return Finding("Model", "ok", f"{model} is served by {where}.")
+        if not served.exhaustive:
+            return Finding("Model", "note", f"{model} is not listed, but {where} may take other names too.")
+        if close := get_close_matches(model, served.names, 1):
+            advice = f"did you mean {close[0]}?"
+        elif served.names:
+            more = len(served.names[_NAMES_SHOWN:])
+            advice = f"use one of {', '.join(served.names[:_NAMES_SHOWN])}{f' or {more} more' * bool(more)}."
+        else:
+            advice = "it has none yet, so load one there."
+        return Finding("Model", "problem", f"{where} does not list the model {model}; {advice}")
+
+    async def _verdict(self) -> tuple[Level, str]:
+        page = await self._deciding_page(self._upstream)
+        variable = self._reach.key_variable
+        if _is_no_api(page):
+            return "problem", await self._why_no_api()
+        if 300 <= page.status < 400:
+            return "problem", "redirects, and Pleat follows no redirect; use the final URL (https, perhaps)."
+        if page.status in (401, 403) and not variable:
+            return "note", f"answers, and wants a key; to try one, {self._reach.key_advice}."
+        failure = classify(page.status, read_error(page.body)) if page.status != 200 else None
+        if failure is Failure.AUTHENTICATION:
+            return "problem", f"refused the key in {variable}; export a valid key for this provider there."
+        if failure not in (None, Failure.VALIDATION):
+            level: Level = "note" if failure is Failure.RATE_LIMIT else "problem"
+            return level, f"answers with status {page.status}: {failure.advice}."
+        return "ok", f"answers, and did not refuse the key in {variable}." if variable else "answers."
+
+    async def _deciding_page(self, upstream: Upstream) -> _Page:
+        listing = await self._fetch(upstream, MODELS_PATH)
+        self.served = listing.served
+        if 300 <= listing.status < 400 or (self.served and not self._reach.key_variable):
+            return listing
+        # Some servers have no list, show it to anyone, or keep it from a key that may still call. A call
+        # that has no model and no messages tells more, and there is nothing in it to bill.
+        call = await self._fetch(upstream, self._reach.wire.path, b"{}")
+        if self.served:
+            return call if call.status in (401, 402) else listing
+        return listing if _is_no_api(call) and listing.status in (401, 403) else call
+
+    async def _why_no_api(self) -> str:
+        base = self._upstream.base_url
+        if not base.endswith("/v1"):
+            page = await self._deciding_page(replace(self._upstream, base_url=f"{base}/v1"))
+            self.served = None
+            if not _is_no_api(page):
+                return f"lacks its /v1; write {base}/v1."
+        return "answers, but not as a model API; copy the base URL from the provider's documentation."
+
+    async def _knows_alias(self, model: str) -> bool:
+        try:
+            page = await self._fetch(self._upstream, f"{MODELS_PATH}/{quote(model, errors='replace')}")
+        except TransportError:
+            return False
+        return page.status == 200 and page.served is None and b'"error"' not in page.body
+
+    async def _fetch(self, upstream: Upstream, path: str, body: bytes | None = None) -> _Page:
+        target = Target(upstream, upstream.url(path), self._reach.target.for_own_call("check").headers)
+        async with (
+            asyncio.timeout(_PATIENCE_SECONDS),
+            await self._client.send(target, body, method="POST" if body else "GET") as reply,
+        ):
+            read = bytearray()
+            while len(read) < _PAGE_BYTES and (chunk := await reply.content.readany()):
+                read += chunk
+            return _Page(reply.status, bytes(read))
+
+
+def _is_no_api(page: _Page) -> bool:
+    """A web site answers anything with 200, and a model API refuses an empty call."""
+    return page.status in _NO_SUCH_ROUTE or (page.status == 200 and page.served is None)
