@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from proxy.cli import output
 from proxy.cli.options import STORE, UPSTREAM, with_settings
+from proxy.compaction.digest.text import short_paths
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.review.analysis import Analysis, Order
@@ -20,7 +21,8 @@ from proxy.server.logs import configure_logging
 from proxy.settings import Settings
 from proxy.spend.reading import open_ledger
 
-_SAID_CHARS = 100
+_FIGURES_COLUMNS = 26
+_LEAST_TEXT_COLUMNS = 16
 _MOST_LINES = 20
 
 
@@ -101,8 +103,7 @@ def _print_run(console: Console, run: JsonObject, *, with_steps: bool) -> None:
     console.print(output.one_line(run["conversation"]), style="bold")
     console.print(output.one_line(", ".join(filter(None, facts))), style="dim")
     if with_steps:
-        headings = [">Turn", "Tool", "Step", "Outcome", ">Cost"] + [">Score"] * bool(run["call_scores"])
-        console.print(output.table(headings, (row[: len(headings)] for row in _step_rows(run))))
+        _print_steps(console, run)
     for heading, lines in finding_lines(run).items():
         console.print(f"\n{heading}: {len(lines) or 'none'}", style="bold", end="\n" if lines else "")
         for line in lines[:_MOST_LINES]:
@@ -115,19 +116,33 @@ def _print_run(console: Console, run: JsonObject, *, with_steps: bool) -> None:
     console.print("\n")
 
 
+def _print_steps(console: Console, run: JsonObject) -> None:
+    """A line for each step, so that a long run can be scanned."""
+    headings = [">Turn", "Tool", "Step", "Outcome", ">Cost"] + [">Score"] * bool(run["call_scores"])
+    rows = [row[: len(headings)] for row in _step_rows(run)]
+    table = output.table(headings, rows)
+    tool, step, outcome = table.columns[1:4]
+    tool.max_width = min(console.width // 5, max((len(str(row[1])) for row in rows), default=1))
+    room = console.width - tool.max_width - _FIGURES_COLUMNS
+    step.max_width = outcome.max_width = max(_LEAST_TEXT_COLUMNS, room // 2)
+    for column in (tool, step, outcome):
+        column.no_wrap, column.overflow = True, "ellipsis"
+    console.print(table)
+
+
 def _step_rows(run: JsonObject) -> Iterator[list[object]]:
     """A call is paid for as a whole, so a turn's cost stands on its first row."""
     for turn in run["trajectory"]:
         rows = [
-            [step["tool"], step["argument"], "FAILED: " * step["failed"] + step["outcome"]]
+            [step["tool"], short_paths(step["argument"]), "FAILED: " * step["failed"] + step["outcome"]]
             for step in turn["steps"]
         ]
         rows += [["(cancelled)", "", ""]] * turn["cancelled_steps"]
-        rows = rows or [["(reply)", turn["said"][:_SAID_CHARS], ""]]
-        rows += [["(user)", turn["user_said"][:_SAID_CHARS], ""]] * bool(turn["user_said"])
+        rows = rows or [["(reply)", turn["said"], ""]]
+        rows += [["(user)", turn["user_said"], ""]] * bool(turn["user_said"])
         yield [turn["turn"], *rows[0], output.cost(turn) if turn["calls"] else "-", _score(turn["score"], "")]
         yield from (["", *row, "", ""] for row in rows[1:])
-    for name, what in (("summaries", "Summaries"), ("other_calls", "Side branches and refused attempts")):
+    for name, what in (("summaries", "Summaries"), ("other_calls", "Side branches, resends")):
         if run[name]["calls"]:
             yield ["", "", what, output.count(run[name]["calls"], "call"), output.cost(run[name]), ""]
 

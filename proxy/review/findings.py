@@ -5,6 +5,7 @@ from collections.abc import Callable
 from proxy.compaction import markdown
 from proxy.jsonio import JsonObject
 
+_MOST_FOR_MODEL = 10
 Quote = Callable[[str], str]
 """Sets the conversation's own text apart."""
 
@@ -34,7 +35,7 @@ def verdict(run: JsonObject) -> str:
 def for_model(run: JsonObject) -> str:
     lines = [f"It has {len(run['trajectory'])} turns. An evaluation says: {verdict(run) or 'nothing'}."]
     for heading, found in finding_lines(run).items():
-        lines += [f"{heading}:", *found] if found else []
+        lines += [f"{heading} ({len(found)}):", *found[-_MOST_FOR_MODEL:]] if found else []
     return "\n".join(lines)
 
 

@@ -11,9 +11,10 @@ from proxy.history.entry import encoded, short_hash
 
 _LEAST_TIMES = 3
 _LONGEST_CYCLE = 6
-# Durations, clock times and addresses differ between two runs that went the same way.
+# Durations, clock times, addresses and line numbers differ between two tries that went the same way.
 _INCIDENTAL = re.compile(
     r"\b\d{1,9}(?:\.\d{1,9})? ?(?:ms|s|secs?|seconds)\b|\b\d\d:\d\d:\d\d\S{0,16}|0x\w{6,16}"
+    r"|(?:(?<=[a-z]):|\bline )\d{1,7}\b"
 )
 
 
@@ -34,7 +35,7 @@ def find_loops(actions: Sequence[Action]) -> list[Loop]:
     cycling = {at for loop in cycles for at in range(loop.steps[0], loop.last_step + 1)}
     failures = [
         Loop("same_failure", streak[:1], streak[-1], len(streak))
-        for streak in _failure_streaks(actions, calls)
+        for streak in _failure_streaks(actions, calls, results)
         if len(streak) >= _LEAST_TIMES and not cycling.issuperset(streak)
     ]
     return sorted(cycles + failures, key=lambda loop: loop.steps[0])
@@ -62,12 +63,13 @@ def _rounds(marks: Sequence[bytes], start: int, length: int) -> int:
     return (end - start) // length
 
 
-def _failure_streaks(actions: Sequence[Action], calls: Sequence[bytes]) -> list[list[int]]:
+def _failure_streaks(
+    actions: Sequence[Action], calls: Sequence[bytes], results: Sequence[bytes]
+) -> list[list[int]]:
     """A streak of one call ends when that call succeeds, or fails in another way."""
     streaks: list[list[int]] = []
-    running: dict[bytes, tuple[str, list[int]]] = {}
-    for at, (action, call) in enumerate(zip(actions, calls, strict=True)):
-        error = _INCIDENTAL.sub("", action.outcome.gist)
+    running: dict[bytes, tuple[bytes, list[int]]] = {}
+    for at, (action, call, error) in enumerate(zip(actions, calls, results, strict=True)):
         if not action.outcome.failed:
             running.pop(call, None)
         elif call in running and running[call][0] == error:

@@ -50,8 +50,11 @@ class Reaching:
             return self.to(router.summarizer)
         if served := router.serving(model):
             return self.to(served)
+        # A gateway serves Claude in both formats, and the key at hand tells which one the agent uses.
         apart = router.anthropic != router.default
-        return self.to(router.anthropic if apart and _is_claude(model) else router.default)
+        if _is_claude(model) and (apart or self._environ.get(_ANTHROPIC.key_variable)):
+            return self.to(router.anthropic, MESSAGES)
+        return self.to(router.default)
 
     def for_run(self, model: str, run_model: str, upstream_name: str, wire: Wire) -> Reach:
         """Where the run went, unless `model` belongs elsewhere. Raises UserError."""

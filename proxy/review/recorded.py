@@ -43,12 +43,10 @@ def _call_turns(transcript: Transcript) -> dict[str, int]:
     while name:
         ancestors.add(name)
         name = transcript.lines[name]["parent"]
-    direct = {call["call"]: call["turn"] for call in transcript.calls if call["last"] in ancestors}
+    turns = {call["call"]: jsonio.as_count(call.get("turn")) for call in transcript.calls}
+    direct = {call["call"]: turns[call["call"]] for call in transcript.calls if call["last"] in ancestors}
     # Some clients rewrite their newest message once it is answered, so that no later history holds it.
-    covered = set(direct.values())
-    rebuilt = {
-        call["turn"]: call["call"]
-        for call in transcript.calls
-        if call["root"] == main["root"] and call["turn"] not in covered and call["turn"] < main["turn"]
-    }
+    missing = set(range(1, min(turns[main["call"]], len(ancestors) + 1))) - set(direct.values())
+    alike = (call["call"] for call in transcript.calls if call["root"] == main["root"])
+    rebuilt = {turns[call_id]: call_id for call_id in alike if turns[call_id] in missing}
     return direct | {call_id: turn for turn, call_id in rebuilt.items()}

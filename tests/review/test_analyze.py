@@ -100,6 +100,24 @@ async def test_every_row_is_counted_once_among_turns_summaries_and_side_branches
     assert sum(part["cost_usd"] for part in parts) == run["totals"]["cost_usd"]
 
 
+async def test_a_retry_and_a_rebuilt_last_message_count_towards_their_turns(start_proxy, run_of, pleat):
+    proxy = await start_proxy(transcripts=True)
+    client, histories = await proxy.client(), list(run_of("one", "two", "three").histories())
+    histories[2][-1] = Message(Role.USER, ("two, with the time of day",))
+    for history in (*histories, histories[-1]):
+        await client.send(history, headers={"x-pleat-conversation": "job"})
+    await proxy.stop()
+    [run] = parsed(await pleat("analyze", "--no-model", "--json"))["runs"]
+    assert [turn["calls"] for turn in run["trajectory"]] == [1, 1, 1, 2]
+
+
+async def test_an_analysis_is_booked_in_postgresql_too(record, provider, pleat, postgres):
+    url = postgres.new_database()
+    proxy = await record("job", database=url)
+    assert ACCOUNT in (await pleat("analyze", "--database", url, "--upstream", provider.url)).stdout
+    assert len(proxy.rows("analysis")) == 1
+
+
 async def test_an_agent_that_writes_its_commands_in_prose_has_steps_too(start_proxy, play, pleat):
     proxy = await start_proxy(transcripts=True)
     turn = [

@@ -36,7 +36,10 @@ def edit(text):
 
 
 def failing(error, seconds=1):
-    return bash("pytest", f"FAILED test_a - {error}\n1 failed in 0.{seconds}s")
+    return bash(
+        "pytest",
+        f"= FAILURES =\ntest_a.py:{seconds}: here\nFAILED test_a - {error}\n1 failed in 0.{seconds}s",
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,6 +94,7 @@ def test_each_sdks_key_goes_only_where_that_sdks_calls_go():
     assert apart.for_run("gpt-4o", "claude-x", "(anthropic)", MESSAGES).key_variable == "OPENAI_API_KEY"
     assert apart.for_run("claude-x", "gpt-4o", "(default)", CHAT).key_variable == "ANTHROPIC_API_KEY"
     assert apart.for_run("claude-x", "claude-x", "(default)", MESSAGES).key_variable == ""
+    assert Reaching(Settings(upstream=LOCAL), KEYS).for_model("claude-x").key_variable == "ANTHROPIC_API_KEY"
     tied = Reaching(Settings(upstream=LOCAL), KEYS | {"OPENAI_BASE_URL": "https://gateway.example/v1"})
     assert "authorization" not in tied.for_model("gpt-4o").target.headers
     summarizing = Reaching(Settings(upstream=LOCAL, summarizer="s", summarizer_upstream=LOCAL), KEYS)
