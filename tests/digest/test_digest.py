@@ -40,17 +40,18 @@ def test_early_ids_outlast_a_long_run_in_a_small_digest(where, seed):
     assert [name for name in ids if name not in digest] == []
 
 
-def test_ids_and_outcomes_survive_five_digests_while_the_client_clears_results():
+@pytest.mark.parametrize("budget_tokens", [200, 800, 5000])
+def test_ids_survive_five_digests_while_the_client_clears_results(budget_tokens):
     ids = random_ids(0)
     run = (
         Run()
         .call("create", "Created:\n" + "\n".join(ids))
         .call("bash", "disk full", failed=True, command="dd")
     )
-    digest = run.busy(5).digest(800)
+    digest = run.busy(5).digest(budget_tokens)
     for _ in range(5):
         cleared_before = len(run.turns)
-        digest = run.busy(20).cleared(cleared_before).digest(800, earlier=digest)
+        digest = run.busy(20).cleared(cleared_before).digest(budget_tokens, earlier=digest)
         assert [name for name in ids if name not in digest] == []
 
 

@@ -45,6 +45,7 @@ def test_files_read_and_changed(tool, arguments, read, changed):
         (json.dumps({"output": "boom", "metadata": {"exit_code": 1}}), True, "exit 1, boom"),
         ("Traceback (most recent call last):\n  raise KeyError(k)\nKeyError: 'a'", True, "KeyError: 'a'"),
         ("a\nb\nFAILED tests/test_a.py::test_b\n1 failed", True, "FAILED tests/test_a.py::test_b"),
+        ("=== FAILURES ===\nE   assert 1 == 2\nFAILED t.py::test_b", True, "E assert 1 == 2"),
         ("built\n\nCommand exited with code 3", True, "exit 3, built"),
         ("错误：找不到文件", True, "错误：找不到文件"),
         ("<returncode>1</returncode>\n<output>\n</output>", False, "exit 1, no output"),

@@ -41,16 +41,14 @@ class Carried:
         carried = []
         for line in sections[layout.NAMES]:
             origin, _, names = line.removeprefix("- ").partition(": ")
-            carried.append(Source(first_turn, Kind.LISTED, origin, ends(names)))
+            carried.append(Source(first_turn, Kind.CARRIED, origin, ends(names)))
         outputs = {action.turn for action in self._cleared}
         for origin, turn, text in layout.read_excerpts("\n".join(sections[layout.EXCERPTS])):
             if origin.startswith(layout.OUTPUT_OF) and turn in outputs:
                 carried.append(Source(turn, Kind.OUTPUT, origin.removeprefix(layout.OUTPUT_OF), ends(text)))
             elif any(path and origin.endswith(path.removeprefix("./")) for path in paths):
                 carried.append(Source(turn, Kind.READ, origin, ends(text)))
-        carried += [
-            Source(a.turn, Kind.LISTED, a.call.tool, a.outcome.gist)
-            for a in self._cleared
-            if a.outcome.gist != CLEARED
-        ]
+        for step in facts_in_digest(self._earlier).steps:
+            if step.turn in outputs:
+                carried.append(Source(step.turn, Kind.LISTED, step.tool, step.outcome))
         return sorted([*sources, *carried], key=lambda source: source.turn)

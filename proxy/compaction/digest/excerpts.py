@@ -20,7 +20,7 @@ _LINE_CHARS = 1200
 _REPEATED_CHARS = 80
 """Up to this much is repeated rather than break an excerpt with a gap."""
 _KIND_WEIGHTS = {Kind.USER: 4.0, Kind.OUTPUT: 0.6}
-_WHOLE_FILE_WEIGHT = 2.0
+_WHOLE_FILE_WEIGHT = 2.5
 """Plans and scripts that the agent wrote in one piece are what it most often copies from."""
 _TOPIC_SOURCES = 8
 _TOPIC_CHARS = 3000
@@ -165,7 +165,7 @@ def _files(sources: Sequence[Source], attention: Mapping[str, float]) -> list[_T
 
 def _messages(sources: Sequence[Source], typed: Counter[str]) -> Iterator[_Text]:
     for source in sources:
-        if source.is_file or source.kind in (Kind.LISTED, Kind.TARGET):
+        if source.is_file or source.kind in (Kind.LISTED, Kind.CARRIED, Kind.TARGET):
             continue
         lines, origin = source.text.split("\n"), source.origin
         if source.kind is Kind.ARGUMENTS:

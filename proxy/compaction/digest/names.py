@@ -72,8 +72,8 @@ class Names:
                 names[text].used = True
                 self.attention[text] = self.attention.get(text, 0) + mention
         ids = [name for name in new if name.is_id]
-        if not source.by_agent and len(ids) <= _IDS_TOGETHER:
-            self._given += ids
+        if source.kind is Kind.CARRIED or (not source.by_agent and len(ids) <= _IDS_TOGETHER):
+            self._given += ids[:_IDS_TOGETHER]
 
     def shown_in(self, text: str) -> set[str]:
         return set(self._finder.find(text))

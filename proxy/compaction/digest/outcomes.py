@@ -27,7 +27,7 @@ _FAILED_RUN = re.compile(
     r"|: (?:command not found|error\b)",
     re.MULTILINE,
 )
-_STATED_ERROR = re.compile(r"(?:[Ee]rror|Exception|fatal|panic)(?: ?\[?\w{1,20}\]?)?:|\bFAIL")
+_STATED_ERROR = re.compile(r"(?:[Ee]rror|Exception|fatal|panic)(?: ?\[?\w{1,20}\]?)?:|^E  |\bFAIL(?:ED)?\b")
 _ERROR_WORD = re.compile(
     r"error\b|exception|fail(?:ed|ing|ure)|fatal|panic|denied|not found|no such|错误|失败|エラー", re.I
 )

@@ -29,7 +29,9 @@ class Kind(Enum):
     """A file's content, as a tool showed it."""
     OUTPUT = auto()
     LISTED = auto()
-    """Good for its names only: the receipt for an edit, or a list in an earlier digest."""
+    """Good for its names only, such as the receipt for an edit."""
+    CARRIED = auto()
+    """Names from an earlier digest, the most important first."""
 
 
 @dataclass(slots=True, eq=False)
