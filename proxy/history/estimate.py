@@ -4,6 +4,8 @@ Each byte is put in a class, and the count is a weighted sum of classes and of t
 token usually begins. The weights are a least-squares fit to o200k_base on code, logs, JSON and prose.
 """
 
+import re
+
 from proxy.history.entry import encoded
 
 
@@ -19,26 +21,66 @@ def _class_of(byte: int) -> str:
     if byte < 0xE0:
         return "a" if byte < 0xD0 else "c"  # accented Latin and Greek; Cyrillic, Hebrew and Arabic
     if byte < 0xF0:
-        return {0xE0: "i", 0xE1: "a", 0xE2: "s", 0xE3: "k", 0xEF: "s"}.get(byte, "h")
+        return (
+            "h"
+            if 0xE4 <= byte <= 0xE9
+            else {0xE0: "i", 0xE1: "a", 0xE2: "s", 0xE3: "k", 0xEF: "s"}.get(byte, "g")
+        )
     return "e"
 
 
 _CLASSES = "".join(map(_class_of, range(256))).encode()
 _WEIGHTS = {
-    **{b"l": 0.07, b"U": 0.25, b"d": 0.4, b"p": 0.13, b"n": 0.96},
-    **{b" l": 0.74, b" U": 0.55, b" d": 2.21, b" p": 1.19, b"nl": 0.65, b"n ": 0.08},
-    **{b"pl": 0.98, b"lp": 0.21, b"lU": 0.53, b"ld": 0.93, b"dl": 0.6, b"dp": 0.34, b"pd": 1.0},
+    b"l": 0.07,
+    b"U": 0.25,
+    b"d": 0.4,
+    b"p": 0.13,
+    b"n": 0.96,
+    b" l": 0.74,
+    b" U": 0.55,
+    b" d": 2.21,
+    b" p": 1.19,
+    b"nl": 0.65,
+    b"n ": 0.08,
+    b"pl": 0.98,
+    b"lp": 0.21,
+    b"lU": 0.53,
+    b"ld": 0.93,
+    b"dl": 0.6,
+    b"dp": 0.34,
+    b"pd": 1.0,
     b"a": 0.42,
     b"c": 0.33,
     b"i": 0.42,  # Indic and Thai
     b"s": 0.4,  # symbols and full-width punctuation
     b"k": 0.73,  # kana
-    b"h": 0.85,  # Han and Hangul
+    b"g": 0.85,  # Hangul
     b"e": 1.8,  # emoji
     b" ": 0.008,  # even a run of spaces is not free
 }
+# Everyday Chinese takes half the tokens that literary Chinese does, because its words are in the vocabulary.
+# These are the 500 characters that o200k_base most often has in words of two.
+_COMMON_PAIR = re.compile(
+    "["
+    "一万三上下不与专世业东个中丰为主举久么之乐九买了争事二于五亚些交产京人亿什今介他代以件价任份企众优会"
+    "传位住体何作你使例保信修值假做停偷元先免党入全公六共关其具内册冠准几出分划列创利别到制前力办加务动助"
+    "势包化北区医十午华单南博去县参友双发取口另可台号司合同名后吗告员和品哪售商四回因国图在地场址型城基堂"
+    "增士处备复外多夜大天奇奖女好如妇妻姐委娱婷子字存学安完官定宝实客家容富对导小少尼展属山州工市布师常幕"
+    "平年幸广庆应度建开式强当录彩影律得微心必快态怎思性总息情想意感戏成我战户所手打技投护报拍招持指据排接"
+    "推提播收改放政教数整文料新方施旗无日时明易星是時更最月有服期本机权来极林果查标样格案棋模次欢欧款正此"
+    "比民水求江河治法注洲活流测海消深清港游源满漫澳点热然爱片版牌物特狠率玩环现球理生用申电男画登百的皇益"
+    "监目直相看真知码确碰示社神票福科秘程空立站竞第等算管米类精系级线组经结统续综编网置美老者联肖股育胆能"
+    "自至航色获营蕉行表装西要观规视解计认讯记论设证评试话询说请读调财责购费资赌赛赢起超足路车软载输过运近"
+    "返这进送选通速造道那部都里重量金钱银销长間门间阳际限院除集電霸青面韩音页预领频题首香马验骗高鱼黄黑龙"
+    "]{2}"
+)
+_HAN_TOKENS, _LEAST_HAN_TOKENS, _PAIR_SAVES_TOKENS = 1.4, 0.55, 2.5
 
 
 def estimate_tokens(text: str) -> int:
     classes = encoded(text).translate(_CLASSES)
-    return round(sum(weight * classes.count(shape) for shape, weight in _WEIGHTS.items()) + 0.5 * bool(text))
+    tokens = sum(weight * classes.count(shape) for shape, weight in _WEIGHTS.items())
+    if han := classes.count(b"h"):
+        pairs = len(_COMMON_PAIR.findall(text))
+        tokens += max(_LEAST_HAN_TOKENS * han, _HAN_TOKENS * han - _PAIR_SAVES_TOKENS * pairs)
+    return round(tokens + 0.5 * bool(text))
