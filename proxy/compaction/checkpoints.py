@@ -1,27 +1,18 @@
 """Make the record of a new checkpoint. Plain functions, slow enough to belong in a thread."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
-
-from proxy import jsonio
 from proxy.compaction.allowance import SUMMARY_TOKENS, checkpoint_tokens, share_out
 from proxy.compaction.call import Call
-from proxy.compaction.flatten import fenced
 from proxy.compaction.ladder import Brief, fold
-from proxy.compaction.passages import Passage, find_passages
 from proxy.compaction.policy import FULL_SHARE
 from proxy.compaction.prefixes import end_of, prefix_of, record_id, result_hashes
 from proxy.compaction.summary_text import topics_of
-from proxy.compaction.view import Checkpoint, Kept, Layout, View, Written
+from proxy.compaction.view import Checkpoint, Kept, Layout, View
 from proxy.history.counting import Count
-from proxy.history.entry import counted_text
 from proxy.settings import Settings
 from proxy.spend.rows import label
-from proxy.store.records import CheckpointRecord, SummaryRecord
-
-_QUESTION_CHARS = 4000
+from proxy.store.records import CheckpointRecord, Method, SummaryRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +24,8 @@ class Demand:
     forced: bool = False
 
 
-def standing_tokens(view: View) -> int:
-    history = view.request.history
-    return view.request.fixed_tokens + history.tokens(history.leading, history.opening_end)
-
-
 def allowed_tokens(call: Call, view: View, limit_tokens: int | None, settings: Settings) -> int:
-    history, standing, limit = view.request.history, standing_tokens(view), call.unscaled(limit_tokens)
+    history, standing, limit = view.request.history, view.request.standing_tokens, call.unscaled(limit_tokens)
     removable = view.tokens() - standing - history.tokens(history.newest_start)
     return checkpoint_tokens(removable, None if limit is None else limit - standing, settings.keep_share)
 
@@ -50,7 +36,7 @@ def compacted(
     history, before = call.request.history, view.checkpoint
     text = summary.text if summary else before.record.summary if before else ""
     summary_end = end_of(history, summary.prefix) if summary else view.summary_end
-    unseen = SUMMARY_TOKENS if settings.shadow and settings.summarizer.lower() != "none" else 0
+    unseen = SUMMARY_TOKENS if settings.shadow and settings.buys_summaries else 0
     # A repair is about validity, not size, so it keeps all that it can.
     total = view.tokens() if demand.repair else allowed_tokens(call, view, demand.limit_tokens, settings)
     brief = Brief(
@@ -72,7 +58,7 @@ def compacted(
         summary_end - shift,
         unseen,
     )
-    record = _record(call, view, end, layout, folded.method, demand.reason, settings)
+    record = new_record(call, view, end, layout, folded.method, demand.reason)
     if folded.method == "summary" and not summary:
         record.method = "digest"
     record.text, record.summary, record.digest = "\n\n".join(folded.draft.texts), text, folded.shape.digest
@@ -80,59 +66,10 @@ def compacted(
     return record
 
 
-def with_recall(
-    call: Call, view: View, documents: Sequence[Passage], settings: Settings, count: Count
-) -> CheckpointRecord | None:
-    """The current checkpoint, extended through the newest message with passages attached to that."""
-    history, before = call.request.history, view.checkpoint
-    layout = before.layout if before else Layout([], 0, 0, 0)
-    turns, folded_end = history.turns(), history.leading + layout.folded_end
-    folded = [turn for turn in turns[1:] if turn.end <= folded_end]
-    seen = [
-        counted_text(m) for turn in turns if not turn.number or turn.end > folded_end for m in turn.messages
-    ]
-    passages = find_passages(
-        turns[-1].messages[-1].text[-_QUESTION_CHARS:],
-        folded,
-        visible="\n".join([*seen, _written_text(call, layout)]),
-        documents=documents,
-        limit=settings.recall_passages,
-        min_score=settings.recall_min_score,
-        passage_tokens=settings.recall_passage_tokens,
-    )
-    if not passages:
-        return None
-    quoted = "\n\n".join(f"[{passage.source}]\n{passage.text}" for passage in passages)
-    attachment, last = fenced("Passages that Pleat found for the message above", quoted), len(history) - 1
-    if view.end == len(history):  # the message is already part of one that Pleat wrote
-        *pieces, newest = view.pieces()
-        assert isinstance(newest, Written)
-    else:
-        pieces, newest = view.pieces(last), Written(history.raw(last), history.tokens(last))
-    pieces.append(
-        Written(call.request.wire.with_text(newest.raw, attachment), newest.tokens + count(attachment))
-    )
-    layout = msgspec.structs.replace(layout, pieces=pieces)
-    record = _record(
-        call, view, len(history), layout, "recall", "the user's message bears on earlier text", settings
-    )
-    record.text = attachment
-    record.recalled = [
-        {"source": label(passage.source), "score": round(passage.score, 3)} for passage in passages
-    ]
-    if before:
-        record.summary, record.digest = before.record.summary, before.record.digest
-    return record
-
-
-def _written_text(call: Call, layout: Layout) -> str:
-    written = (piece.raw for piece in layout.pieces if isinstance(piece, Written))
-    return "\n".join(counted_text(call.request.wire.decode(jsonio.loads(raw))) for raw in written)
-
-
-def _record(
-    call: Call, view: View, end: int, layout: Layout, method: str, reason: str, settings: Settings
+def new_record(
+    call: Call, view: View, end: int, layout: Layout, method: Method, reason: str
 ) -> CheckpointRecord:
+    """The checkpoint after the view's own, covering the history up to `end`. Its texts are still empty."""
     history, row = call.request.history, call.row
     prefix, hashes = prefix_of(history, end), result_hashes(history, end)
     generation = view.checkpoint.record.generation + 1 if view.checkpoint else 0
@@ -145,9 +82,9 @@ def _record(
         prefix=prefix,
         generation=generation,
         result_hashes=hashes,
-        method=method,  # type: ignore[arg-type]
+        method=method,
         reason=reason,
-        shadow=settings.shadow,
+        shadow=row.shadow,
         messages_before=view.message_count(),
         messages_after=0,
         tokens_before=call.scaled(view.tokens()),

@@ -1,32 +1,34 @@
 """Decide what one call forwards: the original, the current checkpoint, or a new one."""
 
 import asyncio
-from bisect import bisect_left
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from proxy.compaction.allowance import share_out
 from proxy.compaction.call import Call, Plan
-from proxy.compaction.checkpoints import Demand, allowed_tokens, compacted, standing_tokens, with_recall
+from proxy.compaction.checkpoints import Demand, allowed_tokens, compacted
 from proxy.compaction.cuts import summary_end
-from proxy.compaction.documents import Documents
 from proxy.compaction.fallback import contained
 from proxy.compaction.jobs import Job, Jobs
 from proxy.compaction.measuring import Measuring, warn_once
 from proxy.compaction.misses import Misses
-from proxy.compaction.policy import AUTO_SHARE, FULL_SHARE, Decision, Situation, Urgency, decide
+from proxy.compaction.policy import AUTO_SHARE, FULL_SHARE, Decision, Urgency
 from proxy.compaction.prefixes import end_of
+from proxy.compaction.recall import Recall
 from proxy.compaction.shelf import Found, Shelf
+from proxy.compaction.situation import decision_for
 from proxy.compaction.summarizer import Order
 from proxy.compaction.view import Checkpoint, View
 from proxy.history.counting import Tokenizer
 from proxy.settings import Settings
 from proxy.spend.books import Books
 from proxy.store.records import CheckpointRecord
+from proxy.upstream.calibration import MOST_RATIO
 from proxy.upstream.windows import Windows
 from proxy.wire.errors import Overflow
 
 _WORTH_SUMMARIZING_TOKENS = 400
+_STALE_SHARE = 2 / 3  # of the prompt; up to that, the digest covers what a ready summary does not
 _WORTH_COMPACTING_SHARE = 0.97
 _MISSING = (
     "the client keeps changing earlier messages, so checkpoints are not reused and no summary is bought"
@@ -46,10 +48,8 @@ class Engine:
         self.measuring = Measuring(settings, tokenizer, windows)
         self._settings, self._tokenizer, self._windows = settings, tokenizer, windows
         self._shelf, self._jobs, self._books = shelf, jobs, books
-        self._summarizes = settings.summarizer.lower() != "none"
         self._misses = Misses()
-        folder = settings.recall_folder
-        self._documents = Documents(folder, settings.recall_passage_tokens) if folder else None
+        self._recall = Recall(settings, tokenizer.count)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def plan(self, call: Call) -> Plan:
@@ -64,8 +64,9 @@ class Engine:
             plan = Plan.unchanged(view, decision.reason)
         else:
             plan = await self._act(call, view, found, decision)
-        with contained("recall"):
-            return await self._recall(call, plan, decision.limit_tokens)
+        if self._recall.applies(call, plan):
+            with contained("recall"):
+                return await self._with_recall(call, plan, decision.limit_tokens)
         return plan
 
     async def preview(self, call: Call) -> View:
@@ -76,7 +77,9 @@ class Engine:
         found = await self._find(call)
         view = View(call.request, found.checkpoint)
         decision = self._decide(call, view)
-        if decision.urgency < (Urgency.WHEN_READY if found.summary or not self._summarizes else Urgency.NOW):
+        if decision.urgency < (
+            Urgency.WHEN_READY if found.summary or not self._settings.buys_summaries else Urgency.NOW
+        ):
             return view
         record = await self._build(call, view, found, Demand(decision.reason, decision.limit_tokens))
         return View(call.request, Checkpoint.of(record)) if record else view
@@ -84,18 +87,23 @@ class Engine:
     async def after_overflow(self, call: Call, plan: Plan, overflow: Overflow) -> Plan | None:
         """Learn the provider's limit, and go down the ladder. None if there is nothing smaller to send."""
         row = call.row
+        if overflow.counts_reply and 0 < (overflow.limit_tokens or 0) <= call.request.reply_limit:
+            return None  # the reply limit alone fills the window
         await asyncio.to_thread(self._tokenizer.settle, call.request.entries)
         sent = call.request.tokens if row.shadow else plan.view.tokens()
         if overflow.sent_tokens:
             self.measuring.calibration.observe(
                 row.upstream, row.request_model, row.conversation, sent, overflow.sent_tokens
             )
-            call.ratio = min(4, max(call.ratio, overflow.sent_tokens / sent))
+            call.ratio = min(MOST_RATIO, max(call.ratio, overflow.sent_tokens / sent))
         if overflow.limit_tokens or not call.request.wire.why_left_alone(call.request):
             self._windows.learn(call.target, row.request_model, row.caller, overflow, call.scaled(sent))
         self.measuring.find_window(call)
         if call.window_tokens and call.scaled(sent) <= call.window_tokens:
             call.ratio = 1.1 * call.window_tokens / sent  # it did not fit, whatever Pleat had counted
+            if call.ratio > MOST_RATIO:
+                call.ratio = 1.0
+                return None  # no difference in counting explains that
         if row.shadow or self._why_left_alone(call) or not call.window_tokens:
             return None
         found = await self._find(call)
@@ -128,43 +136,19 @@ class Engine:
         history = call.request.history
         found = await self._shelf.find(history, history.root_end) if history.turn_starts else Found()
         # A first call has a checkpoint only if it was clipped, or had documents attached.
-        crowded = (
-            call.window_tokens and call.scaled(standing_tokens(View(call.request))) > call.window_tokens // 2
-        )
-        if not found.checkpoint and history.opening_end > history.leading and (crowded or self._documents):
+        crowded = call.window_tokens and call.scaled(call.request.standing_tokens) > call.window_tokens // 2
+        if (
+            not found.checkpoint
+            and history.opening_end > history.leading
+            and (crowded or self._settings.recall_folder)
+        ):
             found = replace(
                 found, checkpoint=(await self._shelf.find(history, history.opening_end)).checkpoint
             )
         return found
 
     def _decide(self, call: Call, view: View) -> Decision:
-        history, row, tokens = call.request.history, call.row, view.tokens()
-        earlier, size, end = [], tokens, len(history)
-        if call.scaled(tokens) > self._settings.saving_floor_tokens // 2:
-            for start in reversed(history.turn_starts[bisect_left(history.turn_starts, view.made_at) :]):
-                size, end = size - history.tokens(start, end), start
-                earlier.append(call.scaled(size))
-        assert call.own.threshold
-        situation = Situation(
-            tokens=call.scaled(tokens),
-            standing_tokens=call.scaled(standing_tokens(view)),
-            newest_tokens=call.scaled(history.tokens(history.newest_start)),
-            earlier_tokens=earlier[::-1],
-            window_tokens=call.window_tokens,
-            threshold=call.own.threshold,
-            price=self._books.prices.find(row.upstream, row.request_model, row.at_ms) if earlier else None,
-            buys_summaries=self._summarizes,
-            cache_expired=call.cache_warm is False,
-            provider_caches=call.session.provider_caches,
-        )
-        decision = decide(situation, self._settings)
-        if call.wish != "force" or decision.urgency is Urgency.MUST or view.made_at == len(history):
-            return decision
-        if len(history.turn_starts) < 2 or (
-            len(history.turn_starts) <= self._settings.keep_turns + 1 and situation.removable_tokens < 2000
-        ):
-            return replace(decision, urgency=Urgency.NONE, reason="the history is too short to compact")
-        return replace(decision, urgency=Urgency.MUST, reason="x-pleat-compact forced it")
+        return decision_for(call, view, self._settings, self._books.prices)
 
     async def _act(self, call: Call, view: View, found: Found, decision: Decision) -> Plan:
         urgency = decision.urgency
@@ -185,7 +169,7 @@ class Engine:
 
     def _order(self, call: Call, view: View, found: Found, decision: Decision) -> Order | None:
         """The summary to buy, unless a recent one is ready or there is too little that is new."""
-        if not self._summarizes or self._settings.shadow or decision.urgency is Urgency.NOW:
+        if not self._settings.buys_summaries or self._settings.shadow or decision.urgency is Urgency.NOW:
             return None
         history = call.request.history
         end, earlier_end = summary_end(history, self._settings.keep_turns), view.summary_end
@@ -195,7 +179,7 @@ class Engine:
         uncovered = history.tokens(max(earlier_end, history.opening_end), end)
         if uncovered < max(_WORTH_SUMMARIZING_TOKENS, 2 * len(earlier) // 4):
             return None
-        if found.summary and 2 * uncovered < view.tokens():
+        if found.summary and uncovered < _STALE_SHARE * view.tokens():
             return None
         allowance = share_out(allowed_tokens(call, view, decision.limit_tokens, self._settings))
         return Order(call, view, end, earlier, earlier_end, allowance.total_tokens // 3)
@@ -234,35 +218,26 @@ class Engine:
         worth = record.tokens_before if over_window else _WORTH_COMPACTING_SHARE * record.tokens_before
         return record if demand.repair or demand.forced or record.tokens_after < worth else None
 
-    async def _recall(self, call: Call, plan: Plan, limit_tokens: int | None) -> Plan:
-        view, history, settings = plan.view, call.request.history, self._settings
-        if not (
-            settings.recall_passages
-            and history.entries[-1].is_user_words
-            and (view.checkpoint or self._documents)
-        ):
-            return plan
-        if view.end == len(history) and not (plan.switched and view.ends_in_writing):
-            return plan
-
-        def search() -> CheckpointRecord | None:
-            documents = self._documents.passages() if self._documents else ()
-            return with_recall(call, view, documents, settings, self._tokenizer.count)
-
-        record = await asyncio.to_thread(search)
+    async def _with_recall(self, call: Call, plan: Plan, limit_tokens: int | None) -> Plan:
+        record = await asyncio.to_thread(self._recall.attached, call, plan.view)
+        if record and limit_tokens and record.tokens_after > limit_tokens and not plan.switched:
+            decision = Decision(Urgency.MUST, "recalled passages need the room", limit_tokens)
+            plan, record = await self._act(call, plan.view, await self._find(call), decision), None
+            if plan.switched and self._recall.applies(call, plan):
+                record = await asyncio.to_thread(self._recall.attached, call, plan.view)
         if record is None or (limit_tokens and record.tokens_after > limit_tokens):
             return plan
         self._books.metrics.count_checkpoint(record)
-        checkpoint = await self._shelf.add_checkpoint(record)
-        return Plan(
-            View(call.request, checkpoint), f"{plan.note}; recalled {len(record.recalled)}", plan.compaction
-        )
+        view = View(call.request, await self._shelf.add_checkpoint(record))
+        return Plan(view, f"{plan.note}; recalled {len(record.recalled)}", plan.compaction)
 
     def _announce(self, call: Call, record: CheckpointRecord) -> None:
         if record.call_id != call.row.id:
             return
         self._books.metrics.count_checkpoint(record)
-        planned = record.method == "summary" or (record.method == "digest" and not self._summarizes)
+        planned = record.method == "summary" or (
+            record.method == "digest" and not self._settings.buys_summaries
+        )
         self._books.events.raise_once(
             "compaction_done" if planned or record.shadow else "compaction_fallback",
             record.id,

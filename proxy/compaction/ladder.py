@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal
 
 from proxy.compaction.allowance import Allowance, share_out
 from proxy.compaction.clipping import clip_tokens
@@ -17,13 +16,13 @@ from proxy.history.counting import Count
 from proxy.history.entry import counted_text
 from proxy.history.message import Role
 from proxy.settings import Settings
+from proxy.store.records import Method
 from proxy.wire.request import Request
 
 _USEFUL_TOKENS = 60  # a smaller summary or digest says nothing
 _LEAST_CAP_TOKENS = 40
 _CLIPPED_SHARE = 0.9  # of the limit, so that the next turn has room too
 _SEARCH_STEPS = 9
-Method = Literal["summary", "digest", "window", "clip", "repair"]
 
 
 @dataclass(frozen=True, slots=True)

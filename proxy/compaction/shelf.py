@@ -14,7 +14,6 @@ from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import Anchor, CheckpointRecord, SummaryRecord
 
-_RECORD_BYTES = 64 * 2**20
 _REMEMBERED_ANCHORS = 64  # for each root
 
 
@@ -26,9 +25,9 @@ class Found:
 
 
 class Shelf:
-    def __init__(self, gateway: StoreGateway, ledger: Ledger) -> None:
+    def __init__(self, gateway: StoreGateway, ledger: Ledger, cache_bytes: int) -> None:
         self._gateway, self._ledger = gateway, ledger
-        self._records: BoundedCache[str, Checkpoint | SummaryRecord] = BoundedCache(_RECORD_BYTES)
+        self._records: BoundedCache[str, Checkpoint | SummaryRecord] = BoundedCache(cache_bytes)
         self._anchors: BoundedCache[str, list[Anchor]] = BoundedCache(2**24)
 
     async def find(self, history: History, root_end: int) -> Found:

@@ -95,7 +95,8 @@ class Summarizer:
             await asyncio.shield(probe)
         cached = self._cached_is_better(order, writer)
         answer = await (self._from_cache if cached else self._from_transcript)(order, writer)
-        if answer.objection or answer.failure in (Failure.VALIDATION, Failure.OVERFLOW):
+        refused_form = answer.failure is Failure.OVERFLOW or (cached and answer.failure is Failure.VALIDATION)
+        if answer.objection or refused_form:
             answer = await self._from_transcript(order, writer)
         return answer
 

@@ -34,7 +34,9 @@ class Aftermath:
             self._later(
                 call,
                 "the transcript",
-                lambda: self._transcriber.append(call.request, call.row, reply_items, made),
+                lambda: self._transcriber.append(
+                    call.request, call.row, reply_items, made, call.target.upstream.base_url
+                ),
             )
         if self._entered_level(call) == "critical" and self._settings.handoff_on_critical:
             self._later(call, "the handoff brief", lambda: self._write_handoff(call, plan))

@@ -80,7 +80,8 @@ class Exchange:
             upstream, self.route, query, http.headers, with_credential=credential, withheld=caller.withheld
         )
         if upstream.base_url.startswith("http:"):  # Pleat itself speaks no TLS, so only this can be a loop
-            self.target.headers.add("via", f"1.1 {self.services.instance}")
+            hops = self.target.headers.popall("via", [])
+            self.target.headers["via"] = ", ".join([*hops, f"1.1 {self.services.instance}"])
         self.row.upstream, self.row.request_model = upstream.name, label(model)
 
     async def reserve(self, input_tokens: int, reply_limit: int) -> None:

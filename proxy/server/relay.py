@@ -65,7 +65,8 @@ async def relay(exchange: Exchange, incoming: Incoming) -> web.StreamResponse:
     if incoming.tap is None:
         await _finish_shadow(exchange)
         if exchange.route.wire or (incoming.reply and incoming.reply.usage):
-            exchange.book("error" if incoming.error else "ok", incoming.reply)
+            whole = incoming.reply and incoming.reply.closed
+            exchange.book("error" if incoming.error else "ok" if whole else "incomplete", incoming.reply)
         return web.Response(
             body=incoming.head, status=upstream.status, reason=upstream.reason, headers=headers
         )
@@ -145,7 +146,7 @@ async def _peek(exchange: Exchange, incoming: Incoming, tap: StreamTap) -> objec
 def _read_whole(exchange: Exchange, body: bytes) -> Reply:
     with contained("reading the reply"), contextlib.suppress(ValueError):
         return exchange.wire.read_reply(jsonio.as_object(jsonio.loads(body)))
-    return Reply()
+    return Reply(closed=False)
 
 
 def _enter_error(exchange: Exchange, payload: object) -> ProviderError | None:

@@ -55,7 +55,7 @@ class Services:
         self.books = books = Books(settings, gateway, Prices(settings, self.catalogue), client, clock)
         self.sessions = Sessions(gateway, books.ledger)
         self.windows = windows = Windows(settings, client, self.catalogue)
-        shelf, count = Shelf(gateway, books.ledger), self.tokenizer.count
+        shelf, count = Shelf(gateway, books.ledger, settings.cache_bytes // 4), self.tokenizer.count
         summarizer = Summarizer(
             settings, router, windows, books.prices, OwnCalls(client, books, count), count
         )

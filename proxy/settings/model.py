@@ -153,8 +153,8 @@ class Settings(Table):
     """Which kept tool turns become plain text: all but the newest, all, or none."""
     saving_floor_tokens: Tokens = 32_000
     """A prompt below this size is never compacted just to save money."""
-    saving_patience: float = Field(1.0, gt=0)
-    """Compact once carrying old turns has cost this many times the price of a compaction."""
+    saving_patience: float = Field(1.8, gt=0)
+    """Compact once carrying old turns has cost this many compactions. A run may end before one has paid."""
     cache_lifetime_seconds: Seconds = 600
     """The pause after which the provider's prompt cache counts as expired, unless the request sets one."""
     pin_marker: str = Field("@pin", min_length=1)
@@ -239,12 +239,18 @@ class Settings(Table):
     """The most bytes of headers in one request."""
     max_inflight_bytes: Bytes = 2**30
     """The most request bytes that one process holds at once."""
+    cache_bytes: Bytes = 160 * 2**20
+    """The most memory in which a process remembers messages and checkpoints. About 1 kB a live message."""
     client_timeout_seconds: Seconds = 120
     """How long a client may take to send a request's headers, and again its body."""
 
     models: dict[str, ModelSettings] = {}
     upstreams: dict[str, NamedUpstream] = {}
     budgets: dict[str, Budget] = {}
+
+    @property
+    def buys_summaries(self) -> bool:
+        return self.summarizer.lower() != "none"
 
     def for_model(self, model: str, upstream_name: str = "") -> ModelSettings:
         """What applies to one model: its upstream's tables, then the general ones, then the defaults."""

@@ -16,6 +16,8 @@ no use. `refused`: a budget stopped the call, and nothing went upstream."""
 UsageSource = Literal["reported", "estimated", "none"]
 CostSource = Literal["provider", "settings", "catalogue", "unknown", "none", "pending"]
 """`none`: there was nothing to bill. `pending` exists only in the journal, until the prices have loaded."""
+Method = Literal["summary", "digest", "window", "clip", "repair", "recall"]
+"""How a checkpoint was made. A `recall` adds passages to the one before it, and is not a compaction."""
 
 
 class CallRecord(Struct, kw_only=True, omit_defaults=True, tag="call"):
@@ -130,8 +132,7 @@ class CheckpointRecord(Struct, kw_only=True, tag="checkpoint"):
     prefix: Prefix
     generation: int
     result_hashes: bytes
-    method: Literal["summary", "digest", "window", "clip", "repair", "recall"]
-    """A `recall` adds passages to the checkpoint before it, and is not a compaction."""
+    method: Method
     reason: str
     shadow: bool = False
     messages_before: int

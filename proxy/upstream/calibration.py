@@ -5,7 +5,7 @@ from proxy.bounded import BoundedCache
 # In a short prompt, a template's fixed text would pass for a difference in counting.
 _TELLING_TOKENS = 1000
 # Far fewer tokens than were sent means that the server dropped some, not that it counts differently.
-_LEAST_RATIO, _MOST_RATIO = 0.6, 4.0
+_LEAST_RATIO, MOST_RATIO = 0.6, 4.0
 
 
 class Calibration:
@@ -21,7 +21,7 @@ class Calibration:
         )
 
     def observe(self, upstream: str, model: str, conversation: str, counted: int, reported: int) -> None:
-        if counted < _TELLING_TOKENS or not _LEAST_RATIO <= reported / counted <= _MOST_RATIO:
+        if counted < _TELLING_TOKENS or not _LEAST_RATIO <= reported / counted <= MOST_RATIO:
             return
         ratio = reported / counted
         self._ratios.put((upstream, model, conversation), ratio)

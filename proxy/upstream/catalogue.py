@@ -65,9 +65,17 @@ class Catalogue:
         assert self._snapshot
         # A snapshot remembers every name that it is asked for, and clients can make up any number.
         snapshot = DataSnapshot(self._snapshot.providers, False)
-        for name, url in ((model, base_url), (model, None), (model.rpartition("/")[2], None)):
+        maker, _, bare = model.rpartition("/")
+        # By the upstream, by the name alone, and last under OpenAI, whose embeddings no rule claims.
+        tries = (
+            (model, None, base_url),
+            (model, None, None),
+            (bare, maker or None, None),
+            (bare, None, None),
+        )
+        for name, provider, url in (*tries, (bare, "openai", None)):
             try:
-                return snapshot.find_provider_model(name, None, None, url)
+                return snapshot.find_provider_model(name, None, provider, url)
             except LookupError:
                 continue
         return None

@@ -18,7 +18,7 @@ from proxy.wire.base import Wire
 from proxy.wire.request import Request
 from proxy.wire.spans import Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
 
-_CACHE_BYTES = 48 * 2**20
+_UNCOUNTED_BYTES = 48 * 2**20
 _ENTRY_BYTES = 700
 _RESUMABLE_BYTES = 2**13
 _LANDMARK_BYTES = 256
@@ -47,8 +47,10 @@ class RequestReader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._observations = ObservationRules(settings.observation_patterns)
-        self._entries: BoundedCache[bytes, Entry] = BoundedCache(_CACHE_BYTES)
-        self._seen: BoundedCache[tuple[bytes, int, bytes], _Seen] = BoundedCache(_CACHE_BYTES)
+        self._entries: BoundedCache[bytes, Entry] = BoundedCache(settings.cache_bytes * 3 // 8)
+        self._seen: BoundedCache[tuple[bytes, int, bytes], _Seen] = BoundedCache(
+            settings.cache_bytes * 3 // 8
+        )
         self._fresh: list[Entry] = []
         self._fresh_bytes = 0
 
@@ -60,14 +62,14 @@ class RequestReader:
         """An entry holds its text until it is counted, and a refused request's entries never are."""
         fresh = [entry for entry in self._fresh if entry.uncounted]
         size_bytes = sum(len(entry.uncounted or "") + _ENTRY_BYTES for entry in fresh)
-        if size_bytes > _CACHE_BYTES // 2:
+        if size_bytes > _UNCOUNTED_BYTES // 2:
             self.forget_counts()
             fresh, size_bytes = [], 0
         self._fresh, self._fresh_bytes = fresh, size_bytes
 
     def read(self, wire: Wire, body: bytes, caller: bytes) -> Request:
         """Raises Unreadable or OverLimit. Nothing read for one caller is reused for another."""
-        if self._fresh_bytes > _CACHE_BYTES:
+        if self._fresh_bytes > _UNCOUNTED_BYTES:
             self._bound_texts()
         seed = short_hash(caller + wire.name.encode())
         try:

@@ -42,7 +42,7 @@ class Reply:
     finished: bool = False
     """It ended by itself, not at a limit or a filter."""
     closed: bool = True
-    """False for a stream that stopped short of its last event."""
+    """False for a stream that stopped short of its last event, or a body that is not whole JSON."""
     output_counted: bool = True
     """False where the usage dates from before the output was written."""
     error: object = None

@@ -56,6 +56,11 @@ class Request:
         return _REQUEST_TOKENS + outside + self.history.tokens(0, self.history.leading)
 
     @property
+    def standing_tokens(self) -> int:
+        """Those, and the opening task: what every prompt of the conversation holds."""
+        return self.fixed_tokens + self.history.tokens(self.history.leading, self.history.opening_end)
+
+    @property
     def tokens(self) -> int:
         return self.fixed_tokens + self.history.tokens(self.history.leading)
 
