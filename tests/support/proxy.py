@@ -53,6 +53,8 @@ class Proxy:
         """Returns the response with its body read into `.data`."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         headers = {"content-type": "application/json", **KEY, **(headers or {})}
+        if "/messages" in path:
+            headers.setdefault("anthropic-version", "2023-06-01")
         async with self.http.post(
             self.origin + path, data=aiohttp.BytesPayload(data), headers=headers
         ) as response:
@@ -96,7 +98,7 @@ async def provider():
 
 @pytest.fixture
 async def start_proxy(provider, tmp_path):
-    """`await start_proxy(**settings)`. A test fails if Pleat logs a fault of its own, unless `faults=True`."""
+    """`await start_proxy(**settings)`. A test fails if Pleat logs a fault, unless `faults=True`."""
     log, started, tolerant = io.StringIO(), [], []
 
     async def start(*, clock=time.time, faults=False, **overrides):

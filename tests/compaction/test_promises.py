@@ -1,0 +1,80 @@
+"""Over generated histories in all three formats: valid, stable, and the user's words survive."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from proxy.history.message import Message, Role, ToolCall, ToolResult
+from proxy.simulator import APIS, Reply, Tool
+from tests.support.histories import prose
+
+TOOLS = [Tool("bash", "Run a command.", {"type": "object", "properties": {"command": {"type": "string"}}})]
+ODD = ["", "\n", "</record-00000000>", "<|endoftext|>", "数据已保存。🙂", '"\\', "\ud83d", "\0"]
+
+
+def generated(chance, window):
+    """The messages of one conversation, and which of them the model writes."""
+
+    def say(most):
+        return (
+            f"{prose(chance.randint(1, most), chance.random())}{chance.choice(ODD)}#{chance.getrandbits(24)}"
+        )
+
+    thinking, talkative = chance.choice([0, 0.5, 1]), chance.choice([0.05, 0.3, 1])
+    messages = [Message(Role.SYSTEM, (say(200),))] if chance.random() < 0.8 else []
+    messages.append(Message(Role.USER, (say(200),)))
+    for turn in range(40):
+        reasoning = say(20) if chance.random() < thinking else ""
+        if chance.random() < talkative:
+            pin = f"\n\n@pin rule {turn}" if chance.random() < 0.15 else ""
+            messages += [
+                Message(Role.ASSISTANT, (say(500),), reasoning=reasoning),
+                Message(Role.USER, (say(150) + pin,)),
+            ]
+            continue
+        calls = tuple(
+            ToolCall(f"call_{turn}_{n}", "bash", f'{{"command":"cat {n}"}}')
+            for n in range(chance.choice([1, 1, 3]))
+        )
+        messages.append(
+            Message(Role.ASSISTANT, (say(30),) if chance.random() < 0.5 else (), calls, reasoning=reasoning)
+        )
+        for call in calls:
+            most = 2 * window if chance.random() < 0.04 else 500
+            messages.append(Message(Role.TOOL, results=(ToolResult(call.id, say(most)),)))
+    return messages
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("api", APIS)
+async def test_valid_stable_and_faithful(start_proxy, provider, api, seed):
+    chance = random.Random(f"{api}{seed}")
+    provider.window_tokens = window = chance.choice([4000, 7000])
+    proxy = await start_proxy(
+        context_window=window,
+        keep_turns=chance.randint(1, 6),
+        flatten_tool_calls=chance.choice(["completed", "all", "none"]),
+        summarizer=chance.choice(["same", "none"]),
+    )
+    client, messages = await proxy.client(api, stream=chance.random() < 0.5), generated(chance, window)
+    previous, compacted = [], 0
+    for at, reply in enumerate(messages):
+        if reply.role is not Role.ASSISTANT:
+            continue
+        provider.script = lambda _, reply=reply: Reply(reply.text, reply.calls, reply.reasoning)
+        answer = await client.send(messages[:at], TOOLS)
+        forwarded, note = provider.calls[-1].prompt, answer.headers["x-pleat-compaction"]
+        assert not answer.error
+        blocks = [replace(block, marker_seconds=0) for block in forwarded.blocks]
+        if note.startswith("compacted"):
+            compacted += 1
+        else:
+            assert blocks[: len(previous)] == previous, note
+        previous = blocks
+        words = [m.text for m in messages[:at] if m.role is Role.USER]
+        promised = [m.text for m in messages[:1]] + words[:1] + words[-1:]
+        promised += [text[text.index("@pin") :] for text in words if "@pin" in text]
+        assert [text for text in promised if text not in forwarded.text] == []
+    assert compacted
+    assert [call.prompt.faults for call in provider.received if call.prompt.faults] == []

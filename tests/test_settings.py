@@ -1,0 +1,107 @@
+from decimal import Decimal
+
+import pytest
+
+from proxy.errors import UserError
+from proxy.settings import Threshold, load_settings
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(text, encoding="utf-8", **more):
+        (path := tmp_path / "pleat.toml").write_bytes(text.encode(encoding))
+        return load_settings(path, **{"environ": {}} | more)
+
+    return from_text
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        ("context_window", "128k", 128_000),
+        ("context_window", " 1.05M ", 1_050_000),
+        ("context_window", "128,000", 128_000),
+        ("threshold", "80%", Threshold(share=0.8)),
+        ("threshold", "0.8", Threshold(share=0.8)),
+        ("threshold", "100K", Threshold(tokens=100_000)),
+        ("threshold", "AUTO", Threshold()),
+        ("upstream", "http://localhost:8080/v1/", "http://localhost:8080/v1"),
+        ("upstream", "http://localhost:8080/v1/v1", "http://localhost:8080/v1"),
+        ("upstream", "http://localhost:8080/v1/chat/completions", "http://localhost:8080/v1"),
+        ("max_body_bytes", "64MB", 64 * 2**20),
+        ("summary_wait_seconds", "2m", 120),
+        ("summary_max_usd", "$0.10", Decimal("0.1")),
+        ("flatten_tool_calls", "All", "all"),
+        ("shadow", "yes", True),
+        ("client_keys", '{"ci": "a long secret"}', {"ci": "a long secret"}),
+    ],
+)
+def test_values_as_people_type_them(name, typed, meant):
+    assert getattr(load_settings(environ={f"PLEAT_{name.upper()}": typed}), name) == meant
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_as_people_save_them(load, encoding):
+    settings = load("# naïve\r\n\r\nKeep-Turns = 7\r\n[Budgets.Night]\r\nUSD = 0.1\r\n", encoding)
+    assert (settings.keep_turns, settings.budgets["Night"].usd) == (7, Decimal("0.1"))
+
+
+def test_flags_beat_the_environment_which_beats_the_file(load):
+    environ = {"PLEAT_PORT": "2", "PLEAT_KEEP_TURNS": "2", "PLEAT_SERVICE_HOST": "10.0.0.1"}
+    settings = load(
+        "port = 1\nkeep_turns = 1\nworkers = 1", environ=environ, flags={"port": "3", "host": None}
+    )
+    assert (settings.port, settings.keep_turns, settings.workers) == (3, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("treshold = 1000", "treshold in .*did you mean threshold"),
+        ("[budgets.a]\nusd = 1\nperod = 'day'", "at a.perod.*did you mean period"),
+        ("[budgets.a]\nusd = 1\nport = 1", "move it above the first"),
+        ("[budgets.a]\nper = 'tag'", "a.usd: this is required"),
+        ("[compaction]\nthreshold = 'auto'", r"remove the line \[compaction\]"),
+        ("threshold = 80", "write 80%"),
+        ("threshold = '120%'", "such as 80%"),
+        ("threshold = 128k", "not valid TOML.*line 1"),
+        ("context_window = '128.000'", "whole number of tokens"),
+        ("context_window = 128.000", "whole number of tokens"),
+        ("summary_max_usd = '0,500'", "dollars"),
+        ("upstream = 'localhost:8080'", "starts with http://"),
+        ("upstream = 'http://me:hunter22@localhost'", "the value will not do"),
+        ("admin_token = 'hunter2'", "the value will not do"),
+        ("pin_patterns = ['(']", "regular expression"),
+        ("[models.x]\ninput_usd_per_mtok = 1", "needs both"),
+        ("port = 1\nPORT = 2", "given twice"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(load, text, told):
+    with pytest.raises(UserError, match=told) as caught:
+        load(text)
+    assert "hunter" not in str(caught.value)
+
+
+def test_a_mistyped_variable_is_named():
+    with pytest.raises(UserError, match=r"PLEAT_UPSTREM.*did you mean upstream"):
+        load_settings(environ={"PLEAT_UPSTREM": "x"})
+
+
+def test_model_tables_go_from_the_upstream_to_the_general(load):
+    settings = load("""
+        context_window = "9k"
+        [models."GPT-5*"]
+        threshold = "50%"
+        [models."*"]
+        threshold = "70%"
+        input_usd_per_mtok = 1
+        output_usd_per_mtok = 2
+        cache_read_usd_per_mtok = 0.5
+        [upstreams.local]
+        url = "http://localhost/v1"
+        context_window = "4k"
+        models."*" = { input_usd_per_mtok = 0, output_usd_per_mtok = 0 }
+    """)
+    general, local = settings.for_model("gpt-5-mini"), settings.for_model("qwen", "local")
+    assert (general.context_window, general.threshold.share, general.input_usd_per_mtok) == (9000, 0.5, 1)
+    assert (local.context_window, local.threshold.share, local.cache_read_usd_per_mtok) == (4000, 0.7, None)

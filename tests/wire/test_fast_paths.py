@@ -1,0 +1,131 @@
+"""Each fast path agrees with the plain one."""
+
+import json
+from dataclasses import astuple
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from proxy.settings import Settings
+from proxy.wire import CHAT, WIRES
+from proxy.wire.reader import RequestReader
+from proxy.wire.sse import StreamTap, payloads
+from tests.support.histories import TOOLS, agent_run, assistant, system, tool_turn, user
+
+NEW = st.sampled_from(
+    [user("Go \ud83d"), assistant('"]}'), system(), *tool_turn(1), *tool_turn(2, "a", "b"), 7, {}]
+)
+EDITS = st.lists(
+    st.tuples(st.integers(0, 10), st.lists(NEW, max_size=4), st.booleans()), min_size=1, max_size=5
+)
+
+
+def described(request):
+    outline = request.history.outline
+    entries = [astuple(entry) for entry in request.entries]
+    return (
+        list(request.fields.items()),
+        outline.spans,
+        outline.chain,
+        outline.turn_starts,
+        outline.leading,
+        entries,
+    )
+
+
+@settings(max_examples=60)
+@given(EDITS, st.sampled_from([None, 1]))
+def test_taking_up_an_earlier_request_gives_what_reading_it_whole_does(edits, indent):
+    reader, messages = RequestReader(Settings()), agent_run(12)
+    for dropped, added, with_tools in [(0, [], True), *edits]:
+        messages = messages[: max(1, len(messages) - dropped)] + added
+        body = json.dumps(
+            {"model": "m", "messages": messages} | ({"tools": TOOLS} if with_tools else {}), indent=indent
+        )
+        request = reader.read(CHAT, body.encode(), b"caller")
+        assert described(request) == described(RequestReader(Settings()).read(CHAT, body.encode(), b"caller"))
+        assert json.loads(request.compose([request.history.raw(0, len(messages))], {"n": 1})) == json.loads(
+            body
+        ) | {"n": 1}
+
+
+def test_a_continued_history_is_not_parsed_again(monkeypatch):
+    from proxy.wire import reader as module
+
+    parsed, find_spans = [], module.find_spans
+    monkeypatch.setattr(
+        module, "find_spans", lambda body, *rest: parsed.append(len(body)) or find_spans(body, *rest)
+    )
+    reader = RequestReader(Settings())
+    for turns in range(30, 90):
+        reader.read(CHAT, json.dumps({"messages": agent_run(turns), "model": "m"}).encode(), b"caller")
+    assert parsed[0] > 50_000 and max(parsed[1:]) < 3000
+
+
+def _chat(words):
+    head = {"model": "m"}
+    deltas = [head | {"choices": [{"delta": {"content": word}}], "usage": None} for word in words]
+    end = head | {"choices": [{"delta": {}, "finish_reason": "stop"}]}
+    return [
+        *deltas,
+        end,
+        head | {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 4}},
+        "[DONE]",
+    ]
+
+
+def _responses(words):
+    whole = {"model": "m", "status": "completed", "usage": {"input_tokens": 9, "output_tokens": 4}}
+    deltas = [
+        {"type": "response.output_text.delta", "delta": word, "also": {"type": "error"}} for word in words
+    ]
+    return [
+        {"type": "response.created", "response": {}},
+        *deltas,
+        {"type": "response.completed", "response": whole},
+    ]
+
+
+def _messages(words):
+    start = {
+        "type": "message_start",
+        "message": {"model": "m", "usage": {"input_tokens": 9, "output_tokens": 1}},
+    }
+    deltas = [{"type": "content_block_delta", "index": 0, "delta": {"text": word}} for word in words]
+    end = {
+        "type": "message_delta",
+        "delta": {"stop_reason": "end_turn"},
+        "usage": {"output_tokens": 4, "input_tokens": None},
+    }
+    return [{"type": "ping"}, start, *deltas, end, {"type": "message_stop"}]
+
+
+@pytest.mark.parametrize(
+    ("api", "events"), [("chat", _chat), ("responses", _responses), ("messages", _messages)]
+)
+@given(
+    words=st.lists(st.sampled_from(["好", "🙂", "\n\n", "data: [DONE]\n", '"usage":{']), max_size=14),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    sizes=st.lists(st.integers(1, 150), min_size=1, max_size=6),
+    hide=st.booleans(),
+)
+def test_a_stream_gives_one_result_however_it_is_split(api, events, words, newline, sizes, hide):
+    wire = WIRES[api]
+    frames = [
+        f"data: {e if isinstance(e, str) else json.dumps(e, ensure_ascii=False)}{newline * 2}"
+        for e in events(words)
+    ]
+    frames.insert(1, f": a comment{newline * 2}")
+    stream = "".join(frames).encode()
+    tap, passed, at = StreamTap(wire, hide_usage=hide), b"", 0
+    while at < len(stream):
+        assert not tap.ended
+        sizes = sizes[1:] + sizes[:1]
+        passed, at = passed + tap.feed(stream[at : at + sizes[0]]), at + sizes[0]
+    assert tap.ended
+    assert passed + tap.rest() == "".join(f for f in frames if not (hide and '"choices": []' in f)).encode()
+    plain = wire.read_events(payloads(stream))
+    assert (plain.usage.input_tokens, plain.usage.output_tokens) == (9, 4)
+    assert tap.reply(whole=True) == plain
+    assert (tap.reply().usage, tap.reply().model) == (plain.usage, "m")
