@@ -17,6 +17,7 @@ from proxy.wire import headers as names
 
 KEY_HEADER = "x-pleat-key"
 _NAME_CHARS = 12
+_RELAYED = ("forwarded", "x-forwarded-for", "x-real-ip")  # a reverse proxy on this machine brought it
 
 
 @dataclass(slots=True)
@@ -86,20 +87,23 @@ class Access:
         return Caller(label(holder), self._hash("holder", holder) + self._scope, tuple(withheld), key)
 
     def check_admin(self, http: web.Request) -> None:
-        """For everything under /pleat/, and /metrics."""
-        if is_loopback(self._settings.host):
-            # A web page can reach loopback, directly or through a name of its own that resolves there.
-            host = http.headers.get("host", "localhost")
-            origin = http.headers.get("origin", f"http://{host}")
-            if not is_loopback(_host_name(host)) or origin != f"http://{host}":
-                raise Refusal(403, "foreign_origin", "Open the dashboard at 127.0.0.1 or localhost.")
-        elif self._admin_token is None:
-            raise Refusal(403, "admin_token", "Beyond loopback this route is off until admin_token is set.")
-        holds_data = http.path == "/metrics" or http.path.startswith("/pleat/api")
-        if self._admin_token and holds_data:
+        """For everything under /pleat/, and /metrics. The page holds no data, and asks for the token."""
+        if self._admin_token is None:
+            self._check_local(http)
+        elif http.path not in ("/pleat", "/pleat/") and not http.path.startswith("/pleat/static/"):
             offered = self._hash("admin", names.key_in(http.headers.get("authorization", "")))
             if not hmac.compare_digest(offered, self._admin_token):
                 raise Refusal(401, "admin_token", "Send the admin_token as 'Authorization: Bearer TOKEN'.")
+
+    def _check_local(self, http: web.Request) -> None:
+        if not is_loopback(self._settings.host) or any(name in http.headers for name in _RELAYED):
+            raise Refusal(403, "admin_token", "Beyond loopback this route is off until admin_token is set.")
+        # A web page can reach loopback, directly or through a name of its own that resolves there.
+        host = http.headers.get("host", "localhost")
+        origin = http.headers.get("origin", f"http://{host}")
+        if not is_loopback(_host_name(host)) or origin != f"http://{host}":
+            advice = "Open the dashboard at 127.0.0.1 or localhost, or set admin_token."
+            raise Refusal(403, "foreign_origin", advice)
 
     def _hash(self, kind: str, text: str) -> bytes:
         return hashlib.blake2b(encoded(text), key=self._secret, person=kind.encode(), digest_size=16).digest()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 from typing import Any, TextIO
 
@@ -32,7 +33,8 @@ class _Libraries(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         fault = record.exc_info[1] if record.exc_info else None
         where = whereabouts(fault) if fault else {}
-        structlog.get_logger().warning(str(record.msg).partition("\n")[0], library=record.name, **where)
+        kind = re.split(r"[\n(<]", str(record.msg), maxsplit=1)[0].strip()  # a callback's arguments follow
+        structlog.get_logger().warning(kind, library=record.name, **where)
 
 
 def configure_logging(settings: Settings, stream: TextIO | None = None) -> None:

@@ -138,5 +138,14 @@ def _supervise(settings: Settings, sockets: list[socket.socket]) -> None:
         for sock, worker in zip(sockets, workers, strict=True):
             sock.close()
             worker.terminate()
+        _join(workers)
+
+
+def _join(workers: list[BaseProcess]) -> None:
+    try:
         for worker in workers:
             worker.join()
+    except KeyboardInterrupt:  # a second Ctrl-C. The journal already has every finished call.
+        for worker in workers:
+            worker.kill()
+        sys.exit(130)

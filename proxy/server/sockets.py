@@ -38,7 +38,8 @@ def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
         }
         if parts.port == address[1] and parts.hostname in hosts:
             first.close()
-            raise UserError(f"The upstream {url} is Pleat's own address; set it to the provider's URL.")
+            shown = f"{parts.scheme}://{parts.hostname}:{parts.port}{parts.path}"  # its query may hold a key
+            raise UserError(f"The upstream {shown} is Pleat's own address; set it to the provider's URL.")
     if count == 1:
         return [first]
     first.close()

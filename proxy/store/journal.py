@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -23,6 +24,7 @@ from proxy.store.records import Record
 
 _SEGMENT_BYTES = 2**22
 _MEMORY_BYTES = 2**26
+_MEMORY_BATCH = 500
 _ENCODER = msgspec.json.Encoder()
 _DECODER = msgspec.json.Decoder(Record)
 log = structlog.get_logger()
@@ -42,10 +44,8 @@ class Journal:
         self._segment_bytes = 0
         self._in_memory: deque[bytes] = deque()
         self._memory_bytes = 0
-
-    @property
-    def disk_failing(self) -> bool:
-        return bool(self._in_memory)
+        self.disk_failing = False
+        """The latest record could not be written."""
 
     def append(self, record: Record) -> None:
         """When this returns the record survives the process, unless the disk refused it."""
@@ -62,6 +62,10 @@ class Journal:
             except OSError as fault:
                 self._close_segment()
                 self._hold_in_memory(line, fault)
+            else:
+                if self.disk_failing:
+                    log.info("the journal can be written again")
+                self.disk_failing = False
 
     def seal(self) -> None:
         """Let go of the current segment, so that it can be drained."""
@@ -75,7 +79,12 @@ class Journal:
                 os.fsync(file.fileno())
 
     def drain(self, write: Callable[[Sequence[Record]], None]) -> None:
-        """Hand over what waits, oldest first. Whatever `write` raises leaves the rest in place."""
+        """Hand over what waits. Whatever `write` raises leaves the rest in place."""
+        # These first: they are the ones at risk, and a failing disk must not stand in their way.
+        while lines := self._oldest_in_memory():
+            write(_decode(b"".join(lines))[0])
+            with self._lock:
+                self._memory_bytes -= sum(len(self._in_memory.popleft()) for _ in lines)
         for path in self._segments():
             with _claimed(path) as data:
                 if data is None:
@@ -89,10 +98,6 @@ class Journal:
                         "a journal file has lines that cannot be read; it was set aside", file=str(path)
                     )
                     path.replace(path.with_suffix(".damaged"))
-        while self._in_memory:
-            write(_decode(self._in_memory[0])[0])
-            with self._lock:
-                self._memory_bytes -= len(self._in_memory.popleft())
 
     def waiting(self) -> list[Record]:
         """What is in the segments that running processes hold, too."""
@@ -101,6 +106,10 @@ class Journal:
             with contextlib.suppress(FileNotFoundError):
                 found += _decode(path.read_bytes())[0]
         return found
+
+    def _oldest_in_memory(self) -> list[bytes]:
+        with self._lock:
+            return list(islice(self._in_memory, _MEMORY_BATCH))
 
     def _segments(self) -> list[Path]:
         return sorted(self._folder.glob("*.jsonl"))
@@ -115,6 +124,7 @@ class Journal:
             path.rename(path.with_suffix(".jsonl"))
         except OSError:
             os.close(segment)
+            path.unlink(missing_ok=True)
             raise
         return segment
 
@@ -128,8 +138,9 @@ class Journal:
         if self._memory_bytes + len(line) > _MEMORY_BYTES:
             log.error("a record is lost: neither the disk nor the database takes it", cause=str(fault))
             return
-        if not self._in_memory:
+        if not self.disk_failing:
             log.error("the journal cannot be written; records wait in memory", cause=str(fault))
+        self.disk_failing = True
         self._in_memory.append(line)
         self._memory_bytes += len(line)
 

@@ -10,9 +10,11 @@ from proxy import jsonio
 from proxy.bounded import BoundedCache
 from proxy.history.entry import describe, short_hash
 from proxy.history.history import History
+from proxy.history.message import Role
 from proxy.jsonio import JsonObject
 from proxy.store.records import CallRecord, CheckpointRecord
 from proxy.store.transcripts import FORMAT, Transcripts, write_privately
+from proxy.wire.credentials import without_credentials
 from proxy.wire.request import Request
 
 _OPEN_REPLIES = 16
@@ -113,6 +115,7 @@ class _Lines:
         request, history = self._request, self._request.history
         spans = {name: span for name, span in request.fields.items() if name != request.wire.history_field}
         fields = {name: jsonio.loads_exact(request.body[a:b]) for name, (a, b) in spans.items()}
+        fields = without_credentials(fields)
         if self._contents.fields != (row.api, fields):
             self._add(
                 {"type": "request", "format": FORMAT, "api": row.api, "at_ms": row.at_ms, "fields": fields}
@@ -147,6 +150,7 @@ class _Lines:
             name = self._contents.latest_of.get(stem, name)
         if name not in self._contents.ids:
             item = jsonio.loads_exact(history.raw(at))
+            item = without_credentials(item) if entry.role is Role.SYSTEM else item
             content = self._as_echo(item, entry.fingerprint) or {"item": item}
             self._add({"type": "message", "id": name, "parent": parent} | content)
         return name

@@ -1,0 +1,30 @@
+"""Credentials inside a request's body: those of remote MCP servers, and the keys that gateways take there."""
+
+from typing import Any
+
+REMOVED = "[removed by Pleat]"
+_NAMES = frozenset(
+    {"authorization", "authorization_token", "api_key", "api-key", "x-api-key", "access_token"}
+)
+_ENDINGS = ("_api_key", "_secret", "_secret_access_key", "_session_token", "_ad_token", "_credentials")
+_HEADER_FIELDS = ("headers", "extra_headers")
+_SCHEMA_FIELDS = ("parameters", "input_schema", "output_schema", "schema")
+
+
+def without_credentials(value: Any) -> Any:
+    """For settings and tool definitions. A schema's properties stay, whatever their names."""
+    if isinstance(value, list):
+        return list(map(without_credentials, value))
+    if not isinstance(value, dict):
+        return value
+    result = {}
+    for name, inner in value.items():
+        if name in _SCHEMA_FIELDS:
+            result[name] = inner
+        elif name in _HEADER_FIELDS and isinstance(inner, dict):
+            result[name] = dict.fromkeys(inner, REMOVED)
+        elif inner and (name.lower() in _NAMES or name.lower().endswith(_ENDINGS)):
+            result[name] = REMOVED
+        else:
+            result[name] = without_credentials(inner)
+    return result
