@@ -1,4 +1,6 @@
+import re
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -105,3 +107,12 @@ def test_model_tables_go_from_the_upstream_to_the_general(load):
     general, local = settings.for_model("gpt-5-mini"), settings.for_model("qwen", "local")
     assert (general.context_window, general.threshold.share, general.input_usd_per_mtok) == (9000, 0.5, 1)
     assert (local.context_window, local.threshold.share, local.cache_read_usd_per_mtok) == (4000, 0.7, None)
+
+
+def test_the_example_file_lists_every_setting_with_a_value_that_works(load):
+    example = (Path(__file__).parents[1] / "config" / "pleat.example.toml").read_text()
+    assert load(example) == load("")
+    settings = load(re.sub(r"(?m)^# ", "", example))
+    tables = [*settings.models.values(), *settings.upstreams.values(), *settings.budgets.values()]
+    assert len(tables) == 3
+    assert all(table.model_fields_set == set(type(table).model_fields) for table in (settings, *tables))

@@ -1,0 +1,26 @@
+FROM python:3.13-slim AS build
+WORKDIR /src
+COPY pyproject.toml README.md LICENSE ./
+COPY config/constraints.txt config/
+COPY proxy proxy
+ENV TIKTOKEN_CACHE_DIR=/opt/pleat/tiktoken
+RUN python -m venv /opt/pleat
+RUN /opt/pleat/bin/pip install --quiet --no-cache-dir --constraint config/constraints.txt ".[postgres]"
+RUN /opt/pleat/bin/python -c "import tiktoken; tiktoken.get_encoding('o200k_base')"
+
+FROM python:3.13-slim
+RUN useradd --uid 10001 --no-create-home pleat && install -d -o pleat -m 700 /data
+COPY --from=build /opt/pleat /opt/pleat
+# Beyond loopback, the dashboard, API and metrics stay off until PLEAT_ADMIN_TOKEN is set.
+ENV PATH=/opt/pleat/bin:$PATH \
+    TIKTOKEN_CACHE_DIR=/opt/pleat/tiktoken \
+    PLEAT_DOWNLOAD_VOCABULARY=false \
+    PLEAT_DATA_DIR=/data \
+    PLEAT_HOST=0.0.0.0 \
+    PLEAT_PORT=8787
+USER 10001
+VOLUME /data
+EXPOSE 8787
+HEALTHCHECK --interval=30s --timeout=5s CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['PLEAT_PORT'])); c.request('GET', '/healthz'); raise SystemExit(c.getresponse().status != 200)"]
+ENTRYPOINT ["pleat"]
+CMD ["serve"]

@@ -1,0 +1,42 @@
+# Every target installs what it needs into .venv. Flags go in ARGS: make run ARGS="--port 9000"
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint config/constraints.txt --editable
+
+.PHONY: run demo test lint docs bench
+
+run: $(VENV)/.installed
+	$(BIN)/pleat serve $(ARGS)
+
+demo: $(VENV)/.installed
+	$(BIN)/pleat demo $(ARGS)
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python docs/generate.py --check
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
+
+bench: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
+	$(BIN)/python -m benchmarks.scale
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Pleat needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml config/constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml config/constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	@touch $@
