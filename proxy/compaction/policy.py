@@ -1,7 +1,7 @@
 """When to compact. Sizes here are in the provider's tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import pairwise
 
@@ -15,9 +15,9 @@ FULL_SHARE = 0.985
 _PREPARE_SHARE = 0.75
 _EARLIEST_SHARE = 0.5
 """A summary begun before this share of a limit would miss too much of what it is to replace."""
-_MOST_STAKED_SHARE = 0.15
+_MOST_STAKED_SHARE = 0.135
 """A run may end right after its first compaction, which must then be a small part of its bill."""
-_LEAD_CALLS = 8
+_LEAD_CALLS = 10
 """About how many calls an agent makes while a summary is being written."""
 # With less than this share of a limit left for the conversation, meeting it would take a compaction a call.
 _LEAST_ROOM_SHARE = 0.1
@@ -57,16 +57,14 @@ class Situation:
     def removable_tokens(self) -> int:
         return max(0, self.tokens - self.standing_tokens - self.newest_tokens)
 
-    @property
-    def steps_tokens(self) -> list[int]:
-        """How much each call since the last compaction added."""
-        return [max(0, after - before) for before, after in pairwise([*self.earlier_tokens, self.tokens])]
-
-    @property
-    def coming_tokens(self) -> float:
-        """The size to expect by the time that a summary begun now is ready."""
-        steps = self.steps_tokens
-        return self.tokens + _LEAD_CALLS * sum(steps) / max(1, len(steps))
+    def ahead(self) -> "Situation":
+        """What to expect by the time that a summary begun now is ready."""
+        earlier = self.earlier_tokens
+        step = max(0, self.tokens - earlier[0]) // len(earlier) if earlier else 0
+        *sizes, tokens = (self.tokens + step * calls for calls in range(_LEAD_CALLS + 1))
+        return replace(
+            self, tokens=tokens, earlier_tokens=[*self.earlier_tokens, *sizes], cache_expired=False
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,21 +86,38 @@ def decide(now: Situation, settings: Settings) -> Decision:
         options = [
             (Urgency.PREPARE if _is_near(now, limit) else Urgency.NONE, f"under {name} of {limit:,} tokens")
         ]
-    floor = settings.saving_floor_tokens
-    if now.price and now.threshold == Threshold() and now.coming_tokens >= floor:
-        room = None if limit is None else limit - now.standing_tokens
-        kept = checkpoint_tokens(now.removable_tokens, room, settings.keep_share)
-        soft = [_price_tier(now, now.price, kept), _payback(now, now.price, kept, settings.saving_patience)]
-        most = Urgency.NOW if now.tokens >= floor else Urgency.PREPARE
-        options += [(min(urgency, most), reason) for urgency, reason in soft]
+    if now.price and now.threshold == Threshold():
+        options += _savings(now, now.price, limit, settings)
     urgency, reason = max(options, key=lambda option: option[0])
     return Decision(urgency, warning if warning and urgency is Urgency.NONE else reason, limit, warning)
 
 
+def _savings(
+    now: Situation, price: Price, limit: int | None, settings: Settings
+) -> list[tuple[Urgency, str]]:
+    """The reasons to compact for money. None of them makes a call wait."""
+    soon, floor = now.ahead(), settings.saving_floor_tokens
+    if soon.tokens < floor:
+        return []
+    room = None if limit is None else limit - now.standing_tokens
+    kept, kept_soon = (
+        checkpoint_tokens(at.removable_tokens, room, settings.keep_share) for at in (now, soon)
+    )
+    options = []
+    if now.tokens >= floor:
+        options += [_price_tier(now, price, kept), _payback(now, price, kept, settings.saving_patience)]
+    if _payback(soon, price, kept_soon, settings.saving_patience)[0]:
+        options.append((Urgency.PREPARE, "a compaction will soon pay"))
+    return options
+
+
 def _is_near(now: Situation, limit_tokens: int) -> bool:
-    """Agents read in bursts, so two more steps like the largest so far must fit as well."""
-    fast = max(now.coming_tokens, now.tokens + 2 * max(now.steps_tokens, default=0)) > limit_tokens
-    return now.tokens > (_EARLIEST_SHARE if fast else _PREPARE_SHARE) * limit_tokens
+    if now.tokens <= _EARLIEST_SHARE * limit_tokens:
+        return False
+    # Agents read in bursts, so two more steps like the largest so far must fit as well.
+    burst = max((after - before for before, after in pairwise([*now.earlier_tokens, now.tokens])), default=0)
+    coming = max(now.ahead().tokens, now.tokens + 2 * burst)
+    return coming > limit_tokens or now.tokens > _PREPARE_SHARE * limit_tokens
 
 
 def _hard_limit(now: Situation) -> tuple[int | None, str, str]:
@@ -150,9 +165,6 @@ def _payback(now: Situation, price: Price, kept_tokens: int, patience: float) ->
         bill = now.tokens * write + sum(now.earlier_tokens) * read + now.replied_tokens * float(rates.output)
         if stake > _MOST_STAKED_SHARE * bill:
             return Urgency.NONE, ""
-    due = patience * stake
-    reason = "carrying old turns has cost more than a compaction costs"
-    if spent > due:
-        return Urgency.WHEN_READY, reason
-    soon = spent + _LEAD_CALLS * read * (now.tokens - after) > due
-    return (Urgency.PREPARE, "a compaction will soon pay") if soon else (Urgency.NONE, "")
+    if spent > patience * stake:
+        return Urgency.WHEN_READY, "carrying old turns has cost more than a compaction costs"
+    return Urgency.NONE, ""

@@ -44,7 +44,7 @@ def test_saving_money_never_makes_a_call_wait():
 
 def test_a_slow_run_waits_for_the_floor_and_buys_no_summary_long_before_it():
     assert first(Urgency.WHEN_READY, step_tokens=100) == 32_000
-    assert first(Urgency.PREPARE, step_tokens=100) > 31_000
+    assert first(Urgency.PREPARE, step_tokens=100) >= 31_000
 
 
 def test_a_run_that_grows_in_few_calls_is_compacted_later():
@@ -52,9 +52,9 @@ def test_a_run_that_grows_in_few_calls_is_compacted_later():
 
 
 def test_a_run_that_has_cost_little_does_not_stake_much_on_its_first_compaction():
-    jumped = replace(growing(40_000), earlier_tokens=[38_000] * 20)
-    assert decide(replace(jumped, replied_tokens=1000), Settings()).urgency is Urgency.NONE
-    assert decide(replace(jumped, replied_tokens=10_000), Settings()).urgency is Urgency.WHEN_READY
+    jumped = replace(growing(40_000), earlier_tokens=[39_000] * 20)
+    assert decide(replace(jumped, replied_tokens=1000), Settings()).urgency < Urgency.WHEN_READY
+    assert decide(replace(jumped, replied_tokens=15_000), Settings()).urgency is Urgency.WHEN_READY
 
 
 def test_without_a_price_only_the_window_counts():

@@ -17,9 +17,9 @@ _FIRST_TURNS, _LAST_TURNS = 500, 4500
 """All that is read of an even longer history."""
 _STATE_SHARE = 0.2
 _STATE_FIRST_TOKENS = 400
-_STEPS_SHARE = 0.08
-_NAMES_SHARE = 0.22
-_NAMES_FIRST_TOKENS = 2000
+_STEPS_SHARE = 0.07
+_NAMES_SHARE = 0.2
+_NAMES_FIRST_TOKENS = 1700
 """Names are the cheapest thing to keep and the hardest to guess, so a small digest is mostly names."""
 _HEADING_TOKENS = 10
 _SMALLEST_TOKENS = 10
