@@ -17,6 +17,7 @@ _EARLIEST_SHARE = 0.5
 """A summary begun before this share of a limit would miss too much of what it is to replace."""
 _MOST_STAKED_SHARE = 0.135
 """A run may end right after its first compaction, which must then be a small part of its bill."""
+_TRANSCRIPT_SHARE = 0.4  # of a prompt, once its long results are clipped
 _LEAD_CALLS = 10
 """About how many calls an agent makes while a summary is being written."""
 # With less than this share of a limit left for the conversation, meeting it would take a compaction a call.
@@ -50,6 +51,8 @@ class Situation:
     buys_summaries: bool
     cache_expired: bool = False
     provider_caches: bool = True
+    summary_from_cache: bool = True
+    """False where the summarizer has to be sent a transcript, at the full price."""
     replied_tokens: int | None = None
     """All that the model has written. None once there is a checkpoint, whose savings carry the next."""
 
@@ -159,7 +162,8 @@ def _payback(now: Situation, price: Price, kept_tokens: int, patience: float) ->
         if spent + (now.removable_tokens - kept_tokens) * write > patience * after * write:
             return Urgency.NOW, "the provider's cache has expired, so a shorter prompt is cheaper at once"
         return Urgency.NONE, ""
-    summary = (now.tokens * read + SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
+    asking = read if now.summary_from_cache else _TRANSCRIPT_SHARE * float(rates.input)
+    summary = (now.tokens * asking + SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
     stake = kept_tokens * (write - read) + summary
     if now.replied_tokens is not None:
         bill = now.tokens * write + sum(now.earlier_tokens) * read + now.replied_tokens * float(rates.output)

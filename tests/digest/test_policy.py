@@ -57,6 +57,10 @@ def test_a_run_that_has_cost_little_does_not_stake_much_on_its_first_compaction(
     assert decide(replace(jumped, replied_tokens=15_000), Settings()).urgency is Urgency.WHEN_READY
 
 
+def test_a_dearer_summary_is_put_off():
+    assert first(Urgency.WHEN_READY, summary_from_cache=False) > first(Urgency.WHEN_READY)
+
+
 def test_without_a_price_only_the_window_counts():
     assert first(Urgency.WHEN_READY, price=None) == first(Urgency.MUST)
 
