@@ -26,6 +26,8 @@ class Call:
     """The provider's tokens for each of Pleat's."""
     window_tokens: int | None = None
     """The usable window, in the provider's tokens."""
+    counted: bool = False
+    """The sizes in the row are counted ones, not rough."""
     cache_warm: bool | None = None
     """None when this process has not seen the conversation's previous call."""
 

@@ -89,7 +89,7 @@ class Engine:
         row = call.row
         if overflow.counts_reply and 0 < (overflow.limit_tokens or 0) <= call.request.reply_limit:
             return None  # the reply limit alone fills the window
-        await asyncio.to_thread(self._tokenizer.settle, call.request.entries)
+        await asyncio.to_thread(call.request.count, self._tokenizer)
         sent = call.request.tokens if row.shadow else plan.view.tokens()
         if overflow.sent_tokens:
             self.measuring.calibration.observe(
@@ -159,7 +159,7 @@ class Engine:
                 if urgency is not Urgency.MUST:
                     return Plan.unchanged(view, _MISSING)
             elif not self._jobs.resting(call):
-                job = self._jobs.start(order)
+                job = self._jobs.start(order, urgent=urgency is Urgency.MUST)
         if urgency is Urgency.PREPARE or (urgency is Urgency.WHEN_READY and job):
             return Plan.unchanged(view, _waiting_note(decision, job))
         if job and urgency is Urgency.MUST:
@@ -208,7 +208,7 @@ class Engine:
         """None where a checkpoint would not be smaller."""
 
         def build() -> CheckpointRecord:
-            self._tokenizer.settle(call.request.entries)
+            call.request.count(self._tokenizer)
             return compacted(call, view, found.summary, demand, self._settings, self._tokenizer.count)
 
         over_window = call.window_tokens and call.scaled(view.tokens()) > FULL_SHARE * call.window_tokens

@@ -1,28 +1,28 @@
 """The one place where a fault in Pleat's own work becomes a log line, and the call goes on."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 
 import structlog
 
 log = structlog.get_logger()
 
 
-@dataclass
-class Attempt:
-    failed: bool = False
+class contained:
+    """`with contained("recall") as attempt:` logs and swallows any exception, and sets `attempt.failed`."""
 
+    __slots__ = ("_work", "failed")
 
-@contextmanager
-def contained(work: str) -> Iterator[Attempt]:
-    attempt = Attempt()
-    try:
-        yield attempt
-    except Exception as fault:
-        attempt.failed = True
-        log.error(f"{work} failed; the call goes on without it", **whereabouts(fault))
+    def __init__(self, work: str) -> None:
+        self._work, self.failed = work, False
+
+    def __enter__(self) -> "contained":
+        return self
+
+    def __exit__(self, kind: object, fault: BaseException | None, trace: object) -> bool:
+        if fault is not None and isinstance(fault, Exception):
+            self.failed = True
+            log.error(f"{self._work} failed; the call goes on without it", **whereabouts(fault))
+        return self.failed
 
 
 def whereabouts(fault: BaseException) -> dict[str, object]:

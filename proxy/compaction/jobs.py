@@ -11,6 +11,7 @@ import structlog
 from proxy.bounded import BoundedCache
 from proxy.compaction.call import Call
 from proxy.compaction.fallback import contained
+from proxy.compaction.measuring import HEAD_START_SECONDS
 from proxy.compaction.prefixes import begins_with, end_of, prefix_of, record_id, result_hashes
 from proxy.compaction.shelf import Shelf
 from proxy.compaction.summarizer import Order, Summarizer
@@ -56,9 +57,9 @@ class Jobs:
     def resting(self, call: Call) -> bool:
         return time.monotonic() < self._health_of(call).rest_until
 
-    def start(self, order: Order) -> Job:
+    def start(self, order: Order, *, urgent: bool) -> Job:
         job = Job(prefix_of(order.call.request.history, order.end), not self._health_of(order.call).failures)
-        job.task = asyncio.create_task(self._run(job, order), name=TASK_NAME)
+        job.task = asyncio.create_task(self._run(job, order, urgent), name=TASK_NAME)
         self._running.setdefault(job.prefix.root, []).append(job)
         return job
 
@@ -82,9 +83,10 @@ class Jobs:
             self._health.put(key, health := _Health())
         return health
 
-    async def _run(self, job: Job, order: Order) -> None:
+    async def _run(self, job: Job, order: Order, urgent: bool) -> None:
         lease_id = os.urandom(12).hex()
         try:
+            await asyncio.sleep(0 if urgent else HEAD_START_SECONDS)
             with contained("a summary") as attempt:
                 if await self._claim(lease_id, job.prefix, order):
                     await self._write_under_lease(lease_id, job.prefix, order)

@@ -1,21 +1,24 @@
 """Find out how large a call is, and how large it may be, without holding up other calls."""
 
 import asyncio
-import contextlib
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
 from proxy.compaction.call import Call, Plan
 from proxy.compaction.fallback import contained
+from proxy.compaction.policy import AUTO_SHARE
 from proxy.history.counting import Tokenizer
 from proxy.history.entry import Entry
 from proxy.history.message import Role
-from proxy.settings import Settings
+from proxy.settings import Settings, Threshold
 from proxy.spend.savings import Comparison, enter_comparison
 from proxy.upstream.calibration import Calibration, looks_truncated
 from proxy.upstream.windows import Windows
 
+HEAD_START_SECONDS = 0.01
+"""Background work shares the interpreter with the call that caused it, so that call gets out first."""
 _INLINE_CHARS = 12_000  # under a millisecond, which is less than a thread would cost
 _BACKLOG_CHARS = 2**24
 _WORST_ROUGH_ERROR = 2.5  # base64 and hex have this many times the tokens that their length suggests
@@ -29,6 +32,7 @@ class Measuring:
         self._settings, self._tokenizer, self._windows = settings, tokenizer, windows
         self._later = ThreadPoolExecutor(1, "pleat-count")
         self._backlog_chars = 0
+        self._counting: set[asyncio.Task[None]] = set()
 
     async def measure(self, call: Call) -> None:
         request, row = call.request, call.row
@@ -40,41 +44,43 @@ class Measuring:
         if call.session.last_call_ms is not None:
             lifetime = request.wire.cache_lifetime_seconds(request) or self._settings.cache_lifetime_seconds
             call.cache_warm = row.at_ms - call.session.last_call_ms < 1000 * lifetime
-        await self._count(call, [entry for entry in request.entries if entry.uncounted is not None])
+        await self._count(call)
 
     def find_window(self, call: Call) -> None:
         row, reply_limit = call.row, call.request.reply_limit
         window = self._windows.find(call.target, row.request_model, call.own, row.caller, reply_limit)
         call.window_tokens = window.usable(reply_limit) if window else None
 
-    async def _count(self, call: Call, entries: list[Entry]) -> None:
-        chars = sum(len(entry.uncounted or "") for entry in entries)
+    async def _count(self, call: Call) -> None:
+        """A call that is clearly far from every limit is counted later, while the provider works."""
+        request, entries = call.request, call.request.uncounted
+        chars = sum([len(entry.uncounted or "") for entry in entries])
+        most = request.tokens + (_WORST_ROUGH_ERROR - 1) * sum([entry.tokens for entry in entries])
+        near = call.scaled(int(most)) > _lowest_limit(call)
         if chars <= _INLINE_CHARS:
-            self._tokenizer.settle(entries)
-            return
-        threshold = call.own.threshold
-        limits = (
-            [int(call.window_tokens * ((threshold and threshold.share) or 0.9))] if call.window_tokens else []
-        )
-        limits += [threshold.tokens] if threshold and threshold.tokens else []
-        most = call.request.tokens + (_WORST_ROUGH_ERROR - 1) * sum(entry.tokens for entry in entries)
-        if self._backlog_chars > _BACKLOG_CHARS or any(call.scaled(int(most)) > limit for limit in limits):
-            await asyncio.to_thread(self._tokenizer.settle, entries)
-            return
-        # Clearly far from every limit: forward first, and count while the provider works.
-        self._backlog_chars += chars
-        counting = asyncio.get_running_loop().run_in_executor(self._later, self._settle_later, entries)
-        counting.add_done_callback(lambda _: self._counted(chars))
+            if near:
+                request.count(self._tokenizer)
+        elif near or self._backlog_chars > _BACKLOG_CHARS:
+            await asyncio.to_thread(request.count, self._tokenizer)
+        else:
+            self._backlog_chars += chars
+            task = asyncio.create_task(self._count_later(entries, chars))
+            self._counting.add(task)
+            task.add_done_callback(self._counting.discard)
 
-    def _settle_later(self, entries: list[Entry]) -> None:
+    async def _count_later(self, entries: list[Entry], chars: int) -> None:
+        await asyncio.sleep(HEAD_START_SECONDS)
         with contained("counting"):
-            self._tokenizer.settle(entries)
-
-    def _counted(self, chars: int) -> None:
+            await asyncio.get_running_loop().run_in_executor(self._later, self._tokenizer.settle, entries)
         self._backlog_chars -= chars
 
     def enter_sizes(self, call: Call, plan: Plan) -> None:
-        request, row = call.request, call.row
+        request, row, waiting = call.request, call.row, call.request.uncounted
+        if sum([len(entry.uncounted or "") for entry in waiting]) <= _INLINE_CHARS:
+            self._tokenizer.settle(waiting)
+            waiting = []
+        request.history.add_up()
+        call.counted = not waiting
         system = results = 0
         for entry in request.history.entries:
             if entry.is_tool_output:
@@ -117,7 +123,7 @@ class Measuring:
         # A server-side tool makes the provider read the prompt several times over.
         if reported < _SMALL_TOKENS // 2 or row.web_searches or request.wire.why_left_alone(request):
             return
-        if any(entry.uncounted is not None for entry in request.entries):
+        if not call.counted:
             return
         counted = request.tokens if row.shadow else plan.view.tokens()
         self.calibration.observe(row.upstream, row.request_model, row.conversation, counted, reported)
@@ -128,8 +134,15 @@ class Measuring:
             )
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._later.shutdown(wait=False, cancel_futures=True)
+        for task in self._counting:
+            task.cancel()
+        self._later.shutdown(wait=False, cancel_futures=True)
+
+
+def _lowest_limit(call: Call) -> float:
+    """No hard limit on this call lies below this."""
+    threshold, window = call.own.threshold or Threshold(), call.window_tokens or math.inf
+    return min(threshold.tokens or math.inf, window * min(threshold.share or 1, AUTO_SHARE))
 
 
 def warn_once(call: Call, warning: str) -> None:

@@ -57,28 +57,34 @@ def overhead_tokens(message: Message) -> int:
 
 
 def describe(message: Message) -> Entry:
-    text, overhead = counted_text(message), overhead_tokens(message)
+    """The hashes are part of the stored format: a change here makes every stored checkpoint a miss."""
+    text, overhead, calls, results = (
+        counted_text(message),
+        overhead_tokens(message),
+        message.calls,
+        message.results,
+    )
     size_bytes = len(text) if text.isascii() else len(encoded(text))
-    call_ids, result_ids = tuple(c.id for c in message.calls), tuple(r.call_id for r in message.results)
+    result_ids = tuple([result.call_id for result in results])
     identity = [
         message.role.value,
         message.text,
         [part.part for part in message.parts if isinstance(part, Media)],
-        [(call.id, call.name, _in_key_order(call.arguments)) for call in message.calls],
+        [(call.id, call.name, _in_key_order(call.arguments)) for call in calls],
         result_ids,
     ]
-    outputs = [(result.text, [media.part for media in result.media]) for result in message.results]
+    outputs = [(result.text, [media.part for media in result.media]) for result in results]
     return Entry(
         role=message.role,
         fingerprint=short_hash(jsonio.dumps(identity, sort_keys=True)),
-        results_hash=short_hash(jsonio.dumps(outputs, sort_keys=True)) if outputs else b"",
-        cleared=any(result.cleared for result in message.results),
-        cancelled=any(result.cancelled for result in message.results),
+        results_hash=short_hash(jsonio.dumps(outputs, sort_keys=True)) if results else b"",
+        cleared=bool(results) and any(result.cleared for result in results),
+        cancelled=bool(results) and any(result.cancelled for result in results),
         has_media=bool(message.media),
-        call_ids=call_ids,
+        call_ids=tuple([call.id for call in calls]),
         result_ids=result_ids,
         is_user_words=message.is_user_words,
-        is_tool_output=bool(outputs) or message.observation,
+        is_tool_output=bool(results) or message.observation,
         leads=message.leads,
         server_side=message.server_side,
         cache_markers=message.cache_markers,

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import attrgetter
 
 from proxy.history.entry import Entry, short_hash
@@ -74,11 +74,16 @@ def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
 class History:
     """An outline together with the request body that it describes. Content is decoded only on demand."""
 
-    __slots__ = ("_decode", "body", "entries", "leading", "outline", "turn_starts")
+    __slots__ = ("_decode", "_sums", "body", "entries", "leading", "outline", "turn_starts")
 
     def __init__(self, body: bytes, outline: Outline, decode: Callable[[bytes], Message]) -> None:
         self.body, self.outline, self._decode = body, outline, decode
         self.entries, self.turn_starts, self.leading = outline.entries, outline.turn_starts, outline.leading
+        self.add_up()
+
+    def add_up(self) -> None:
+        """Take in the entries' sizes as they are now. Counting changes them."""
+        self._sums = list(accumulate(map(_TOKENS, self.entries), initial=0))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -92,7 +97,7 @@ class History:
         return self._decode(self.raw(at))
 
     def tokens(self, start: int = 0, end: int | None = None) -> int:
-        return sum(map(_TOKENS, self.entries[start:end]))
+        return max(0, self._sums[-1 if end is None else end] - self._sums[start])
 
     def key(self, end: int) -> str:
         """Names the first `end` messages."""

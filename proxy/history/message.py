@@ -91,7 +91,7 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "\n".join(part for part in self.parts if isinstance(part, str))
+        return "\n".join([part for part in self.parts if isinstance(part, str)]) if self.parts else ""
 
     @property
     def media(self) -> list[Media]:

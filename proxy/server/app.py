@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from proxy import __version__, dashboard
 from proxy.server.calls import handle_call
+from proxy.server.connections import Runner
 from proxy.server.exchange import Exchange
 from proxy.server.passing import pass_through
 from proxy.server.refusal import Refusal, over_limit
@@ -23,7 +24,6 @@ from proxy.upstream.routing import BadRoute, parse_route
 from proxy.wire import CHAT, MESSAGES
 from proxy.wire.headers import NO_RETRY, is_anthropic_client
 
-_PARSER_SLACK = 4  # the HTTP parser's own refusal cannot name the setting, so it comes well after ours
 log = structlog.get_logger()
 
 
@@ -35,15 +35,16 @@ async def serving(
     with sock or listen(settings)[0] as sock:
         async with running_services(settings, clock) as services:
             proxy = _Proxy(services)
-            runner = web.AppRunner(
+            runner = Runner(
                 proxy.application(),
+                settings,
                 access_log=None,
                 auto_decompress=False,
                 handler_cancellation=True,
                 keepalive_timeout=settings.client_timeout_seconds or 3600,
                 shutdown_timeout=max(0.01, settings.shutdown_grace_seconds / 2),  # aiohttp waits for it twice
-                max_field_size=_PARSER_SLACK * settings.max_header_bytes,
-                max_line_size=_PARSER_SLACK * settings.max_header_bytes,
+                max_field_size=settings.max_header_bytes,
+                max_line_size=settings.max_header_bytes,
             )
             await runner.setup()
             sweeping = asyncio.create_task(proxy.keep_closing_silent_connections(runner))

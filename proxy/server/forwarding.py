@@ -8,7 +8,7 @@ from proxy.compaction.view import View
 from proxy.server.bodies import Body
 from proxy.server.exchange import Exchange
 from proxy.server.relay import Incoming, receive
-from proxy.upstream.client import TransportError
+from proxy.upstream.client import TransportError, Watched
 from proxy.upstream.target import Target
 from proxy.wire.errors import ProviderError
 
@@ -54,16 +54,15 @@ async def _send(exchange: Exchange, body: Body) -> tuple[Incoming, bool]:
         target = Target(target.upstream, target.url, target.headers.copy())
         del target.headers["content-encoding"]
     exchange.sending = True
+    if call:
+        call.counted = False  # this form of it
     try:
-        response = await services.client.send(target, data)
-        exchange.enter_sizes()
-        streamed, peek = (
-            bool(call and call.request.stream),
-            exchange.row.tokens_forwarded > _MAY_OVERFLOW_TOKENS,
-        )
-        return await receive(
-            exchange, response, streamed=streamed, hide_usage=bool(changes), peek=peek
-        ), bool(changes)
+        response = await services.client.send(target, Watched(data, exchange.enter_sizes))
+        if not (call and call.counted):
+            exchange.enter_sizes()
+        streamed, asked = bool(call and call.request.stream), bool(changes)
+        peek = exchange.row.tokens_forwarded > _MAY_OVERFLOW_TOKENS
+        return await receive(exchange, response, streamed=streamed, hide_usage=asked, peek=peek), asked
     except TransportError as fault:
         exchange.enter_sizes()
         raise exchange.unreachable(fault) from None

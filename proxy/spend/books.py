@@ -17,7 +17,6 @@ from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
 
 Clock = Callable[[], float]
-log = structlog.get_logger()
 
 
 class Books:
@@ -29,6 +28,7 @@ class Books:
         self.events = Events(self.ledger, client, settings.webhook_url)
         self.budgets = Budgets(settings, gateway, self.ledger, prices, self.events)
         self.metrics = Metrics()
+        self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
         self.ledger.on_stored = self.events.announce
 
     def now_ms(self) -> int:
@@ -74,10 +74,10 @@ class Books:
             line["original"] = row.tokens_original
         if row.compaction:
             line["compaction"] = row.compaction
-        if row.error_class in Failure.__members__.values():
-            log.warning("call", **line, error=row.error_class, advice=Failure(row.error_class).advice)
+        if row.error_class and row.error_class in list(Failure):
+            self._log.warning("call", **line, error=row.error_class, advice=Failure(row.error_class).advice)
         else:
-            log.info("call", **line)
+            self._log.info("call", **line)
 
     def _count_when_priced(self, row: CallRecord) -> None:
         if self.prices.catalogue.loaded:

@@ -84,12 +84,7 @@ class RequestReader:
             raise OverLimit("max_messages") from None
         if not outline.entries:
             raise Unreadable("the request has no messages")
-        request = Request(wire, fields, History(body, outline, partial(self.decode, wire)), tools, system)
-        request.model, request.stream = (
-            jsonio.as_text(request.field("model")),
-            request.field("stream") is True,
-        )
-        return request
+        return Request(wire, fields, History(body, outline, partial(self.decode, wire)), tools, system)
 
     def decode(self, wire: Wire, raw: bytes) -> Message:
         return self._message(wire, jsonio.loads_exact(raw))

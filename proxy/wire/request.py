@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from proxy import jsonio
+from proxy.history.counting import Tokenizer
 from proxy.history.entry import Entry
 from proxy.history.history import History, Span
 from proxy.wire.spans import splice
@@ -25,6 +26,13 @@ class Request:
     """System text that stands outside the history."""
     model: str = ""
     stream: bool = False
+    reply_limit: int = 0
+    """0 where the request sets none."""
+
+    def __post_init__(self) -> None:
+        self.model, self.stream = jsonio.as_text(self.field("model")), self.field("stream") is True
+        for name in reversed(self.wire.reply_limit_fields):
+            self.reply_limit = jsonio.as_count(self.field(name)) or self.reply_limit
 
     @property
     def body(self) -> bytes:
@@ -38,16 +46,17 @@ class Request:
             return None
 
     @property
-    def reply_limit(self) -> int:
-        """0 where the request sets none."""
-        for name in self.wire.reply_limit_fields:
-            if limit := jsonio.as_count(self.field(name)):
-                return limit
-        return 0
-
-    @property
     def entries(self) -> list[Entry]:
         return [*filter(None, (self.tools, self.system)), *self.history.entries]
+
+    @property
+    def uncounted(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.uncounted is not None]
+
+    def count(self, tokenizer: Tokenizer) -> None:
+        """Replace rough sizes with counted ones. Takes time in proportion to the text that is new."""
+        tokenizer.settle(self.uncounted)
+        self.history.add_up()
 
     @property
     def fixed_tokens(self) -> int:

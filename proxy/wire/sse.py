@@ -14,7 +14,7 @@ _BLANK_LINES = (b"\n\n", b"\n\r\n", b"\r\r")
 _SOME_USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _SOME_CHOICE = re.compile(rb'"choices"\s*:\s*\[\s*\{')
 _KEPT_BYTES = 32 * 2**20
-_EDGE_EVENTS = 4
+_EDGE_EVENTS = 5
 
 
 def split_events(block: bytes) -> Iterator[bytes]:
@@ -38,6 +38,14 @@ def event_payload(event: bytes) -> JsonObject:
 
 def payloads(block: bytes) -> list[JsonObject]:
     return list(filter(None, map(event_payload, split_events(block))))
+
+
+def _ends_of(stream: bytes) -> bytes:
+    """The first and last few events. Empty for a short stream, or one with unusual line ends."""
+    head, tail = 0, len(stream)
+    for _ in range(_EDGE_EVENTS):
+        head, tail = stream.find(b"\n\n", head) + 2, stream.rfind(b"\n\n", 0, max(0, tail - 1))
+    return stream[:head] + stream[tail + 2 :] if 1 < head < tail and b"\r" not in stream else b""
 
 
 class StreamTap:
@@ -75,12 +83,12 @@ class StreamTap:
 
     def reply(self, *, whole: bool = False) -> Reply:
         """Unless `whole`, its items are left incomplete when the ends of the stream tell the usage."""
-        if not whole and self.ended and len(self._blocks) > 2 * _EDGE_EVENTS:
-            edges = [self._first, *(self._blocks[at] for at in range(-_EDGE_EVENTS, 0))]
-            reply = self._read(b"".join(edges))
+        stream = b"".join([self._first, *self._blocks, self._partial])
+        if not whole and self.ended and (ends := _ends_of(stream)):
+            reply = self._read(ends)
             if reply.usage and reply.usage.input_tokens and reply.model and reply.output_counted:
                 return reply
-        return self._read(b"".join([self._first, *self._blocks, self._partial]))
+        return self._read(stream)
 
     def _read(self, block: bytes) -> Reply:
         reply = self._wire.read_events(payloads(block))
@@ -99,8 +107,9 @@ class StreamTap:
         return block
 
     def _keep(self, block: bytes) -> None:
-        if self._last_event(block):
-            self.ended |= any(map(self._is_last, split_events(block)))
+        if found := self._last_event(block):
+            start = block.rfind(b"\n\n", 0, found.start()) + 1
+            self.ended |= any(map(self._is_last, split_events(block[start:])))
         if not self._first:
             self._first = block
             return

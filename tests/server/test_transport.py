@@ -291,7 +291,7 @@ async def test_headers_pass_both_ways_and_none_is_added(proxy, provider):
     reply = await reader.read()
     writer.close()
     assert b"x-request-id: req_" in reply.lower() and b"x-pleat-conversation: %E4%BC%9A%E8%AF%9D 1" in reply
-    assert sorted(name.lower() for name in provider.calls[0].headers) == [
+    assert sorted(name.lower() for name, _ in provider.calls[0].headers.items()) == [
         "content-length",
         "host",
         "via",
