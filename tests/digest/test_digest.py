@@ -69,6 +69,14 @@ def test_an_id_stands_beside_the_words_that_introduced_it():
     assert '- book: «{"booking": "QX7K2P»' in run.digest(2000)
 
 
+def test_urls_and_typed_paths_stay_whole():
+    url, path = "https://ci.example.org/runs/view?job=lint", "deploy/charts/billing"
+    digest = Run().call("bash", f"a\nSee {url}.\nb", command=f"helm lint {path}").busy(12).digest(2000)
+    listed = digest.partition("## Exact names")[2].partition("## Excerpts")[0].split()
+    assert url in listed
+    assert path in listed
+
+
 def test_repeats_are_merged_and_cancelled_calls_left_out():
     run = Run()
     for _ in range(3):

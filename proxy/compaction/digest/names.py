@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from proxy.compaction.digest.sources import Kind, Source
 from proxy.compaction.digest.text import fading, rough_tokens, short_paths
-from proxy.compaction.digest.words import NameFinder, is_id
+from proxy.compaction.digest.words import NameFinder, is_id, locations
 
 _IDS_TOGETHER = 16
 """A result with more new ids than this is a listing, not a hand-over."""
@@ -40,7 +40,7 @@ class _Name:
 
 def _new_name(text: str, source: Source) -> _Name:
     # Random letters and digits tokenize far worse than words.
-    random = is_id(text)
+    random = "/" not in text and is_id(text)
     return _Name(text, source, random, 0.5 + len(text) / (1.7 if random else 5))
 
 
@@ -60,6 +60,9 @@ class Names:
     def _learn(self, source: Source) -> None:
         names = self._names
         found = self._finder.find(f"{source.text}\n{source.replaces}")
+        # Listings hold paths by the hundred, so a path counts only once it has been typed.
+        typed = source.kind in (Kind.USER, Kind.PROSE, Kind.ARGUMENTS, Kind.CARRIED)
+        found |= dict.fromkeys(locations(source.text, urls_only=not typed))
         new = [_new_name(text, source) for text in found if text not in names]
         names.update((name.text, name) for name in new)
         # One of a few names in a text matters more than one of hundreds.
@@ -76,7 +79,7 @@ class Names:
             self._given += ids[:_IDS_TOGETHER]
 
     def shown_in(self, text: str) -> set[str]:
-        return set(self._finder.find(text))
+        return {*self._finder.find(text), *locations(text)}
 
     def tokens_for_all(self, folded: int, shown: set[str]) -> float:
         missing = [n.tokens for n in self._ranked if n.text not in shown and n.source.turn < folded]

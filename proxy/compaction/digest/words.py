@@ -2,11 +2,13 @@
 
 import re
 
-from proxy.compaction.digest.text import SCAN_CHARS
+from proxy.compaction.digest.text import SCAN_CHARS, ends
 
 # Letters of alphabets are kept (UTF-8 lead bytes C3 to D4). Scripts without spaces separate names.
 _KEPT_BYTES = {*b"_.-", *range(0x80, 0xC0), *range(0xC3, 0xD5), *(b for b in range(128) if chr(b).isalnum())}
 _WORD_BYTES = bytes(byte if byte in _KEPT_BYTES else ord(" ") for byte in range(256))
+_LOCATION_BYTES = bytes(b if b in _KEPT_BYTES or b in b"/:~@%?=&#+" else ord(" ") for b in range(256))
+_LOCATION = re.compile(r"[a-z]{2,10}://\w|/?[\w.~@-]+/[\w.@-]+[/.]\w[\w./@-]*$")
 _SHORTEST_CHARS, _LONGEST_CHARS = 5, 200
 _COINED = re.compile(r"_\w|\w_|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|\d[A-Za-z]|\d{5}|[A-Z]{2}-\d")
 _EXTENSION_WORDS = """
@@ -55,6 +57,17 @@ class NameFinder:
 def plain_words(text: str) -> list[bytes]:
     """In lower case, with identifiers taken apart."""
     return b" ".join(_PLAIN_WORD.findall(text[:_PLAIN_CHARS].encode("utf-8", "replace"))).lower().split()
+
+
+def locations(text: str, *, urls_only: bool = False) -> list[str]:
+    """Paths and URLs, whole."""
+    mark = "://" if urls_only else "/"
+    if mark not in text:
+        return []
+    spaced = ends(text, 2 * SCAN_CHARS).encode("utf-8", "replace").translate(_LOCATION_BYTES)
+    words = spaced.decode("utf-8", "ignore").split()
+    marked = (word.rstrip(".:?") for word in dict.fromkeys(words) if mark in word)
+    return [word for word in marked if len(word) <= _LONGEST_CHARS and _LOCATION.match(word)]
 
 
 def is_id(name: str) -> bool:

@@ -11,10 +11,12 @@ from proxy.compaction.digest.facts import Facts, gather
 from proxy.compaction.digest.names import Names
 from proxy.compaction.digest.sections import latest_lines, merged_steps, section_tokens, state_sections
 from proxy.compaction.digest.sources import prepared, sources_of
+from proxy.compaction.digest.text import ends
 from proxy.history.turn import Turn
 
 _FIRST_TURNS, _LAST_TURNS = 500, 4500
 """All that is read of an even longer history."""
+_VISIBLE_CHARS = 600_000
 _STATE_SHARE = 0.2
 _STATE_FIRST_TOKENS = 400
 _STEPS_SHARE = 0.07
@@ -54,6 +56,7 @@ class Digest:
 
     def write(self, *, folded: int, visible: str, budget_tokens: int) -> str:
         """The digest of `turns[:folded]`, without the lines and names that `visible` already shows."""
+        visible = ends(visible, _VISIBLE_CHARS)
         facts = gather([action for action in self._actions if action.turn < folded])
         request = _Request(
             folded, facts, merged_steps(facts.steps), bare_lines(visible), self._names.shown_in(visible)
