@@ -19,6 +19,7 @@ from proxy.spend.rows import label
 from proxy.store.records import CheckpointRecord
 
 _QUESTION_CHARS = 4000
+_MOST_OF_WINDOW = 0.08  # more, and in a small window each question would bring on the next compaction
 
 
 class Recall:
@@ -72,12 +73,14 @@ class Recall:
         in_view += [
             call.request.wire.decode(jsonio.loads(p.raw)) for p in layout.pieces if isinstance(p, Written)
         ]
+        room_tokens = int(_MOST_OF_WINDOW * call.window_tokens) if call.window_tokens else 10**9
+        passage_tokens = min(settings.recall_passage_tokens, max(1, room_tokens))
         return find_passages(
             turns[-1].messages[-1].text[-_QUESTION_CHARS:],
             [turn for turn in turns[1:] if turn.end <= folded_end],
             visible="\n".join(map(counted_text, in_view)),
             documents=self._documents.passages() if self._documents else (),
-            limit=settings.recall_passages,
+            limit=min(settings.recall_passages, max(1, room_tokens // passage_tokens)),
             min_score=settings.recall_min_score,
-            passage_tokens=settings.recall_passage_tokens,
+            passage_tokens=passage_tokens,
         )

@@ -41,10 +41,12 @@ def load_settings(
 
 
 def _from_file(path: Path) -> dict[str, tuple[object, str]]:
+    text = read_text(path)
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as fault:
         advice = 'write name = value, with straight quotes around text such as "128k"'
+        advice += ", and plain spaces in place of the no-break ones" if "\xa0" in text else ""
         raise UserError(f"{path} is not valid TOML: {fault}; {advice}.") from None
     return {name: (value, f"{name} in {path}") for name, value in _respelled(table).items()}
 

@@ -45,6 +45,8 @@ class Answer:
     objection: str = ""
     """Why a reply that did come is of no use."""
     headers: Mapping[str, str] = field(default_factory=dict)
+    out_of_time: bool = False
+    """It used all its time. Another try would too, and would hold a small server's only slot meanwhile."""
 
     @property
     def ok(self) -> bool:
@@ -64,7 +66,7 @@ class OwnCalls:
         retries = 0
         while True:
             answer = await self._try(question, objection_to)
-            if not (answer.failure and answer.failure.retryable):
+            if not (answer.failure and answer.failure.retryable) or answer.out_of_time:
                 return answer
             delay = retry_delay_seconds(retries, answer.headers, time.time(), random.random())
             if delay is None:
@@ -87,14 +89,18 @@ class OwnCalls:
         except BudgetRefusal as refusal:
             return Answer(objection=str(refusal))
         answer = Answer(failure=Failure.NETWORK)
+        deadline = asyncio.timeout(question.timeout_seconds or None)
         try:
-            async with asyncio.timeout(question.timeout_seconds):
+            async with deadline:
                 answer = await self._exchange(question, row)
             answer.objection = answer.objection or ("" if answer.failure else objection_to(answer.text))
             row.outcome = "error" if answer.failure else "rejected" if answer.objection else "ok"
         except TransportError as fault:
-            answer, row.outcome = Answer(failure=classify_exception(fault)), "error"
-            if answer.failure is Failure.TIMEOUT:  # the provider may well have read it, and will bill it
+            answer, row.outcome = (
+                Answer(failure=classify_exception(fault), out_of_time=deadline.expired()),
+                "error",
+            )
+            if answer.out_of_time:  # the provider may well have read it, and will bill it
                 enter_usage(row, Usage(question.input_tokens), reported=False)
         except asyncio.CancelledError:
             answer, row.outcome = Answer(), "partial"

@@ -393,3 +393,12 @@ async def test_a_fault_in_compaction_does_not_fail_the_call(start_proxy, provide
     response = await proxy.chat(agent_run(20))
     assert (response.status, sent(provider)) == (200, agent_run(20))
     assert proxy.logged("compaction failed") and "secret words" not in proxy.log.getvalue()
+
+
+async def test_recall_takes_only_a_small_part_of_a_small_window(start_proxy, provider):
+    proxy, history = await start_proxy(context_window=2000, summarizer="none"), [user("Let us talk.")]
+    for number in range(30):
+        history += [assistant(f"The lighthouse keeper Ansgar {prose(120, number)}"), user("Go on.")]
+    await proxy.chat([*history, assistant("That is all."), user("What about the lighthouse keeper Ansgar?")])
+    (recall,) = [checkpoint for checkpoint in proxy.checkpoints() if checkpoint.method == "recall"]
+    assert recall.tokens_after - recall.tokens_before < 250

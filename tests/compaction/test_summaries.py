@@ -143,7 +143,7 @@ async def test_a_summary_call_that_hangs_is_timed_out_and_booked(start_proxy, pr
     assert (await proxy.chat(agent_run(20))).status == 200
     assert [(row.error_class, row.usage_source) for row in proxy.rows("summary")] == [
         ("timeout", "estimated")
-    ] * 4
+    ]
 
 
 @pytest.mark.parametrize(
@@ -152,6 +152,7 @@ async def test_a_summary_call_that_hangs_is_timed_out_and_booked(start_proxy, pr
         (500, {"message": "oops"}, "service", 4),
         (429, {"message": "slow down", "code": "rate_limit_exceeded"}, "rate_limit", 4),
         (429, {"message": "You exceeded your quota", "code": "insufficient_quota"}, "quota", 1),
+        (504, {"message": "too slow"}, "timeout", 4),
         (401, {"message": "bad key"}, "authentication", 1),
         (404, {"message": "no such model"}, "not_found", 1),
         (400, {"message": "bad parameter"}, "validation", 1),
