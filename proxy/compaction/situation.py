@@ -51,5 +51,5 @@ def _situation(call: Call, view: View, settings: Settings, prices: Prices) -> Si
         cache_expired=call.cache_warm is False,
         provider_caches=call.session.provider_caches,
         replied_tokens=replied,
-        summary_from_cache=not any([e.cancelled or e.has_media for e in history.entries[view.end :]]),
+        summary_from_cache=not any(e.cancelled or e.has_media for e in history.entries[view.end :]),
     )

@@ -1,0 +1,107 @@
+"""What Pleat is timed against: a provider that answers at once, and a relay that looks at nothing.
+
+Each runs as a process of its own: python -m benchmarks.baselines PORT [UPSTREAM]
+"""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from collections.abc import AsyncIterator
+
+import aiohttp
+import orjson
+from aiohttp import web
+
+from proxy.server.process import loop_factory
+
+PATH = "/v1/chat/completions"
+STREAM_CHUNKS = 200
+_ANSWER = "Task: keep the parser fast.\nProgress: three files are read, and one test still fails.\n" * 6
+
+
+def _event(**fields: object) -> bytes:
+    return (
+        b"data: "
+        + orjson.dumps({"id": "c", "object": "chat.completion.chunk", "model": "gpt-4.1", **fields})
+        + b"\n\n"
+    )
+
+
+def provider() -> web.Application:
+    """With an `x-gather: N` header, a stream pauses after its first chunk until N such streams are open."""
+    piece = _event(choices=[{"index": 0, "delta": {"content": " token"}, "finish_reason": None}])
+    barriers: dict[int, asyncio.Barrier] = {}
+
+    async def complete(request: web.Request) -> web.StreamResponse:
+        body = await request.read()
+        usage = {"prompt_tokens": len(body) // 4, "completion_tokens": STREAM_CHUNKS}
+        usage["prompt_tokens_details"] = {"cached_tokens": max(0, len(body) // 4 - 1000)}
+        if b'"stream":true' not in body[-200:]:
+            choice = {
+                "index": 0,
+                "message": {"role": "assistant", "content": _ANSWER},
+                "finish_reason": "stop",
+            }
+            whole = orjson.dumps({"id": "c", "model": "gpt-4.1", "choices": [choice], "usage": usage})
+            return web.Response(body=whole, content_type="application/json")
+        stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await stream.prepare(request)
+        await stream.write(piece)
+        if others := int(request.headers.get("x-gather", 0)):
+            await barriers.setdefault(others, asyncio.Barrier(others)).wait()
+        for _ in range(STREAM_CHUNKS - 1):
+            await asyncio.sleep(0)
+            await stream.write(piece)
+        last = _event(choices=[{"index": 0, "delta": {}, "finish_reason": "stop"}])
+        await stream.write_eof(last + _event(choices=[], usage=usage) + b"data: [DONE]\n\n")
+        return stream
+
+    application = web.Application(client_max_size=2**28)
+    application.router.add_post(PATH, complete)
+    return application
+
+
+async def bare_relay(upstream: str) -> web.Application:
+    session = aiohttp.ClientSession(upstream, connector=aiohttp.TCPConnector(limit=0))
+
+    async def forward(request: web.Request) -> web.StreamResponse:
+        async with session.post(PATH, data=await request.read(), headers=request.headers) as answer:
+            kind = {"content-type": answer.headers["content-type"]}
+            if answer.content_length is not None:
+                return web.Response(status=answer.status, headers=kind, body=await answer.read())
+            await (stream := web.StreamResponse(headers=kind)).prepare(request)
+            while chunk := await answer.content.readany():
+                await stream.write(chunk)
+            return stream
+
+    application = web.Application(client_max_size=2**28)
+    application.router.add_post(PATH, forward)
+    return application
+
+
+@contextlib.asynccontextmanager
+async def running(upstream: str = "", port: int = 0) -> AsyncIterator[str]:
+    """The provider, or given an upstream's origin, the relay. Yields its origin."""
+    with socket.create_server(("127.0.0.1", port)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-W", "ignore", "-m", "benchmarks.baselines", str(port), upstream]
+    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    try:
+        await process.stdout.readline()
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.kill()
+        await process.wait()
+
+
+if __name__ == "__main__":
+    web.run_app(
+        bare_relay(sys.argv[2]) if sys.argv[2] else provider(),
+        host="127.0.0.1",
+        port=int(sys.argv[1]),
+        backlog=4096,
+        access_log=None,
+        print=lambda text: print(text, flush=True),
+        loop=(loop_factory() or asyncio.new_event_loop)(),
+    )
