@@ -1,0 +1,91 @@
+"""What fuzzing found, and a short seeded round of its checks. The long round is benchmarks/fuzz.py."""
+
+import json
+import random
+
+import pytest
+
+from benchmarks.fuzz_checks import CHECKS
+from benchmarks.fuzz_seeds import JsonMutator, seeds
+from proxy.errors import UserError
+from proxy.store.transcripts import parse_transcript
+from proxy.wire import CHAT, MESSAGES
+from proxy.wire.errors import ProviderError, read_error
+from proxy.wire.sse import StreamTap
+
+USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5}}\n\n'
+DONE = b"data: [DONE]\n\n"
+MESSAGE = {"type": "message", "id": "m", "parent": "", "item": {"role": "user", "content": "Hello"}}
+CALL = {"type": "call", "call": "c", "system": [], "last": "m", "length": 1, "root": "r"}
+
+
+@pytest.fixture(scope="module")
+def mutator():
+    return JsonMutator()
+
+
+@pytest.mark.parametrize("target", CHECKS)
+def test_mutated_inputs_pass_the_checks(target, mutator):
+    chance = random.Random(0)
+    for data in seeds(target):
+        for _ in range(5):
+            CHECKS[target](data)
+            data = mutator.mutate(data, chance)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        b'data: {"usage":{"n":1},"inner":{"choices":[{}]}}\n\n' + USAGE + DONE,
+        b'data: {"usage":7}\n\n' + USAGE + DONE,
+        b": ping\n\n\n" + USAGE + b"\n" + DONE,
+    ],
+)
+def test_only_the_usage_event_is_hidden_wherever_the_stream_is_split(stream):
+    for cut in range(len(stream)):
+        tap = StreamTap(CHAT, hide_usage=True)
+        assert tap.feed(stream[:cut]) + tap.feed(stream[cut:]) + tap.rest() == stream.replace(USAGE, b"")
+
+
+def test_an_error_that_is_nested_too_deeply_says_nothing():
+    assert read_error(b"[" * 1020 + b"]" * 1020) == ProviderError()
+
+
+def test_blocks_within_blocks_are_not_followed_for_ever():
+    content = [{"type": "text", "text": "x"}]
+    for _ in range(1000):
+        content = [{"type": "thinking", "content": content}]
+    assert MESSAGES.decode({"role": "assistant", "content": content}).signed
+
+
+def _text(*lines):
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [MESSAGE, CALL | {"system": [None]}],
+        [MESSAGE, CALL | {"system": [[]]}],
+        [MESSAGE, CALL | {"system": [""]}],
+        [MESSAGE, CALL | {"last": []}],
+        [MESSAGE, MESSAGE | {"id": "n", "parent": {}}],
+        [MESSAGE, MESSAGE | {"item": json.loads("[" * 600 + "]" * 600)}],
+    ],
+)
+def test_a_damaged_transcript_names_its_line(lines):
+    with pytest.raises(UserError, match="line 2: the transcript is damaged"):
+        parse_transcript(_text(*lines, CALL), "file")
+
+
+def test_a_repeated_reply_does_not_undo_the_message_that_echoes_it():
+    reply = {"type": "reply", "call": "earlier", "items": [MESSAGE["item"]]}
+    echo = {"type": "message", "id": "m", "parent": "", "call": "earlier", "index": 0, "set": {}, "drop": []}
+    assert parse_transcript(_text(reply, echo, reply | {"items": []}, CALL), "file").items() == [
+        MESSAGE["item"]
+    ]
+
+
+def test_a_number_out_of_range_is_never_written_as_infinity():
+    rewritten = CHAT.with_text(rb'{"role":"user","content":"\ud83d","weight":-1e999}', "More.")
+    assert json.loads(rewritten)["weight"] is None

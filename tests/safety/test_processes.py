@@ -1,0 +1,113 @@
+"""Real processes: signals, workers and kills. benchmarks/ has the last two of these at full size."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from benchmarks import chaos, kills
+from benchmarks.processes import Pleat, children
+from proxy.simulator import Client
+from tests.support.histories import agent_run, user
+from tests.support.proxy import KEY, eventually
+
+pytestmark = pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="it reads /proc")  # noqa: PTH112
+EVENT, DONE = b'data: {"choices":[{"delta":{"content":"Hi"}}]}\n\n', b"data: [DONE]\n\n"
+
+
+async def call(origin, messages):
+    """On a connection of its own, so that any worker may get it."""
+    body = {"model": "gpt-4o", "messages": messages}
+    async with aiohttp.request("POST", f"{origin}/v1/chat/completions", json=body, headers=KEY) as response:
+        assert response.status == 200, await response.read()
+        return response.headers["x-pleat-call-id"]
+
+
+async def refuses_connections(pleat):
+    try:
+        await pleat.health()
+    except aiohttp.ClientError as fault:
+        return isinstance(fault, aiohttp.ClientConnectorError)
+
+
+async def test_sigterm_lets_a_stream_finish_and_cuts_one_that_outlasts_the_grace(provider, tmp_path):
+    finish = asyncio.Event()
+
+    async def stream(request, received):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(EVENT)
+        await (finish if received.model == "short" else asyncio.Event()).wait()
+        await response.write(DONE)
+        return response
+
+    provider.intercept = stream
+    async with (
+        Pleat(provider.url, tmp_path / "data", shutdown_grace_seconds=1.5) as pleat,
+        Client(pleat.url) as client,
+    ):
+        short, endless = (
+            asyncio.create_task(client.post({"model": name, "messages": [user("Hi")], "stream": True}))
+            for name in ("short", "endless")
+        )
+        await eventually(lambda: len(provider.calls) == 2)
+        pleat.process.terminate()
+        await eventually(lambda: refuses_connections(pleat))
+        finish.set()
+        assert (await short).body == EVENT + DONE
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await endless
+        assert await pleat.process.wait() == 0
+    assert not list(tmp_path.glob("data/journal/*"))
+    assert {row.request_model: row.outcome for row in pleat.rows()} == {"short": "ok", "endless": "partial"}
+    assert not pleat.faults()
+
+
+async def test_workers_share_one_data_folder(provider, tmp_path):
+    async with Pleat(provider.url, tmp_path / "data", workers=2, threshold=3000) as pleat:
+        workers = children(pleat.process.pid)
+        assert len(workers) == 2
+        booked = await asyncio.gather(*(call(pleat.origin, agent_run(12)) for _ in range(24)))
+        assert len(provider.summaries) == len({seen.raw for seen in provider.calls}) == 1
+
+        async def counted():
+            async with aiohttp.request("GET", f"{pleat.origin}/metrics") as response:
+                figures = re.findall(r'pleat_calls_total\{.*"client"\} (\S+)', await response.text())
+            return sum(map(float, figures)) == len(booked)
+
+        await eventually(counted)
+        os.kill(workers[0], signal.SIGKILL)
+        await eventually(lambda: len(set(children(pleat.process.pid)) - {workers[0]}) == 2)
+        workers = children(pleat.process.pid)
+        booked += await asyncio.gather(*(call(pleat.origin, agent_run(12)) for _ in range(24)))
+        assert len(provider.summaries) == len({seen.raw for seen in provider.calls}) == 1
+        await eventually(counted)
+
+        pleat.process.terminate()
+        assert await pleat.process.wait() == 0
+        for pid in workers:
+            with pytest.raises(ProcessLookupError):
+                os.kill(pid, 0)
+    assert sorted(row.id for row in pleat.rows() if row.purpose == "client") == sorted(booked)
+    assert not pleat.faults()
+    assert all(map(json.loads, pleat.log_path.read_text().splitlines()))
+
+
+async def test_workers_that_cannot_start_end_the_command(provider, tmp_path):
+    pleat = Pleat(provider.url, tmp_path / "data", workers=2, upstream_key_env="NOT_SET")
+    with pytest.raises(RuntimeError, match="NOT_SET, but it is not set"):
+        await pleat.start()
+    assert await pleat.process.wait() == 1
+
+
+async def test_no_completed_call_is_lost_to_a_kill(tmp_path):
+    assert await kills.run(tmp_path, kills=2, seconds=0.3) == []
+
+
+async def test_every_call_to_a_faulty_provider_ends_and_has_a_row(tmp_path):
+    assert await chaos.faulty_provider(tmp_path, calls=150, stall_seconds=0.3) == []
