@@ -19,6 +19,7 @@ from proxy.wire.request import Request
 from proxy.wire.spans import Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
 
 _UNCOUNTED_BYTES = 48 * 2**20
+_SWEEP_BYTES = 2**20
 _ENTRY_BYTES = 700
 _RESUMABLE_BYTES = 2**13
 _LANDMARK_BYTES = 256
@@ -52,7 +53,7 @@ class RequestReader:
             settings.cache_bytes * 3 // 8
         )
         self._fresh: list[Entry] = []
-        self._fresh_bytes = 0
+        self._fresh_bytes, self._sweep_at_bytes = 0, _SWEEP_BYTES
 
     def forget_counts(self) -> None:
         self._entries.clear()
@@ -62,14 +63,15 @@ class RequestReader:
         """An entry holds its text until it is counted, and a refused request's entries never are."""
         fresh = [entry for entry in self._fresh if entry.uncounted]
         size_bytes = sum(len(entry.uncounted or "") + _ENTRY_BYTES for entry in fresh)
-        if size_bytes > _UNCOUNTED_BYTES // 2:
+        if size_bytes > _UNCOUNTED_BYTES:
             self.forget_counts()
             fresh, size_bytes = [], 0
         self._fresh, self._fresh_bytes = fresh, size_bytes
+        self._sweep_at_bytes = 2 * size_bytes + _SWEEP_BYTES
 
     def read(self, wire: Wire, body: bytes, caller: bytes) -> Request:
         """Raises Unreadable or OverLimit. Nothing read for one caller is reused for another."""
-        if self._fresh_bytes > _UNCOUNTED_BYTES:
+        if self._fresh_bytes > self._sweep_at_bytes:
             self._bound_texts()
         seed = short_hash(caller + wire.name.encode())
         try:
