@@ -91,7 +91,8 @@ async def running(upstream: str = "", port: int = 0) -> AsyncIterator[str]:
         await process.stdout.readline()
         yield f"http://127.0.0.1:{port}"
     finally:
-        process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
         await process.wait()
 
 

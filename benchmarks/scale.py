@@ -96,7 +96,7 @@ async def many_conversations(pleat: Pleat, relay: str) -> list[str]:
             async with slots:
                 await round_trip(http, pleat.origin, run.body(call, f"c{conversation}"))
 
-        for call in range(_CALLS_EACH):
+        for call in range(_CALLS_EACH):  # the first round compacts each of them, and takes a minute or two
             await asyncio.gather(*(send(call, conversation) for conversation in range(_CONVERSATIONS)))
             levels.append(pleat.memory_mb())
     peak_mb = pleat.memory_mb("VmHWM")

@@ -28,7 +28,10 @@ def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
     try:
         return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else None)
     except orjson.JSONEncodeError:
-        return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys).encode()
+        text = json.dumps(value, separators=(",", ":"), sort_keys=sort_keys)
+    if "Infinity" in text or "NaN" in text:  # not JSON; orjson writes null for these
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), separators=(",", ":"))
+    return text.encode()
 
 
 def as_object(value: object) -> JsonObject:

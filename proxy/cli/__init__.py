@@ -1,7 +1,9 @@
 """The `pleat` command. Each subcommand is the `command` of the module that bears its name."""
 
 import importlib
+import io
 import pkgutil
+import sys
 
 import click
 
@@ -34,3 +36,5 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="pleat")
 def main() -> None:
     """A transparent LLM proxy that compacts long agent histories and keeps exact books."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks

@@ -93,12 +93,8 @@ class Shelf:
 
     def _remember(self, anchor: Anchor, found: Checkpoint | SummaryRecord) -> None:
         record = found.record if isinstance(found, Checkpoint) else found
-        copies = (
-            6 if isinstance(found, Checkpoint) else 2
-        )  # text, digest, layout; up to two bytes a character
-        self._records.put(
-            anchor.kind + anchor.id, found, copies * len(record.text) + len(record.result_hashes) + 1000
-        )
+        size_bytes = found.size_bytes if isinstance(found, Checkpoint) else 2 * len(found.text)
+        self._records.put(anchor.kind + anchor.id, found, size_bytes + len(record.result_hashes) + 1000)
         anchors = [a for a in self._anchors.get(anchor.prefix.root) or [] if a != anchor][
             -_REMEMBERED_ANCHORS:
         ]

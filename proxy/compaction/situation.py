@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from proxy.compaction.call import Call
 from proxy.compaction.policy import Decision, Situation, Urgency, decide
+from proxy.compaction.summarizer import fit_to_summarize
 from proxy.compaction.view import View
 from proxy.history.message import Role
 from proxy.settings import Settings
@@ -51,5 +52,5 @@ def _situation(call: Call, view: View, settings: Settings, prices: Prices) -> Si
         cache_expired=call.cache_warm is False,
         provider_caches=call.session.provider_caches,
         replied_tokens=replied,
-        summary_from_cache=not any(e.cancelled or e.has_media for e in history.entries[view.end :]),
+        summary_from_cache=bool(earlier) and fit_to_summarize(view, len(history)),
     )

@@ -6,6 +6,7 @@ The other sends a flattened, clipped transcript without tools, in pieces if need
 
 import asyncio
 from dataclasses import dataclass
+from operator import attrgetter
 from urllib.parse import quote
 
 from proxy import jsonio
@@ -54,6 +55,14 @@ class Writer:
     target: Target
     wire: Wire
     model: str
+
+
+def fit_to_summarize(view: View, end: int) -> bool:
+    """Images and cancelled calls are kept from a summarizer, which the prompt as it was sent cannot do."""
+    entries = view.request.history.entries
+    return not (
+        any(map(attrgetter("has_media"), entries[:end])) or any(e.cancelled for e in entries[view.end : end])
+    )
 
 
 class Summarizer:
@@ -120,9 +129,7 @@ class Summarizer:
             < view.end + (view.end == order.end and not isinstance(view.pieces(view.end)[-1], Written))
             or order.earlier_end > view.summary_end
             or not request.wire.can_answer_freely(request)
-            # The prompt as it was sent cannot leave these out.
-            or any(entry.has_media for entry in entries[: order.end])
-            or any(entry.cancelled for entry in entries[view.end : order.end])
+            or not fit_to_summarize(view, order.end)
         ):
             return False
         tokens = call.scaled(

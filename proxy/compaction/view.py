@@ -1,5 +1,6 @@
 """A request as the provider is to see it: a checkpoint in place of a prefix, and the rest untouched."""
 
+import sys
 from dataclasses import dataclass
 
 import msgspec
@@ -50,7 +51,14 @@ class Checkpoint:
 
     @classmethod
     def of(cls, record: CheckpointRecord) -> "Checkpoint":
-        return cls(record, msgspec.msgpack.decode(record.layout, type=Layout))
+        """Without the record's text and encoded layout, which would double what is held in memory."""
+        layout = msgspec.msgpack.decode(record.layout, type=Layout)
+        return cls(msgspec.structs.replace(record, text="", layout=b""), layout)
+
+    @property
+    def size_bytes(self) -> int:
+        pieces = sum(len(piece.raw) if isinstance(piece, Written) else 100 for piece in self.layout.pieces)
+        return pieces + sys.getsizeof(self.record.digest) + sys.getsizeof(self.record.summary)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Turn a request's bytes into a Request, with work that follows what is new in it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,9 +22,9 @@ _UNCOUNTED_BYTES = 48 * 2**20
 _SWEEP_BYTES = 2**20
 _ENTRY_BYTES = 700
 _RESUMABLE_BYTES = 2**13
-_LANDMARK_BYTES = 256
 # Clients move cache markers and rebuild tails, so a history can also be taken up a few messages early.
 _RESUME_STEPS_BACK = (8, 4, 2, 1, 0)
+Landmarks = list[tuple[int, bytes]]
 
 
 class OverLimit(Exception):
@@ -48,10 +48,9 @@ class RequestReader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._observations = ObservationRules(settings.observation_patterns)
-        self._entries: BoundedCache[bytes, Entry] = BoundedCache(settings.cache_bytes * 3 // 8)
-        self._seen: BoundedCache[tuple[bytes, int, bytes], _Seen] = BoundedCache(
-            settings.cache_bytes * 3 // 8
-        )
+        # The second serves most calls. The first is for histories whose early bytes have changed.
+        self._entries: BoundedCache[bytes, Entry] = BoundedCache(settings.cache_bytes // 8)
+        self._seen: BoundedCache[bytes, _Seen] = BoundedCache(settings.cache_bytes * 5 // 8)
         self._fresh: list[Entry] = []
         self._fresh_bytes, self._sweep_at_bytes = 0, _SWEEP_BYTES
 
@@ -74,8 +73,11 @@ class RequestReader:
         if self._fresh_bytes > self._sweep_at_bytes:
             self._bound_texts()
         seed = short_hash(caller + wire.name.encode())
+        landmarks = _landmarks(body, seed) if len(body) >= _RESUMABLE_BYTES else []
         try:
-            fields, outline = self._resume(wire, body, seed) or self._read_whole(wire, body, seed)
+            fields, outline = self._resume(wire, body, landmarks) or self._read_whole(
+                wire, body, seed, landmarks
+            )
             tools = self._field_entry(body, fields.get("tools"), seed + b"tools", wire.decode_tools)
             system = self._field_entry(
                 body, fields.get(wire.system_field), seed + b"system", wire.decode_system
@@ -97,10 +99,12 @@ class RequestReader:
             message.observation = self._observations.is_observation(message.text)
         return message
 
-    def _read_whole(self, wire: Wire, body: bytes, seed: bytes) -> tuple[dict[str, Span], Outline]:
+    def _read_whole(
+        self, wire: Wire, body: bytes, seed: bytes, landmarks: Landmarks
+    ) -> tuple[dict[str, Span], Outline]:
         spans = find_spans(body, wire.history_field, self._settings.max_messages)
         outline = self._extend(wire, body, Outline(seed), 0, spans.items)
-        self._remember(body, spans.fields, outline, xxh3_128(), 0)
+        self._remember(body, landmarks, _Seen(spans.fields, outline, []), xxh3_128(), 0)
         return spans.fields, outline
 
     def _extend(self, wire: Wire, body: bytes, outline: Outline, keep: int, spans: list[Span]) -> Outline:
@@ -135,8 +139,10 @@ class RequestReader:
 
     # The fast path. A request that begins with the bytes of an earlier one is parsed only from there on.
 
-    def _resume(self, wire: Wire, body: bytes, seed: bytes) -> tuple[dict[str, Span], Outline] | None:
-        for landmark in _landmarks(body, len(body), seed):
+    def _resume(
+        self, wire: Wire, body: bytes, landmarks: Landmarks
+    ) -> tuple[dict[str, Span], Outline] | None:
+        for _, landmark in landmarks:
             seen = self._seen.get(landmark)
             shared = seen and _shared_start(body, seen)
             if not seen or not shared:
@@ -148,32 +154,35 @@ class RequestReader:
                 return None
             outline = self._extend(wire, body, seen.outline, keep, spans.items)
             self._seen.drop(landmark)
-            self._remember(body, spans.fields, outline, hasher, keep)
+            self._remember(body, landmarks, _Seen(spans.fields, outline, []), hasher, keep)
             return spans.fields, outline
         return None
 
     def _remember(
-        self, body: bytes, fields: dict[str, Span], outline: Outline, hasher: xxh3_128, hashed: int
+        self, body: bytes, landmarks: Landmarks, seen: _Seen, hasher: xxh3_128, hashed: int
     ) -> None:
         """`hasher` has read the body up to the end of its first `hashed` messages."""
-        spans, view = outline.spans, memoryview(body)
+        spans, view = seen.outline.spans, memoryview(body)
         if not spans or spans[-1][1] < _RESUMABLE_BYTES or body[spans[0][0]] != ord("{"):
             return
-        stops, offset = [], spans[hashed - 1][1] if hashed else 0
+        offset = spans[hashed - 1][1] if hashed else 0
         for count in sorted({max(1, hashed, len(spans) - back) for back in _RESUME_STEPS_BACK}):
             hasher.update(view[offset : spans[count - 1][1]])
             offset = spans[count - 1][1]
-            stops.append((count, hasher.digest()))
-        if landmark := next(_landmarks(body, offset, outline.seed), None):
-            self._seen.put(landmark, _Seen(fields, outline, stops), _ENTRY_BYTES * len(spans))
+            seen.stops.append((count, hasher.digest()))
+        landmark = next(landmark for end, landmark in landmarks if end <= offset)
+        self._seen.put(landmark, seen, _ENTRY_BYTES * len(spans))
 
 
-def _landmarks(body: bytes, end: int, seed: bytes) -> Iterator[tuple[bytes, int, bytes]]:
-    """The bytes at each power of two, farthest first. A history and its continuation share one of them."""
-    offset = 1 << end.bit_length() >> 1
-    while offset >= _RESUMABLE_BYTES:
-        yield seed, offset, body[offset - _LANDMARK_BYTES : offset]
-        offset >>= 1
+def _landmarks(body: bytes, seed: bytes) -> Landmarks:
+    """A hash of the body up to each power of two, farthest first. A continuation shares its history's."""
+    view, hasher, found = memoryview(body), xxh3_128(seed), []
+    start, end = 0, _RESUMABLE_BYTES
+    while end <= len(body):
+        hasher.update(view[start:end])
+        found.append((end, hasher.digest()))
+        start, end = end, 2 * end
+    return found[::-1]
 
 
 def _shared_start(body: bytes, seen: _Seen) -> tuple[int, xxh3_128] | None:

@@ -129,3 +129,14 @@ def test_a_stream_gives_one_result_however_it_is_split(api, events, words, newli
     assert (plain.usage.input_tokens, plain.usage.output_tokens) == (9, 4)
     assert tap.reply(whole=True) == plain
     assert (tap.reply().usage, tap.reply().model) == (plain.usage, "m")
+
+
+def test_conversations_that_are_mostly_alike_are_each_taken_up(monkeypatch):
+    reader, whole = RequestReader(Settings()), []
+    monkeypatch.setattr(
+        reader, "_read_whole", lambda *a, read=reader._read_whole: whole.append(a) or read(*a)
+    )
+    for turns in (30, 31, 32):
+        for task in ("Task one.", "Task two."):
+            reader.read(CHAT, json.dumps({"messages": agent_run(turns, task)}).encode(), b"caller")
+    assert len(whole) == 2
