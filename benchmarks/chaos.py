@@ -37,7 +37,9 @@ _FAULTS = ("reset", "stall", "429", "500", "html", "half, reset", "half, stall",
 _AGENTS = 48
 _CALL_SECONDS = 60
 _LONGEST_SECONDS = 1800
-_LEVEL_MB = 25  # the growth that is allowed from the middle of the run to its end
+_LEVEL_MB = 3  # the growth that is allowed in the last three tenths of a run
+_LEVEL_CALLS = 10_000  # a shorter run ends while memory is still settling
+_CACHE_BYTES = 4 * 2**20  # so that the caches are full early on, and any later growth is a leak
 _CAP_BYTES = 10**9
 _MEGABYTE = b" " * 2**20
 
@@ -121,6 +123,7 @@ class _Agents:
 
 async def faulty_provider(folder: Path, calls: int, seed: int = 0, stall_seconds: float = 2) -> list[str]:
     settings = {"threshold": 2500, "idle_timeout_seconds": stall_seconds, "summarizer_rest_seconds": 0.1}
+    settings["cache_bytes"] = _CACHE_BYTES
     async with (
         Simulator(recording=False) as provider,
         Pleat(provider.url, folder / "data", **settings) as pleat,
@@ -148,7 +151,7 @@ async def faulty_provider(folder: Path, calls: int, seed: int = 0, stall_seconds
             f"{faults.summaries} summary calls have {summaries} rows": summaries >= faults.summaries,
             f"{len(wrong)} spoiled calls are booked as ok": not wrong,
             "tasks or sockets are left": after[0] <= before[0] and after[1] <= before[1],
-            "memory keeps growing": memory[-1] - memory[4] < _LEVEL_MB,
+            "memory keeps growing": calls < _LEVEL_CALLS or memory[-1] - memory[6] < _LEVEL_MB,
             f"Pleat logged faults: {pleat.faults()[:3]}": not pleat.faults(),
         }
     )

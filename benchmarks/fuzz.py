@@ -48,6 +48,7 @@ def fuzz_here(target: str, folder: Path, seconds: int) -> None:
             _save(folder / "findings", data, fault)
 
     options = {"max_total_time": seconds, "max_len": _LARGEST_INPUT_BYTES, "timeout": _HANG_SECONDS}
+    options["report_slow_units"] = _HANG_SECONDS  # by the clock, so a busy machine makes any input slow
     options |= {"dict": folder / "dictionary", "artifact_prefix": f"{folder}/findings/"}
     arguments = [f"-{name}={value}" for name, value in options.items()]
     atheris.Setup([target, *arguments, str(folder / "corpus")], run, custom_mutator=mutate)

@@ -181,7 +181,7 @@ def _automatic(request: Request) -> tuple[str, ...]:
 
 
 def _marked(raw: bytes, lifetime: str) -> bytes:
-    item = jsonio.loads_exact(raw)
+    item = as_object(jsonio.loads_exact(raw))
     if isinstance(item.get("content"), str):
         item["content"] = [{"type": "text", "text": item["content"]}]
     blocks = as_list(item.get("content"))

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from proxy.dashboard.answers import ROUTES
 from proxy.simulator import APIS, Simulator, coding_run
+from proxy.upstream import failures
 from proxy.wire.headers import ACCOUNT, CREDENTIAL_PARAMETERS, CREDENTIALS
 from tests.support.histories import agent_run, user
 
@@ -109,6 +110,7 @@ async def everything_served(proxy):
 @pytest.mark.parametrize("holds_keys", [False, True])
 async def test_the_canary_is_found_nowhere(start_proxy, provider, send_raw, monkeypatch, capfd, holds_keys):
     monkeypatch.setenv("HELD_KEY", f"{KEY}-held")
+    monkeypatch.setattr(failures, "BACKOFF_SECONDS", (0,))
     held = {"client_keys": {"ada": KEY}, "upstream_key_env": "HELD_KEY"} if holds_keys else {}
     provider.strict = False
     async with Simulator() as webhook:

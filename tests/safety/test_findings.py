@@ -8,9 +8,12 @@ import pytest
 from benchmarks.fuzz_checks import CHECKS
 from benchmarks.fuzz_seeds import JsonMutator, seeds
 from proxy.errors import UserError
+from proxy.settings import Settings
 from proxy.store.transcripts import parse_transcript
 from proxy.wire import CHAT, MESSAGES
+from proxy.wire.base import Item
 from proxy.wire.errors import ProviderError, read_error
+from proxy.wire.reader import RequestReader
 from proxy.wire.sse import StreamTap
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5}}\n\n'
@@ -89,3 +92,9 @@ def test_a_repeated_reply_does_not_undo_the_message_that_echoes_it():
 def test_a_number_out_of_range_is_never_written_as_infinity():
     rewritten = CHAT.with_text(rb'{"role":"user","content":"\ud83d","weight":-1e999}', "More.")
     assert json.loads(rewritten)["weight"] is None
+
+
+@pytest.mark.parametrize("raw", [b'[{"role":"user","content":"Hello"}]', b"7", b"null"])
+def test_a_clipped_message_that_is_no_object_gets_no_cache_marker(raw):
+    request = RequestReader(Settings()).read(MESSAGES, b'{"messages":[%s]}' % raw, b"")
+    assert MESSAGES.arrange(request, [Item(raw, written=True)]) == [raw]

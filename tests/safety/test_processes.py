@@ -68,7 +68,14 @@ async def test_sigterm_lets_a_stream_finish_and_cuts_one_that_outlasts_the_grace
     assert not pleat.faults()
 
 
-async def test_workers_share_one_data_folder(provider, tmp_path):
+async def test_two_servers_share_one_data_folder(provider, start_proxy, spawn_proxy):
+    first, (_, second) = await start_proxy(threshold=3000), await spawn_proxy("--threshold", "3000")
+    booked = await asyncio.gather(*(call(origin, agent_run(12)) for origin in [first.origin, second] * 4))
+    assert len(provider.summaries) == len({seen.raw for seen in provider.calls}) == 1
+    assert sorted(row.id for row in first.rows("client")) == sorted(booked)
+
+
+async def test_workers_share_summaries_and_metrics_and_are_replaced(provider, tmp_path):
     async with Pleat(provider.url, tmp_path / "data", workers=2, threshold=3000) as pleat:
         workers = children(pleat.process.pid)
         assert len(workers) == 2
