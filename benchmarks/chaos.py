@@ -39,9 +39,19 @@ _CALL_SECONDS = 60
 _LONGEST_SECONDS = 1800
 _LEVEL_MB = 3  # the growth that is allowed in the last three tenths of a run
 _LEVEL_CALLS = 10_000  # a shorter run ends while memory is still settling
-_CACHE_BYTES = 4 * 2**20  # so that the caches are full early on, and any later growth is a leak
 _CAP_BYTES = 10**9
 _MEGABYTE = b" " * 2**20
+
+
+class _WithSmallCaches(Pleat):
+    """Caches of the real size take far longer to fill. These are soon full, so growth is a leak."""
+
+    prelude = """from proxy.bounded import BoundedCache
+usual = BoundedCache.__init__
+BoundedCache.__init__ = lambda cache, limit_bytes: usual(cache, limit_bytes // 256)
+from proxy.store import sqlite
+sqlite._PRAGMAS += ("cache_size = -32",)
+"""
 
 
 class _Faults:
@@ -123,10 +133,9 @@ class _Agents:
 
 async def faulty_provider(folder: Path, calls: int, seed: int = 0, stall_seconds: float = 2) -> list[str]:
     settings = {"threshold": 2500, "idle_timeout_seconds": stall_seconds, "summarizer_rest_seconds": 0.1}
-    settings["cache_bytes"] = _CACHE_BYTES
     async with (
         Simulator(recording=False) as provider,
-        Pleat(provider.url, folder / "data", **settings) as pleat,
+        _WithSmallCaches(provider.url, folder / "data", **settings) as pleat,
     ):
         faults, agents = _Faults(provider, seed), _Agents(pleat, calls)
         provider.intercept = faults.intercept

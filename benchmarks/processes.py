@@ -30,6 +30,9 @@ _START_SECONDS = 120
 class Pleat:
     """Use it with `async with`. It can be killed and started again, and keeps its port."""
 
+    prelude = ""
+    """Code that the process runs before the command."""
+
     def __init__(self, upstream: str, data_dir: Path, **settings: object) -> None:
         quiet = {"port": 0, "download_vocabulary": False, "discover_window": False, "log_format": "json"}
         self.given = {"upstream": upstream, "data_dir": data_dir} | quiet | settings
@@ -60,7 +63,7 @@ class Pleat:
             self.process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 "-c",
-                _MAIN,
+                self.prelude + _MAIN,
                 "serve",
                 env=environment,
                 stdout=asyncio.subprocess.PIPE,
