@@ -8,6 +8,10 @@ import orjson
 JsonObject = dict[str, Any]
 
 
+class TooNested(ValueError):
+    pass
+
+
 def loads(data: bytes | str) -> Any:
     """Raises ValueError. Lone surrogates survive; integers beyond 64 bits may become floats."""
     try:
@@ -21,7 +25,7 @@ def loads_exact(data: bytes | str) -> Any:
     try:
         return json.loads(data)
     except RecursionError:
-        raise ValueError("JSON nested too deeply") from None
+        raise TooNested("JSON nested too deeply") from None
 
 
 def dumps(value: Any, *, sort_keys: bool = False) -> bytes:

@@ -1,10 +1,14 @@
-"""Read text files as people save them."""
+"""Text on its way in and out: files as people save them, private files, and terminals."""
 
 import codecs
+import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from proxy.errors import UserError
 
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # UTF-32's marks begin with UTF-16's, so they are tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -32,3 +36,26 @@ def read_text(path: Path) -> str:
         return decode_text(path.read_bytes(), str(path))
     except OSError as fault:
         raise UserError(f"Cannot read {path}: {fault.strerror}; check the path.") from None
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """Replace a file atomically, readable by its owner only."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    unfinished.touch(0o600)
+    unfinished.write_bytes(data)
+    unfinished.replace(path)
+
+
+def write_output(path: Path, chunks: Iterable[bytes]) -> None:
+    """Where the user asked: private, and in place, so that a link, a pipe or /dev/stdout works too."""
+    try:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.writelines(chunks)
+    except OSError as fault:
+        raise UserError(f"Cannot write {path}: {fault.strerror}; choose another --out.") from None
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal. Tabs and line ends stay."""
+    return _UNSAFE.sub("\ufffd", text)

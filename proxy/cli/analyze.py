@@ -20,6 +20,7 @@ from proxy.review.findings import finding_lines, verdict
 from proxy.server.logs import configure_logging
 from proxy.settings import Settings
 from proxy.spend.reading import open_ledger
+from proxy.textfile import printable
 
 _FIGURES_COLUMNS = 26
 _LEAST_TEXT_COLUMNS = 16
@@ -111,8 +112,8 @@ def _print_run(console: Console, run: JsonObject, *, with_steps: bool) -> None:
         if lines[_MOST_LINES:]:
             console.print(f"  and {len(lines) - _MOST_LINES} more; --json and --out have all", style="dim")
     if run["account"]:
-        console.print(output.printable(f"\nAccount by {run['account_model']}"), style="bold")
-        console.print(output.printable(run["account"]))
+        console.print(printable(f"\nAccount by {run['account_model']}"), style="bold")
+        console.print(printable(run["account"]))
     console.print("\n")
 
 

@@ -1,6 +1,5 @@
 """`pleat export`"""
 
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +13,7 @@ from proxy.spend.export import as_csv, as_jsonl
 from proxy.spend.periods import now_ms, parse_period
 from proxy.spend.reading import open_ledger
 from proxy.store.transcripts import Transcripts
+from proxy.textfile import write_output
 
 
 @click.command("export")
@@ -76,8 +76,4 @@ def _write(chunks: Iterable[bytes], out: Path | None) -> None:
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()
         return
-    try:
-        with open(out, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.writelines(chunks)
-    except OSError as fault:
-        raise UserError(f"Cannot write {out}: {fault.strerror}; choose another --out.") from None
+    write_output(out, chunks)

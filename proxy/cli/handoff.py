@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 from proxy.cli.options import STORE, with_settings
-from proxy.review.files import write_file
 from proxy.review.handoff import handoff
 from proxy.settings import Settings
 from proxy.spend.reading import open_ledger
+from proxy.textfile import write_output
 
 
 @click.command("handoff")
@@ -30,4 +30,4 @@ def command(settings: Settings, conversation: str, out: Path | None) -> None:
     if out is None or str(out) == "-":
         click.echo(brief, nl=False)
     else:
-        write_file(out, brief)
+        write_output(out, [brief])

@@ -1,7 +1,6 @@
 """Figures, tables and other people's text on a terminal."""
 
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_HALF_UP, Decimal
@@ -13,9 +12,9 @@ from rich.text import Text
 
 from proxy.jsonio import JsonObject
 from proxy.spend.figures import to_json
+from proxy.textfile import printable
 
 # Escape sequences, marks that reverse the direction of text, and halves of characters.
-_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPED_COLUMNS = 200
 
 
@@ -23,11 +22,6 @@ def console() -> Console:
     """It reads no markup, so a name such as `[red]` stays as it is."""
     width = None if sys.stdout.isatty() else _PIPED_COLUMNS
     return Console(markup=False, emoji=False, highlight=False, width=width)
-
-
-def printable(text: str) -> str:
-    """Text that cannot steer a terminal. Tabs and line ends stay."""
-    return _UNSAFE.sub("\ufffd", text)
 
 
 def one_line(text: str) -> str:

@@ -10,6 +10,7 @@ from proxy.settings import Settings
 from proxy.spend.breakdown import checkpoint_text, inspect
 from proxy.spend.periods import local
 from proxy.spend.reading import open_ledger
+from proxy.textfile import printable
 
 
 @click.command("show")
@@ -25,7 +26,7 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     with open_ledger(settings) as store:
         if checkpoint is not None:
             text = checkpoint_text(store, conversation, checkpoint)
-            return output.print_json({"text": text}) if as_json else click.echo(output.printable(text))
+            return output.print_json({"text": text}) if as_json else click.echo(printable(text))
         found = inspect(store, settings.data_dir, conversation)
     if as_json:
         return output.print_json(found)

@@ -8,6 +8,7 @@ from proxy.compaction.view import View
 from proxy.settings import ModelSettings
 from proxy.store.records import CallRecord, CheckpointRecord
 from proxy.upstream.target import Target
+from proxy.upstream.windows import Window
 from proxy.wire.request import Request
 
 Wish = Literal["", "off", "force"]
@@ -26,6 +27,10 @@ class Call:
     """The provider's tokens for each of Pleat's."""
     window_tokens: int | None = None
     """The usable window, in the provider's tokens."""
+    may_clip: bool = False
+    """The window and the sizes are sure enough to clip on, without the provider's refusal."""
+    lesson: Window | None = None
+    """What an overflow on this call has said. It holds for other calls only once heeding it has helped."""
     counted: bool = False
     """The sizes in the row are counted ones, not rough."""
     cache_warm: bool | None = None

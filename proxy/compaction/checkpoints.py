@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from proxy.compaction.allowance import SUMMARY_TOKENS, checkpoint_tokens, share_out
 from proxy.compaction.call import Call
 from proxy.compaction.ladder import Brief, fold
-from proxy.compaction.policy import FULL_SHARE
+from proxy.compaction.policy import AUTO_SHARE, FULL_SHARE
 from proxy.compaction.prefixes import end_of, prefix_of, record_id, result_hashes
 from proxy.compaction.summary_text import topics_of
 from proxy.compaction.view import Checkpoint, Kept, Layout, View
@@ -22,6 +24,7 @@ class Demand:
     """In the provider's tokens."""
     repair: bool = False
     forced: bool = False
+    wants_summary: bool = False
 
 
 def allowed_tokens(call: Call, view: View, limit_tokens: int | None, settings: Settings) -> int:
@@ -42,7 +45,7 @@ def compacted(
     brief = Brief(
         share_out(max(total // 2, total - unseen)),
         call.unscaled(demand.limit_tokens),
-        call.unscaled(int(FULL_SHARE * call.window_tokens) if call.window_tokens else None),
+        call.unscaled(int(FULL_SHARE * call.window_tokens) if call.window_tokens and call.may_clip else None),
         text,
         before.record.digest if before else "",
         demand.repair,
@@ -58,6 +61,9 @@ def compacted(
         summary_end - shift,
         unseen,
     )
+    if folded.method in ("clip", "window") and call.window_tokens and demand.limit_tokens:
+        by_window = demand.limit_tokens >= int(AUTO_SHARE * call.window_tokens) or folded.method == "clip"
+        layout = msgspec.structs.replace(layout, squeezed_for_tokens=call.window_tokens if by_window else 0)
     record = new_record(call, view, end, layout, folded.method, demand.reason)
     if folded.method == "summary" and not summary:
         record.method = "digest"
@@ -74,7 +80,7 @@ def new_record(
     prefix, hashes = prefix_of(history, end), result_hashes(history, end)
     generation = view.checkpoint.record.generation + 1 if view.checkpoint else 0
     record = CheckpointRecord(
-        id=record_id(prefix, hashes, generation),
+        id=record_id(prefix, hashes, generation, layout.squeezed_for_tokens),
         at_ms=row.at_ms,
         conversation=row.conversation,
         call_id=row.id,

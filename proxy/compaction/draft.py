@@ -162,7 +162,7 @@ class _Writer:
             if isinstance(part, str)
             else part
             if self._shape.with_media
-            else f"[{part.kind}]"
+            else f"[{part.kind} clipped by Pleat]"
             for part in message.parts
         ]
 

@@ -10,7 +10,7 @@ from proxy.compaction.checkpoints import Demand, allowed_tokens, compacted
 from proxy.compaction.cuts import summary_end
 from proxy.compaction.fallback import contained
 from proxy.compaction.jobs import Job, Jobs
-from proxy.compaction.measuring import Measuring, warn_once
+from proxy.compaction.measuring import Measuring
 from proxy.compaction.misses import Misses
 from proxy.compaction.policy import AUTO_SHARE, FULL_SHARE, Decision, Urgency
 from proxy.compaction.prefixes import end_of
@@ -23,8 +23,6 @@ from proxy.history.counting import Tokenizer
 from proxy.settings import Settings
 from proxy.spend.books import Books
 from proxy.store.records import CheckpointRecord
-from proxy.upstream.calibration import MOST_RATIO
-from proxy.upstream.windows import Windows
 from proxy.wire.errors import Overflow
 
 _WORTH_SUMMARIZING_TOKENS = 400
@@ -40,13 +38,13 @@ class Engine:
         self,
         settings: Settings,
         tokenizer: Tokenizer,
-        windows: Windows,
+        measuring: Measuring,
         shelf: Shelf,
         jobs: Jobs,
         books: Books,
     ) -> None:
-        self.measuring = Measuring(settings, tokenizer, windows)
-        self._settings, self._tokenizer, self._windows = settings, tokenizer, windows
+        self.measuring = measuring
+        self._settings, self._tokenizer = settings, tokenizer
         self._shelf, self._jobs, self._books = shelf, jobs, books
         self._misses = Misses()
         self._recall = Recall(settings, tokenizer.count)
@@ -59,7 +57,7 @@ class Engine:
         found = await self._find(call)
         view = View(call.request, found.checkpoint)
         decision = self._decide(call, view)
-        warn_once(call, decision.warning)
+        self.measuring.warn_once(call, decision.warning)
         if decision.urgency is Urgency.NONE:
             plan = Plan.unchanged(view, decision.reason)
         else:
@@ -85,26 +83,16 @@ class Engine:
         return View(call.request, Checkpoint.of(record)) if record else view
 
     async def after_overflow(self, call: Call, plan: Plan, overflow: Overflow) -> Plan | None:
-        """Learn the provider's limit, and go down the ladder. None if there is nothing smaller to send."""
-        row = call.row
-        if overflow.counts_reply and 0 < (overflow.limit_tokens or 0) <= call.request.reply_limit:
-            return None  # the reply limit alone fills the window
+        """Go down the ladder. None if there is nothing smaller to send."""
+        if self._settings.shadow or self._why_left_alone(call):
+            return None
         await asyncio.to_thread(call.request.count, self._tokenizer)
-        sent = call.request.tokens if row.shadow else plan.view.tokens()
-        if overflow.sent_tokens:
-            self.measuring.calibration.observe(
-                row.upstream, row.request_model, row.conversation, sent, overflow.sent_tokens
-            )
-            call.ratio = min(MOST_RATIO, max(call.ratio, overflow.sent_tokens / sent))
-        if overflow.limit_tokens or not call.request.wire.why_left_alone(call.request):
-            self._windows.learn(call.target, row.request_model, row.caller, overflow, call.scaled(sent))
-        self.measuring.find_window(call)
-        if call.window_tokens and call.scaled(sent) <= call.window_tokens:
-            call.ratio = 1.1 * call.window_tokens / sent  # it did not fit, whatever Pleat had counted
-            if call.ratio > MOST_RATIO:
-                call.ratio = 1.0
-                return None  # no difference in counting explains that
-        if row.shadow or self._why_left_alone(call) or not call.window_tokens:
+        sent = plan.view.tokens()
+        if (
+            not self.measuring.heed(call, plan, overflow)
+            or self._why_left_alone(call)
+            or not call.window_tokens
+        ):
             return None
         found = await self._find(call)
         view = View(call.request, found.checkpoint)
@@ -128,13 +116,17 @@ class Engine:
         if len(request.history) == request.history.leading:
             return "there is no conversation yet"
         if call.window_tokens and call.scaled(request.fixed_tokens) >= FULL_SHARE * call.window_tokens:
-            warn_once(call, why := "the system prompt and tools alone do not fit the window")
+            self.measuring.warn_once(call, why := "the system prompt and tools alone do not fit the window")
             return why
         return request.wire.why_left_alone(request)
 
     async def _find(self, call: Call) -> Found:
         history = call.request.history
-        found = await self._shelf.find(history, history.root_end) if history.turn_starts else Found()
+        found = (
+            await self._shelf.find(history, history.root_end, call.window_tokens)
+            if history.turn_starts
+            else Found()
+        )
         # A first call has a checkpoint only if it was clipped, or had documents attached.
         crowded = call.window_tokens and call.scaled(call.request.standing_tokens) > call.window_tokens // 2
         if (
@@ -143,7 +135,10 @@ class Engine:
             and (crowded or self._settings.recall_folder)
         ):
             found = replace(
-                found, checkpoint=(await self._shelf.find(history, history.opening_end)).checkpoint
+                found,
+                checkpoint=(
+                    await self._shelf.find(history, history.opening_end, call.window_tokens)
+                ).checkpoint,
             )
         return found
 
@@ -155,7 +150,7 @@ class Engine:
         job = self._jobs.running_for(call.request.history)
         if job is None and (order := self._order(call, view, found, decision)):
             if self._misses.keeps_missing(call.request.history, order.end):
-                warn_once(call, _MISSING)
+                self.measuring.warn_once(call, _MISSING)
                 if urgency is not Urgency.MUST:
                     return Plan.unchanged(view, _MISSING)
             elif not self._jobs.resting(call):
@@ -164,7 +159,10 @@ class Engine:
             return Plan.unchanged(view, _waiting_note(decision, job))
         if job and urgency is Urgency.MUST:
             await self._jobs.wait(job, self._settings.summary_wait_seconds)
-        demand = Demand(decision.reason, decision.limit_tokens, forced=call.wish == "force")
+        wants_summary = self._settings.buys_summaries and urgency is not Urgency.NOW
+        demand = Demand(
+            decision.reason, decision.limit_tokens, forced=call.wish == "force", wants_summary=wants_summary
+        )
         return await self._compact(call, view, demand) or Plan.unchanged(view, "nothing more can be removed")
 
     def _order(self, call: Call, view: View, found: Found, decision: Decision) -> Order | None:
@@ -177,7 +175,7 @@ class Engine:
         if found.summary:
             earlier, earlier_end = found.summary.text, end_of(history, found.summary.prefix)
         uncovered = history.tokens(max(earlier_end, history.opening_end), end)
-        if uncovered < max(_WORTH_SUMMARIZING_TOKENS, 2 * len(earlier) // 4):
+        if uncovered < max(_WORTH_SUMMARIZING_TOKENS, len(earlier) // 2):  # twice its tokens
             return None
         if found.summary and uncovered < _STALE_SHARE * view.tokens():
             return None
@@ -200,7 +198,7 @@ class Engine:
                 if stored.record.call_id == call.row.id or _fits(call, latest, demand):
                     break
         record = stored.record
-        self._announce(call, record)
+        self._announce(call, record, demand)
         sizes = f"{record.tokens_before:,} to {record.tokens_after:,} tokens"
         return Plan(latest, f"compacted ({record.method}, {sizes}): {demand.reason}", record)
 
@@ -231,13 +229,11 @@ class Engine:
         view = View(call.request, await self._shelf.add_checkpoint(record))
         return Plan(view, f"{plan.note}; recalled {len(record.recalled)}", plan.compaction)
 
-    def _announce(self, call: Call, record: CheckpointRecord) -> None:
+    def _announce(self, call: Call, record: CheckpointRecord, demand: Demand) -> None:
         if record.call_id != call.row.id:
             return
         self._books.metrics.count_checkpoint(record)
-        planned = record.method == "summary" or (
-            record.method == "digest" and not self._settings.buys_summaries
-        )
+        planned = record.method == "summary" or (record.method == "digest" and not demand.wants_summary)
         self._books.events.raise_once(
             "compaction_done" if planned or record.shadow else "compaction_fallback",
             record.id,

@@ -110,7 +110,7 @@ class Jobs:
         with contextlib.suppress(StoreUnavailable):
             while not await self._gateway.write(claim):  # noqa: ASYNC110 (the holder is another process)
                 await asyncio.sleep(_POLL_SECONDS)
-        found = await self._shelf.find(history, history.root_end)
+        found = await self._shelf.find(history, history.root_end, order.call.window_tokens)
         ends = [end_of(history, found.summary.prefix)] if found.summary else []
         ends += [history.leading + found.checkpoint.layout.summary_end] if found.checkpoint else []
         return max(ends, default=0) <= order.earlier_end
@@ -121,6 +121,8 @@ class Jobs:
             answer = await self._summarizer.write(order)
         finally:
             renewing.cancel()
+        if answer.over_budget:
+            return  # no fault of the summarizer's, and other conversations may have money left
         if not answer.ok:
             self._rest(order.call, answer.problem)
             return

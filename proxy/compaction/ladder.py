@@ -116,7 +116,7 @@ class _Ladder:
     def _shape(self, rung: _Rung) -> Shape:
         turns, count = self._turns, self._count
         first_kept = max(1, len(turns) - 1 - rung.kept_turns)
-        superseded = any(turn.user_messages for turn in turns[first_kept:])
+        superseded = any(not m.is_notice for turn in turns[first_kept:] for m in turn.user_messages)
         words = choose_words(
             turns[:first_kept], rung.words_tokens, count, self._settings, superseded=superseded
         )

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from proxy.textfile import printable
+
 # These files get printed to terminals too. Half a character would make one invalid UTF-8.
-_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def document(title: str, lead: str, sections: Mapping[str, str]) -> str:
     body = "".join(f"\n## {heading}\n\n{text or 'None recorded.'}\n" for heading, text in sections.items())
-    return _UNSAFE.sub("\ufffd", f"# {title}\n\n{lead}\n{body}".replace("\r\n", "\n"))
+    return printable(f"# {title}\n\n{lead}\n{body}".replace("\r\n", "\n"))
 
 
 def bullets(items: Iterable[str]) -> str:

@@ -3,9 +3,11 @@
 import asyncio
 import math
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 import structlog
 
+from proxy.bounded import BoundedCache
 from proxy.compaction.call import Call, Plan
 from proxy.compaction.fallback import contained
 from proxy.compaction.policy import AUTO_SHARE
@@ -14,8 +16,10 @@ from proxy.history.entry import Entry
 from proxy.history.message import Role
 from proxy.settings import Settings, Threshold
 from proxy.spend.savings import Comparison, enter_comparison
-from proxy.upstream.calibration import Calibration, looks_truncated
-from proxy.upstream.windows import Windows
+from proxy.upstream.calibration import MOST_RATIO, Calibration, looks_truncated
+from proxy.upstream.windows import Window, Windows
+from proxy.wire.errors import Overflow
+from proxy.wire.reply import Usage
 
 HEAD_START_SECONDS = 0.01
 """Background work shares the interpreter with the call that caused it, so that call gets out first."""
@@ -23,6 +27,7 @@ _INLINE_CHARS = 12_000  # under a millisecond, which is less than a thread would
 _BACKLOG_CHARS = 2**24
 _WORST_ROUGH_ERROR = 2.5  # base64 and hex have this many times the tokens that their length suggests
 _SMALL_TOKENS = 1000  # fits every window, so there is nothing to wait for
+_HAS_MEDIA = attrgetter("has_media")
 log = structlog.get_logger()
 
 
@@ -32,6 +37,7 @@ class Measuring:
         self._settings, self._tokenizer, self._windows = settings, tokenizer, windows
         self._later = ThreadPoolExecutor(1, "pleat-count")
         self._backlog_chars = 0
+        self._warned: BoundedCache[tuple[str, str], bool] = BoundedCache(2**22)
         self._counting: set[asyncio.Task[None]] = set()
 
     async def measure(self, call: Call) -> None:
@@ -42,14 +48,48 @@ class Measuring:
             await asyncio.shield(probe)
         self.find_window(call)
         if call.session.last_call_ms is not None:
-            lifetime = request.wire.cache_lifetime_seconds(request) or self._settings.cache_lifetime_seconds
+            stated = request.wire.cache_lifetime_seconds(request, writes_billed=call.session.writes_billed)
+            lifetime = stated or self._settings.cache_lifetime_seconds
             call.cache_warm = row.at_ms - call.session.last_call_ms < 1000 * lifetime
         await self._count(call)
 
     def find_window(self, call: Call) -> None:
         row, reply_limit = call.row, call.request.reply_limit
         window = self._windows.find(call.target, row.request_model, call.own, row.caller, reply_limit)
+        if call.lesson and (
+            not window or window.hearsay or call.lesson.usable(reply_limit) < window.usable(reply_limit)
+        ):
+            window = call.lesson
         call.window_tokens = window.usable(reply_limit) if window else None
+        call.may_clip = bool(call.lesson or (window and not window.hearsay and not _has_media(call)))
+
+    def heed(self, call: Call, plan: Plan, overflow: Overflow) -> bool:
+        """Take an overflow into this call's window and counts. False if a shorter prompt is no cure."""
+        row, sent, limit = call.row, plan.view.tokens(), overflow.limit_tokens or 0
+        if overflow.counts_reply and 0 < limit <= call.request.reply_limit:
+            return False
+        if overflow.sent_tokens:
+            call.ratio = min(MOST_RATIO, max(call.ratio, overflow.sent_tokens / sent))
+            self.calibration.observe(
+                row.upstream, row.request_model, row.conversation, sent, overflow.sent_tokens
+            )
+        call.lesson = Window.after(overflow, call.scaled(sent), again=call.lesson is not None)
+        self.find_window(call)
+        assert call.window_tokens is not None
+        if call.scaled(sent) <= call.window_tokens:  # it did not fit, whatever Pleat had counted
+            if (ratio := 1.1 * call.window_tokens / sent) > MOST_RATIO:
+                return False
+            call.ratio = ratio
+        return True
+
+    def keep_lesson(self, call: Call) -> None:
+        if call.lesson:
+            self._windows.learn(call.target, call.row.request_model, call.row.caller, call.lesson)
+
+    def warn_once(self, call: Call, warning: str) -> None:
+        if warning and not self._warned.get(key := (call.row.conversation, warning)):
+            self._warned.put(key, True)
+            log.warning(warning, conversation=call.row.conversation)
 
     async def _count(self, call: Call) -> None:
         """A call that is clearly far from every limit is counted later, while the provider works."""
@@ -100,6 +140,17 @@ class Measuring:
         row.checkpoint_id = plan.view.checkpoint.record.id if plan.view.checkpoint else ""
         row.compaction = plan.note
 
+    def likely_usage(self, call: Call, plan: Plan) -> Usage:
+        """For a call whose provider never said. Without the cache it could be booked ten times too high."""
+        history, total = call.request.history, call.row.tokens_forwarded
+        cached = call.cache_warm and not call.session.uncached_calls and not plan.switched
+        read = (
+            max(0, total - call.scaled(history.tokens(history.newest_start)))
+            if cached and total > 2 * _SMALL_TOKENS
+            else 0
+        )
+        return Usage(total - read, read)
+
     def learn_from_usage(self, call: Call, plan: Plan) -> None:
         """Correct the counts, and note in the row what the call that was not made would have used."""
         request, row, session, checkpoint = call.request, call.row, call.session, plan.view.checkpoint
@@ -117,7 +168,8 @@ class Measuring:
         if row.usage_source != "reported":
             return
         session.last_call_ms = row.at_ms
-        reported = row.uncached_tokens + row.cache_read_tokens + row.cache_write_tokens
+        session.writes_billed |= row.cache_write_tokens > 0
+        reported = row.input_tokens
         if reported > 2 * _SMALL_TOKENS:
             session.uncached_calls = 0 if reported > row.uncached_tokens else session.uncached_calls + 1
         # A server-side tool makes the provider read the prompt several times over.
@@ -126,9 +178,11 @@ class Measuring:
         if not call.counted:
             return
         counted = request.tokens if row.shadow else plan.view.tokens()
-        self.calibration.observe(row.upstream, row.request_model, row.conversation, counted, reported)
+        self.calibration.observe(
+            row.upstream, row.request_model, row.conversation, counted, reported, typical=not _has_media(call)
+        )
         if looks_truncated(counted, reported):
-            warn_once(
+            self.warn_once(
                 call,
                 "the server read far fewer tokens than it was sent; set context_window to its real limit",
             )
@@ -145,7 +199,6 @@ def _lowest_limit(call: Call) -> float:
     return min(threshold.tokens or math.inf, window * min(threshold.share or 1, AUTO_SHARE))
 
 
-def warn_once(call: Call, warning: str) -> None:
-    if warning and warning != call.session.warning:
-        call.session.warning = warning
-        log.warning(warning, conversation=call.row.conversation)
+def _has_media(call: Call) -> bool:
+    """What media costs is only guessed."""
+    return any(map(_HAS_MEDIA, call.request.history.entries))

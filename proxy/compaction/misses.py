@@ -16,7 +16,6 @@ _LOOKED_BACK_MESSAGES = 200
 class _Trace:
     prefix: Prefix
     result_hashes: bytes
-    history_length: int
     misses: int
 
 
@@ -32,15 +31,14 @@ class Misses:
         if not keys:
             return False
         last = next(filter(None, map(self._traces.get, keys)), None)
+        moved_on = self._traces.get(keys[0]) is None
         misses = 0
         if last and not _still_holds(history, last):
-            misses = last.misses + 1 if len(history) > last.history_length else 0
-        elif last and len(history) == last.history_length:
+            misses = last.misses + 1 if moved_on else 0
+        elif last and not moved_on:
             misses = last.misses
         hashes = result_hashes(history, end)
-        self._traces.put(
-            keys[0], _Trace(prefix_of(history, end), hashes, len(history), misses), 400 + len(hashes)
-        )
+        self._traces.put(keys[0], _Trace(prefix_of(history, end), hashes, misses), 400 + len(hashes))
         return misses >= _TOLERATED
 
 

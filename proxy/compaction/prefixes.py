@@ -40,6 +40,6 @@ def has_results(history: History, end: int, hashes: bytes) -> bool:
     )
 
 
-def record_id(prefix: Prefix, hashes: bytes, generation: int = 0) -> str:
+def record_id(prefix: Prefix, hashes: bytes, generation: int = 0, window_tokens: int = 0) -> str:
     """The same in every process, so that those who race to store one agree on the winner."""
-    return short_hash(f"{prefix.key}/{generation}/".encode() + hashes).hex()
+    return short_hash(f"{prefix.key}/{generation}/{window_tokens or ''}".encode() + hashes).hex()

@@ -18,7 +18,6 @@ from proxy.settings import Settings
 from proxy.spend.rows import label
 from proxy.store.records import CheckpointRecord
 
-_QUESTION_CHARS = 4000
 _MOST_OF_WINDOW = 0.08  # more, and in a small window each question would bring on the next compaction
 
 
@@ -76,7 +75,7 @@ class Recall:
         room_tokens = int(_MOST_OF_WINDOW * call.window_tokens) if call.window_tokens else 10**9
         passage_tokens = min(settings.recall_passage_tokens, max(1, room_tokens))
         return find_passages(
-            turns[-1].messages[-1].text[-_QUESTION_CHARS:],
+            turns[-1].messages[-1].text,
             [turn for turn in turns[1:] if turn.end <= folded_end],
             visible="\n".join(map(counted_text, in_view)),
             documents=self._documents.passages() if self._documents else (),

@@ -23,8 +23,7 @@ class Session:
     uncached_calls: int = 0
     """Calls in a row for which the provider reported no use of a cache."""
     context_level: str = "normal"
-    warning: str = ""
-    """The last one that was logged."""
+    writes_billed: bool = False
 
     @property
     def provider_caches(self) -> bool:

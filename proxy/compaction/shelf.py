@@ -30,13 +30,13 @@ class Shelf:
         self._records: BoundedCache[str, Checkpoint | SummaryRecord] = BoundedCache(cache_bytes)
         self._anchors: BoundedCache[str, list[Anchor]] = BoundedCache(2**24)
 
-    async def find(self, history: History, root_end: int) -> Found:
+    async def find(self, history: History, root_end: int, window_tokens: int | None) -> Found:
         """The longest prefix wins, and for one prefix the latest generation."""
         anchors = [
             a for a in await self._list(history.key(root_end), len(history)) if begins_with(history, a.prefix)
         ]
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
-        checkpoint = await self._first(history, [a for a in anchors if a.kind == "checkpoint"])
+        checkpoint = await self._first(history, [a for a in anchors if a.kind == "checkpoint"], window_tokens)
         assert not isinstance(checkpoint, SummaryRecord)
         covered = checkpoint.layout.summary_end if checkpoint else 0
         summary = await self._first(
@@ -71,9 +71,13 @@ class Shelf:
             return list({*anchors, *stored})
         return anchors
 
-    async def _first(self, history: History, anchors: list[Anchor]) -> Checkpoint | SummaryRecord | None:
+    async def _first(
+        self, history: History, anchors: list[Anchor], window_tokens: int | None = None
+    ) -> Checkpoint | SummaryRecord | None:
         for anchor in anchors:
             found = self._records.get(anchor.kind + anchor.id) or await self._load(anchor)
+            if isinstance(found, Checkpoint) and not found.layout.suits(window_tokens):
+                continue
             record = found.record if isinstance(found, Checkpoint) else found
             if record and has_results(history, end_of(history, anchor.prefix), record.result_hashes):
                 return found

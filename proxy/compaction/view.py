@@ -1,5 +1,6 @@
 """A request as the provider is to see it: a checkpoint in place of a prefix, and the rest untouched."""
 
+import math
 import sys
 from dataclasses import dataclass
 
@@ -39,6 +40,12 @@ class Layout(msgspec.Struct, frozen=True):
     """The summary covers the history up to here."""
     unseen_tokens: int = 0
     """In shadow mode, the room that a summary would take."""
+    squeezed_for_tokens: int = 0
+    """The window for which it had to give up more than usual, if any."""
+
+    def suits(self, window_tokens: int | None) -> bool:
+        """What was clipped for a small model should be whole again for a large one."""
+        return not self.squeezed_for_tokens or (window_tokens or math.inf) < 1.5 * self.squeezed_for_tokens
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

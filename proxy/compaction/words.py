@@ -39,8 +39,8 @@ def choose_words(
     said = [Said(turn.number, m, m.text) for turn in folded[1:] for m in turn.user_messages]
     task = [] if folded[0].user_messages else said[:1]
     said = said[len(task) :]
-    latest = [] if superseded else said[-1:]
-    said = said[: len(said) - len(latest)]
+    latest = [] if superseded else [one for one in said if not one.message.is_notice][-1:]
+    said = [one for one in said if not latest or one is not latest[0]]
     chosen = _within(said, budget_tokens, count)
     shortened = [one for at, one in enumerate(said) if chosen.get(at) is not one.text]
     pins = dict.fromkeys(pin for one in shortened for pin in pinned(one.text, settings))

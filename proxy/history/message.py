@@ -18,6 +18,7 @@ _CANCELLED = re.compile(
     r"|\W*(?:the\W+)?user\W+(?:cancell?ed|aborted|interrupted)",
     re.IGNORECASE,
 )
+_NOTICE = re.compile(r"\s*<(system-reminder|environment_context|environment_details|turn_aborted)>")
 
 
 class Role(Enum):
@@ -97,6 +98,14 @@ class Message:
     def media(self) -> list[Media]:
         own = [part for part in self.parts if isinstance(part, Media)]
         return own + [media for result in self.results for media in result.media]
+
+    @property
+    def is_notice(self) -> bool:
+        """A user message that is wholly the client's own note to the model."""
+        text = self.text.rstrip()
+        return bool(
+            (tag := _NOTICE.match(text)) and text.endswith(f"</{tag[1]}>") and text.count(f"</{tag[1]}>") == 1
+        )
 
     @property
     def is_user_words(self) -> bool:

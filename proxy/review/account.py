@@ -5,10 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 
-from proxy import jsonio
-from proxy.compaction.clipping import clip_chars
 from proxy.compaction.flatten import fenced
-from proxy.compaction.summary_text import piece_prompt, transcript_pieces
+from proxy.compaction.writers import Writer, Writers
 from proxy.errors import UserError
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.history.turn import Turn
@@ -17,8 +15,8 @@ from proxy.review.recorded import Recorded
 from proxy.settings import Settings
 from proxy.spend.books import Books
 from proxy.spend.budgets import Reservation
-from proxy.spend.own_calls import Answer, OwnCalls, Question
-from proxy.spend.prices import NANOS_PER_USD, Prices
+from proxy.spend.own_calls import Answer, OwnCalls
+from proxy.spend.prices import Prices
 from proxy.spend.rows import label
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
@@ -41,11 +39,6 @@ Goal: what the user wanted
 Turning points: the few turns that decided the run, for better or worse, and why
 Result: what was achieved, what was not, and the evidence"""
 _UNFINISHED = "\n\nThe run goes on after this part. Under Result, say where it stands so far."
-_UNKNOWN_WINDOW_TOKENS = 32_000
-_LEAST_PIECE_TOKENS, _MOST_PIECE_TOKENS = 300, 100_000
-_LEAST_REPLY_TOKENS = 1000
-_QUOTED_CHARS = 4000
-_COUNTED_SHARE = 0.8  # of the window, since the model may count more tokens than we do
 _POSTING_SECONDS = 2
 
 
@@ -68,7 +61,10 @@ class Narrator:
         self.books = _ListingBooks(settings, gateway, Prices(settings, self._catalogue), client, time.time)
         self.books.rows = []
         self.windows = Windows(settings, client, self._catalogue)
-        self._calls = OwnCalls(client, self.books, self._tokenizer.count)
+        count = self._tokenizer.count
+        self._writers = Writers(
+            settings, self.windows, self.books.prices, OwnCalls(client, self.books, count), count
+        )
 
     def load(self) -> None:
         self._catalogue.load()
@@ -79,64 +75,21 @@ class Narrator:
         """Raises UserError."""
         reach = self._reaching.for_run(model, last_call.request_model, last_call.upstream, recorded.wire)
         self._reaching.check_is_meant(reach, recorded.origin)
-        own = self._settings.for_model(model, reach.upstream.name)
-        if probe := self.windows.discover(reach.target, model, own):
-            await asyncio.shield(probe)
-        answer = await self._in_pieces(reach, model, recorded.turns, findings)
+        row = CallRecord(id="", at_ms=self.books.now_ms(), purpose="analysis", request_model=label(model))
+        row.tag = row.caller = BOOKED_AS
+        writer = Writer(reach.target, reach.wire, model, row)
+        await self._writers.discover_window(writer)
+        answer = await self._ask(writer, recorded.turns, findings)
         if answer.overflow:  # the window is known better now
-            answer = await self._in_pieces(reach, model, recorded.turns, findings)
+            answer = await self._ask(writer, recorded.turns, findings)
         if not answer.ok:
             raise UserError(f"{model} at {reach.upstream.base_url} gave no account: {_why(answer, reach)}.")
         return answer.text
 
-    async def _in_pieces(self, reach: Reach, model: str, turns: Sequence[Turn], findings: str) -> Answer:
-        """Each piece is read with the account so far."""
-        room_tokens, reply_tokens = self._room(reach, model)
-        quoted_chars = min(_QUOTED_CHARS, room_tokens // 4)
-        task = clip_chars("\n\n".join(message.text for message in turns[0].user_messages), quoted_chars)
-        found = fenced("What Pleat found in the whole run", clip_chars(findings, quoted_chars))
-        asked, count = f"{found}\n\n{_INSTRUCTION}", self._tokenizer.count
-        piece_tokens = room_tokens - count(task + asked) - min(room_tokens // 4, _LEAST_REPLY_TOKENS)
-        piece_tokens = max(_LEAST_PIECE_TOKENS, min(_MOST_PIECE_TOKENS, piece_tokens))
-        total_tokens = self._affordable(reach, model, piece_tokens * self._settings.summary_max_pieces)
-        pieces = await asyncio.to_thread(transcript_pieces, turns[1:], piece_tokens, total_tokens, count)
-        answer = Answer()
-        for number, piece in enumerate(pieces or ["The model never replied."], 1):
-            prompt = piece_prompt(task, answer.text, piece, asked + _UNFINISHED * (number < len(pieces)))
-            answer = await self._ask(reach, model, prompt, reply_tokens)
-            if not answer.ok:
-                break
-        return answer
-
-    def _room(self, reach: Reach, model: str) -> tuple[int, int]:
-        """The tokens for a prompt, and for its reply."""
-        own, reply = self._settings.for_model(model, reach.upstream.name), self._settings.summary_max_tokens
-        window = self.windows.find(reach.target, model, own, BOOKED_AS, reply)
-        if window is None:
-            return int(_COUNTED_SHARE * _UNKNOWN_WINDOW_TOKENS), reply
-        reply = max(_LEAST_REPLY_TOKENS, min(reply, window.tokens // 8))
-        return int(_COUNTED_SHARE * window.usable(reply)), reply
-
-    def _affordable(self, reach: Reach, model: str, wanted_tokens: int) -> int:
-        price = self.books.prices.find(reach.upstream.name, model, self.books.now_ms())
-        if not price or not price.base.input:
-            return wanted_tokens
-        affordable = int(self._settings.summary_max_usd * NANOS_PER_USD / price.base.input)
-        return min(wanted_tokens, max(_LEAST_PIECE_TOKENS, affordable))
-
-    async def _ask(self, reach: Reach, model: str, prompt: str, reply_tokens: int) -> Answer:
-        row = CallRecord(
-            id="", at_ms=0, purpose="analysis", request_model=label(model), tag=BOOKED_AS, caller=BOOKED_AS
-        )
-        body = jsonio.dumps(reach.wire.plain_request(model, prompt, reply_tokens, None))
-        tokens = await asyncio.to_thread(self._tokenizer.count, prompt)
-        seconds = self._settings.summary_timeout_seconds
-        answer = await self._calls.ask(
-            Question(reach.target, reach.wire, body, row, tokens, reply_tokens, seconds)
-        )
-        if answer.overflow:
-            self.windows.learn(reach.target, model, BOOKED_AS, answer.overflow, tokens)
-        return answer
+    async def _ask(self, writer: Writer, turns: Sequence[Turn], findings: str) -> Answer:
+        found = fenced("What Pleat found in the whole run", self._writers.quoted(writer, findings))
+        asked = f"{found}\n\n{_INSTRUCTION}"
+        return await self._writers.ask_in_pieces(writer, turns[0], turns[1:], asked, unfinished=_UNFINISHED)
 
 
 def _why(answer: Answer, reach: Reach) -> str:

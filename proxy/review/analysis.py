@@ -11,7 +11,7 @@ from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.review import findings
 from proxy.review.account import Narrator, narrating
-from proxy.review.files import make_folder, write_file
+from proxy.review.files import make_folder
 from proxy.review.groups import group_by_task, metadata_of
 from proxy.review.recorded import Recorded, load_recorded
 from proxy.review.trajectory import spend_of, trace
@@ -20,6 +20,7 @@ from proxy.spend.figures import to_json
 from proxy.store import Reader, Scope, Store, StoreUnavailable
 from proxy.store.records import CallRecord
 from proxy.store.transcripts import file_stem
+from proxy.textfile import write_output
 
 OnProgress = Callable[[int, int], None]
 """Hears how many runs are finished, and of how many."""
@@ -50,7 +51,7 @@ class Analysis:
             groups = group_by_task(reader, runs)
         if runs and self._order.out:  # before any money is spent
             make_folder(self._order.out)
-            write_file(self._order.out / "tasks.json", to_json(groups, indent=True) + b"\n")
+            write_output(self._order.out / "tasks.json", [to_json(groups, indent=True) + b"\n"])
         self._on_progress(0, len(runs))
         asks = self._order.asks_model and runs
         async with (
@@ -121,6 +122,6 @@ def _keep(run: JsonObject, metadata: JsonObject, folder: Path) -> None:
     metadata = {name: run[name] for name in metadata} | {"account_model": traced.pop("account_model")}
     del traced["account"]
     make_folder(folder)
-    write_file(folder / "metadata.json", to_json(metadata, indent=True) + b"\n")
-    write_file(folder / "trajectory.json", to_json(traced, indent=True) + b"\n")
-    write_file(folder / "analysis.md", findings.as_markdown(run).encode())
+    write_output(folder / "metadata.json", [to_json(metadata, indent=True) + b"\n"])
+    write_output(folder / "trajectory.json", [to_json(traced, indent=True) + b"\n"])
+    write_output(folder / "analysis.md", [findings.as_markdown(run).encode()])

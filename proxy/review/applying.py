@@ -11,9 +11,10 @@ from proxy.settings import Settings, Threshold
 from proxy.settings.model import matches
 from proxy.spend.figures import plain_number
 from proxy.spend.periods import now_ms
-from proxy.spend.prices import NANOS_PER_USD, Prices, Rates
+from proxy.spend.prices import Prices, Rates
 from proxy.upstream.routing import Upstream
 from proxy.upstream.windows import Window
+from proxy.wire.reply import NANOS_PER_USD
 
 
 def window_findings(

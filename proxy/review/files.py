@@ -1,18 +1,9 @@
-"""Files that a command writes where the user asks. They hold a conversation's text, so they are private."""
+"""The folder that `analyze --out` fills. It holds conversations' text, so it is private."""
 
 import os
 from pathlib import Path
 
 from proxy.errors import UserError
-
-
-def write_file(path: Path, data: bytes) -> None:
-    """In place, so that a link, a pipe or /dev/stdout works too."""
-    try:
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(data)
-    except OSError as fault:
-        raise UserError(f"Cannot write {path}: {fault.strerror}; choose another --out.") from None
 
 
 def make_folder(path: Path) -> None:

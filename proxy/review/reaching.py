@@ -9,6 +9,7 @@ from proxy.settings import Settings
 from proxy.upstream.routing import ANTHROPIC, DEFAULT, SUMMARIZER, Router, Upstream, is_loopback
 from proxy.upstream.target import Target, own_target
 from proxy.wire import CHAT, MESSAGES, Wire
+from proxy.wire.headers import usual_key_header
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,9 @@ class Reaching:
         return self.to(known[upstream_name], wire)
 
     def to(self, upstream: Upstream, wire: Wire | None = None) -> Reach:
-        speaks_messages = upstream.name == ANTHROPIC or upstream.key_header == "x-api-key"
+        speaks_messages = upstream.name == ANTHROPIC or upstream.key_header == usual_key_header(
+            "", anthropic=True
+        )
         wire = wire or (MESSAGES if speaks_messages or "anthropic" in upstream.base_url else CHAT)
         setting, held = self._key_setting(upstream)
         if held:

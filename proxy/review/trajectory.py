@@ -49,7 +49,7 @@ def spend_of(calls: Sequence[CallRecord]) -> JsonObject:
     """Under the names that reports use."""
     return {
         "calls": len(calls),
-        "input_tokens": sum(c.uncached_tokens + c.cache_read_tokens + c.cache_write_tokens for c in calls),
+        "input_tokens": sum(c.input_tokens for c in calls),
         "cached_tokens": sum(call.cache_read_tokens for call in calls),
         "output_tokens": sum(call.output_tokens for call in calls),
         "cost_usd": usd(sum(call.cost_nanos or 0 for call in calls)),

@@ -14,7 +14,8 @@ from proxy.jsonio import JsonObject
 from proxy.settings import Settings
 from proxy.spend.books import Books
 from proxy.store.transcribing import Transcriber
-from proxy.store.transcripts import Transcripts, write_privately
+from proxy.store.transcripts import Transcripts
+from proxy.textfile import write_privately
 
 _WAITING_BYTES = 2**28
 log = structlog.get_logger()

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from proxy.compaction.call import Call, Plan, Wish
 from proxy.compaction.fallback import contained
-from proxy.compaction.sessions import task_id
+from proxy.compaction.sessions import Session, task_id
 from proxy.compaction.view import View
 from proxy.server.bodies import Body
 from proxy.server.exchange import Exchange
@@ -16,7 +16,7 @@ from proxy.server.refusal import Refusal, over_limit
 from proxy.server.relay import relay
 from proxy.wire.reader import OverLimit
 from proxy.wire.request import Request
-from proxy.wire.spans import Unreadable
+from proxy.wire.spans import Unreadable, model_named_in
 
 _THREAD_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
@@ -28,7 +28,7 @@ async def handle_call(exchange: Exchange) -> web.StreamResponse:
     try:
         await body.read(exchange.http)
         request = await _fingerprint(exchange, body)
-        exchange.aim(request.model if request else "")
+        exchange.aim(request.model if request else model_named_in(body.plain))
         if exchange.route.counts_tokens:
             return await _count_tokens(exchange, request, body)
         if request:
@@ -68,15 +68,20 @@ async def _decide(exchange: Exchange, request: Request) -> None:
     wish = _wish(exchange)
     with contained("finding the conversation"):
         session = await services.sessions.find(history, row.at_ms)
-        row.conversation = row.conversation or session.conversation
         row.task, row.turn = task_id(history), len(history.turn_starts) + 1
-        own = services.model_settings(row.request_model, row.upstream)
-        call = exchange.call = Call(request, exchange.target, row, own, session, wish)
+        call = exchange.call = _call(exchange, request, session, wish)
         if row.shadow:
             exchange.plan = Plan.unchanged(View(request), "shadow mode")
             exchange.shadow_plan = asyncio.create_task(_plan(exchange, call))
         else:
             exchange.plan = await _plan(exchange, call)
+
+
+def _call(exchange: Exchange, request: Request, session: Session, wish: Wish) -> Call:
+    row = exchange.row
+    row.conversation = row.conversation or session.conversation
+    own = exchange.services.model_settings(row.request_model, row.upstream)
+    return Call(request, exchange.target, row, own, session, wish)
 
 
 async def _plan(exchange: Exchange, call: Call) -> Plan:
@@ -98,13 +103,12 @@ async def _reserve(exchange: Exchange, body: Body) -> None:
 
 async def _count_tokens(exchange: Exchange, request: Request | None, body: Body) -> web.StreamResponse:
     """Have the provider count what would be forwarded."""
-    services, row, data, wish = exchange.services, exchange.row, body.sent, _wish(exchange)
+    services, data, wish = exchange.services, body.sent, _wish(exchange)
     if request:
         with contained("compaction"):
-            session = services.sessions.peek(request.history)
-            row.conversation = row.conversation or session.conversation
-            own = services.model_settings(row.request_model, row.upstream)
-            view = await services.engine.preview(Call(request, exchange.target, row, own, session, wish))
+            view = await services.engine.preview(
+                _call(exchange, request, services.sessions.peek(request.history), wish)
+            )
             if view.checkpoint:
                 data = view.body()
                 exchange.target.headers.popall("content-encoding", None)

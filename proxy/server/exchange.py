@@ -61,6 +61,11 @@ class Exchange:
             shadow=self.services.settings.shadow,
         )
 
+    @property
+    def is_billed(self) -> bool:
+        """Whether it gets a row even if its reply reports no usage."""
+        return bool(self.route.wire or (self.route.generates and self.row.status == 200))
+
     def aim(self, model: str) -> None:
         http, caller, model = self.http, self.caller, model or self.route.deployment
         try:
@@ -156,7 +161,8 @@ class Exchange:
         row.outcome, row.latency_ms = outcome, int((time.perf_counter() - self.started) * 1000)
         with contained("reading the usage"):
             enter_reply(row, reply)
-            if outcome in ("ok", "incomplete", "partial") or reply.usage:
+            wrote = outcome == "error" and any(counted_text(self.wire.decode(item)) for item in reply.items)
+            if (outcome in ("ok", "incomplete", "partial") or reply.usage or wrote) and not reply.deferred:
                 self._estimate_what_is_missing(reply)
             if self.call and self.plan and row.usage_source != "none":
                 self.services.engine.measuring.learn_from_usage(self.call, self.plan)
@@ -169,11 +175,11 @@ class Exchange:
         """The provider bills for what it read and wrote, whether or not it got to say how much."""
         if self.row.api == "other" or (reply.usage and reply.usage.input_tokens and reply.output_counted):
             return
-        usage = (
-            usage_of(self.row)
-            if reply.usage and reply.usage.input_tokens
-            else Usage(self.row.tokens_forwarded)
-        )
+        usage = Usage(self.row.tokens_forwarded)
+        if reply.usage and reply.usage.input_tokens:
+            usage = usage_of(self.row)
+        elif self.call and self.plan:
+            usage = self.services.engine.measuring.likely_usage(self.call, self.plan)
         said = "".join(counted_text(self.wire.decode(item)) for item in reply.items)
         count = self.services.tokenizer.count if len(said) < _COUNTED_REPLY_CHARS else estimate_tokens
         usage.output_tokens = max(self.row.output_tokens, count(said))

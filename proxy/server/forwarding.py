@@ -8,45 +8,48 @@ from proxy.compaction.view import View
 from proxy.server.bodies import Body
 from proxy.server.exchange import Exchange
 from proxy.server.relay import Incoming, receive
+from proxy.store.records import CallRecord
 from proxy.upstream.client import TransportError, Watched
 from proxy.upstream.target import Target
 from proxy.wire.errors import ProviderError
 
 _MOST_ATTEMPTS = 6
-_MAY_OVERFLOW_TOKENS = 1000
+_SMALL_TOKENS, _LARGE_TOKENS = 1000, 16_000
+_SHORT_PEEK_SECONDS, _LONG_PEEK_SECONDS = 2, 30
 _REFUSALS = (200, 400, 413, 422, 500)  # chat templates fail with 500, and streams with 200
 
 
 async def forward(exchange: Exchange, body: Body) -> Incoming:
     """Returns before the client has seen a byte. Raises Refusal if the upstream cannot be reached."""
     exchange.row.added_us = int((time.perf_counter() - exchange.started) * 1e6)
-    tried: set[str] = set()
+    services, call = exchange.services, exchange.call
+    may_ask, tried = exchange.row.upstream not in services.without_usage_option, set[str]()
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-        incoming, asked_for_usage = await _send(exchange, body)
-        error = incoming.error
-        if not (
-            error and attempts_left and exchange.call and exchange.plan and exchange.row.status in _REFUSALS
-        ):
+        incoming, asked_for_usage = await _send(exchange, body, may_ask and "usage" not in tried)
+        error, plan = incoming.error, exchange.plan
+        if not (error and attempts_left and call and plan and exchange.row.status in _REFUSALS):
             break
         if asked_for_usage and error.refuses_usage_option:
-            exchange.services.without_usage_option.add(exchange.row.upstream)
-            plan: Plan | None = exchange.plan
-        else:
-            plan = await _mended(exchange, exchange.call, exchange.plan, error, tried)
-        if plan is None:
+            tried.add("usage")
+        elif (plan := await _mended(exchange, call, plan, error, tried)) is None:
             break
         incoming.response.close()
         exchange.book_attempt()
         exchange.plan = plan
+    # An error can quote the request or mean something else, so only a cure that worked is remembered.
+    if call and not incoming.error:
+        services.engine.measuring.keep_lesson(call)
+        if "usage" in tried:
+            services.without_usage_option.add(exchange.row.upstream)
     return incoming
 
 
-async def _send(exchange: Exchange, body: Body) -> tuple[Incoming, bool]:
+async def _send(exchange: Exchange, body: Body, may_ask_for_usage: bool) -> tuple[Incoming, bool]:
     services, call, plan, target = exchange.services, exchange.call, exchange.plan, exchange.target
     data, changes = body.sent, {}
     if call and plan:
         with contained("rendering"):
-            if exchange.row.upstream not in services.without_usage_option:
+            if may_ask_for_usage:
                 changes = call.request.wire.usage_changes(call.request)
             if changes or plan.view.checkpoint:
                 data = plan.view.body(changes)
@@ -61,11 +64,21 @@ async def _send(exchange: Exchange, body: Body) -> tuple[Incoming, bool]:
         if not (call and call.counted):
             exchange.enter_sizes()
         streamed, asked = bool(call and call.request.stream), bool(changes)
-        peek = exchange.row.tokens_forwarded > _MAY_OVERFLOW_TOKENS
-        return await receive(exchange, response, streamed=streamed, hide_usage=asked, peek=peek), asked
+        peek = _peek_seconds(exchange.row)
+        return await receive(
+            exchange, response, streamed=streamed, hide_usage=asked, peek_seconds=peek
+        ), asked
     except TransportError as fault:
         exchange.enter_sizes()
         raise exchange.unreachable(fault) from None
+
+
+def _peek_seconds(row: CallRecord) -> float:
+    """The likelier an overflow, the longer it is worth holding a stream back to catch one."""
+    if row.tokens_forwarded <= _SMALL_TOKENS:
+        return 0
+    likely = row.tokens_forwarded > max(_LARGE_TOKENS, 0.7 * row.window_tokens)
+    return _LONG_PEEK_SECONDS if likely else _SHORT_PEEK_SECONDS
 
 
 async def _mended(

@@ -39,11 +39,13 @@ async def pass_bytes(exchange: Exchange, data: object) -> web.StreamResponse:
         )
         kind = upstream.headers.get("content-type", "")
         if may_cost and ("json" in kind or "event-stream" in kind):
-            incoming = await receive(exchange, upstream, streamed=False, hide_usage=False, peek=False)
+            incoming = await receive(exchange, upstream, streamed=False, hide_usage=False, peek_seconds=0)
             return await relay(exchange, incoming)
     except TransportError as fault:
         raise exchange.unreachable(fault) from None
     exchange.row.status = upstream.status
+    if may_cost and exchange.is_billed:
+        exchange.book("ok" if upstream.ok else "error")
     return await _download(http, upstream, decoded=may_cost and "content-encoding" in upstream.headers)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -23,6 +24,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _REFUSED_TO_START = 3
 # A thread that counts or digests must hand the interpreter back to the event loop quickly.
 _SWITCH_SECONDS = 0.0005
+_M_ARENA_MAX = -8
 
 
 def serve(settings: Settings) -> None:
@@ -56,6 +58,9 @@ def _run(settings: Settings, sock: socket.socket, *, greets: bool, parent: int |
     gc.set_threshold(5000)
     configure_logging(settings)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    with contextlib.suppress(AttributeError, OSError):
+        # glibc gives each thread a heap of its own, and each would keep the peak of a compaction for good.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
     async def until_stopped() -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()

@@ -20,7 +20,6 @@ from proxy.wire.reply import Reply
 from proxy.wire.sse import StreamTap
 
 _DECODED = ("gzip", "deflate", "br", "zstd")
-_OPENING_SECONDS = 2.0
 _OPENING_BYTES = 2**22
 
 
@@ -37,15 +36,20 @@ class Incoming:
 
 
 async def receive(
-    exchange: Exchange, response: aiohttp.ClientResponse, *, streamed: bool, hide_usage: bool, peek: bool
+    exchange: Exchange,
+    response: aiohttp.ClientResponse,
+    *,
+    streamed: bool,
+    hide_usage: bool,
+    peek_seconds: float,
 ) -> Incoming:
-    """With `peek`, a stream is read up to its first real event, which may be an error to recover from."""
+    """For `peek_seconds`, a stream is read up to its first real event, which may be an error to mend."""
     incoming, kind = Incoming(response), response.headers.get("content-type", "")
     exchange.row.status = response.status
     try:
         if response.status == 200 and ("event-stream" in kind or (streamed and "json" not in kind)):
             incoming.tap = StreamTap(exchange.wire, hide_usage=hide_usage)
-            error = await _peek(exchange, incoming, incoming.tap) if peek else None
+            error = await _peek(exchange, incoming, incoming.tap, peek_seconds) if peek_seconds else None
         else:
             incoming.head = await response.read()
             incoming.reply = _read_whole(exchange, incoming.head) if response.status < 300 else Reply()
@@ -64,7 +68,7 @@ async def relay(exchange: Exchange, incoming: Incoming) -> web.StreamResponse:
         headers.update(exchange.reply_headers())
     if incoming.tap is None:
         await _finish_shadow(exchange)
-        if exchange.route.wire or (incoming.reply and incoming.reply.usage):
+        if exchange.is_billed or (incoming.reply and incoming.reply.usage):
             whole = incoming.reply and incoming.reply.closed
             exchange.book("error" if incoming.error else "ok" if whole else "incomplete", incoming.reply)
         return web.Response(
@@ -126,11 +130,11 @@ def break_off(http: web.Request) -> None:
         http.transport.close()
 
 
-async def _peek(exchange: Exchange, incoming: Incoming, tap: StreamTap) -> object:
+async def _peek(exchange: Exchange, incoming: Incoming, tap: StreamTap, seconds: float) -> object:
     opening, chunks, size_bytes = None, [], 0
     # A break in the stream is met again when it is relayed.
     with contextlib.suppress(*TransportError):
-        async with asyncio.timeout(_OPENING_SECONDS):
+        async with asyncio.timeout(seconds):
             while (
                 opening is None
                 and size_bytes < _OPENING_BYTES
@@ -166,7 +170,12 @@ def _book_stream(exchange: Exchange, tap: StreamTap, outcome: Outcome | None = N
     with contained("reading the stream"):
         reply = tap.reply(whole=exchange.services.settings.transcripts)
     failed = _enter_error(exchange, reply.error)
-    if exchange.route.wire or reply.usage:
+    if failed and failed.overflow and exchange.call and exchange.plan:
+        with contained("learning the window"):  # too late for this call, but not for the client's next
+            measuring = exchange.services.engine.measuring
+            if not exchange.call.lesson and measuring.heed(exchange.call, exchange.plan, failed.overflow):
+                measuring.keep_lesson(exchange.call)
+    if exchange.is_billed or reply.usage:
         exchange.book("error" if failed else outcome or ("ok" if reply.closed else "incomplete"), reply)
 
 

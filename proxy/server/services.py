@@ -14,9 +14,11 @@ import structlog
 from proxy.compaction.engine import Engine
 from proxy.compaction.fallback import contained
 from proxy.compaction.jobs import Jobs
+from proxy.compaction.measuring import Measuring
 from proxy.compaction.sessions import Sessions
 from proxy.compaction.shelf import Shelf
 from proxy.compaction.summarizer import Summarizer
+from proxy.compaction.writers import Writers
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.server.access import Access, check_keys_are_guarded
 from proxy.server.aftermath import Aftermath
@@ -28,13 +30,13 @@ from proxy.spend.prices import Prices
 from proxy.spend.retention import forget_before
 from proxy.store import Store, open_store
 from proxy.store.gateway import StoreGateway
+from proxy.store.rollups import DAY_MS
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.routing import Router
 from proxy.upstream.windows import Windows
 from proxy.wire.reader import RequestReader
 
-_DAY_MS = 86_400_000
 _RETENTION_EVERY_SECONDS = 3600
 _FINISHING_SECONDS = 2
 _VOCABULARY_WAIT_SECONDS = 3  # enough to read it from disk; a download goes on behind the calls
@@ -56,11 +58,12 @@ class Services:
         self.sessions = Sessions(gateway, books.ledger)
         self.windows = windows = Windows(settings, client, self.catalogue)
         shelf, count = Shelf(gateway, books.ledger, settings.cache_bytes // 4), self.tokenizer.count
-        summarizer = Summarizer(
-            settings, router, windows, books.prices, OwnCalls(client, books, count), count
-        )
+        writers = Writers(settings, windows, books.prices, OwnCalls(client, books, count), count)
+        summarizer = Summarizer(settings, router, writers, books.prices, count)
         self.jobs = Jobs(settings, gateway, shelf, summarizer)
-        self.engine = Engine(settings, self.tokenizer, windows, shelf, self.jobs, books)
+        self.engine = Engine(
+            settings, self.tokenizer, Measuring(settings, self.tokenizer, windows), shelf, self.jobs, books
+        )
         self.aftermath = Aftermath(settings, books)
         self.model_settings = functools.lru_cache(maxsize=1024)(settings.for_model)
         self.loaded = asyncio.Event()
@@ -90,7 +93,7 @@ class Services:
     async def keep_forgetting(self) -> None:
         while days := self.settings.retention_days:
             with contained("deleting old records"):
-                before_ms = self.books.now_ms() - days * _DAY_MS
+                before_ms = self.books.now_ms() - days * DAY_MS
                 await asyncio.to_thread(forget_before, self.store, self.settings.data_dir, before_ms)
             await asyncio.sleep(_RETENTION_EVERY_SECONDS)
 

@@ -166,7 +166,7 @@ class Settings(Table):
 
     # Summaries
     summarizer: str = Field("same", min_length=1)
-    """The model that writes summaries: `same` as the request's, another by name, or `none`."""
+    """The model that writes summaries: `same` as the request's, `none`, or another at the same provider."""
     summarizer_upstream: BaseUrl | None = None
     """A Chat Completions server for summaries. It never gets the client's credential."""
     summarizer_key_env: str | None = None

@@ -8,6 +8,7 @@ import structlog
 from proxy.settings import Settings
 from proxy.spend.budgets import Budgets, Reservation
 from proxy.spend.events import Events
+from proxy.spend.figures import usd
 from proxy.spend.ledger import Ledger
 from proxy.spend.metrics import Metrics
 from proxy.spend.prices import Prices
@@ -63,12 +64,10 @@ class Books:
             "status": row.status,
             "outcome": row.outcome,
             "ms": row.latency_ms,
-            "input": row.uncached_tokens + row.cache_read_tokens + row.cache_write_tokens,
+            "input": row.input_tokens,
             "cached": row.cache_read_tokens,
             "output": row.output_tokens,
-            "usd": row.cost_source
-            if row.cost_nanos is None
-            else f"{row.cost_nanos // 10**9}.{row.cost_nanos % 10**9 // 1000:06}",
+            "usd": row.cost_source if row.cost_nanos is None else f"{usd(row.cost_nanos):.6f}",
         }
         if row.tokens_original != row.tokens_forwarded:
             line["original"] = row.tokens_original

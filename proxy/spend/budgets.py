@@ -5,18 +5,18 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 from datetime import datetime
-from decimal import Decimal
 
 from proxy.bounded import BoundedCache
 from proxy.settings import Budget, Settings
 from proxy.settings.model import matches
 from proxy.spend.events import Events
+from proxy.spend.figures import plain_number, usd
 from proxy.spend.ledger import Ledger
-from proxy.spend.prices import NANOS_PER_USD, Prices
+from proxy.spend.prices import Prices
 from proxy.store import Cap, StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
-from proxy.wire.reply import Usage
+from proxy.wire.reply import NANOS_PER_USD, Usage
 
 _REFRESH_SECONDS = 1.0
 _HOLD_MS = 15 * 60 * 1000  # how long the reservation of a process that died stands
@@ -194,4 +194,4 @@ class Budgets:
 
 
 def _usd(nanos: int) -> str:
-    return f"{(Decimal(nanos) / NANOS_PER_USD).normalize():f}"
+    return plain_number(usd(nanos))

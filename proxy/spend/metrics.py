@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 
-from proxy.spend.prices import NANOS_PER_USD
 from proxy.store.records import CallRecord, CheckpointRecord
+from proxy.wire.reply import NANOS_PER_USD
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _MOST_MODELS = 50
@@ -98,7 +98,7 @@ class Metrics:
 def _figures(row: CallRecord) -> tuple[int, ...]:
     """In the order of _TOTALS."""
     return (
-        row.uncached_tokens + row.cache_read_tokens + row.cache_write_tokens,
+        row.input_tokens,
         row.cache_read_tokens,
         row.cache_write_tokens,
         row.output_tokens,

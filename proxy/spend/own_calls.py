@@ -45,6 +45,7 @@ class Answer:
     objection: str = ""
     """Why a reply that did come is of no use."""
     headers: Mapping[str, str] = field(default_factory=dict)
+    over_budget: bool = False
     out_of_time: bool = False
     """It used all its time. Another try would too, and would hold a small server's only slot meanwhile."""
 
@@ -87,7 +88,7 @@ class OwnCalls:
         try:
             reservation = await self._books.budgets.reserve(row, question.input_tokens, question.reply_tokens)
         except BudgetRefusal as refusal:
-            return Answer(objection=str(refusal))
+            return Answer(objection=str(refusal), over_budget=True)
         answer = Answer(failure=Failure.NETWORK)
         deadline = asyncio.timeout(question.timeout_seconds or None)
         try:
@@ -138,7 +139,7 @@ class OwnCalls:
 
 
 def _read(wire: Wire, body: bytes, content_type: str) -> Reply:
-    if content_type == "text/event-stream":
+    if "event-stream" in content_type or body.lstrip().startswith((b"data:", b"event:", b":")):
         return wire.read_events(payloads(body))
     try:
         return wire.read_reply(jsonio.as_object(jsonio.loads(body)))

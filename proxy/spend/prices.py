@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 from proxy.settings import ModelSettings, Settings
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.routing import base_urls
-from proxy.wire.reply import Usage
+from proxy.wire.reply import NANOS_PER_USD, Usage
 
-NANOS_PER_USD = 10**9
 _NANOS_A_TOKEN_PER_USD_A_MTOK = 1000
 _PRICE_SLOT_MS = 15 * 60 * 1000  # off-peak prices change on the quarter hour at the finest
-# Published surcharges that the catalogue does not list for every model.
+# Published terms that the catalogue does not list for every model.
+_FLEX_FACTOR = Decimal("0.5")
 _US_ONLY_FACTOR = Decimal("1.1")
 _LONG_WRITE_FACTOR = Decimal(2)
 
@@ -101,8 +101,9 @@ class Prices:
             return None
         context = {"service_tier": tier, "processing": tier, "speed": tier, "inference_geo": region}
         listed = found[1].get_prices(datetime.fromtimestamp(at_ms / 1000, UTC), context)
-        has_region = any("inference_geo" in variant.when for variant in found[1].price_variants or ())
-        factor = _US_ONLY_FACTOR if region == "us" and not has_region else Decimal(1)
+        priced = {value for variant in found[1].price_variants or () for value in variant.when.values()}
+        factor = _US_ONLY_FACTOR if region == "us" and region not in priced else Decimal(1)
+        factor *= _FLEX_FACTOR if tier == "flex" and tier not in priced else 1
         return _listed_price({k: v for k, v in vars(listed).items() if v is not None}, factor)
 
 

@@ -50,7 +50,7 @@ def enter_reply(row: CallRecord, reply: Reply) -> None:
 def enter_cost(row: CallRecord, prices: Prices) -> None:
     """The provider's own cost wins. The row stays pending while the catalogue is loading."""
     if row.usage_source == "none" and row.cost_nanos is None:
-        row.cost_source, row.cost_nanos = "none", 0
+        row.cost_source, row.cost_nanos = ("unknown", None) if row.outcome == "ok" else ("none", 0)
         return
     price = prices.find(
         row.upstream, row.request_model, row.at_ms, row.response_model, row.service_tier, row.region

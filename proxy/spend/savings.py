@@ -29,7 +29,7 @@ class Comparison:
 
 
 def enter_comparison(row: CallRecord, sizes: Comparison) -> None:
-    billed = row.uncached_tokens + row.cache_read_tokens + row.cache_write_tokens
+    billed = row.input_tokens
     sent, other = sizes.compacted_tokens, sizes.original_tokens
     if row.shadow:
         sent, other = other, sent

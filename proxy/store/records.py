@@ -92,6 +92,10 @@ class CallRecord(Struct, kw_only=True, omit_defaults=True, tag="call"):
     """The cached original's cost less the real one. A summary's is minus its cost, so sums are net."""
     shadow_saved_nanos: int = 0
 
+    @property
+    def input_tokens(self) -> int:
+        return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
+
 
 class Prefix(Struct, frozen=True):
     """The exact start of a history that a checkpoint or summary stands for."""

@@ -24,7 +24,7 @@ _OPEN_WAIT_SECONDS = 10.0
 _ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # few sizes, so that each statement is compiled once
 _REWRITE_BELOW_BYTES = 32 * 2**20
 _CREATING = threading.Lock()
-_PRAGMAS = ("synchronous = NORMAL", "secure_delete = ON", "temp_store = MEMORY", "cache_size = -8192")
+_PRAGMAS = ("synchronous = NORMAL", "secure_delete = ON", "temp_store = MEMORY", "cache_size = -2048")
 
 
 class SqliteSession(Session):

@@ -13,7 +13,8 @@ from proxy.history.history import History
 from proxy.history.message import Role
 from proxy.jsonio import JsonObject
 from proxy.store.records import CallRecord, CheckpointRecord
-from proxy.store.transcripts import FORMAT, Transcripts, write_privately
+from proxy.store.transcripts import FORMAT, Transcripts
+from proxy.textfile import write_privately
 from proxy.wire.credentials import without_credentials
 from proxy.wire.request import Request
 
@@ -158,10 +159,7 @@ class _Lines:
     def _as_echo(self, item: Any, fingerprint: bytes) -> JsonObject | None:
         for reply in reversed(self._contents.replies if isinstance(item, dict) else []):
             for index, said in enumerate(reply["items"]):
-                if (
-                    said.get("role") == item.get("role")
-                    and describe(self._request.wire.decode(said)).fingerprint == fingerprint
-                ):
+                if describe(self._request.wire.decode(said)).fingerprint == fingerprint:
                     changed = {
                         key: value for key, value in item.items() if key not in said or said[key] != value
                     }

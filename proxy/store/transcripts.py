@@ -12,7 +12,6 @@ Forks and rewinds share their parents, so no message is written twice.
 """
 
 import hashlib
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -59,9 +58,8 @@ class Transcript:
         path = [self.lines[name] for name in call["system"]] + list(self._ancestry(call["last"]))[::-1]
         items, wire = [*map(self._item, path)], WIRES[call["api"]]
         # Each was stored when it was the newest and bore a cache marker, and providers take only a few.
-        for at in range(len(call["system"]), len(items) - 1):
-            if isinstance(items[at], dict) and b"cache" in (raw := jsonio.dumps(items[at])):
-                items[at] = jsonio.loads_exact(wire.with_texts_rewritten(raw, str))
+        older = slice(len(call["system"]), -1)
+        items[older] = map(wire.without_markers, items[older])
         return [*items, *(self.replies.get(call["call"], []) if with_reply else [])]
 
     def _item(self, line: JsonObject) -> Any:
@@ -204,12 +202,3 @@ def file_stem(conversation: str) -> str:
         return conversation
     plain = re.sub(r"[^A-Za-z0-9]+", "-", conversation).strip("-")[:40]
     return f"{plain}_{hashlib.sha256(conversation.encode(errors='replace')).hexdigest()[:16]}"
-
-
-def write_privately(path: Path, data: bytes) -> None:
-    """Replace a file atomically, readable by its owner only."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    unfinished.touch(0o600)
-    unfinished.write_bytes(data)
-    unfinished.replace(path)

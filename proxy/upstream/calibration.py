@@ -6,6 +6,7 @@ from proxy.bounded import BoundedCache
 _TELLING_TOKENS = 1000
 # Far fewer tokens than were sent means that the server dropped some, not that it counts differently.
 _LEAST_RATIO, MOST_RATIO = 0.6, 4.0
+_MOST_TYPICAL_RATIO = 1.6
 
 
 class Calibration:
@@ -20,13 +21,24 @@ class Calibration:
             or 1.0
         )
 
-    def observe(self, upstream: str, model: str, conversation: str, counted: int, reported: int) -> None:
+    def observe(
+        self,
+        upstream: str,
+        model: str,
+        conversation: str,
+        counted: int,
+        reported: int,
+        *,
+        typical: bool = False,
+    ) -> None:
+        """Only a `typical` call speaks for the model: files and server-side tools inflate a prompt unseen."""
         if counted < _TELLING_TOKENS or not _LEAST_RATIO <= reported / counted <= MOST_RATIO:
             return
         ratio = reported / counted
         self._ratios.put((upstream, model, conversation), ratio)
-        usual = self._ratios.get((upstream, model, ""))
-        self._ratios.put((upstream, model, ""), (3 * usual + ratio) / 4 if usual else ratio)
+        if typical and ratio <= _MOST_TYPICAL_RATIO:
+            usual = self._ratios.get((upstream, model, ""))
+            self._ratios.put((upstream, model, ""), (3 * usual + ratio) / 4 if usual else ratio)
 
 
 def looks_truncated(counted: int, reported: int) -> bool:

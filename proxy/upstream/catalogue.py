@@ -1,6 +1,5 @@
 """Models' prices and windows, from genai-prices."""
 
-import os
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from proxy import jsonio
+from proxy.textfile import write_privately
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
@@ -50,10 +50,7 @@ class Catalogue:
         models = sum(len(provider.models) for provider in _parse(payload).providers)
         if not models:
             raise ValueError("it lists no models")
-        unfinished = self._refreshed.with_suffix(f".{os.getpid()}")
-        unfinished.touch(0o600)
-        unfinished.write_bytes(payload)
-        unfinished.replace(self._refreshed)
+        write_privately(self._refreshed, payload)
         return models
 
     def find(self, model: str, base_url: str) -> "tuple[Provider, ModelInfo] | None":

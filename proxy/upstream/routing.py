@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.settings.model import matches
-from proxy.wire import MESSAGES, WIRES, Wire
+from proxy.wire import MESSAGES, Wire, paths
 
 OPENAI_URL = "https://api.openai.com/v1"
 ANTHROPIC_URL = "https://api.anthropic.com/v1"
@@ -19,12 +19,6 @@ DEFAULT, ANTHROPIC, SUMMARIZER = "(default)", "(anthropic)", "(summarizer)"
 
 _PREFIX = re.compile(r"/([tu])/([^/]+)(?=/|$)")
 _VERSION = re.compile(r"(?:/v1)+(?=/|$)")
-# A base URL that lacks its /v1 still works for the routes that agents use.
-_API_PATH = re.compile(
-    r"/(?:chat|completions|responses|messages|embeddings|models|files|audio|images)(?:/|$)"
-)
-_COUNT_PATHS = {"/messages/count_tokens": "messages", "/responses/input_tokens": "responses"}
-_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 
 
 class BadRoute(Exception):
@@ -42,6 +36,8 @@ class Route:
     upstream_name: str = ""
     wire: Wire | None = None
     counts_tokens: bool = False
+    generates: bool = False
+    """Another route on which a model does work that is billed."""
     deployment: str = ""
     """Azure names the model in the path."""
 
@@ -61,18 +57,16 @@ def parse_route(raw_path: str) -> Route:
     if version := _VERSION.match(path):
         path = re.sub("^/+", "/", path[version.end() :])
     bare = path.rstrip("/")
-    counted = next((WIRES[name] for end, name in _COUNT_PATHS.items() if bare.endswith(end)), None)
-    # Only Chat has longer paths (Azure's deployments). /threads/ID/messages is another API altogether.
-    tail = re.sub(r"^/openai(/v1|/deployments/[^/]+)?|^/(api|anthropic)/v1", "", bare)
-    deployment = _DEPLOYMENT.search(path)
+    counted = paths.counting_wire(bare)
     return Route(
         path,
-        below_base=bool(version or _API_PATH.match(path)),
+        below_base=bool(version) or paths.is_api_path(path),
         tag=prefixes.get("t", ""),
         upstream_name=prefixes.get("u", ""),
-        wire=counted or next((wire for wire in WIRES.values() if tail == wire.path), None),
+        wire=counted or paths.calling_wire(bare),
         counts_tokens=counted is not None,
-        deployment=unquote(deployment[1]) if deployment else "",
+        generates=paths.generates(bare),
+        deployment=paths.deployment_in(path),
     )
 
 
@@ -90,7 +84,7 @@ class Upstream:
     @classmethod
     def at(cls, name: str, url: str, key: str | None = None, key_header: str | None = None) -> "Upstream":
         base, _, query = url.partition("?")
-        return cls(name, base, query, key, key_header or ("api-key" if ".azure.com" in base else None))
+        return cls(name, base, query, key, key_header)
 
     def url(self, path: str, query: str = "", *, below_base: bool = True) -> str:
         base = self.base_url if below_base else self.base_url.removesuffix("/v1")

@@ -51,6 +51,10 @@ def client_target(
         for name, value in headers.items()
         if (low := name.lower()) not in dropped and low not in withheld and not low.startswith("x-pleat-")
     )
+    if not with_credential:
+        passed = CIMultiDict(
+            (name, value) for name, value in passed.items() if not names.GATEWAY_CREDENTIAL.search(name)
+        )
     if query and not with_credential:
         pairs = query.split("&")
         query = "&".join(p for p in pairs if unquote(p.partition("=")[0]) not in names.CREDENTIAL_PARAMETERS)
@@ -68,5 +72,5 @@ def own_target(upstream: Upstream, wire: Wire, key: str | None = None) -> Target
 
 
 def _key_header(upstream: Upstream, anthropic: bool, fallback_key: str = "") -> dict[str, str]:
-    name = upstream.key_header or ("x-api-key" if anthropic else "authorization")
+    name = upstream.key_header or names.usual_key_header(upstream.base_url, anthropic)
     return names.key_header(name, upstream.key or fallback_key)

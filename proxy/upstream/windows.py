@@ -21,7 +21,8 @@ _UNKNOWN_SECONDS = 600
 _USUAL_REPLY_TOKENS = 8192
 # OpenAI's largest windows set this much aside for the reply, whatever the request asks for.
 _OPENAI_LARGE_WINDOW, _OPENAI_REPLY_TOKENS = 400_000, 128_000
-_GUESS_SHARE = 0.9
+_FIRST_GUESS_SHARE, _LATER_GUESS_SHARE = 0.9, 0.5
+_PROMPT_PROBES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,19 @@ class Window:
     """The prompt and the request's reply limit together must fit."""
     shares_reply: bool = False
     """The reply gets whatever the prompt leaves."""
+    hearsay: bool = False
+    """From the catalogue, which may be stale, or blind to what this account is allowed."""
+    guessed: bool = False
+
+    @classmethod
+    def after(cls, overflow: Overflow, sent_tokens: int, *, again: bool = False) -> "Window":
+        """What an overflow says of the window. `again`: a smaller form of the same call was refused too."""
+        if overflow.limit_tokens:
+            return cls(
+                overflow.limit_tokens, "an overflow error", overflow.counts_reply, overflow.shares_reply
+            )
+        share = _LATER_GUESS_SHARE if again else _FIRST_GUESS_SHARE
+        return cls(max(1, int(sent_tokens * share)), "an overflow error that named no limit", guessed=True)
 
     def usable(self, reply_limit: int) -> int:
         if not (self.counts_reply or self.shares_reply):
@@ -46,6 +60,7 @@ class _Finding:
     window: Window | None = None
     expires_at: float = float("inf")
     probe: asyncio.Task[None] | None = None
+    probes: int = 0
 
     @property
     def current(self) -> Window | None:
@@ -75,17 +90,10 @@ class Windows:
             own.price_as or model, target.upstream.base_url
         )
 
-    def learn(self, target: Target, model: str, caller: str, overflow: Overflow, sent_tokens: int) -> None:
+    def learn(self, target: Target, model: str, caller: str, window: Window) -> None:
         """A stated limit holds for everyone. A guess holds only for the caller who met it."""
-        expires_at = time.monotonic() + _KNOWN_SECONDS
-        if overflow.limit_tokens:
-            window = Window(
-                overflow.limit_tokens, "an overflow error", overflow.counts_reply, overflow.shares_reply
-            )
-            self._learned.put((target.upstream.name, model, ""), _Finding(window, expires_at))
-        else:
-            window = Window(int(sent_tokens * _GUESS_SHARE), "an overflow error that named no limit")
-            self._learned.put((target.upstream.name, model, caller), _Finding(window, expires_at))
+        key = (target.upstream.name, model, caller if window.guessed else "")
+        self._learned.put(key, _Finding(window, time.monotonic() + _KNOWN_SECONDS))
 
     def discover(self, target: Target, model: str, own: ModelSettings) -> asyncio.Task[None] | None:
         """Ask the server in the background when that is due. Returns the task while no answer is known."""
@@ -116,8 +124,11 @@ class Windows:
             if listed:
                 finding.window = Window(listed.tokens, "the server", listed.counts_reply, listed.shares_reply)
             # Ollama lists a model only once a call has loaded it, so the next call asks again.
-            pause = _UNKNOWN_SECONDS * (not any(map(listings.loads_on_demand, pages)))
-            finding.expires_at = time.monotonic() + (_UNKNOWN_SECONDS if listed else pause)
+            finding.probes += 1
+            soon = (
+                not listed and finding.probes < _PROMPT_PROBES and any(map(listings.loads_on_demand, pages))
+            )
+            finding.expires_at = time.monotonic() + (0 if soon else _UNKNOWN_SECONDS)
         finally:
             finding.probe = None
 
@@ -142,6 +153,8 @@ class Windows:
         found = self._catalogue.find(model, base_url)
         if not found or not (tokens := found[1].context_window):
             return None
-        if tokens >= _OPENAI_LARGE_WINDOW and found[1].id.rpartition("/")[2].startswith("gpt-"):
-            return Window(tokens - _OPENAI_REPLY_TOKENS, self._catalogue.source)
-        return Window(tokens, self._catalogue.source, counts_reply=True)
+        name, source = found[1].id.rpartition("/")[2], self._catalogue.source
+        if tokens >= _OPENAI_LARGE_WINDOW and name.startswith("gpt-"):
+            return Window(tokens - _OPENAI_REPLY_TOKENS, source, hearsay=True)
+        claude = "claude" in name  # it stops at the window, where others refuse to start
+        return Window(tokens, source, counts_reply=not claude, shares_reply=claude, hearsay=True)

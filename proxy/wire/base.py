@@ -59,12 +59,13 @@ class Wire(ABC):
         """Why this request must not be compacted, or nothing."""
         return ""
 
-    def cache_lifetime_seconds(self, request: Request) -> int | None:
-        """How long the provider keeps this prompt cached, where the request says."""
+    def cache_lifetime_seconds(self, request: Request, *, writes_billed: bool) -> int | None:
+        """How long the provider keeps this prompt cached, where that is known."""
         lifetime = request.field("prompt_cache_retention") or jsonio.as_object(
             request.field("prompt_cache_options")
         ).get("ttl")
-        return {"24h": 86_400, "12h": 43_200, "30m": 1800}.get(jsonio.as_text(lifetime))
+        usual = 1800 if writes_billed else None  # OpenAI's models that charge for writes keep them this long
+        return {"24h": 86_400, "12h": 43_200, "30m": 1800}.get(jsonio.as_text(lifetime), usual)
 
     # Writing requests
 
@@ -106,6 +107,9 @@ class Wire(ABC):
         item = jsonio.loads_exact(raw)
         item = {"role": "user", "content": item} if isinstance(item, str) else item
         return jsonio.dumps(_rewritten(item, rewrite, False))
+
+    def without_markers(self, item: Any) -> Any:
+        return _rewritten(item, str, False)
 
     def can_answer_freely(self, request: Request) -> bool:
         """Whether an instruction added to this request can be answered in plain prose."""

@@ -1,11 +1,13 @@
 """The headers that providers and clients give a meaning to."""
 
+import re
 from collections.abc import Mapping
 
 CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 CREDENTIAL_PARAMETERS = ("key", "api-key", "api_key", "access_token")
 ACCOUNT = ("cookie", "openai-organization", "openai-project", "chatgpt-account-id")
 """These belong with the client's credential, and go only where it goes."""
+GATEWAY_CREDENTIAL = re.compile(r"auth|(api|subscription|virtual)-?key|token$|secret", re.IGNORECASE)
 ONE_CALL_ONLY = ("idempotency-key", "x-request-id", "x-client-request-id")
 NO_RETRY = {"x-should-retry": "false"}
 ANTHROPIC_VERSION = {"anthropic-version": "2023-06-01"}
@@ -27,6 +29,10 @@ def session_name(headers: Mapping[str, str]) -> str:
 
 def is_anthropic_client(headers: Mapping[str, str]) -> bool:
     return "anthropic-version" in headers
+
+
+def usual_key_header(base_url: str, anthropic: bool) -> str:
+    return "x-api-key" if anthropic else "api-key" if ".azure.com" in base_url else "authorization"
 
 
 def key_header(name: str, key: str) -> dict[str, str]:

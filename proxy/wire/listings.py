@@ -16,8 +16,6 @@ class Listed:
     tokens: int
     counts_reply: bool = False
     shares_reply: bool = False
-    truncates: bool = False
-    """The server drops what does not fit, and says nothing."""
 
 
 def listed_window(page: Any, model: str) -> Listed | None:
@@ -41,7 +39,7 @@ def listed_window(page: Any, model: str) -> Listed | None:
         if any(entry.get(name) in (model, f"{model}:latest") for name in ("name", "model", "key")):
             loaded = [as_object(as_object(i).get("config")) for i in as_list(entry.get("loaded_instances"))]
             if tokens := as_count((loaded[0] if loaded else entry).get("context_length")):
-                return Listed(tokens, shares_reply=True, truncates=True)
+                return Listed(tokens, shares_reply=True)
     return None
 
 

@@ -10,7 +10,7 @@ from proxy.jsonio import JsonObject, as_object, as_text
 
 _UNSEEN_IMAGE = (1024, 1024)
 _HEADER_CHARS = 96_000  # a JPEG's size can stand behind 64 kB of camera data
-_UNSEEN_FILE_TOKENS = 1500
+_UNSEEN_FILE_TOKENS, _MOST_FILE_TOKENS = 1500, 20_000  # a scan is large in bytes and small in tokens
 _BASE64_CHARS_PER_TOKEN = {"audio": 4000, "file": 60}
 
 
@@ -29,7 +29,11 @@ def media(part: JsonObject) -> Media:
     if "audio" in kind:
         return Media("audio", part, 20 + len(data) // _BASE64_CHARS_PER_TOKEN["audio"])
     if kind in ("file", "input_file", "document") and source.get("type") not in ("text", "content"):
-        return Media("file", part, max(_UNSEEN_FILE_TOKENS, len(data) // _BASE64_CHARS_PER_TOKEN["file"]))
+        return Media(
+            "file",
+            part,
+            min(_MOST_FILE_TOKENS, max(_UNSEEN_FILE_TOKENS, len(data) // _BASE64_CHARS_PER_TOKEN["file"])),
+        )
     encoded = data.startswith("data:")
     return Media("attachment", part, _UNSEEN_FILE_TOKENS if encoded else len(jsonio.dumps(part)) // 4)
 

@@ -86,7 +86,7 @@ class Messages(Wire):
             return "the request uses the provider's own compaction"
         return ""
 
-    def cache_lifetime_seconds(self, request: Request) -> int | None:
+    def cache_lifetime_seconds(self, request: Request, *, writes_billed: bool) -> int | None:
         lifetimes = _automatic(request) + request.history.entries[-1].cache_markers
         return 3600 if "1h" in lifetimes else 300
 

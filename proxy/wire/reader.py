@@ -123,12 +123,14 @@ class RequestReader:
         key = scope + xxh3_128_digest(raw)
         entry = self._entries.get(key)
         if entry is None:
-            try:
-                item = jsonio.loads(raw)
-            except ValueError:
-                raise Unreadable("a message is not valid JSON") from None
             # Two levels lie above a message, and the count of brackets bounds the rest.
             room = self._settings.max_nesting - 2
+            try:
+                item = jsonio.loads(raw)
+            except jsonio.TooNested:
+                raise TooDeep from None
+            except ValueError:
+                raise Unreadable("a message is not valid JSON") from None
             if raw.count(b"[") + raw.count(b"{") > room and nesting(item) > room:
                 raise TooDeep
             entry = describe(decode(item))

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from proxy.jsonio import JsonObject, as_count, as_object, as_text
 
-_NANOS_PER_USD = 10**9
+NANOS_PER_USD = 10**9
 _TICKS_PER_NANO = 10
 _LARGEST_COST_USD = 10**6
 
@@ -45,6 +45,8 @@ class Reply:
     """False for a stream that stopped short of its last event, or a body that is not whole JSON."""
     output_counted: bool = True
     """False where the usage dates from before the output was written."""
+    deferred: bool = False
+    """The work goes on after this reply, so its cost cannot be known here."""
     error: object = None
     """The payload of an error that came with status 200."""
 
@@ -80,14 +82,14 @@ def openai_usage(counts: JsonObject) -> Usage | None:
 
 def reported_cost_nanos(counts: JsonObject) -> int | None:
     """xAI's ticks, or OpenRouter's credits."""
-    if (ticks := _amount(counts.get("cost_in_usd_ticks"), _NANOS_PER_USD * _TICKS_PER_NANO)) is not None:
+    if (ticks := _amount(counts.get("cost_in_usd_ticks"), NANOS_PER_USD * _TICKS_PER_NANO)) is not None:
         return round(ticks / _TICKS_PER_NANO)
     usd = _amount(counts.get("cost"))
     if usd is None:
         return None
     if counts.get("is_byok"):  # with the user's own provider key, `cost` is only OpenRouter's fee
         usd += _amount(as_object(counts.get("cost_details")).get("upstream_inference_cost")) or 0
-    return round(usd * _NANOS_PER_USD)
+    return round(usd * NANOS_PER_USD)
 
 
 def _amount(value: object, per_usd: int = 1) -> Decimal | None:

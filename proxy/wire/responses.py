@@ -90,6 +90,7 @@ class Responses(Wire):
         reply = openai_reply(whole, as_object(whole.get("usage")))
         reply.items = [as_object(item) for item in as_list(whole.get("output"))]
         reply.finished = whole.get("status") == "completed"
+        reply.deferred = bool(whole.get("background")) and whole.get("status") in ("queued", "in_progress")
         reply.error = self.error_in(whole)
         if reply.usage:
             reply.usage.web_searches = sum(item.get("type") == "web_search_call" for item in reply.items)

@@ -402,3 +402,17 @@ async def test_recall_takes_only_a_small_part_of_a_small_window(start_proxy, pro
     await proxy.chat([*history, assistant("That is all."), user("What about the lighthouse keeper Ansgar?")])
     (recall,) = [checkpoint for checkpoint in proxy.checkpoints() if checkpoint.method == "recall"]
     assert recall.tokens_after - recall.tokens_before < 250
+
+
+async def test_a_client_that_slides_its_own_window_stops_getting_summaries(proxy, provider):
+    for first in range(12):
+        await proxy.chat([*agent_run(0), *tool_turns(first, first + 19)])
+        await proxy.summaries_done()
+    assert len({row.conversation for row in proxy.rows("summary")}) == 2
+
+
+async def test_a_clients_notice_does_not_displace_the_users_latest_message(proxy, provider):
+    job, notice = prose(1500, 7), user("<system-reminder>The date has changed.</system-reminder>")
+    history = [*agent_run(3), assistant("Done."), user(job), *tool_turns(3, 20), assistant("So far."), notice]
+    await proxy.chat(history)
+    assert job in text(provider) and len(sent(provider)) < 10

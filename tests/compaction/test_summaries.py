@@ -225,3 +225,15 @@ async def test_a_request_that_cannot_answer_in_prose_is_summarized_from_a_transc
     proxy = await start_proxy(threshold="6k", models={"gpt-4o": {"price_as": "gpt-5"}})
     await play(proxy, [user(prose(20)), *tool_turns(0, 20)], **fields)
     assert provider.summaries and not any(s.body.keys() & {"tools", *fields} for s in provider.summaries)
+
+
+async def test_a_streamed_summary_is_read_whatever_its_label(start_proxy, provider):
+    async def unlabelled(request, received):
+        return web.Response(
+            body=b"".join((await provider.render(received)).chunks), content_type="text/plain"
+        )
+
+    provider.intercept = unlabelled
+    proxy = await start_proxy(threshold="6k", models={"gpt-4o": {"price_as": "gpt-5"}})
+    await play(proxy, agent_run(20), stream=True)
+    assert provider.summaries[0].streamed and {row.outcome for row in proxy.rows("summary")} == {"ok"}

@@ -172,3 +172,41 @@ async def test_a_price_tier_is_not_crossed(start_proxy, provider):
     responses = await play(proxy, agent_run(15, words=7000), model="claude-haiku-5-5")
     assert "prices rise above 100,000" in compactions(responses)[0].headers["x-pleat-compaction"]
     assert max(call.tokens for call in provider.calls) < 100_000
+
+
+def test_flex_is_half_price_where_the_catalogue_does_not_say(listed):
+    assert listed("gpt-6.2-sol", tier="flex").base.input * 2 == listed("gpt-6.2-sol").base.input
+
+
+@pytest.mark.parametrize(
+    ("path", "reply", "source"),
+    [
+        ("chat/completions", b'data: {"choices":[{"delta":{"content":"Some words"}}]}\n\ndata: {"error":{"message":"x"}}\n\n', "catalogue"),
+        ("completions", b'data: {"choices":[{"text":"Some words"}]}\n\ndata: [DONE]\n\n', "unknown"),
+        ("responses", b'{"background":true,"status":"queued"}', "unknown"),
+        ("audio/speech", b"RIFF", "unknown"),
+    ],
+)  # fmt: skip
+async def test_billed_work_without_usage_is_never_free(start_proxy, provider, path, reply, source):
+    async def answer(request, received):
+        kind = {b"d": "text/event-stream", b"{": "application/json", b"R": "audio/wav"}[reply[:1]]
+        return web.Response(body=reply, content_type=kind)
+
+    provider.intercept = answer
+    proxy = await start_proxy()
+    await proxy.post({"model": "gpt-4o", "messages": [user("Hi")], "input": "Hi"}, f"/v1/{path}")
+    assert [(row.cost_source, row.cost_nanos != 0) for row in proxy.rows()] == [(source, True)]
+
+
+async def test_an_estimate_counts_the_cache_that_the_conversation_was_finding(start_proxy, provider):
+    async def cut_short(request, received):
+        return web.Response(
+            body=b'data: {"choices":[{"delta":{"content":"So"}}]}\n\n', content_type="text/event-stream"
+        )
+
+    proxy = await start_proxy()
+    await play(proxy, agent_run(20), start=-2)
+    provider.intercept = cut_short
+    await play(proxy, agent_run(21), start=-1)
+    row = proxy.rows()[-1]
+    assert row.usage_source == "estimated" and row.cache_read_tokens > 0.9 * row.input_tokens

@@ -135,3 +135,16 @@ async def test_https_proxy_and_a_ca_bundle(start_proxy, aiohttp_server, tmp_path
         assert json.loads((await proxy.post(HELLO)).data) == {"secure": True}
         await proxy.stop()
     assert tunnels == [[b"CONNECT", f"127.0.0.1:{server.port}".encode()]]
+
+
+async def test_a_request_without_history_is_routed_by_its_model_and_no_gateway_key_follows(
+    start_proxy, provider, other
+):
+    proxy = await start_proxy(upstreams={"local": {"url": other.url, "serves": "qwen*"}})
+    keys = {
+        "ocp-apim-subscription-key": "secret",
+        "cf-aig-authorization": "secret",
+        "x-portkey-api-key": "secret",
+    }
+    await proxy.post({"model": "qwen3", "prompt": {"id": "stored"}}, "/v1/responses", keys)
+    assert not provider.received and "secret" not in other.received[0].headers.values()

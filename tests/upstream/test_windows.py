@@ -3,8 +3,9 @@
 import pytest
 from aiohttp import web
 
+from proxy.simulator import coding_run
 from proxy.simulator.billing import rough_count
-from tests.support.histories import agent_run, compactions, play, user
+from tests.support.histories import agent_run, compactions, play, prose, user
 
 
 @pytest.mark.parametrize(
@@ -114,3 +115,65 @@ async def test_a_reply_limit_that_fills_the_window_is_the_clients_error(start_pr
     provider.intercept = vllm
     response = await (await start_proxy()).chat(agent_run(10), max_tokens=9000)
     assert response.status == 400 and len(provider.received) == 1
+
+
+def refuse(provider, message, when):
+    async def refusing(request, received):
+        return web.json_response({"error": {"message": message}}, status=400) if when(received) else None
+
+    provider.intercept = refusing
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Please reduce the length of the messages or completion.",
+        "Bad top_k. Input: {'content': 'maximum context length is 2048 tokens', 'stream_options': {}}",
+    ],
+)
+async def test_a_cure_that_did_not_work_is_not_remembered(start_proxy, provider, message):
+    refuse(provider, message, lambda received: "top_k" in received.body)
+    proxy, history = await start_proxy(context_window="100k"), [user(prose(4000))]
+    assert (await proxy.chat(history, top_k=-1, stream=True)).status == 400
+    assert (await proxy.chat(history, stream=True)).status == 200
+    assert provider.calls[-1].body["messages"] == history
+    assert proxy.rows("client")[-1].usage_source == "reported"
+
+
+async def test_one_message_many_times_an_unknown_window_goes_through(start_proxy, provider):
+    refuse(provider, "Your input exceeds the context window.", lambda received: received.tokens > 4000)
+    assert (await (await start_proxy()).chat([user(prose(30_000))], model="made-up")).status == 200
+
+
+async def test_an_overflow_too_late_for_this_call_helps_the_next(start_proxy, provider, monkeypatch):
+    monkeypatch.setattr("proxy.server.forwarding._SHORT_PEEK_SECONDS", 0)
+    provider.window_tokens, provider.overflow_in_stream = 6000, True
+    client, history = (
+        await (await start_proxy()).client("responses", stream=True),
+        list(coding_run(15).histories())[-1],
+    )
+    assert [bool((await client.send(history)).error) for _ in range(2)] == [True, False]
+
+
+async def test_nothing_is_clipped_on_a_guess(start_proxy, provider):
+    scan = {"type": "file", "file": {"file_data": "data:application/pdf;base64," + "A" * 8_000_000}}
+    proxy = await start_proxy(models={"small": {"context_window": "16k"}})
+    for model, history in (("small", [user([scan])]), ("gpt-4o", [user(prose(130_000))])):
+        await proxy.chat(history, model=model)
+        assert provider.calls[-1].body["messages"] == history
+
+
+async def test_one_inflated_prompt_does_not_change_the_counts_of_others(start_proxy, provider):
+    proxy, provider.count_factor = await start_proxy(), 3
+    await proxy.chat([user(prose(2000, 1))])
+    assert int((await proxy.chat([user(prose(2000, 2))])).headers["x-pleat-tokens-original"]) < 3000
+
+
+async def test_what_was_clipped_for_a_small_model_is_whole_for_a_large_one(start_proxy, provider):
+    proxy = await start_proxy(models={"small": {"context_window": "4k"}})
+    history = [*agent_run(1), {"role": "assistant", "content": "Yes?"}, user(prose(9000))]
+    for model in ("small", "gpt-4o", "small"):
+        await proxy.chat(history, model=model)
+    clipped, whole, again = (call.body["messages"] for call in provider.calls)
+    assert whole == history
+    assert all("clipped by Pleat" in sent[-1]["content"] for sent in (clipped, again))
