@@ -65,7 +65,7 @@ class Transcript:
     def _item(self, line: JsonObject) -> Any:
         if "item" in line:
             return line["item"]
-        echoed = self.replies[line["call"]][line["index"]] | line["set"]
+        echoed = {**self.replies[line["call"]][line["index"]], **line["set"]}
         return {key: value for key, value in echoed.items() if key not in line["drop"]}
 
     @property

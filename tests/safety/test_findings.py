@@ -98,3 +98,10 @@ def test_a_number_out_of_range_is_never_written_as_infinity():
 def test_a_clipped_message_that_is_no_object_gets_no_cache_marker(raw):
     request = RequestReader(Settings()).read(MESSAGES, b'{"messages":[%s]}' % raw, b"")
     assert MESSAGES.arrange(request, [Item(raw, written=True)]) == [raw]
+
+
+def test_an_echo_of_something_that_is_no_object_is_damage():
+    reply = {"type": "reply", "call": "earlier", "items": [True]}
+    echo = {"type": "message", "id": "m", "parent": "", "call": "earlier", "index": 0, "set": 1, "drop": []}
+    with pytest.raises(UserError, match="line 2"):
+        parse_transcript(_text(reply, echo, CALL), "file")
