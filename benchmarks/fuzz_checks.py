@@ -42,7 +42,7 @@ def check_request(wire: Wire, body: bytes) -> None:
     history = request.history
     history.turns()
     wire.why_left_alone(request)
-    wire.cache_lifetime_seconds(request)
+    wire.cache_lifetime_seconds(request, writes_billed=True)
     wire.can_answer_freely(request)
     _valid(request.compose(None, wire.usage_changes(request) | wire.reply_limit_changes(request, 100)))
     if len(history) > history.leading:
