@@ -45,9 +45,15 @@ class Wire(ABC):
 
     # Reading requests
 
-    @abstractmethod
     def decode(self, item: Any) -> Message:
         """Accepts any JSON value."""
+        try:
+            return self._decode(item)
+        except RecursionError:  # max_nesting bounds requests, but not a provider's replies
+            return Message(Role.OTHER)
+
+    @abstractmethod
+    def _decode(self, item: Any) -> Message: ...
 
     def decode_system(self, value: Any) -> Message:
         return Message(Role.SYSTEM, (jsonio.as_text(value),))

@@ -24,7 +24,7 @@ class Chat(Wire):
     last_event = re.compile(rb"\[DONE\](?<=[ :]\[DONE\])\s*[\r\n]")
     output_shaping_fields = ("response_format", "n", "stop", "audio", "prediction", "function_call")
 
-    def decode(self, item: Any) -> Message:
+    def _decode(self, item: Any) -> Message:
         role = as_text(as_object(item).get("role"))
         if role in ("tool", "function"):
             answers = item.get("tool_call_id") if role == "tool" else item.get("name")

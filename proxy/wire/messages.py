@@ -37,7 +37,7 @@ class Messages(Wire):
     system_follows_user = True
     output_shaping_fields = ("stop_sequences", "output_format")
 
-    def decode(self, item: Any) -> Message:
+    def _decode(self, item: Any) -> Message:
         role = _ROLES.get(as_text(as_object(item).get("role")))
         if role is None:
             return unknown_item(item)

@@ -38,7 +38,7 @@ class Responses(Wire):
     preamble_events = frozenset({"response.created", "response.in_progress", "response.queued", "keepalive"})
     output_shaping_fields = ()
 
-    def decode(self, item: Any) -> Message:
+    def _decode(self, item: Any) -> Message:
         if isinstance(item, str):
             return Message(Role.USER, (item,))
         if not isinstance(item, dict):

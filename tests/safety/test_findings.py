@@ -10,7 +10,7 @@ from benchmarks.fuzz_seeds import JsonMutator, seeds
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.store.transcripts import parse_transcript
-from proxy.wire import CHAT, MESSAGES
+from proxy.wire import CHAT, MESSAGES, RESPONSES
 from proxy.wire.base import Item
 from proxy.wire.errors import ProviderError, read_error
 from proxy.wire.reader import RequestReader
@@ -105,3 +105,11 @@ def test_an_echo_of_something_that_is_no_object_is_damage():
     echo = {"type": "message", "id": "m", "parent": "", "call": "earlier", "index": 0, "set": 1, "drop": []}
     with pytest.raises(UserError, match="line 2"):
         parse_transcript(_text(reply, echo, CALL), "file")
+
+
+@pytest.mark.parametrize("wire", [CHAT, MESSAGES, RESPONSES])
+def test_a_reply_too_deep_to_write_out_is_an_unknown_item(wire):
+    deep = []
+    for _ in range(20_000):
+        deep = [deep]
+    assert wire.decode({"role": "assistant", "content": [{"type": "odd", "inner": deep}]}).text == ""
