@@ -19,12 +19,12 @@ class BoundedCache(Generic[K, V]):
         self._lock = Lock()
 
     def get(self, key: K) -> V | None:
+        if (found := self._items.get(key)) is None:
+            return None
         with self._lock:
-            found = self._items.get(key)
-            if found is None:
-                return None
-            self._items.move_to_end(key)
-            return found[0]
+            if key in self._items:
+                self._items.move_to_end(key)
+        return found[0]
 
     def put(self, key: K, value: V, size_bytes: int = 256) -> None:
         with self._lock:

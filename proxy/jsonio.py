@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 JsonObject = dict[str, Any]
+_NUMBER = (int, float)
 
 
 class TooNested(ValueError):
@@ -52,4 +53,4 @@ def as_text(value: object) -> str:
 
 def as_count(value: object) -> int:
     """A token count as a server reported it. Anything that cannot be one is 0."""
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else 0
+    return int(value) if isinstance(value, _NUMBER) and 0 < value < 2**31 else 0

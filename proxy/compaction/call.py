@@ -27,6 +27,8 @@ class Call:
     """The provider's tokens for each of Pleat's."""
     window_tokens: int | None = None
     """The usable window, in the provider's tokens."""
+    near_limit: bool = False
+    """By its rough size, it could be over a hard limit."""
     may_clip: bool = False
     """The window and the sizes are sure enough to clip on, without the provider's refusal."""
     lesson: Window | None = None

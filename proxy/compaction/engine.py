@@ -52,7 +52,7 @@ class Engine:
 
     async def plan(self, call: Call) -> Plan:
         await self.measuring.measure(call)
-        if why := self._why_left_alone(call):
+        if why := self._why_left_alone(call) or self._why_trivial(call):
             return Plan.unchanged(View(call.request), why)
         found = await self._find(call)
         view = View(call.request, found.checkpoint)
@@ -119,6 +119,12 @@ class Engine:
             self.measuring.warn_once(call, why := "the system prompt and tools alone do not fit the window")
             return why
         return request.wire.why_left_alone(request)
+
+    def _why_trivial(self, call: Call) -> str:
+        """Most calls of programs that are not agents: nothing to fold, to clip or to recall."""
+        if call.request.history.turn_starts or call.near_limit or self._settings.recall_folder:
+            return ""
+        return "there are no earlier turns"
 
     async def _find(self, call: Call) -> Found:
         history = call.request.history

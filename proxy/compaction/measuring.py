@@ -96,7 +96,7 @@ class Measuring:
         request, entries = call.request, call.request.uncounted
         chars = sum([len(entry.uncounted or "") for entry in entries])
         most = request.tokens + (_WORST_ROUGH_ERROR - 1) * sum([entry.tokens for entry in entries])
-        near = call.scaled(int(most)) > _lowest_limit(call)
+        near = call.near_limit = call.scaled(int(most)) > _lowest_limit(call)
         if chars <= _INLINE_CHARS:
             if near:
                 request.count(self._tokenizer)

@@ -97,8 +97,9 @@ class View:
         return [*own, rest] if rest.end > rest.start else list(own)
 
     def tokens(self, end: int | None = None) -> int:
-        unseen = self.checkpoint.layout.unseen_tokens if self.checkpoint else 0
-        return unseen + tokens_of(self.request, self.pieces(end))
+        if self.checkpoint is None:
+            return self.request.tokens_before(end)
+        return self.checkpoint.layout.unseen_tokens + tokens_of(self.request, self.pieces(end))
 
     def message_count(self) -> int:
         own = sum(piece.end - piece.start if isinstance(piece, Kept) else 1 for piece in self.pieces())

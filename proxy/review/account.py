@@ -112,7 +112,7 @@ async def narrating(settings: Settings, store: Store, environ: Mapping[str, str]
         books = narrator.books
         stack.callback(asyncio.create_task(books.events.keep_posting()).cancel)
         stack.push_async_callback(books.events.finish_posting, _POSTING_SECONDS)
-        stack.push_async_callback(books.ledger.close)
+        stack.push_async_callback(books.close)
         stack.callback(asyncio.create_task(books.ledger.keep_writing()).cancel)
         stack.push_async_callback(narrator.windows.close)
         await asyncio.to_thread(narrator.load)

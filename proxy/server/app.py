@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
+from itertools import chain
 
 import structlog
 from aiohttp import web
@@ -38,6 +39,7 @@ async def serving(
             runner = Runner(
                 proxy.application(),
                 settings,
+                proxy.shortcut,
                 access_log=None,
                 auto_decompress=False,
                 handler_cancellation=True,
@@ -69,14 +71,17 @@ class _Proxy:
         app.router.add_route("*", "/{path:(?s:.*)}", self._upstream)
         return app
 
+    def shortcut(self, request: web.Request) -> Awaitable[web.StreamResponse] | None:
+        """The router would only pick the last route. It is still needed to answer `Expect: 100-continue`."""
+        if _is_own(request.path) or "expect" in request.headers:
+            return None
+        return self._guard(request, self._upstream)
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._heard.add(request.protocol)
         try:
-            if (
-                sum(len(name) + len(value) for name, value in request.raw_headers)
-                > self._settings.max_header_bytes
-            ):
+            if sum(map(len, chain.from_iterable(request.raw_headers))) > self._settings.max_header_bytes:
                 raise over_limit(431, "max_header_bytes", self._settings.max_header_bytes)
             if _is_own(request.path) and request.path != "/healthz":
                 self._services.access.check_admin(request)
@@ -127,6 +132,7 @@ class _Proxy:
         )
 
     async def _metrics(self, http: web.Request) -> web.Response:
+        self._services.books.tell()
         content_type = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(
             body=self._services.books.metrics.render(), headers={"content-type": content_type}

@@ -1,6 +1,7 @@
 """A call's path: read, fingerprint, find a checkpoint, decide, render, forward, relay, record."""
 
 import asyncio
+from functools import partial
 
 from aiohttp import web
 
@@ -20,6 +21,7 @@ from proxy.wire.spans import Unreadable, model_named_in
 
 _THREAD_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
+_SHORT_BYTES = 2000
 _WISHES: dict[str, Wish] = {"": "", "auto": "", "off": "off", "force": "force"}
 
 
@@ -27,13 +29,16 @@ async def handle_call(exchange: Exchange) -> web.StreamResponse:
     body = Body(exchange.services.inflight, exchange.services.settings)
     try:
         await body.read(exchange.http)
-        request = await _fingerprint(exchange, body)
+        request = exchange.request = await _fingerprint(exchange, body)
         exchange.aim(request.model if request else model_named_in(body.plain))
         if exchange.route.counts_tokens:
             return await _count_tokens(exchange, request, body)
-        if request:
+        if request and _goes_as_it_is(exchange, request):
+            exchange.postponed = partial(_decide, exchange, request)
+        elif request:
             await _decide(exchange, request)
-        await _reserve(exchange, body)
+        if exchange.services.settings.budgets:
+            await _reserve(exchange)
         incoming = await forward(exchange, body)
         return await relay(exchange, incoming)
     finally:
@@ -61,6 +66,15 @@ async def _fingerprint(exchange: Exchange, body: Body) -> Request | None:
     exchange.row.compaction = f"none: {why}"
     exchange.row.tokens_original = exchange.row.tokens_forwarded = len(body.plain) // 4
     return None
+
+
+def _goes_as_it_is(exchange: Exchange, request: Request) -> bool:
+    """A short first call has nothing to fold and fits any window. It is measured after it has gone."""
+    settings, short = (
+        exchange.services.settings,
+        len(request.body) < _SHORT_BYTES and not request.history.turn_starts,
+    )
+    return short and not (settings.budgets or settings.recall_folder or _wish(exchange))
 
 
 async def _decide(exchange: Exchange, request: Request) -> None:
@@ -93,12 +107,11 @@ async def _plan(exchange: Exchange, call: Call) -> Plan:
     return Plan.unchanged(View(call.request), "compaction failed; see Pleat's log")
 
 
-async def _reserve(exchange: Exchange, body: Body) -> None:
-    if exchange.services.settings.budgets:
-        exchange.enter_sizes()
-        await exchange.reserve(
-            exchange.row.tokens_forwarded, exchange.call.request.reply_limit if exchange.call else 0
-        )
+async def _reserve(exchange: Exchange) -> None:
+    exchange.enter_sizes()
+    await exchange.reserve(
+        exchange.row.tokens_forwarded, exchange.request.reply_limit if exchange.request else 0
+    )
 
 
 async def _count_tokens(exchange: Exchange, request: Request | None, body: Body) -> web.StreamResponse:

@@ -1,7 +1,8 @@
 """Answer a request that is not valid HTTP. aiohttp's own answer quotes it, and so can quote a key."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
 
 import structlog
 from aiohttp import web
@@ -11,25 +12,26 @@ from proxy.server.refusal import Refusal, over_limit
 from proxy.settings import Settings
 from proxy.wire import CHAT
 
+Shortcut = Callable[[web.Request], Awaitable[web.StreamResponse] | None]
 _MOST_HEADERS = 128
 log = structlog.get_logger()
 
 
 class Runner(web.AppRunner):
-    """`options` are those of aiohttp's runner."""
+    """`shortcut` may answer a request before the application's router sees it. `options` are aiohttp's."""
 
-    def __init__(self, app: web.Application, settings: Settings, **options: Any) -> None:
+    def __init__(self, app: web.Application, settings: Settings, shortcut: Shortcut, **options: Any) -> None:
         super().__init__(app, max_headers=_MOST_HEADERS, **options)
-        self._settings = settings
+        self._settings, self._shortcut = settings, shortcut
 
     async def _make_server(self) -> web.Server:
-        return _Server(await super()._make_server(), self._settings)
+        return _Server(await super()._make_server(), self._settings, self._shortcut)
 
 
 class _Server(web.Server):
-    def __init__(self, usual: web.Server, settings: Settings) -> None:
+    def __init__(self, usual: web.Server, settings: Settings, shortcut: Shortcut) -> None:
         super().__init__(
-            usual.request_handler,
+            lambda request: shortcut(cast(web.Request, request)) or usual.request_handler(request),
             request_factory=usual.request_factory,
             handler_cancellation=usual.handler_cancellation,
             **usual._kwargs,

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -24,6 +25,7 @@ from proxy.upstream.target import Target, client_target
 from proxy.wire import Wire
 from proxy.wire import headers as names
 from proxy.wire.reply import Reply, Usage
+from proxy.wire.request import Request
 
 _COUNTED_REPLY_CHARS = 50_000
 _HEADER_SAFE = " !\"#$&'()*+,/:;<=>?@[]^`{|}"
@@ -40,8 +42,11 @@ class Exchange:
     started: float = field(default_factory=time.perf_counter)
     row: CallRecord = field(init=False)
     target: Target = field(init=False)
+    request: Request | None = None
+    """None where Pleat could not read it."""
     call: Call | None = None
-    """None for a request that Pleat could not read."""
+    postponed: Callable[[], Awaitable[None]] | None = None
+    """Deciding, where nothing that is decided could change what is sent."""
     plan: Plan | None = None
     shadow_plan: asyncio.Task[Plan] | None = None
     reservation: Reservation | None = None
@@ -117,14 +122,22 @@ class Exchange:
         )
 
     def reply_headers(self) -> dict[str, str]:
-        row = self.row
+        row, name = self.row, self.row.conversation
         return {
             "x-pleat-call-id": row.id,
-            "x-pleat-conversation": quote(row.conversation, _HEADER_SAFE),
+            "x-pleat-conversation": name if name.isascii() and name.isalnum() else quote(name, _HEADER_SAFE),
             "x-pleat-compaction": row.compaction,
             "x-pleat-tokens-original": str(row.tokens_original),
             "x-pleat-tokens-forwarded": str(row.tokens_forwarded),
         }
+
+    async def catch_up(self) -> None:
+        """The work that was left until the request had gone."""
+        if decide := self.postponed:
+            self.postponed = None
+            await decide()
+        if not (self.call and self.call.counted):
+            self.enter_sizes()
 
     def enter_sizes(self) -> None:
         if self.call and self.plan:

@@ -22,11 +22,11 @@ _REFUSALS = (200, 400, 413, 422, 500)  # chat templates fail with 500, and strea
 async def forward(exchange: Exchange, body: Body) -> Incoming:
     """Returns before the client has seen a byte. Raises Refusal if the upstream cannot be reached."""
     exchange.row.added_us = int((time.perf_counter() - exchange.started) * 1e6)
-    services, call = exchange.services, exchange.call
+    services = exchange.services
     may_ask, tried = exchange.row.upstream not in services.without_usage_option, set[str]()
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         incoming, asked_for_usage = await _send(exchange, body, may_ask and "usage" not in tried)
-        error, plan = incoming.error, exchange.plan
+        error, call, plan = incoming.error, exchange.call, exchange.plan
         if not (error and attempts_left and call and plan and exchange.row.status in _REFUSALS):
             break
         if asked_for_usage and error.refuses_usage_option:
@@ -45,31 +45,29 @@ async def forward(exchange: Exchange, body: Body) -> Incoming:
 
 
 async def _send(exchange: Exchange, body: Body, may_ask_for_usage: bool) -> tuple[Incoming, bool]:
-    services, call, plan, target = exchange.services, exchange.call, exchange.plan, exchange.target
+    services, request, plan, target = exchange.services, exchange.request, exchange.plan, exchange.target
     data, changes = body.sent, {}
-    if call and plan:
+    if request:
         with contained("rendering"):
-            if may_ask_for_usage:
-                changes = call.request.wire.usage_changes(call.request)
-            if changes or plan.view.checkpoint:
-                data = plan.view.body(changes)
+            changes = request.wire.usage_changes(request) if may_ask_for_usage else {}
+            view = plan.view if plan else View(request)
+            data = view.body(changes) if changes or view.checkpoint else data
     if data is not body.sent and "content-encoding" in target.headers:
         target = Target(target.upstream, target.url, target.headers.copy())
         del target.headers["content-encoding"]
     exchange.sending = True
-    if call:
-        call.counted = False  # this form of it
+    if exchange.call:
+        exchange.call.counted = False  # this form of it
     try:
-        response = await services.client.send(target, Watched(data, exchange.enter_sizes))
-        if not (call and call.counted):
-            exchange.enter_sizes()
-        streamed, asked = bool(call and call.request.stream), bool(changes)
+        response = await services.client.send(target, Watched(data, exchange.catch_up))
+        await exchange.catch_up()
+        streamed, asked = bool(request and request.stream), bool(changes)
         peek = _peek_seconds(exchange.row)
         return await receive(
             exchange, response, streamed=streamed, hide_usage=asked, peek_seconds=peek
         ), asked
     except TransportError as fault:
-        exchange.enter_sizes()
+        await exchange.catch_up()
         raise exchange.unreachable(fault) from None
 
 

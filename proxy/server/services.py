@@ -120,7 +120,7 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
             await services.windows.close()
             await services.aftermath.close()
             services.engine.measuring.close()
-            await books.ledger.close()
+            await books.close()
             await books.events.finish_posting(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
 
 

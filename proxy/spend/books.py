@@ -18,6 +18,7 @@ from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
 
 Clock = Callable[[], float]
+_TELL_EVERY_SECONDS = 0.02
 
 
 class Books:
@@ -30,6 +31,7 @@ class Books:
         self.budgets = Budgets(settings, gateway, self.ledger, prices, self.events)
         self.metrics = Metrics()
         self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
+        self._untold: list[CallRecord] = []
         self.ledger.on_stored = self.events.announce
 
     def now_ms(self) -> int:
@@ -49,7 +51,19 @@ class Books:
         self.ledger.book(row)
         if reservation:
             self.budgets.settle(reservation, row)
-        asyncio.get_running_loop().call_soon(self._tell, row)
+        if not self._untold:
+            asyncio.get_running_loop().call_later(_TELL_EVERY_SECONDS, self.tell)
+        self._untold.append(row)
+
+    def tell(self) -> None:
+        """Log and count the latest calls. Done together, that takes a fraction of the time."""
+        rows, self._untold = self._untold, []
+        for row in rows:
+            self._tell(row)
+
+    async def close(self) -> None:
+        self.tell()
+        await self.ledger.close()
 
     def _tell(self, row: CallRecord) -> None:
         if row.cost_source == "pending":

@@ -1,21 +1,27 @@
 """Fill in a ledger row: its usage from the reply, then its cost and savings from the prices."""
 
 import os
+import random
 import re
 from dataclasses import fields, replace
+from operator import attrgetter
 
 from proxy.spend.prices import Price, Prices
 from proxy.store.records import CallRecord
 from proxy.wire.reply import Reply, Usage
 
 _USAGE_FIELDS = tuple(field.name for field in fields(Usage))
+_USAGE_OF = attrgetter(*_USAGE_FIELDS)
+# Quicker than the system's source, and apart from the one that a program around Pleat may seed.
+_CHANCE = random.Random()
+os.register_at_fork(after_in_child=_CHANCE.seed)
 _LABEL_CHARS = 128
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def new_call_id(at_ms: int) -> str:
     """Ids sort by time, which keeps inserts at the end of the index."""
-    return f"{at_ms:011x}{os.urandom(7).hex()}"
+    return f"{at_ms:011x}{_CHANCE.getrandbits(56):014x}"
 
 
 def label(text: str) -> str:
@@ -28,7 +34,7 @@ def label(text: str) -> str:
 
 
 def usage_of(row: CallRecord) -> Usage:
-    return Usage(*[getattr(row, name) for name in _USAGE_FIELDS])
+    return Usage(*_USAGE_OF(row))
 
 
 def enter_usage(row: CallRecord, usage: Usage, *, reported: bool) -> None:
@@ -74,8 +80,9 @@ def _enter_priced(row: CallRecord, price: Price) -> None:
         """The list price only shares out a cost that the provider stated."""
         return nanos * billed // listed if listed else 0
 
-    row.uncached_nanos, row.cache_read_nanos, row.cache_write_nanos = map(as_billed, cost[:3])
-    row.output_nanos = as_billed(listed - cost.fee_nanos) - sum(map(as_billed, cost[:3]))
+    inputs = cost[:3] if billed == listed else tuple(map(as_billed, cost[:3]))
+    row.uncached_nanos, row.cache_read_nanos, row.cache_write_nanos = inputs
+    row.output_nanos = as_billed(listed - cost.fee_nanos) - sum(inputs)
     if not (row.other_uncached_tokens or row.other_cache_read_tokens or row.other_cache_write_tokens):
         return
     long_lived = usage.long_cache_write_tokens * 2 > usage.cache_write_tokens

@@ -1,7 +1,7 @@
 """The HTTP client that every upstream call goes through."""
 
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Any
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
@@ -22,13 +22,13 @@ _REPLY_HEADER_BYTES = 2**16
 class Watched(aiohttp.BytesPayload):
     """A body that says when it has been written, so that work can be done while the provider does its own."""
 
-    def __init__(self, data: bytes, on_sent: Callable[[], None]) -> None:
+    def __init__(self, data: bytes, on_sent: Callable[[], Awaitable[None]]) -> None:
         super().__init__(b"")
         self._value, self._size, self._on_sent = data, len(data), on_sent
 
     async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
         await writer.write(self._value)
-        self._on_sent()
+        await self._on_sent()
 
 
 class UpstreamClient:

@@ -47,9 +47,11 @@ def client_target(
     if listed := headers.get("connection", "").lower().replace(",", " ").split():
         withheld = (*withheld, *listed)
     passed = CIMultiDict(
-        (name, value)
-        for name, value in headers.items()
-        if (low := name.lower()) not in dropped and low not in withheld and not low.startswith("x-pleat-")
+        [
+            pair
+            for pair in headers.items()
+            if (low := pair[0].lower()) not in dropped and low not in withheld and low[:8] != "x-pleat-"
+        ]
     )
     if not with_credential:
         passed = CIMultiDict(

@@ -79,7 +79,7 @@ class Windows:
     ) -> Window | None:
         """The window as far as it is known now."""
         name = target.upstream.name
-        findings = (self._learned.get((name, model, who)) for who in ("", caller))
+        findings = (self._learned.get((name, model, "")), self._learned.get((name, model, caller)))
         known = [window for finding in findings if finding and (window := finding.current)]
         if own.context_window:
             known.append(Window(own.context_window, "the settings"))

@@ -53,12 +53,15 @@ class Reply:
 
 def openai_usage(counts: JsonObject) -> Usage | None:
     """Usage in the Chat Completions or Responses shape, with the variations of compatible servers."""
-    names = ("prompt", "completion") if "prompt_tokens" in counts else ("input", "output")
-    if f"{names[0]}_tokens" not in counts and not as_count(counts.get("total_tokens")):
+    if "prompt_tokens" in counts:
+        prompt, output = as_count(counts["prompt_tokens"]), as_count(counts.get("completion_tokens"))
+        inward, outward = counts.get("prompt_tokens_details"), counts.get("completion_tokens_details")
+    else:
+        prompt, output = as_count(counts.get("input_tokens")), as_count(counts.get("output_tokens"))
+        inward, outward = counts.get("input_tokens_details"), counts.get("output_tokens_details")
+    total, inward, outward = as_count(counts.get("total_tokens")), as_object(inward), as_object(outward)
+    if not (total or "prompt_tokens" in counts or "input_tokens" in counts):
         return None
-    total = as_count(counts.get("total_tokens"))
-    prompt, output = (as_count(counts.get(f"{name}_tokens")) for name in names)
-    inward, outward = (as_object(counts.get(f"{name}_tokens_details")) for name in names)
     prompt = prompt or max(0, total - output)
     # DeepSeek and Moonshot have their own names for cache reads.
     read = inward.get("cached_tokens") or counts.get("prompt_cache_hit_tokens") or counts.get("cached_tokens")

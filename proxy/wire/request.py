@@ -58,20 +58,24 @@ class Request:
         tokenizer.settle(self.uncounted)
         self.history.add_up()
 
+    def tokens_before(self, end: int | None) -> int:
+        """Of the request that this would be with its history cut off there."""
+        outside = (self.tools.tokens if self.tools else 0) + (self.system.tokens if self.system else 0)
+        return _REQUEST_TOKENS + outside + self.history.tokens(0, end)
+
     @property
     def fixed_tokens(self) -> int:
         """The system prompt and the tools: what no compaction can touch."""
-        outside = (self.tools.tokens if self.tools else 0) + (self.system.tokens if self.system else 0)
-        return _REQUEST_TOKENS + outside + self.history.tokens(0, self.history.leading)
+        return self.tokens_before(self.history.leading)
 
     @property
     def standing_tokens(self) -> int:
         """Those, and the opening task: what every prompt of the conversation holds."""
-        return self.fixed_tokens + self.history.tokens(self.history.leading, self.history.opening_end)
+        return self.tokens_before(self.history.opening_end)
 
     @property
     def tokens(self) -> int:
-        return self.fixed_tokens + self.history.tokens(self.history.leading)
+        return self.tokens_before(None)
 
     def compose(self, items: Sequence[bytes] | None, changes: Mapping[str, object] | None = None) -> bytes:
         """The body with these items for its history (None: its own), and these fields changed."""

@@ -165,7 +165,8 @@ async def test_failures_are_classified_retried_if_that_helps_and_then_rested(
     proxy = await start_proxy(threshold=4000)
     assert len(compactions(await play(proxy, agent_run(45), start=20))) >= 2
     assert [row.error_class for row in proxy.rows("summary")] == [kind] * tries
-    assert all(line["advice"] for line in proxy.logged("call") if line["purpose"] == "summary")
+    await proxy.stop()
+    assert len([line["advice"] for line in proxy.logged("call") if line["purpose"] == "summary"]) == tries
 
 
 async def test_a_rested_summarizer_is_tried_again(start_proxy, provider):

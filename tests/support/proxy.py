@@ -81,6 +81,7 @@ class Proxy:
         return self.read(lambda reader: [found for name in names for found in reader.checkpoints(name)])
 
     def logged(self, text=""):
+        """The lines of the last few milliseconds' calls may still be to come."""
         return [line for line in map(json.loads, self.log.getvalue().splitlines()) if text in line["event"]]
 
     async def summaries_done(self):

@@ -28,7 +28,7 @@ async def test_the_setting_has_nothing_taken_off_and_goes_by_pattern(start_proxy
         context_window="50k", models={"gpt-4*": {"context_window": "9k", "threshold": "50%"}}
     )
     notes = [
-        (await proxy.chat([user("Hi")], model=m, max_tokens=999)).headers["x-pleat-compaction"]
+        (await proxy.chat(agent_run(1), model=m, max_tokens=999)).headers["x-pleat-compaction"]
         for m in ("gpt-4o", "x")
     ]
     assert [row.window_tokens for row in proxy.rows()] == [9000, 50_000]
