@@ -1,0 +1,101 @@
+"""The README's commands work as they are written, and the docs' links lead somewhere."""
+
+import asyncio
+import os
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from proxy.simulator import Client, coding_run
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for block in re.findall(r"(?s)```sh\n(.*?)```", README)
+    for line in block.splitlines()
+]
+# Stands in for the agent: one call to the base URL that `pleat run` gives it.
+AGENT = f"""#!{sys.executable}
+import os, urllib.request as u
+u.urlopen(u.Request(os.environ["OPENAI_BASE_URL"] + "/responses", b'{{"model": "gpt-5", "input": "Hi"}}'))
+"""
+
+
+async def run(command, folder, environ, provider):
+    """A command that serves is used for a short run, and then stopped."""
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        cwd=folder,
+        env=environ,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+        start_new_session=True,
+    )
+    serves = command[:2] in (["pleat", "serve"], ["make", "run"])
+    if serves:
+        try:
+            await process.stdout.readuntil(b"export OPENAI_BASE_URL=")
+            scripted = coding_run(5, seed=len(provider.received))
+            provider.script = scripted.script
+            async with Client((await process.stdout.readline()).decode().strip()) as client:
+                assert not any(
+                    [(await client.send(history, scripted.tools)).error for history in scripted.histories()]
+                )
+        finally:
+            os.killpg(process.pid, signal.SIGTERM)
+    output = b"".join(await process.communicate()).decode()
+    assert process.returncode == 0 or command[:2] == ["make", "run"], f"{command}: {output}"
+    return output
+
+
+@pytest.fixture
+def environ(provider, tmp_path):
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    own = {"PLEAT_UPSTREAM": provider.url, "PLEAT_PORT": "0", "PLEAT_DATA_DIR": str(tmp_path / "data")}
+    return os.environ | own | {"PATH": path, "MAKEFLAGS": ""}
+
+
+async def test_the_pleat_commands(provider, environ, tmp_path):
+    (tmp_path / "pleat.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", README)[1])
+    (tmp_path / "codex").write_text(AGENT)
+    (tmp_path / "codex").chmod(0o700)
+    said = {}
+    for command in COMMANDS:
+        if command[0] != "make":
+            command = [provider.url if word.startswith("http://localhost") else word for word in command]
+            said[command[1]] = await run(command, tmp_path, environ, provider)
+    assert "272,000" in said["check"] and "Files changed" in said["handoff"]
+    assert len((tmp_path / "calls.csv").read_text().splitlines()) == 1 + 3 * 5 + 1
+
+
+@pytest.mark.parametrize("target", [command[1] for command in COMMANDS if command[0] == "make"])
+async def test_the_make_targets(provider, environ, target):
+    """In the environment that is already installed. Each is given little to do: other tests do the rest."""
+    arguments, expected = {
+        "demo": ("--help", "scripted agent"),
+        "run": ("", '"status":200'),
+        "test": ("-n0 tests/test_settings.py", " passed"),
+    }[target]
+    installed = [f"--old-file={sys.prefix}/.installed{extra}" for extra in ("", "-test")]
+    command = ["make", target, *installed, f"VENV={sys.prefix}", f"ARGS={arguments}"]
+    assert expected in await run(command, ROOT, environ, provider)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]*))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
