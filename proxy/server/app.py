@@ -108,6 +108,12 @@ class _Proxy:
         caller = services.access.identify(http)
         if http.headers.get("upgrade", "").lower() == "websocket":
             raise Refusal(426, "websocket", "Pleat does not relay WebSockets. Use the same route over HTTP.")
+        if http.method == "CONNECT":
+            raise Refusal(
+                400,
+                "bad_method",
+                "Pleat opens no tunnels. Give its address as OPENAI_BASE_URL, not HTTPS_PROXY.",
+            )
         try:
             route = parse_route(http.rel_url.raw_path)
         except BadRoute as fault:

@@ -16,6 +16,7 @@ from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
+from proxy.upstream.routing import base_urls
 
 Clock = Callable[[], float]
 _TELL_EVERY_SECONDS = 0.02
@@ -29,7 +30,7 @@ class Books:
         self.ledger = Ledger(settings, gateway, prices)
         self.events = Events(self.ledger, client, settings.webhook_url)
         self.budgets = Budgets(settings, gateway, self.ledger, prices, self.events)
-        self.metrics = Metrics()
+        self.metrics = Metrics(base_urls(settings))
         self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
         self._untold: list[CallRecord] = []
         self.ledger.on_stored = self.events.announce

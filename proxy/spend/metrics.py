@@ -2,6 +2,8 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 
@@ -25,12 +27,23 @@ _TOTALS = {
     "pleat_unpriced_calls": ("Calls whose cost is unknown.", 1),
     "pleat_calls": ("Upstream calls, and calls that a budget refused.", 1),
 }
+_PROVIDERS = {
+    "openai.com": "openai",
+    "anthropic.com": "anthropic",
+    "azure.com": "azure.ai.openai",
+    "deepseek.com": "deepseek",
+    "googleapis.com": "gcp.gemini",
+    "groq.com": "groq",
+    "mistral.ai": "mistral_ai",
+    "x.ai": "x_ai",
+}
 _CALL_BUCKETS = (0.08, 0.32, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 327.68)
 _ADDED_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5, 30)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, base_urls: Mapping[str, str]) -> None:
+        self._providers = {name: _provider_name(url) or name for name, url in base_urls.items()}
         registry = self._registry = CollectorRegistry()
         self._totals = [
             Counter(name, text, _LABELS, registry=registry) for name, (text, _) in _TOTALS.items()
@@ -92,7 +105,16 @@ class Metrics:
         if row.outcome == "ok" and len(self._models) < _MOST_MODELS:
             self._models.add(row.request_model)
         model = row.request_model if row.request_model in self._models else "other"
-        return "other" if row.api == "other" else "chat", row.upstream, model, row.purpose
+        return (
+            "other" if row.api == "other" else "chat",
+            self._providers.get(row.upstream, row.upstream),
+            model,
+            row.purpose,
+        )
+
+
+def _provider_name(base_url: str) -> str | None:
+    return _PROVIDERS.get(".".join((urlsplit(base_url).hostname or "").split(".")[-2:]))
 
 
 def _figures(row: CallRecord) -> tuple[int, ...]:

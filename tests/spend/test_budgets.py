@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import re
 from datetime import datetime
 
 import pytest
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.spend.metrics import Metrics
 from tests.support.histories import agent_run, play, user
+from tests.support.ledger import call
 from tests.support.proxy import eventually
 
 CENT_NANOS = 10**7
@@ -180,3 +183,10 @@ async def test_metrics_agree_with_the_ledger_and_have_bounded_labels(start_proxy
     assert total("pleat_errors_total", error_type="authentication") == 1
     assert total("pleat_added_latency_seconds_count") == 82
     assert len({s.labels.get("gen_ai_request_model") for s in samples}) <= 52
+
+
+def test_known_providers_have_their_conventional_names():
+    metrics = Metrics({"one": "https://api.x.ai/v1", "local": "http://localhost:8080/v1"})
+    for upstream in ("one", "local"):
+        metrics.count_call(call(upstream=upstream))
+    assert set(re.findall(rb'gen_ai_provider_name="(\w+)"', metrics.render())) == {b"x_ai", b"local"}

@@ -213,12 +213,13 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path, create):
         open_store(Settings(data_dir=tmp_path / "pleat.db"), create=create)
 
 
-def test_a_read_only_folder_can_be_read_but_not_served_from():
+def test_a_read_only_folder_can_be_read_but_not_served_from(tmp_path):
     script = """if True:
         import os, sys
         from proxy.settings import Settings
         from proxy.store import open_store
         settings = Settings(data_dir=sys.argv[1])
+        open_store(Settings(data_dir=sys.argv[2])).close()  # its imports, which another user may not reach
         if os.geteuid() == 0:  # to root, no folder is read-only
             os.setuid(65534)
         print(open_store(settings, create=False).spent_nanos("total", "", 0))
@@ -228,7 +229,9 @@ def test_a_read_only_folder_can_be_read_but_not_served_from():
             store.write([call()])
         Path(folder, "pleat.db").chmod(0o444)
         Path(folder).chmod(0o555)
-        done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", script, folder, tmp_path], capture_output=True, text=True
+        )
     assert done.stdout == "1000\n"
     assert "UserError: Cannot use the data folder" in done.stderr
     assert "read-only; choose a writable one" in done.stderr
