@@ -127,26 +127,16 @@ class Engine:
         return "there are no earlier turns"
 
     async def _find(self, call: Call) -> Found:
-        history = call.request.history
-        found = (
-            await self._shelf.find(history, history.root_end, call.window_tokens)
-            if history.turn_starts
-            else Found()
-        )
+        history, window = call.request.history, call.window_tokens
+        found = await self._shelf.find(history, history.root_end, window) if history.turn_starts else Found()
+        if found.checkpoint or history.opening_end <= history.leading:
+            return found
         # A first call has a checkpoint only if it was clipped, or had documents attached.
-        crowded = call.window_tokens and call.scaled(call.request.standing_tokens) > call.window_tokens // 2
-        if (
-            not found.checkpoint
-            and history.opening_end > history.leading
-            and (crowded or self._settings.recall_folder)
-        ):
-            found = replace(
-                found,
-                checkpoint=(
-                    await self._shelf.find(history, history.opening_end, call.window_tokens)
-                ).checkpoint,
-            )
-        return found
+        crowded = window and call.scaled(call.request.standing_tokens) > window // 2
+        if not (crowded or self._settings.recall_folder):
+            return found
+        of_opening = await self._shelf.find(history, history.opening_end, window)
+        return replace(found, checkpoint=of_opening.checkpoint)
 
     def _decide(self, call: Call, view: View) -> Decision:
         return decision_for(call, view, self._settings, self._books.prices)

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from concurrent.futures import ThreadPoolExecutor
-from operator import attrgetter
 
 import structlog
 
@@ -27,7 +26,6 @@ _INLINE_CHARS = 12_000  # under a millisecond, which is less than a thread would
 _BACKLOG_CHARS = 2**24
 _WORST_ROUGH_ERROR = 2.5  # base64 and hex have this many times the tokens that their length suggests
 _SMALL_TOKENS = 1000  # fits every window, so there is nothing to wait for
-_HAS_MEDIA = attrgetter("has_media")
 log = structlog.get_logger()
 
 
@@ -61,7 +59,8 @@ class Measuring:
         ):
             window = call.lesson
         call.window_tokens = window.usable(reply_limit) if window else None
-        call.may_clip = bool(call.lesson or (window and not window.hearsay and not _has_media(call)))
+        sure = window and not window.hearsay and not call.request.history.has_media()  # its cost is a guess
+        call.may_clip = bool(call.lesson or sure)
 
     def heed(self, call: Call, plan: Plan, overflow: Overflow) -> bool:
         """Take an overflow into this call's window and counts. False if a shorter prompt is no cure."""
@@ -179,7 +178,12 @@ class Measuring:
             return
         counted = request.tokens if row.shadow else plan.view.tokens()
         self.calibration.observe(
-            row.upstream, row.request_model, row.conversation, counted, reported, typical=not _has_media(call)
+            row.upstream,
+            row.request_model,
+            row.conversation,
+            counted,
+            reported,
+            typical=not request.history.has_media(),
         )
         if looks_truncated(counted, reported):
             self.warn_once(
@@ -197,8 +201,3 @@ def _lowest_limit(call: Call) -> float:
     """No hard limit on this call lies below this."""
     threshold, window = call.own.threshold or Threshold(), call.window_tokens or math.inf
     return min(threshold.tokens or math.inf, window * min(threshold.share or 1, AUTO_SHARE))
-
-
-def _has_media(call: Call) -> bool:
-    """What media costs is only guessed."""
-    return any(map(_HAS_MEDIA, call.request.history.entries))

@@ -6,7 +6,6 @@ The other sends a flattened, clipped transcript without tools, in pieces if need
 
 import asyncio
 from dataclasses import dataclass
-from operator import attrgetter
 
 from proxy.compaction.call import Call
 from proxy.compaction.summary_text import OUTPUT_TOKENS, instruction, objection_to
@@ -39,9 +38,8 @@ class Order:
 
 def fit_to_summarize(view: View, end: int) -> bool:
     """Images and cancelled calls are kept from a summarizer, which the prompt as it was sent cannot do."""
-    entries = view.request.history.entries
-    has_media = any(map(attrgetter("has_media"), entries[:end]))
-    return not has_media and not any(entry.cancelled for entry in entries[view.end : end])
+    history = view.request.history
+    return not history.has_media(end) and not any(e.cancelled for e in history.entries[view.end : end])
 
 
 class Summarizer:

@@ -11,7 +11,7 @@ from proxy.history.message import Message, Role
 from proxy.history.turn import Turn
 
 Span = tuple[int, int]
-_TOKENS = attrgetter("tokens")
+_TOKENS, _HAS_MEDIA = attrgetter("tokens"), attrgetter("has_media")
 # Bounds on how long a turn is held together, so that an odd history can still be cut somewhere.
 _UNANSWERED_MESSAGES = 64
 _LED_MESSAGES = 16
@@ -98,6 +98,9 @@ class History:
 
     def tokens(self, start: int = 0, end: int | None = None) -> int:
         return max(0, self._sums[-1 if end is None else end] - self._sums[start])
+
+    def has_media(self, end: int | None = None) -> bool:
+        return any(map(_HAS_MEDIA, self.entries[:end]))
 
     def key(self, end: int) -> str:
         """Names the first `end` messages."""

@@ -70,10 +70,8 @@ async def _fingerprint(exchange: Exchange, body: Body) -> Request | None:
 
 def _goes_as_it_is(exchange: Exchange, request: Request) -> bool:
     """A short first call has nothing to fold and fits any window. It is measured after it has gone."""
-    settings, short = (
-        exchange.services.settings,
-        len(request.body) < _SHORT_BYTES and not request.history.turn_starts,
-    )
+    settings = exchange.services.settings
+    short = len(request.body) < _SHORT_BYTES and not request.history.turn_starts
     return short and not (settings.budgets or settings.recall_folder or _wish(exchange))
 
 
