@@ -1,7 +1,6 @@
 """A call's path: read, fingerprint, find a checkpoint, decide, render, forward, relay, record."""
 
 import asyncio
-from functools import partial
 
 from aiohttp import web
 
@@ -21,7 +20,6 @@ from proxy.wire.spans import Unreadable, model_named_in
 
 _THREAD_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
-_SHORT_BYTES = 2000
 _WISHES: dict[str, Wish] = {"": "", "auto": "", "off": "off", "force": "force"}
 
 
@@ -33,9 +31,7 @@ async def handle_call(exchange: Exchange) -> web.StreamResponse:
         exchange.aim(request.model if request else model_named_in(body.plain))
         if exchange.route.counts_tokens:
             return await _count_tokens(exchange, request, body)
-        if request and _goes_as_it_is(exchange, request):
-            exchange.postponed = partial(_decide, exchange, request)
-        elif request:
+        if request:
             await _decide(exchange, request)
         if exchange.services.settings.budgets:
             await _reserve(exchange)
@@ -66,13 +62,6 @@ async def _fingerprint(exchange: Exchange, body: Body) -> Request | None:
     exchange.row.compaction = f"none: {why}"
     exchange.row.tokens_original = exchange.row.tokens_forwarded = len(body.plain) // 4
     return None
-
-
-def _goes_as_it_is(exchange: Exchange, request: Request) -> bool:
-    """A short first call has nothing to fold and fits any window. It is measured after it has gone."""
-    settings = exchange.services.settings
-    short = len(request.body) < _SHORT_BYTES and not request.history.turn_starts
-    return short and not (settings.budgets or settings.recall_folder or _wish(exchange))
 
 
 async def _decide(exchange: Exchange, request: Request) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -45,8 +44,6 @@ class Exchange:
     request: Request | None = None
     """None where Pleat could not read it."""
     call: Call | None = None
-    postponed: Callable[[], Awaitable[None]] | None = None
-    """Deciding, where nothing that is decided could change what is sent."""
     plan: Plan | None = None
     shadow_plan: asyncio.Task[Plan] | None = None
     reservation: Reservation | None = None
@@ -131,16 +128,9 @@ class Exchange:
             "x-pleat-tokens-forwarded": str(row.tokens_forwarded),
         }
 
-    async def catch_up(self) -> None:
-        """The work that was left until the request had gone."""
-        if decide := self.postponed:
-            self.postponed = None
-            await decide()
-        if not (self.call and self.call.counted):
-            self.enter_sizes()
-
     def enter_sizes(self) -> None:
-        if self.call and self.plan:
+        """Counts what is new, so it is left until the request has gone wherever that can be."""
+        if self.call and self.plan and not self.call.counted:
             with contained("counting"):
                 self.services.engine.measuring.enter_sizes(self.call, self.plan)
 

@@ -59,15 +59,15 @@ async def _send(exchange: Exchange, body: Body, may_ask_for_usage: bool) -> tupl
     if exchange.call:
         exchange.call.counted = False  # this form of it
     try:
-        response = await services.client.send(target, Watched(data, exchange.catch_up))
-        await exchange.catch_up()
+        response = await services.client.send(target, Watched(data, exchange.enter_sizes))
+        exchange.enter_sizes()
         streamed, asked = bool(request and request.stream), bool(changes)
         peek = _peek_seconds(exchange.row)
         return await receive(
             exchange, response, streamed=streamed, hide_usage=asked, peek_seconds=peek
         ), asked
     except TransportError as fault:
-        await exchange.catch_up()
+        exchange.enter_sizes()
         raise exchange.unreachable(fault) from None
 
 

@@ -23,7 +23,7 @@ from proxy.settings import Settings
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _REFUSED_TO_START = 3
 # A thread that counts or digests must hand the interpreter back to the event loop quickly.
-_SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.0001
 _M_ARENA_MAX = -8
 
 

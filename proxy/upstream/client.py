@@ -1,7 +1,8 @@
 """The HTTP client that every upstream call goes through."""
 
+import asyncio
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
@@ -22,13 +23,14 @@ _REPLY_HEADER_BYTES = 2**16
 class Watched(aiohttp.BytesPayload):
     """A body that says when it has been written, so that work can be done while the provider does its own."""
 
-    def __init__(self, data: bytes, on_sent: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, data: bytes, on_sent: Callable[[], None]) -> None:
         super().__init__(b"")
         self._value, self._size, self._on_sent = data, len(data), on_sent
 
     async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
         await writer.write(self._value)
-        await self._on_sent()
+        # Not at once: calls that are ready together are written together, which wakes the kernel less.
+        asyncio.get_running_loop().call_soon(self._on_sent)
 
 
 class UpstreamClient:
