@@ -1,8 +1,9 @@
-"""JSON through orjson, with the standard library for what orjson refuses or rounds."""
+"""JSON through orjson and msgspec, with the standard library for what they refuse."""
 
 import json
 from typing import Any
 
+import msgspec
 import orjson
 
 JsonObject = dict[str, Any]
@@ -23,6 +24,10 @@ def loads(data: bytes | str) -> Any:
 
 def loads_exact(data: bytes | str) -> Any:
     """Slower, and keeps every digit. For values that are written out again."""
+    try:
+        return msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        pass
     try:
         return json.loads(data)
     except RecursionError:

@@ -67,7 +67,7 @@ class Shelf:
         """The database is asked on every call, since another process may have compacted the last one."""
         anchors = self._anchors.get(root) or []
         with contextlib.suppress(StoreUnavailable):
-            stored = await self._gateway.read(lambda store: store.anchors(root, max_length))
+            stored = await self._gateway.glance(lambda store: store.anchors(root, max_length))
             return list({*anchors, *stored})
         return anchors
 

@@ -1,7 +1,8 @@
 """What Pleat remembers of a message between calls: its fingerprint and size, without its content."""
 
-from dataclasses import dataclass
 from hashlib import sha256
+
+import msgspec
 
 from proxy import jsonio
 from proxy.history.message import Media, Message, Role
@@ -12,8 +13,7 @@ _CALL_TOKENS = 7
 _BYTES_PER_TOKEN = 3.7
 
 
-@dataclass(slots=True, eq=False)
-class Entry:
+class Entry(msgspec.Struct, eq=False, gc=False):
     role: Role
     fingerprint: bytes
     """Covers what the model reads, apart from the content of results, which clients may clear later."""

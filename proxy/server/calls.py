@@ -95,10 +95,10 @@ async def _plan(exchange: Exchange, call: Call) -> Plan:
 
 
 async def _reserve(exchange: Exchange) -> None:
-    exchange.enter_sizes()
-    await exchange.reserve(
-        exchange.row.tokens_forwarded, exchange.request.reply_limit if exchange.request else 0
-    )
+    """By the size known so far: what is new in the call may be counted only after it has gone."""
+    call, plan = exchange.call, exchange.plan
+    tokens = call.scaled(plan.view.tokens()) if call and plan else exchange.row.tokens_forwarded
+    await exchange.reserve(tokens, exchange.request.reply_limit if exchange.request else 0)
 
 
 async def _count_tokens(exchange: Exchange, request: Request | None, body: Body) -> web.StreamResponse:

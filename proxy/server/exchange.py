@@ -98,6 +98,7 @@ class Exchange:
             self.reservation = await self.services.books.budgets.reserve(self.row, input_tokens, reply_limit)
         except BudgetRefusal as refusal:
             self.row.error_class = "budget"
+            self.enter_sizes()
             self.book("refused")
             raise Refusal(429, "budget", str(refusal), names.NO_RETRY | self.reply_headers()) from None
 

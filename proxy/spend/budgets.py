@@ -145,7 +145,7 @@ class Budgets:
             meter.read_at = time.monotonic()
         with contextlib.suppress(StoreUnavailable):
             per, subject, since_ms = meter.budget.per, meter.subject, meter.since_ms
-            stored = await self._gateway.read(lambda store: store.spent_nanos(per, subject, since_ms))
+            stored = await self._gateway.glance(lambda store: store.spent_nanos(per, subject, since_ms))
             meter.spent_nanos, meter.read_at = max(meter.spent_nanos, stored), time.monotonic()
 
     async def _share(self, row: CallRecord, meters: list[_Meter], nanos: int) -> None:

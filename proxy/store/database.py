@@ -68,6 +68,10 @@ class Database(ABC):
     def reading(self) -> AbstractContextManager[Session]:
         """For single statements. It never waits for a writer."""
 
+    def at_hand(self) -> "Database | None":
+        """The same data over connections that never wait, where it lies in a local file."""
+        return None
+
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[Session]:
         """For statements that must agree with one another, and may take long."""

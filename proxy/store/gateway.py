@@ -1,6 +1,7 @@
 """The event loop's way to the store: in threads, briefly, and not at all while the database is away."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,14 @@ class StoreGateway:
         self.store = store
         self._threads = {writes: ThreadPoolExecutor(4, "pleat-store") for writes in (False, True)}
         self._paused_until = {False: 0.0, True: 0.0}
+        self._at_hand = Store(database) if (database := store.database.at_hand()) else None
+
+    async def glance(self, query: Callable[[Store], T]) -> T:
+        """Like `read`, for a few indexed rows. A local file gives those sooner than a thread can be woken."""
+        if self._at_hand:
+            with contextlib.suppress(StoreUnavailable):
+                return query(self._at_hand)
+        return await self.read(query)
 
     async def read(self, query: Callable[[Store], T]) -> T:
         """Raises StoreUnavailable."""
@@ -45,6 +54,8 @@ class StoreGateway:
     def close(self) -> None:
         for threads in self._threads.values():
             threads.shutdown(cancel_futures=True)
+        if self._at_hand:
+            self._at_hand.close()
 
     async def _run(self, work: Callable[[Store], T], *, writes: bool) -> T:
         if time.monotonic() < self._paused_until[writes]:

@@ -28,11 +28,11 @@ _PRAGMAS = ("synchronous = NORMAL", "secure_delete = ON", "temp_store = MEMORY",
 
 
 class SqliteSession(Session):
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, wait_seconds: float) -> None:
         self.connection = sqlite3.connect(
-            uri, uri=True, timeout=_READ_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+            uri, uri=True, timeout=wait_seconds, isolation_level=None, check_same_thread=False
         )
-        self._wait_seconds = _READ_WAIT_SECONDS
+        self._wait_seconds = wait_seconds
         try:
             for pragma in (*_PRAGMAS, f"journal_size_limit = {16 * 2**20}"):
                 self.rows(f"PRAGMA {pragma}")
@@ -72,9 +72,11 @@ class SqliteSession(Session):
 
 
 class Sqlite(Database):
-    def __init__(self, uri: str, location: str) -> None:
-        self.location = location
-        self._pool = Pool(lambda: SqliteSession(uri), lambda session: not session.connection.in_transaction)
+    def __init__(self, uri: str, location: str, wait_seconds: float = _READ_WAIT_SECONDS) -> None:
+        self.location, self._uri = location, uri
+        self._pool = Pool(
+            lambda: SqliteSession(uri, wait_seconds), lambda session: not session.connection.in_transaction
+        )
         # SQLite's own waiting is by polling, which can starve a thread. Ours queue here first.
         self._writer = threading.Lock()
 
@@ -85,6 +87,9 @@ class Sqlite(Database):
                 yield session
         except sqlite3.Error as fault:
             raise StoreUnavailable(str(fault)) from fault
+
+    def at_hand(self) -> "Sqlite":
+        return Sqlite(self._uri, self.location, wait_seconds=0)
 
     @contextmanager
     def snapshot(self) -> Iterator[Session]:

@@ -1,12 +1,13 @@
 """Each fast path agrees with the plain one."""
 
 import json
-from dataclasses import astuple
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
+from proxy import jsonio
 from proxy.settings import Settings
 from proxy.wire import CHAT, WIRES
 from proxy.wire.reader import RequestReader
@@ -140,3 +141,20 @@ def test_conversations_that_are_mostly_alike_are_each_taken_up(monkeypatch):
         for task in ("Task one.", "Task two."):
             reader.read(CHAT, json.dumps({"messages": agent_run(turns, task)}).encode(), b"caller")
     assert len(whole) == 2
+
+
+SCALARS = (
+    st.integers()
+    | st.integers(2**62, 2**68)
+    | st.integers(-(2**68), -(2**62))
+    | st.floats()
+    | st.text(st.characters(codec=None))
+)
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
+
+
+@settings(max_examples=300)
+@given(VALUES, st.booleans())
+def test_exact_json_reads_what_the_standard_library_does(value, escaped):
+    text = json.dumps(value, ensure_ascii=escaped)
+    assert repr(jsonio.loads_exact(text)) == repr(json.loads(text))
