@@ -17,10 +17,6 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     role: Role
     fingerprint: bytes
     """Covers what the model reads, apart from the content of results, which clients may clear later."""
-    results_hash: bytes
-    """Covers the content of its results. Empty without any."""
-    cleared: bool
-    cancelled: bool
     has_media: bool
     call_ids: tuple[str, ...]
     result_ids: tuple[str, ...]
@@ -34,6 +30,10 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     tokens: int
     """A rough figure while `uncounted` is set."""
     uncounted: str | None
+    results_hash: bytes = b""
+    """Covers the content of its results."""
+    cleared: bool = False
+    cancelled: bool = False
 
 
 def short_hash(data: bytes) -> bytes:
@@ -53,35 +53,27 @@ def counted_text(message: Message) -> str:
 
 def overhead_tokens(message: Message) -> int:
     framing = _MESSAGE_TOKENS * max(1, len(message.results)) + _CALL_TOKENS * len(message.calls)
-    return framing + message.hidden_tokens + sum(media.tokens for media in message.media)
+    return framing + message.hidden_tokens + sum([media.tokens for media in message.media])
 
 
 def describe(message: Message) -> Entry:
     """The hashes are part of the stored format: a change here makes every stored checkpoint a miss."""
-    text, overhead, calls, results = (
-        counted_text(message),
-        overhead_tokens(message),
-        message.calls,
-        message.results,
-    )
+    text, overhead = counted_text(message), overhead_tokens(message)
+    calls, results, media = message.calls, message.results, message.media
     size_bytes = len(text) if text.isascii() else len(encoded(text))
-    result_ids = tuple([result.call_id for result in results])
+    result_ids = tuple([result.call_id for result in results]) if results else ()
     identity = [
-        message.role.value,
+        message.role,
         message.text,
-        [part.part for part in message.parts if isinstance(part, Media)],
-        [(call.id, call.name, _in_key_order(call.arguments)) for call in calls],
+        [part.part for part in message.parts if isinstance(part, Media)] if media else (),
+        [(call.id, call.name, _in_key_order(call.arguments)) for call in calls] if calls else (),
         result_ids,
     ]
-    outputs = [(result.text, [media.part for media in result.media]) for result in results]
-    return Entry(
+    entry = Entry(
         role=message.role,
         fingerprint=short_hash(jsonio.dumps(identity, sort_keys=True)),
-        results_hash=short_hash(jsonio.dumps(outputs, sort_keys=True)) if results else b"",
-        cleared=bool(results) and any(result.cleared for result in results),
-        cancelled=bool(results) and any(result.cancelled for result in results),
-        has_media=bool(message.media),
-        call_ids=tuple([call.id for call in calls]),
+        has_media=bool(media),
+        call_ids=tuple([call.id for call in calls]) if calls else (),
         result_ids=result_ids,
         is_user_words=message.is_user_words,
         is_tool_output=bool(results) or message.observation,
@@ -92,6 +84,14 @@ def describe(message: Message) -> Entry:
         tokens=overhead + int(size_bytes / _BYTES_PER_TOKEN),
         uncounted=text or None,
     )
+    if results:
+        outputs = []
+        for result in results:
+            outputs.append((result.text, [media.part for media in result.media]))
+            entry.cleared |= result.cleared
+            entry.cancelled |= result.cancelled
+        entry.results_hash = short_hash(jsonio.dumps(outputs, sort_keys=True))
+    return entry
 
 
 def _in_key_order(arguments: str) -> object:

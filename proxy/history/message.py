@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 
 from proxy.jsonio import JsonObject
 
@@ -21,7 +21,7 @@ _CANCELLED = re.compile(
 _NOTICE = re.compile(r"\s*<(system-reminder|environment_context|environment_details|turn_aborted)>")
 
 
-class Role(Enum):
+class Role(StrEnum):
     SYSTEM = "system"
     """System and developer text, tool definitions and settings. Never folded."""
     USER = "user"
@@ -96,8 +96,10 @@ class Message:
 
     @property
     def media(self) -> list[Media]:
-        own = [part for part in self.parts if isinstance(part, Media)]
-        return own + [media for result in self.results for media in result.media]
+        found = [part for part in self.parts if isinstance(part, Media)] if self.parts else []
+        for result in self.results:
+            found += result.media
+        return found
 
     @property
     def is_notice(self) -> bool:

@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -89,7 +89,10 @@ class Sqlite(Database):
             raise StoreUnavailable(str(fault)) from fault
 
     def at_hand(self) -> "Sqlite":
-        return Sqlite(self._uri, self.location, wait_seconds=0)
+        database = Sqlite(self._uri, self.location, wait_seconds=0)
+        with suppress(StoreUnavailable), database.reading():
+            pass  # connected now, so that no call has to
+        return database
 
     @contextmanager
     def snapshot(self) -> Iterator[Session]:

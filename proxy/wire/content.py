@@ -25,6 +25,8 @@ def read_parts(content: Any) -> tuple[Part, ...]:
 
 
 def read_result(call_id: Any, content: Any, failed: bool = False) -> ToolResult:
+    if isinstance(content, str):
+        return ToolResult(text_of(call_id), content, failed)
     parts = read_parts(content)
     text = "\n".join(part for part in parts if isinstance(part, str))
     return ToolResult(text_of(call_id), text, failed, tuple(p for p in parts if isinstance(p, Media)))
