@@ -73,40 +73,51 @@ MEASURES = {name: name for name in NAMES} | {
 # A failed call has no model in its reply, so the one that was asked for groups better.
 MODEL = "coalesce(nullif(request_model, ''), response_model)"
 _SUBJECTS = {"total": "''", "model": MODEL, "tag": "tag", "caller": "caller", "conversation": "conversation"}
+# Conversations are many and the other subjects few, so summing those apart spreads far fewer rows.
+_SUMMED_TOGETHER: tuple[tuple[Per, ...], ...] = (("total", "model", "tag", "caller"), ("conversation",))
 
 
 def add(session: Session, which_calls: str, values: Values) -> None:
-    session.run(_change(which_calls, ""), values)
+    for kinds in _SUMMED_TOGETHER:
+        session.run(_change(kinds, which_calls, ""), values)
 
 
 def subtract(session: Session, which_calls: str, values: Values) -> None:
     """Call this before the rows are deleted."""
-    session.run(_change(which_calls, "-"), values)
-    session.run(
-        f"""DELETE FROM rollups WHERE calls + summary_calls + analysis_calls + attempts = 0
-        AND (per, span_ms, start_ms, subject) IN (SELECT {_KEY} FROM
-            (SELECT {_LABELS} FROM calls WHERE {which_calls} GROUP BY 1, 2, 3, 4, 5) AS quarters
-            {_FAN_OUT})""",
-        values,
-    )
-
-
-_LABELS = f"at_ms / {QUARTER_MS} * {QUARTER_MS} AS quarter_ms, {MODEL} AS model, tag, caller, conversation"
-_KEY = """per, span_ms, quarter_ms / span_ms * span_ms, CASE per WHEN 'total' THEN '' WHEN 'model' THEN model
-    WHEN 'tag' THEN tag WHEN 'caller' THEN caller ELSE conversation END"""
-_FAN_OUT = f"""CROSS JOIN ({" UNION ALL ".join(f"SELECT '{per}' AS per" for per in _SUBJECTS)}) AS kinds
-    CROSS JOIN (SELECT {QUARTER_MS} AS span_ms UNION ALL SELECT {DAY_MS}) AS spans"""
+    for kinds in _SUMMED_TOGETHER:
+        session.run(_change(kinds, which_calls, "-"), values)
+        session.run(
+            f"""DELETE FROM rollups WHERE calls + summary_calls + analysis_calls + attempts = 0
+            AND (per, span_ms, start_ms, subject) IN (SELECT {_key(kinds)} FROM {_spread(kinds, which_calls)})""",
+            values,
+        )
 
 
 @cache
-def _change(which_calls: str, sign: str) -> str:
+def _change(kinds: tuple[Per, ...], which_calls: str, sign: str) -> str:
     return f"""INSERT INTO rollups (per, span_ms, start_ms, subject, {", ".join(NAMES)})
-        SELECT {_KEY}, {", ".join(f"{sign}sum({name})" for name in NAMES)}
-        FROM (SELECT {_LABELS}, {", ".join(f"sum({MEASURES[name]}) AS {name}" for name in NAMES)}
-              FROM calls WHERE {which_calls} GROUP BY 1, 2, 3, 4, 5) AS quarters {_FAN_OUT}
-        WHERE true GROUP BY 1, 2, 3, 4
+        SELECT {_key(kinds)}, {", ".join(f"{sign}sum({name})" for name in NAMES)}
+        FROM {_spread(kinds, which_calls)} WHERE true GROUP BY 1, 2, 3, 4
         ON CONFLICT (per, span_ms, start_ms, subject)
         DO UPDATE SET {", ".join(f"{name} = rollups.{name} + excluded.{name}" for name in NAMES)}"""
+
+
+def _key(kinds: Sequence[Per]) -> str:
+    subject = " ".join(f"WHEN '{per}' THEN of_{per}" for per in kinds)
+    return f"per, span_ms, quarter_ms / span_ms * span_ms, CASE per {subject} END"
+
+
+def _spread(kinds: Sequence[Per], which_calls: str) -> str:
+    """The calls' sums by quarter and subjects, once for each kind of subject and each span."""
+    labels = [
+        f"at_ms / {QUARTER_MS} * {QUARTER_MS} AS quarter_ms",
+        *(f"{_SUBJECTS[per]} AS of_{per}" for per in kinds),
+    ]
+    sums = [f"sum({MEASURES[name]}) AS {name}" for name in NAMES]
+    groups = ", ".join(str(at + 1) for at in range(len(labels)))
+    return f"""(SELECT {", ".join(labels + sums)} FROM calls WHERE {which_calls} GROUP BY {groups}) AS quarters
+        CROSS JOIN ({" UNION ALL ".join(f"SELECT '{per}' AS per" for per in kinds)}) AS kinds
+        CROSS JOIN (SELECT {QUARTER_MS} AS span_ms UNION ALL SELECT {DAY_MS}) AS spans"""
 
 
 def split(since_ms: int, until_ms: int, spans_ms: Sequence[int]) -> Iterator[tuple[int, int, int]]:
