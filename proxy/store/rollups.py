@@ -88,7 +88,8 @@ def subtract(session: Session, which_calls: str, values: Values) -> None:
         session.run(_change(kinds, which_calls, "-"), values)
         session.run(
             f"""DELETE FROM rollups WHERE calls + summary_calls + analysis_calls + attempts = 0
-            AND (per, span_ms, start_ms, subject) IN (SELECT {_key(kinds)} FROM {_spread(kinds, which_calls)})""",
+            AND (per, span_ms, start_ms, subject) IN (
+                SELECT {_key(kinds)} FROM {_spread(kinds, which_calls)})""",
             values,
         )
 
@@ -115,7 +116,8 @@ def _spread(kinds: Sequence[Per], which_calls: str) -> str:
     ]
     sums = [f"sum({MEASURES[name]}) AS {name}" for name in NAMES]
     groups = ", ".join(str(at + 1) for at in range(len(labels)))
-    return f"""(SELECT {", ".join(labels + sums)} FROM calls WHERE {which_calls} GROUP BY {groups}) AS quarters
+    return f"""(SELECT {", ".join(labels + sums)}
+        FROM calls WHERE {which_calls} GROUP BY {groups}) AS quarters
         CROSS JOIN ({" UNION ALL ".join(f"SELECT '{per}' AS per" for per in kinds)}) AS kinds
         CROSS JOIN (SELECT {QUARTER_MS} AS span_ms UNION ALL SELECT {DAY_MS}) AS spans"""
 
