@@ -8,7 +8,6 @@ from proxy.compaction.allowance import share_out
 from proxy.compaction.call import Call, Plan
 from proxy.compaction.checkpoints import Demand, allowed_tokens, compacted
 from proxy.compaction.cuts import summary_end
-from proxy.compaction.fallback import contained
 from proxy.compaction.jobs import Job, Jobs
 from proxy.compaction.measuring import Measuring
 from proxy.compaction.misses import Misses
@@ -19,6 +18,7 @@ from proxy.compaction.shelf import Found, Shelf
 from proxy.compaction.situation import decision_for
 from proxy.compaction.summarizer import Order
 from proxy.compaction.view import Checkpoint, View
+from proxy.faults import contained
 from proxy.history.counting import Tokenizer
 from proxy.settings import Settings
 from proxy.spend.books import Books

@@ -10,11 +10,11 @@ import structlog
 
 from proxy.bounded import BoundedCache
 from proxy.compaction.call import Call
-from proxy.compaction.fallback import contained
 from proxy.compaction.measuring import HEAD_START_SECONDS
 from proxy.compaction.prefixes import begins_with, end_of, prefix_of, record_id, result_hashes
 from proxy.compaction.shelf import Shelf
 from proxy.compaction.summarizer import Order, Summarizer
+from proxy.faults import contained
 from proxy.history.history import History
 from proxy.settings import Settings
 from proxy.store import Store, StoreUnavailable

@@ -9,9 +9,9 @@ from proxy.compaction.clipping import clip_tokens
 from proxy.compaction.cuts import turns_that_fit
 from proxy.compaction.digest import Digest
 from proxy.compaction.draft import Draft, Shape, write_draft
-from proxy.compaction.fallback import contained
 from proxy.compaction.view import Kept, tokens_of
 from proxy.compaction.words import choose_words
+from proxy.faults import contained
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
 from proxy.history.message import Role

@@ -8,8 +8,8 @@ import structlog
 
 from proxy.bounded import BoundedCache
 from proxy.compaction.call import Call, Plan
-from proxy.compaction.fallback import contained
 from proxy.compaction.policy import AUTO_SHARE
+from proxy.faults import contained
 from proxy.history.counting import Tokenizer
 from proxy.history.entry import Entry
 from proxy.history.message import Role

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from proxy.compaction.fallback import contained
 from proxy.errors import UserError
+from proxy.faults import contained
 from proxy.jsonio import JsonObject
 from proxy.review import findings
 from proxy.review.account import Narrator, narrating

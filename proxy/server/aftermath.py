@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import structlog
 
 from proxy.compaction.call import Call, Plan
-from proxy.compaction.fallback import contained
 from proxy.compaction.handoff import brief_from_turns
+from proxy.faults import contained
 from proxy.history.entry import encoded
 from proxy.jsonio import JsonObject
 from proxy.settings import Settings

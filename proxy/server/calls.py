@@ -5,9 +5,9 @@ import asyncio
 from aiohttp import web
 
 from proxy.compaction.call import Call, Plan, Wish
-from proxy.compaction.fallback import contained
 from proxy.compaction.sessions import Session, task_id
 from proxy.compaction.view import View
+from proxy.faults import contained
 from proxy.server.bodies import Body
 from proxy.server.exchange import Exchange
 from proxy.server.forwarding import forward

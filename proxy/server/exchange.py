@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from proxy.compaction.call import Call, Plan
-from proxy.compaction.fallback import contained
+from proxy.faults import contained
 from proxy.history.entry import counted_text
 from proxy.history.estimate import estimate_tokens
 from proxy.server.access import Caller

@@ -3,8 +3,8 @@
 import time
 
 from proxy.compaction.call import Call, Plan
-from proxy.compaction.fallback import contained
 from proxy.compaction.view import View
+from proxy.faults import contained
 from proxy.server.bodies import Body
 from proxy.server.exchange import Exchange
 from proxy.server.relay import Incoming, receive

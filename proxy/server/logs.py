@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import structlog
 
 from proxy import jsonio
-from proxy.compaction.fallback import whereabouts
+from proxy.faults import whereabouts
 from proxy.settings import Settings
 
 

@@ -9,7 +9,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy import jsonio
-from proxy.compaction.fallback import contained
+from proxy.faults import contained
 from proxy.server.exchange import Exchange
 from proxy.store.records import Outcome
 from proxy.upstream.client import TransportError

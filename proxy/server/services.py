@@ -12,13 +12,13 @@ from typing import Any
 import structlog
 
 from proxy.compaction.engine import Engine
-from proxy.compaction.fallback import contained
 from proxy.compaction.jobs import Jobs
 from proxy.compaction.measuring import Measuring
 from proxy.compaction.sessions import Sessions
 from proxy.compaction.shelf import Shelf
 from proxy.compaction.summarizer import Summarizer
 from proxy.compaction.writers import Writers
+from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.server.access import Access, check_keys_are_guarded
 from proxy.server.aftermath import Aftermath
