@@ -8,6 +8,7 @@ from pathlib import Path
 
 from proxy.errors import UserError
 
+# Escape sequences, marks that reverse the direction of text, and halves of characters.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # UTF-32's marks begin with UTF-16's, so they are tried first.
 _MARKS = (
@@ -43,8 +44,12 @@ def write_privately(path: Path, data: bytes) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     unfinished.touch(0o600)
-    unfinished.write_bytes(data)
-    unfinished.replace(path)
+    try:
+        unfinished.write_bytes(data)
+        unfinished.replace(path)
+    except OSError:
+        unfinished.unlink(missing_ok=True)
+        raise
 
 
 def write_output(path: Path, chunks: Iterable[bytes]) -> None:

@@ -11,13 +11,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from proxy.cli import output
-from proxy.cli.options import STORE, UPSTREAM, with_settings
+from proxy.cli.options import STORE, UPSTREAM, json_flag, with_settings
 from proxy.compaction.digest.text import short_paths
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.review.analysis import Analysis, Order
 from proxy.review.findings import finding_lines, verdict
-from proxy.server.logs import configure_logging
+from proxy.server.logs import log_errors_only
 from proxy.settings import Settings
 from proxy.spend.reading import open_ledger
 from proxy.textfile import printable
@@ -41,7 +41,7 @@ _MOST_LINES = 20
     metavar="DIR",
     help="Keep each run's trajectory, analysis and metadata as files.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")
+@json_flag
 def command(
     settings: Settings,
     conversations: tuple[str, ...],
@@ -68,7 +68,7 @@ def command(
     columns = ("Analyzing", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with open_ledger(settings) as store, bar:
-        configure_logging(settings.model_copy(update={"log_level": "error"}))
+        log_errors_only(settings)
         task = bar.add_task("", total=None)
         analysis = Analysis(settings, store, order, lambda n, of: bar.update(task, completed=n, total=of))
         result = asyncio.run(analysis.run(os.environ))

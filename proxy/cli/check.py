@@ -9,10 +9,10 @@ import click
 from rich.table import Table
 from rich.text import Text
 
+from proxy.checkup.checking import check
 from proxy.cli import output
-from proxy.cli.options import COMPACTION, STORE, UPSTREAM, with_settings
-from proxy.review.checking import check
-from proxy.server.logs import configure_logging
+from proxy.cli.options import COMPACTION, STORE, UPSTREAM, json_flag, with_settings
+from proxy.server.logs import log_errors_only
 from proxy.settings import Settings
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
@@ -21,7 +21,7 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 @click.command("check")
 @with_settings("host", "port", *STORE, *UPSTREAM, *COMPACTION)
 @click.argument("model", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Write JSON in place of a table.")
+@json_flag
 def command(settings: Settings, model: str | None, as_json: bool) -> None:
     """Check the settings, the database and the upstream.
 
@@ -35,7 +35,7 @@ def command(settings: Settings, model: str | None, as_json: bool) -> None:
 
     Each line is ok, a note or a problem. The exit status is 1 if there is a problem.
     """
-    configure_logging(settings.model_copy(update={"log_level": "error"}))
+    log_errors_only(settings)
     findings = asyncio.run(check(settings, model, os.environ))
     failed = any(finding.level == "problem" for finding in findings)
     if as_json:

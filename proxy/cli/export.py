@@ -1,19 +1,17 @@
 """`pleat export`"""
 
-import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 import click
 
-from proxy.cli.options import STORE, with_settings
+from proxy.cli import output
+from proxy.cli.options import STORE, filter_flags, out_flag, with_settings
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.spend.export import as_csv, as_jsonl
 from proxy.spend.periods import now_ms, parse_period
 from proxy.spend.reading import open_ledger
 from proxy.store.transcripts import Transcripts
-from proxy.textfile import write_output
 
 
 @click.command("export")
@@ -24,12 +22,8 @@ from proxy.textfile import write_output
     type=click.Choice(["csv", "jsonl"], case_sensitive=False),
     help="Default: jsonl for a file named .jsonl or .json, else csv.",
 )
-@click.option(
-    "--out", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output."
-)
-@click.option("--since", metavar="WHEN", help="Such as 7d, yesterday or 2025-06-16, in the local time zone.")
-@click.option("--until", metavar="WHEN", help="A day that is named here is included.")
-@click.option("--conversation", metavar="NAME", help="Only this one. The start of its name will do, or last.")
+@out_flag
+@filter_flags
 @click.option("--request", metavar="CONVERSATION", help="Write its transcript as a request body instead.")
 @click.option(
     "--at-compaction",
@@ -56,24 +50,13 @@ def command(
         raise UserError("--at-compaction needs a conversation; name it with --request.")
     scope = parse_period(since, until, now_ms())
     with open_ledger(settings) as store, store.read() as reader:
-        if not store.exists:
-            click.echo(
-                f"There is no ledger at {store.database.location} yet; `pleat serve` makes it.", err=True
-            )
+        output.warn_if_missing(store)
         if conversation is not None:
             scope = scope._replace(conversation=reader.resolve(conversation))
         if request is not None:
             transcript = Transcripts(settings.data_dir).load(reader.resolve(request))
-            _write([transcript.request_body(at_compaction), b"\n"], out)
+            output.write([transcript.request_body(at_compaction), b"\n"], out)
         elif form == "jsonl" or (not form and out and out.suffix.lower() in (".jsonl", ".ndjson", ".json")):
-            _write(as_jsonl(reader.each_call(scope)), out)
+            output.write(as_jsonl(reader.each_call(scope)), out)
         else:
-            _write(as_csv(reader.each_call(scope)), out)
-
-
-def _write(chunks: Iterable[bytes], out: Path | None) -> None:
-    if out is None or str(out) == "-":
-        sys.stdout.buffer.writelines(chunks)
-        sys.stdout.buffer.flush()
-        return
-    write_output(out, chunks)
+            output.write(as_csv(reader.each_call(scope)), out)

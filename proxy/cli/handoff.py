@@ -4,19 +4,17 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.options import STORE, with_settings
+from proxy.cli import output
+from proxy.cli.options import STORE, out_flag, with_settings
 from proxy.review.handoff import handoff
 from proxy.settings import Settings
 from proxy.spend.reading import open_ledger
-from proxy.textfile import write_output
 
 
 @click.command("handoff")
 @with_settings(*STORE)
 @click.argument("conversation", default="last")
-@click.option(
-    "--out", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output."
-)
+@out_flag
 def command(settings: Settings, conversation: str, out: Path | None) -> None:
     """Write a Markdown brief for starting a conversation afresh.
 
@@ -27,7 +25,4 @@ def command(settings: Settings, conversation: str, out: Path | None) -> None:
     """
     with open_ledger(settings) as store:
         brief = handoff(settings, store, conversation).encode()
-    if out is None or str(out) == "-":
-        click.echo(brief, nl=False)
-    else:
-        write_output(out, [brief])
+    output.write([brief], out)

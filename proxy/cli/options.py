@@ -1,4 +1,4 @@
-"""Flags that several commands share. Each set hands the command one `settings` argument."""
+"""Flags that several commands share."""
 
 import functools
 from collections.abc import Callable
@@ -28,9 +28,30 @@ STORE = ("data_dir", "database")
 UPSTREAM = ("upstream", "anthropic_upstream")
 COMPACTION = ("context_window", "threshold", "keep_turns", "summarizer", "shadow")
 
+json_flag = click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")
+out_flag = click.option(
+    "--out", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output."
+)
+_FILTERS = (
+    click.option(
+        "--since", metavar="WHEN", help="Such as 7d, yesterday or 2025-06-16, in the local time zone."
+    ),
+    click.option("--until", metavar="WHEN", help="A day that is named here is included."),
+    click.option(
+        "--conversation", metavar="NAME", help="Only this one. The start of its name will do, or last."
+    ),
+)
+
+
+def filter_flags(command: Command) -> Command:
+    """Add the flags that choose rows of the ledger."""
+    for flag in reversed(_FILTERS):
+        command = flag(command)
+    return command
+
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
-    """Add `--config` and a flag for each named setting."""
+    """Add `--config` and a flag for each named setting. The command gets them as one `settings` argument."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_HALF_UP, Decimal
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -12,9 +13,9 @@ from rich.text import Text
 
 from proxy.jsonio import JsonObject
 from proxy.spend.figures import to_json
-from proxy.textfile import printable
+from proxy.store import Store
+from proxy.textfile import printable, write_output
 
-# Escape sequences, marks that reverse the direction of text, and halves of characters.
 _PIPED_COLUMNS = 200
 
 
@@ -29,8 +30,22 @@ def one_line(text: str) -> str:
 
 
 def print_json(document: object) -> None:
-    sys.stdout.buffer.write(to_json(document, indent=True) + b"\n")
-    sys.stdout.buffer.flush()
+    write([to_json(document, indent=True), b"\n"], None)
+
+
+def write(chunks: Iterable[bytes], out: Path | None) -> None:
+    if out is None or str(out) == "-":
+        sys.stdout.buffer.writelines(chunks)
+        sys.stdout.buffer.flush()
+    else:
+        write_output(out, chunks)
+
+
+def warn_if_missing(store: Store) -> None:
+    if not store.exists:
+        print(
+            f"There is no ledger at {store.database.location} yet; `pleat serve` makes it.", file=sys.stderr
+        )
 
 
 def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:

@@ -5,9 +5,9 @@ import click
 from proxy.cli import output
 from proxy.cli.options import with_settings
 from proxy.errors import UserError
-from proxy.review import price_list
-from proxy.server.logs import configure_logging
+from proxy.server.logs import log_errors_only
 from proxy.settings import Settings
+from proxy.upstream import price_list
 
 _RESTART = "Running servers take it up at their next start."
 
@@ -30,7 +30,7 @@ def command(settings: Settings, refresh: bool, source: str | None, reset: bool) 
     refreshes = refresh or source is not None
     if reset and refreshes:
         raise UserError("--reset undoes a refresh; use one or the other.")
-    configure_logging(settings.model_copy(update={"log_level": "error"}))
+    log_errors_only(settings)
     if refreshes:
         models = price_list.refresh(settings, source)
         click.echo(f"Kept a price list of {output.count(models, 'model')} in {settings.data_dir}. {_RESTART}")

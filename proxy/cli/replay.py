@@ -58,9 +58,9 @@ def command(
 @contextmanager
 def trial_progress(calls: int) -> Iterator[Callable[[], None]]:
     """A progress bar on a terminal. Of the proxy's own log, only errors are shown."""
-    from proxy.server.logs import configure_logging
+    from proxy.server.logs import log_errors_only
 
-    configure_logging(load_settings(flags={"log_level": "error"}, environ={}), sys.stderr)
+    log_errors_only(load_settings(environ={}))
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("Replaying", total=calls)
         yield lambda: progress.advance(task)

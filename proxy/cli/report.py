@@ -6,7 +6,7 @@ import click
 from rich.table import Table
 
 from proxy.cli import output
-from proxy.cli.options import STORE, with_settings
+from proxy.cli.options import STORE, filter_flags, json_flag, with_settings
 from proxy.jsonio import JsonObject
 from proxy.settings import Settings
 from proxy.spend.periods import now_ms, parse_period
@@ -27,13 +27,11 @@ _TABLE_ROWS = 50
     multiple=True,
     help="What to group by. Can be repeated. Default: model, day and conversation.",
 )
-@click.option("--since", metavar="WHEN", help="Such as 7d, yesterday or 2025-06-16, in the local time zone.")
-@click.option("--until", metavar="WHEN", help="A day that is named here is included.")
-@click.option("--conversation", metavar="NAME", help="Only this one. The start of its name will do, or last.")
+@filter_flags
 @click.option(
     "--limit", type=click.IntRange(0, ALL), metavar="N", help="The most rows of each group; 0 for all."
 )
-@click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")
+@json_flag
 def command(
     settings: Settings,
     by: tuple[By, ...],
@@ -52,8 +50,7 @@ def command(
         if conversation is not None:
             scope = scope._replace(conversation=reader.resolve(conversation))
         found = report(reader, scope, groupings, limit or ALL)
-    if not store.exists:
-        click.echo(f"There is no ledger at {store.database.location} yet; `pleat serve` makes it.", err=True)
+    output.warn_if_missing(store)
     if as_json:
         output.print_json(found)
     elif store.exists:
@@ -81,12 +78,10 @@ def _table(by: By, rows: list[JsonObject], totals: JsonObject) -> Table:
         (
             [
                 *("(none)" if row[label] == "" else row[label] for label in labels),
-                *(
-                    row["calls"],
-                    row["input_tokens"],
-                    output.percent(row["cache_hit_rate"]),
-                    row["output_tokens"],
-                ),
+                row["calls"],
+                row["input_tokens"],
+                output.percent(row["cache_hit_rate"]),
+                row["output_tokens"],
                 output.cost(row, spent),
                 *(output.dollars(row[name], spent) for name in savings.values()),
             ]

@@ -4,7 +4,7 @@ import click
 from rich.console import Console
 
 from proxy.cli import output
-from proxy.cli.options import STORE, with_settings
+from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.jsonio import JsonObject
 from proxy.settings import Settings
 from proxy.spend.breakdown import checkpoint_text, inspect
@@ -17,7 +17,7 @@ from proxy.textfile import printable
 @with_settings(*STORE)
 @click.argument("conversation", default="last")
 @click.option("--checkpoint", type=int, metavar="N", help="Print only the text of its Nth checkpoint.")
-@click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")
+@json_flag
 def command(settings: Settings, conversation: str, checkpoint: int | None, as_json: bool) -> None:
     """List a conversation's calls, checkpoints and messages.
 

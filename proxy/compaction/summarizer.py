@@ -46,13 +46,8 @@ class Summarizer:
     def __init__(
         self, settings: Settings, router: Router, writers: Writers, prices: Prices, count: Count
     ) -> None:
-        self._settings, self._router, self._writers, self._prices, self._count = (
-            settings,
-            router,
-            writers,
-            prices,
-            count,
-        )
+        self._settings, self._router, self._writers = settings, router, writers
+        self._prices, self._count = prices, count
 
     async def write(self, order: Order) -> Answer:
         """A reply that is of no use, or a refusal of the request's form, gets one more try."""
@@ -106,10 +101,8 @@ class Summarizer:
             or not fit_to_summarize(view, order.end)
         ):
             return False
-        tokens, limit = (
-            call.scaled(view.tokens(order.end) + self._count(asked)),
-            self._writers.room(writer)[0],
-        )
+        tokens = call.scaled(view.tokens(order.end) + self._count(asked))
+        limit = self._writers.room(writer).input_tokens
         if limit and tokens > 0.98 * limit:
             return False
         price = self._prices.find(call.row.upstream, writer.model, call.row.at_ms)
@@ -121,7 +114,7 @@ class Summarizer:
 
     async def _from_cache(self, order: Order, writer: Writer, asked: str) -> Answer:
         request = order.call.request
-        changes = request.wire.reply_limit_changes(request, self._writers.room(writer)[1])
+        changes = request.wire.reply_limit_changes(request, self._writers.room(writer).reply_tokens)
         body = order.view.body_with_instruction(order.end, asked, changes)
         return await self._writers.ask(writer, body, order.view.tokens(order.end), order.earlier)
 

@@ -42,34 +42,33 @@ class Writer:
     objection: Objection = lambda *_: ""
 
 
+@dataclass(frozen=True, slots=True)
+class Room:
+    input_tokens: int | None
+    """None while the model's window is unknown."""
+    reply_tokens: int
+
+
 class Writers:
     def __init__(
         self, settings: Settings, windows: Windows, prices: Prices, calls: OwnCalls, count: Count
     ) -> None:
-        self._settings, self._windows, self._prices, self._calls, self._count = (
-            settings,
-            windows,
-            prices,
-            calls,
-            count,
-        )
+        self._settings, self._windows, self._prices = settings, windows, prices
+        self._calls, self._count = calls, count
 
     async def discover_window(self, writer: Writer) -> None:
         own = self._settings.for_model(writer.model, writer.target.upstream.name)
         if probe := self._windows.discover(writer.target, writer.model, own):
             await asyncio.shield(probe)
 
-    def room(self, writer: Writer) -> tuple[int | None, int]:
-        """The model's input limit where that is known, and the reply limit that goes with it."""
-        own, reply = (
-            self._settings.for_model(writer.model, writer.target.upstream.name),
-            self._settings.summary_max_tokens,
-        )
+    def room(self, writer: Writer) -> Room:
+        own = self._settings.for_model(writer.model, writer.target.upstream.name)
+        reply = self._settings.summary_max_tokens
         window = self._windows.find(writer.target, writer.model, own, writer.row.caller, reply)
         if window is None:
-            return None, reply
+            return Room(None, reply)
         reply = max(_LEAST_REPLY_TOKENS, min(reply, window.tokens // 8))
-        return window.usable(reply), reply
+        return Room(window.usable(reply), reply)
 
     def quoted(self, writer: Writer, text: str) -> str:
         """Short enough to repeat in every piece."""
@@ -77,9 +76,8 @@ class Writers:
 
     async def ask(self, writer: Writer, body: bytes, tokens: int, earlier: str) -> Answer:
         sent_tokens, seconds = round(tokens * writer.ratio), self._settings.summary_timeout_seconds
-        question = Question(
-            writer.target, writer.wire, body, writer.row, sent_tokens, self.room(writer)[1], seconds
-        )
+        reply_tokens = self.room(writer).reply_tokens
+        question = Question(writer.target, writer.wire, body, writer.row, sent_tokens, reply_tokens, seconds)
         answer = await self._calls.ask(question, lambda text: writer.objection(text, body, tokens, earlier))
         if answer.overflow:
             self._windows.learn(
@@ -102,16 +100,16 @@ class Writers:
         answer = Answer(earlier)
         for number, piece in enumerate(pieces or ["The model never replied."], 1):
             prompt = piece_prompt(task, answer.text, piece, asked + unfinished * (number < len(pieces)))
-            body = jsonio.dumps(
-                writer.wire.plain_request(writer.model, prompt, self.room(writer)[1], writer.like)
-            )
+            reply_tokens = self.room(writer).reply_tokens
+            body = jsonio.dumps(writer.wire.plain_request(writer.model, prompt, reply_tokens, writer.like))
             answer = await self.ask(writer, body, await asyncio.to_thread(self._count, prompt), answer.text)
             if not answer.ok:
                 break
         return answer
 
     def _prompt_tokens(self, writer: Writer) -> int:
-        return int(_COUNTED_SHARE * (self.room(writer)[0] or _UNKNOWN_WINDOW_TOKENS) / max(1, writer.ratio))
+        input_tokens = self.room(writer).input_tokens or _UNKNOWN_WINDOW_TOKENS
+        return int(_COUNTED_SHARE * input_tokens / max(1, writer.ratio))
 
     def _pieces(self, writer: Writer, turns: Sequence[Turn], repeated: str, earlier: str) -> list[str]:
         room = self._prompt_tokens(writer)

@@ -1,1 +1,1 @@
-"""Looking at things from outside a running proxy: finished runs, the settings, and the price list."""
+"""`pleat analyze` and `pleat handoff`: what a finished run did, and how to take it up afresh."""

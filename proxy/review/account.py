@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import cached_property
 
 from proxy.compaction.flatten import fenced
 from proxy.compaction.writers import Writer, Writers
 from proxy.errors import UserError
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.history.turn import Turn
-from proxy.review.reaching import Reach, Reaching
 from proxy.review.recorded import Recorded
 from proxy.settings import Settings
 from proxy.spend.books import Books
@@ -24,6 +24,7 @@ from proxy.store.records import CallRecord
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
+from proxy.upstream.reaching import Reach, Reaching
 from proxy.upstream.windows import Windows
 
 BOOKED_AS = "pleat-analyze"
@@ -45,7 +46,9 @@ _POSTING_SECONDS = 2
 class _ListingBooks(Books):
     """Also keeps the rows in a list."""
 
-    rows: list[CallRecord]
+    @cached_property
+    def rows(self) -> list[CallRecord]:
+        return []
 
     def record(self, row: CallRecord, reservation: Reservation | None = None) -> None:
         super().record(row, reservation)
@@ -59,7 +62,6 @@ class Narrator:
         self._settings, self._reaching = settings, reaching
         self._catalogue, self._tokenizer = Catalogue(settings.data_dir), Tokenizer()
         self.books = _ListingBooks(settings, gateway, Prices(settings, self._catalogue), client, time.time)
-        self.books.rows = []
         self.windows = Windows(settings, client, self._catalogue)
         count = self._tokenizer.count
         self._writers = Writers(

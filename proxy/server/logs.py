@@ -63,5 +63,10 @@ def configure_logging(settings: Settings, stream: TextIO | None = None) -> None:
         library.handlers, library.propagate = [_Libraries(logging.WARNING)], False
 
 
+def log_errors_only(settings: Settings) -> None:
+    """For a command whose own output would be lost among the lines of the calls that it makes."""
+    configure_logging(settings.model_copy(update={"log_level": "error"}))
+
+
 def _as_json(logger: object, method: str, line: dict[str, object]) -> str:
     return jsonio.dumps(line).decode()

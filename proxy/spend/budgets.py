@@ -15,7 +15,7 @@ from proxy.spend.ledger import Ledger
 from proxy.spend.prices import Prices
 from proxy.store import Cap, StoreUnavailable
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import CallRecord
+from proxy.store.records import CallRecord, EventKind
 from proxy.wire.reply import NANOS_PER_USD, Usage
 
 _REFRESH_SECONDS = 1.0
@@ -181,7 +181,7 @@ class Budgets:
                 f"${_usd(taken_nanos)} is spent or reserved. Raise it in Pleat's settings{wait}."
             )
 
-    def _tell(self, kind: str, meter: _Meter, row: CallRecord) -> None:
+    def _tell(self, kind: EventKind, meter: _Meter, row: CallRecord) -> None:
         self._events.raise_once(
             kind,
             (meter.name, meter.subject, meter.since_ms, meter.limit_nanos),

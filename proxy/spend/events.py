@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import aiohttp
 import msgspec
@@ -13,7 +12,7 @@ from yarl import URL
 from proxy import jsonio
 from proxy.bounded import BoundedCache
 from proxy.spend.ledger import Ledger
-from proxy.store.records import CallRecord, EventRecord, Record
+from proxy.store.records import CallRecord, EventKind, EventRecord, Record
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import BACKOFF_SECONDS
 
@@ -30,7 +29,7 @@ class Events:
         self._raised: BoundedCache[str, bool] = BoundedCache(2**23)
         self._to_post: asyncio.Queue[EventRecord] = asyncio.Queue(_WAITING_EVENTS)
 
-    def raise_once(self, kind: Any, identity: object, call: CallRecord, **detail: object) -> bool:
+    def raise_once(self, kind: EventKind, identity: object, call: CallRecord, **detail: object) -> bool:
         """Events of one kind and `identity` are the same event. Returns whether it is new to this process."""
         event_id = hashlib.sha256(repr((kind, identity)).encode()).hexdigest()[:32]
         if self._raised.get(event_id):

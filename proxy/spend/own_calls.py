@@ -97,10 +97,8 @@ class OwnCalls:
             answer.objection = answer.objection or ("" if answer.failure else objection_to(answer.text))
             row.outcome = "error" if answer.failure else "rejected" if answer.objection else "ok"
         except TransportError as fault:
-            answer, row.outcome = (
-                Answer(failure=classify_exception(fault), out_of_time=deadline.expired()),
-                "error",
-            )
+            answer = Answer(failure=classify_exception(fault), out_of_time=deadline.expired())
+            row.outcome = "error"
             if answer.out_of_time:  # the provider may well have read it, and will bill it
                 enter_usage(row, Usage(question.input_tokens), reported=False)
         except asyncio.CancelledError:
@@ -108,10 +106,8 @@ class OwnCalls:
             enter_usage(row, Usage(question.input_tokens), reported=False)
             raise
         finally:
-            row.error_class, row.latency_ms = (
-                str(answer.failure or ""),
-                int((time.monotonic() - started) * 1000),
-            )
+            row.error_class = str(answer.failure or "")
+            row.latency_ms = int((time.monotonic() - started) * 1000)
             self._books.record(row, reservation)
         return answer
 

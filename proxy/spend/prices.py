@@ -58,11 +58,8 @@ class Price:
 
     def cost(self, usage: Usage) -> Cost:
         rates = self.rates(usage.input_tokens)
-        audio_in, audio_out, long = (
-            usage.input_audio_tokens,
-            usage.output_audio_tokens,
-            usage.long_cache_write_tokens,
-        )
+        audio_in, audio_out = usage.input_audio_tokens, usage.output_audio_tokens
+        long = usage.long_cache_write_tokens
         return Cost(
             round((usage.uncached_tokens - audio_in) * rates.input + audio_in * rates.input_audio),
             round(usage.cache_read_tokens * rates.cache_read),

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from proxy.store.records import CallRecord
 
+# A summary from the cache reads the prompt that is folded, which is about this many times the new one.
+_FOLDED_RATIO = 3
+
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
@@ -56,8 +59,6 @@ def enter_comparison(row: CallRecord, sizes: Comparison) -> None:
     if sizes.summary_tokens:
         row.other_output_tokens = sizes.summary_tokens
         if found_cache:
-            row.other_cache_read_tokens += (
-                3 * other_tokens
-            )  # about the prompt that the summary would have read
+            row.other_cache_read_tokens += _FOLDED_RATIO * other_tokens
         else:
             row.other_uncached_tokens += other_tokens

@@ -16,6 +16,9 @@ no use. `refused`: a budget stopped the call, and nothing went upstream."""
 UsageSource = Literal["reported", "estimated", "none"]
 CostSource = Literal["provider", "settings", "catalogue", "unknown", "none", "pending"]
 """`none`: there was nothing to bill. `pending` exists only in the journal, until the prices have loaded."""
+EventKind = Literal[
+    "context_level", "compaction_done", "compaction_fallback", "budget_warning", "budget_reached"
+]
 Method = Literal["summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` adds passages to the one before it, and is not a compaction."""
 
@@ -175,9 +178,7 @@ class EventRecord(Struct, kw_only=True, tag="event"):
     id: str
     """Derived from what happened, so that the same event is stored once."""
     at_ms: int
-    kind: Literal[
-        "context_level", "compaction_done", "compaction_fallback", "budget_warning", "budget_reached"
-    ]
+    kind: EventKind
     conversation: str = ""
     caller: str = ""
     tag: str = ""

@@ -14,6 +14,7 @@ Forks and rewinds share their parents, so no message is written twice.
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,12 @@ class Transcript:
         """The latest call on the longest history. Title requests and the like are short side branches."""
         longest = max(reversed(self.calls), key=lambda call: call["length"])
         return next(c for c in reversed(self.calls) if c["root"] == longest["root"])
+
+    @property
+    def main_calls(self) -> list[JsonObject]:
+        """The calls whose histories the main one extends, and itself."""
+        names = {line["id"] for line in self._ancestry(self.main_call["last"])}
+        return [call for call in self.calls if call["last"] in names]
 
     def items(self, call: JsonObject | None = None, *, with_reply: bool = True) -> list[Any]:
         """The history of a call, as wire items."""
@@ -192,8 +199,9 @@ class Transcripts:
     def delete_before(self, before_ms: int) -> None:
         """Delete the files that have not been written to since."""
         for path in (*self._folder.glob("*"), *self._handoffs.glob("*")):
-            if path.stat().st_mtime * 1000 < before_ms:
-                path.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):  # another process was quicker
+                if path.stat().st_mtime * 1000 < before_ms:
+                    path.unlink()
 
 
 def file_stem(conversation: str) -> str:

@@ -84,11 +84,7 @@ def read_logs(path: Path) -> list[Log]:
 
 def _from_transcript(name: str, transcript: Transcript) -> Log:
     main = transcript.main_call
-    on_main, last = set(), main["last"]
-    while last:
-        on_main.add(last)
-        last = transcript.lines[last]["parent"]
-    seconds = {str(c["length"]): c.get("at_ms") for c in transcript.calls if c["last"] in on_main}
+    seconds = {str(call["length"]): call.get("at_ms") for call in transcript.main_calls}
     body = main["fields"] | {"seconds": seconds}
     return _log(name, body, transcript.items(), cast(Api, main["api"]))
 

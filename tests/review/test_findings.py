@@ -4,15 +4,15 @@ import json
 
 import pytest
 
+from proxy.checkup.checking import upstreams_in_use
 from proxy.compaction.digest.actions import actions_of
 from proxy.errors import UserError
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.history.turn import Turn
-from proxy.review.checking import upstreams_in_use
 from proxy.review.loops import find_loops
-from proxy.review.reaching import Reaching
 from proxy.review.skills import find_skills
 from proxy.settings import Settings
+from proxy.upstream.reaching import Reaching
 from proxy.wire import CHAT, MESSAGES
 
 KEYS = {"OPENAI_API_KEY": "openai-key", "ANTHROPIC_API_KEY": "anthropic-key"}

@@ -67,6 +67,11 @@ def _words_of(tool: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in _TOOL_WORD.findall(tool))
 
 
+def _one_word(name: str) -> str:
+    """A step's line is read back by its spaces."""
+    return "_".join(name[:80].split())
+
+
 def plain_keys(arguments: JsonObject) -> JsonObject:
     return {key.lower().replace("_", ""): value for key, value in arguments.items()}
 
@@ -77,7 +82,7 @@ def structured_call(call: ToolCall) -> Call:
     except ValueError:
         parsed = None
     arguments = plain_keys(parsed) if isinstance(parsed, dict) else {"input": ends(call.arguments)}
-    return Call("_".join(call.name[:80].split()) or "tool", arguments)
+    return Call(_one_word(call.name) or "tool", arguments)
 
 
 def call_in_prose(prose: str) -> Call:
@@ -110,5 +115,5 @@ def _json_call(tag: str, body: str) -> Call:
     call = structured_call(ToolCall("", tag, body))
     name, arguments = call.first("name"), call.arguments.get("arguments")
     if name and isinstance(arguments, dict):
-        return Call("_".join(name[:80].split()) or tag, plain_keys(arguments))
+        return Call(_one_word(name) or tag, plain_keys(arguments))
     return call

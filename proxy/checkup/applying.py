@@ -4,9 +4,9 @@ import os
 from decimal import Decimal
 from pathlib import Path
 
+from proxy.checkup.finding import Finding
 from proxy.compaction.policy import Situation, decide
 from proxy.history.counting import VOCABULARY, Tokenizer, VocabularyMissing
-from proxy.review.probing import Finding
 from proxy.settings import Settings, Threshold
 from proxy.settings.model import matches
 from proxy.spend.figures import plain_number

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 
 from yarl import URL
 
+from proxy.checkup.applying import price_finding, tokenizer_finding, window_findings
+from proxy.checkup.finding import Finding
+from proxy.checkup.probing import Probe
 from proxy.errors import UserError
-from proxy.review.applying import price_finding, tokenizer_finding, window_findings
-from proxy.review.probing import Finding, Probe
-from proxy.review.reaching import Reach, Reaching
 from proxy.server.access import check_keys_are_guarded
 from proxy.settings import Settings
 from proxy.spend.prices import Prices
@@ -17,6 +17,7 @@ from proxy.store import Scope, StoreUnavailable, open_store
 from proxy.store.sqlite import FILE_NAME
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
 from proxy.upstream.client import UpstreamClient
+from proxy.upstream.reaching import Reach, Reaching
 from proxy.upstream.routing import is_loopback
 from proxy.upstream.windows import Windows
 

@@ -3,31 +3,23 @@
 import asyncio
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Literal
 from urllib.parse import quote
 
 from proxy import jsonio
-from proxy.review.reaching import Reach
+from proxy.checkup.finding import Finding, Level
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import Failure, classify, describe_exception
+from proxy.upstream.reaching import Reach
 from proxy.upstream.routing import Upstream
 from proxy.upstream.target import Target
 from proxy.wire.errors import read_error
 from proxy.wire.listings import MODELS_PATH
 from proxy.wire.served import Served, served_models
 
-Level = Literal["ok", "note", "problem"]
 _PATIENCE_SECONDS = 10
 _PAGE_BYTES = 2**24
 _NO_SUCH_ROUTE = (404, 405, 501)
 _NAMES_SHOWN = 5
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    subject: str
-    level: Level
-    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +28,16 @@ class _Page:
     body: bytes
 
     @property
-    def served(self) -> Served | None:
+    def content(self) -> object:
+        """None unless it is a success, in JSON."""
         try:
-            return served_models(jsonio.loads(self.body)) if self.status == 200 else None
+            return jsonio.loads(self.body) if self.status == 200 else None
         except ValueError:
             return None
+
+    @property
+    def served(self) -> Served | None:
+        return served_models(self.content)
 
 
 class Probe:
@@ -49,19 +46,13 @@ class Probe:
         self.served: Served | None = None
 
     async def upstream(self) -> Finding:
-        level: Level
+        level: Level = "problem"
         try:
             level, text = await self._verdict()
         except TransportError as fault:
-            level, text = (
-                "problem",
-                f"cannot be reached: {describe_exception(fault)}; {Failure.NETWORK.advice}.",
-            )
+            text = f"cannot be reached: {describe_exception(fault)}; {Failure.NETWORK.advice}."
         except ValueError:
-            level, text = (
-                "problem",
-                "cannot be asked: its URL or key holds a line break or the like; retype it.",
-            )
+            text = "cannot be asked: its URL or key holds a line break or the like; retype it."
         return Finding("Upstream", level, f"{self._upstream.base_url} {text}")
 
     async def model(self, model: str) -> Finding:
@@ -124,7 +115,8 @@ class Probe:
             page = await self._fetch(self._upstream, f"{MODELS_PATH}/{quote(model, errors='replace')}")
         except TransportError:
             return False
-        return page.status == 200 and page.served is None and b'"error"' not in page.body
+        described = jsonio.as_object(page.content)
+        return bool(described) and page.served is None and not self._reach.wire.error_in(described)
 
     async def _fetch(self, upstream: Upstream, path: str, body: bytes | None = None) -> _Page:
         target = Target(upstream, upstream.url(path), self._reach.target.for_own_call("check").headers)

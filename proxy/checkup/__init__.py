@@ -1,0 +1,1 @@
+"""`pleat check`: would the proxy work with these settings?"""
