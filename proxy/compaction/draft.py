@@ -125,10 +125,7 @@ class _Writer:
         if shape.digest:
             self._say(fenced("Exact details from those turns", shape.digest))
         for said in words.latest:
-            self._say(
-                LATEST_WORDS.format(turn=said.turn_number),
-                *self._words(said.message),
-            )
+            self._say(LATEST_WORDS.format(turn=said.turn_number), *self._words(said.message))
 
     def _rewritten(self, turn: Turn, *, newest: bool) -> None:
         positions = list(enumerate(turn.messages, turn.start))
@@ -157,14 +154,10 @@ class _Writer:
         self._sole = at if alone else None
 
     def _words(self, message: Message) -> list[Part]:
-        return [
-            self._clip_words(part)
-            if isinstance(part, str)
-            else part
-            if self._shape.with_media
-            else f"[{part.kind} clipped by Pleat]"
-            for part in message.parts
-        ]
+        return [self._clip_words(p) if isinstance(p, str) else self._media(p) for p in message.parts]
+
+    def _media(self, media: Media) -> Part:
+        return media if self._shape.with_media else f"[{media.kind} clipped by Pleat]"
 
     def _say(self, *parts: Part) -> None:
         if parts and self._records:

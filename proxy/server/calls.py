@@ -33,8 +33,7 @@ async def handle_call(exchange: Exchange) -> web.StreamResponse:
             return await _count_tokens(exchange, request, body)
         if request:
             await _decide(exchange, request)
-        if exchange.services.settings.budgets:
-            await _reserve(exchange)
+        await exchange.reserve(request.reply_limit if request else 0)
         incoming = await forward(exchange, body)
         return await relay(exchange, incoming)
     finally:
@@ -92,13 +91,6 @@ async def _plan(exchange: Exchange, call: Call) -> Plan:
         "compaction_fallback", call.row.id, call.row, method="none", reason="a fault"
     )
     return Plan.unchanged(View(call.request), "compaction failed; see Pleat's log")
-
-
-async def _reserve(exchange: Exchange) -> None:
-    """By the size known so far: what is new in the call may be counted only after it has gone."""
-    call, plan = exchange.call, exchange.plan
-    tokens = call.scaled(plan.view.tokens()) if call and plan else exchange.row.tokens_forwarded
-    await exchange.reserve(tokens, exchange.request.reply_limit if exchange.request else 0)
 
 
 async def _count_tokens(exchange: Exchange, request: Request | None, body: Body) -> web.StreamResponse:

@@ -91,16 +91,23 @@ class Exchange:
             self.target.headers["via"] = ", ".join([*hops, f"1.1 {self.services.instance}"])
         self.row.upstream, self.row.request_model = upstream.name, label(model)
 
-    async def reserve(self, input_tokens: int, reply_limit: int) -> None:
+    async def reserve(self, reply_limit: int, unread_tokens: int = 0) -> None:
+        """By the size known so far: what is new in a call may be counted only after it has gone."""
         if not self.services.settings.budgets:
             return
-        try:
-            self.reservation = await self.services.books.budgets.reserve(self.row, input_tokens, reply_limit)
-        except BudgetRefusal as refusal:
+        call, plan, refused = self.call, self.plan, ""
+        with contained("the budgets"):
+            tokens = call.scaled(plan.view.tokens()) if call and plan else self.row.tokens_forwarded
+            try:
+                budgets = self.services.books.budgets
+                self.reservation = await budgets.reserve(self.row, tokens + unread_tokens, reply_limit)
+            except BudgetRefusal as refusal:
+                refused = str(refusal)
+        if refused:
             self.row.error_class = "budget"
             self.enter_sizes()
             self.book("refused")
-            raise Refusal(429, "budget", str(refusal), names.NO_RETRY | self.reply_headers()) from None
+            raise Refusal(429, "budget", refused, names.NO_RETRY | self.reply_headers())
 
     def unreachable(self, fault: BaseException) -> Refusal:
         """Book a call that got no whole reply, and explain that to the client."""
@@ -145,7 +152,8 @@ class Exchange:
             self.enter_sizes()
             self.book("partial" if self.sending else "error")
         elif self.reservation:
-            self.services.books.budgets.release(self.reservation, self.row.id)
+            with contained("the budgets"):
+                self.services.books.budgets.release(self.reservation, self.row.id)
 
     def book_attempt(self) -> None:
         """The provider refused this form of the call, and another is about to be sent."""

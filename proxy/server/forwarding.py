@@ -38,7 +38,8 @@ async def forward(exchange: Exchange, body: Body) -> Incoming:
         exchange.plan = plan
     # An error can quote the request or mean something else, so only a cure that worked is remembered.
     if call and not incoming.error:
-        services.engine.measuring.keep_lesson(call)
+        with contained("learning the window"):
+            services.engine.measuring.keep_lesson(call)
         if "usage" in tried:
             services.without_usage_option.add(exchange.row.upstream)
     return incoming

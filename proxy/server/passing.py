@@ -23,7 +23,7 @@ async def pass_through(exchange: Exchange) -> web.StreamResponse:
         exchange.target.headers["content-length"] = str(http.content_length)
     try:
         if exchange.row.request_model:
-            await exchange.reserve((http.content_length or len(start)) // 4, 1)
+            await exchange.reserve(reply_limit=1, unread_tokens=(http.content_length or len(start)) // 4)
         return await pass_bytes(exchange, _upload(exchange, start) if http.body_exists else None)
     finally:
         exchange.abandon()

@@ -89,7 +89,7 @@ async def _stream(
     exchange: Exchange, incoming: Incoming, tap: StreamTap, response: web.StreamResponse
 ) -> None:
     await response.prepare(exchange.http)
-    read, feed, write = incoming.response.content.readany, tap.feed, response.write
+    read, write = incoming.response.content.readany, response.write
     passed = incoming.head
     while True:
         if tap.ended and not exchange.booked:
@@ -107,7 +107,7 @@ async def _stream(
             return
         if not chunk:
             break
-        passed = feed(chunk)
+        passed = _tapped(tap, chunk)
     await _finish_shadow(exchange)
     _book_stream(exchange, tap)
     await response.write_eof(tap.rest())
@@ -131,20 +131,27 @@ def break_off(http: web.Request) -> None:
 
 
 async def _peek(exchange: Exchange, incoming: Incoming, tap: StreamTap, seconds: float) -> object:
-    opening, chunks, size_bytes = None, [], 0
+    opening, error, chunks, size_bytes = None, None, [], 0
     # A break in the stream is met again when it is relayed.
-    with contextlib.suppress(*TransportError):
+    with contained("reading the stream"), contextlib.suppress(*TransportError):
         async with asyncio.timeout(seconds):
             while (
                 opening is None
                 and size_bytes < _OPENING_BYTES
                 and (chunk := await incoming.response.content.readany())
             ):
-                chunks.append(tap.feed(chunk))
+                chunks.append(_tapped(tap, chunk))
                 size_bytes += len(chunk)
                 opening = tap.opening()
+        error = opening and exchange.wire.error_in(opening)
     incoming.head = b"".join(chunks)
-    return opening and exchange.wire.error_in(opening)
+    return error
+
+
+def _tapped(tap: StreamTap, chunk: bytes) -> bytes:
+    with contained("reading the stream"):
+        return tap.feed(chunk)
+    return chunk
 
 
 def _read_whole(exchange: Exchange, body: bytes) -> Reply:

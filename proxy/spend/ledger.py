@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
+from proxy.faults import contained
 from proxy.settings import Settings
 from proxy.spend.prices import Prices
 from proxy.spend.rows import enter_cost
@@ -114,8 +115,7 @@ def _write(records: Sequence[Record], store: Store, prices: Prices) -> list[Reco
 
 
 def _price(row: CallRecord, prices: Prices) -> None:
-    try:
+    with contained("pricing") as attempt:
         enter_cost(row, prices)
-    except Exception:
-        log.exception("a call could not be priced", call=row.id)
+    if attempt.failed:
         row.cost_source = "unknown" if row.cost_nanos is None else "provider"

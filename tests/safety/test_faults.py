@@ -1,0 +1,84 @@
+"""A fault in Pleat's own counting, compaction or books never fails a call."""
+
+import contextlib
+import inspect
+import sys
+
+import aiohttp
+import pytest
+
+from proxy.settings import Budget
+from tests.support.histories import agent_run, user
+
+OWN_WORK = (
+    *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded"),
+    *("proxy.upstream.calibration", "proxy.upstream.catalogue", "proxy.upstream.windows"),
+    *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.sse"),
+    *("proxy.wire.base", "proxy.wire.chat", "proxy.wire.content", "proxy.server.aftermath"),
+)
+# A call cannot be admitted, named or relayed without these few lines.
+INDISPENSABLE = ("encoded", "label", "new_call_id", "Books.now_ms", "StreamTap.__init__", "StreamTap.rest")
+
+
+def fail(*_, **__):
+    raise ZeroDivisionError("the user's secret words")
+
+
+def functions_of_own_work():
+    for name, module in list(sys.modules.items()):
+        if name.startswith(OWN_WORK):
+            classes = [found for found in vars(module).values() if inspect.isclass(found)]
+            for holder in (module, *classes):
+                for found in list(vars(holder).values()):
+                    found = getattr(found, "fget", None) or getattr(found, "__func__", found)
+                    if inspect.isfunction(found) and found.__module__ == name and not found.__closure__:
+                        yield found
+
+
+@contextlib.contextmanager
+def broken(function):
+    """Also where it has been imported by name."""
+    code, function.__code__ = function.__code__, fail.__code__
+    try:
+        yield
+    finally:
+        function.__code__ = code
+
+
+@contextlib.contextmanager
+def noting_calls():
+    called = set()
+    sys.setprofile(lambda frame, event, _: called.add(frame.f_code))
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_call_goes_through_whichever_function_fails(start_proxy, stream):
+    budgets = {"tight": Budget(usd=5, per="conversation")}
+    proxy = await start_proxy(threshold=1500, summarizer="none", budgets=budgets, faults=True)
+
+    async def failure(name):
+        history = agent_run(6, task=f"Mend {name}.")
+        for messages in (history[:2], history, [*history, user("And then?")]):
+            try:
+                reply = await proxy.chat(messages, stream=stream)
+            except aiohttp.ClientPayloadError:
+                return "the reply broke off"
+            if reply.status != 200 or not reply.data.endswith(b"[DONE]\n\n" if stream else b"}"):
+                return reply.status
+        return None
+
+    with noting_calls() as called:
+        assert await failure("nothing") is None
+    used = {found for found in functions_of_own_work() if found.__code__ in called}
+    functions = {f"{f.__module__}.{f.__qualname__}": f for f in used if f.__qualname__ not in INDISPENSABLE}
+    failed = {}
+    for name, function in sorted(functions.items()):
+        with broken(function):
+            failed[name] = await failure(name)
+    assert len(functions) > 150
+    assert {name: status for name, status in failed.items() if status} == {}
+    assert "secret words" not in proxy.log.getvalue()
