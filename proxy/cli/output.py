@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -19,10 +20,20 @@ from proxy.textfile import printable, write_output
 _PIPED_COLUMNS = 200
 
 
+class _PipedConsole(Console):
+    """Rich pads each line of a table to its width, which wraps into blank lines in a log."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        with self.capture() as captured:
+            super().print(*objects, **options)
+        self.file.write("\n".join(line.rstrip(" ") for line in captured.get().split("\n")))
+        self.file.flush()
+
+
 def console() -> Console:
     """It reads no markup, so a name such as `[red]` stays as it is."""
-    width = None if sys.stdout.isatty() else _PIPED_COLUMNS
-    return Console(markup=False, emoji=False, highlight=False, width=width)
+    kind, width = (Console, None) if sys.stdout.isatty() else (_PipedConsole, _PIPED_COLUMNS)
+    return kind(markup=False, emoji=False, highlight=False, width=width)
 
 
 def one_line(text: str) -> str:

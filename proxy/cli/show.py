@@ -46,17 +46,18 @@ def _print_calls(console: Console, calls: list[JsonObject]) -> None:
         [
             call["time"][11:19],
             call["turn"],
-            *(call[f"{kind}_tokens"] for kind in ("cache_read", "output")),
             call["tokens_original"],
             call["tokens_forwarded"],
+            sum(call[f"{kind}_tokens"] for kind in ("uncached", "cache_read", "cache_write")),
+            call["cache_read_tokens"],
+            call["output_tokens"],
             "-" if call["cost_source"] == "none" else _cost(call),
             _remark(call),
         ]
         for call in calls
     )
-    console.print(
-        "", output.table(["Time", ">Turn", ">Cached", ">Output", ">Original", ">Sent", ">Cost", "Note"], rows)
-    )
+    headings = ["Time", ">Turn", ">Original", ">Sent", ">Input", ">Cached", ">Output", ">Cost", "Note"]
+    console.print("", output.table(headings, rows))
 
 
 def _cost(call: JsonObject) -> str:
@@ -71,10 +72,11 @@ def _remark(call: JsonObject) -> str:
         if call["purpose"] == "client"
         else f"({call['purpose']} call)"
     )
-    failure = (
-        [] if call["outcome"] == "ok" else [call["outcome"], call["error_class"], str(call["status"] or "")]
-    )
-    return " ".join([what, *failure])
+    remarks = [] if what in ("", "none") else [what]
+    if call["outcome"] != "ok":
+        cause = f"{call['error_class']} {call['status'] or ''}".strip()
+        remarks.append(f"{call['outcome']} ({cause})" if cause else call["outcome"])
+    return ", ".join(remarks)
 
 
 def _print_checkpoints(console: Console, checkpoints: list[JsonObject]) -> None:

@@ -38,7 +38,7 @@ _ADVICE = {
     Failure.NETWORK: "check the upstream's URL, and that it is running and reachable",
     Failure.TIMEOUT: "the upstream was too slow; raise the timeout in the settings if that is normal for it",
     Failure.RATE_LIMIT: "the provider is limiting this key; slow down or raise the key's limits",
-    Failure.SERVICE: "the provider has a fault of its own; see its status page",
+    Failure.SERVICE: "the provider has a fault or is still starting; see its log or status page",
     Failure.AUTHENTICATION: "the provider refused the key; check that it is right and may use this model",
     Failure.QUOTA: "the account is out of credit or over its spend limit; see the provider's billing page",
     Failure.NOT_FOUND: "check the model's name, and that the upstream's URL ends in /v1",

@@ -132,6 +132,31 @@ def test_show_lists_calls_checkpoints_and_growth(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("fields", "note"),
+    [
+        ({"compaction": "none: under the limit"}, ""),
+        ({"compaction": "reused: under the limit"}, "reused"),
+        (
+            {"compaction": "none", "outcome": "refused", "error_class": "budget", "status": 0},
+            "refused (budget)",
+        ),
+        (
+            {"compaction": "reused", "outcome": "error", "error_class": "service", "status": 503},
+            "reused, error (service 503)",
+        ),
+    ],
+)
+def test_show_gives_a_calls_billed_input_and_notes_only_what_happened(tmp_path, fields, note):
+    usage = {"uncached_tokens": 1, "cache_read_tokens": 20, "cache_write_tokens": 300, "output_tokens": 7}
+    row = call(tokens_original=900, tokens_forwarded=310, **usage, **fields)
+    lines = pleat(ledger(tmp_path, row), "show").splitlines()
+    (cells,) = [line.split() for line in lines if " 900 " in line]
+    assert cells[2:7] == ["900", "310", "321", "20", "7"]
+    assert " ".join(cells[8:]) == note
+    assert not any(line.endswith(" ") for line in lines)
+
+
+@pytest.mark.parametrize(
     "tag", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1", "a;=1", 'a;"=1', "＝1"]
 )
 def test_no_cell_of_a_csv_is_a_formula(tmp_path, tag):
