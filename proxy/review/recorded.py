@@ -42,7 +42,8 @@ def _call_turns(transcript: Transcript) -> dict[str, int]:
     turns = {call["call"]: jsonio.as_count(call.get("turn")) for call in transcript.calls}
     direct = {call["call"]: turns[call["call"]] for call in transcript.main_calls}
     # Some clients rewrite their newest message once it is answered, so that no later history holds it.
-    missing = set(range(1, min(turns[main["call"]], len(transcript.items()) + 1))) - set(direct.values())
+    last_turn = min(turns[main["call"]], len(transcript.main_message_ids) + 1)
+    missing = set(range(1, last_turn)) - set(direct.values())
     alike = (call["call"] for call in transcript.calls if call["root"] == main["root"])
     rebuilt = {turns[call_id]: call_id for call_id in alike if turns[call_id] in missing}
     return direct | {call_id: turn for turn, call_id in rebuilt.items()}

@@ -136,6 +136,12 @@ class Exchange:
             "x-pleat-tokens-forwarded": str(row.tokens_forwarded),
         }
 
+    def change_plan(self, plan: Plan) -> None:
+        """The row's sizes were those of the last plan, and are entered again."""
+        self.plan = plan
+        if self.call:
+            self.call.counted = False
+
     def enter_sizes(self) -> None:
         """Counts what is new, so it is left until the request has gone wherever that can be."""
         if self.call and self.plan and not self.call.counted:

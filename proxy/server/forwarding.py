@@ -35,7 +35,7 @@ async def forward(exchange: Exchange, body: Body) -> Incoming:
             break
         incoming.response.close()
         exchange.book_attempt()
-        exchange.plan = plan
+        exchange.change_plan(plan)
     # An error can quote the request or mean something else, so only a cure that worked is remembered.
     if call and not incoming.error:
         with contained("learning the window"):
@@ -57,8 +57,6 @@ async def _send(exchange: Exchange, body: Body, may_ask_for_usage: bool) -> tupl
         target = Target(target.upstream, target.url, target.headers.copy())
         del target.headers["content-encoding"]
     exchange.sending = True
-    if exchange.call:
-        exchange.call.counted = False  # this form of it
     try:
         response = await services.client.send(target, Watched(data, exchange.enter_sizes))
         exchange.enter_sizes()

@@ -189,8 +189,7 @@ def _book_stream(exchange: Exchange, tap: StreamTap, outcome: Outcome | None = N
 async def _finish_shadow(exchange: Exchange) -> None:
     """In shadow mode the plan is made beside the call, and is needed only for its row."""
     if exchange.shadow_plan:
-        exchange.plan, exchange.shadow_plan = await exchange.shadow_plan, None
-        if exchange.call:
-            exchange.call.counted = False
+        exchange.change_plan(await exchange.shadow_plan)
+        exchange.shadow_plan = None
         exchange.enter_sizes()
         exchange.row.compaction = f"shadow: {exchange.row.compaction}"

@@ -54,10 +54,14 @@ class Transcript:
         return next(c for c in reversed(self.calls) if c["root"] == longest["root"])
 
     @property
+    def main_message_ids(self) -> set[str]:
+        return {line["id"] for line in self._ancestry(self.main_call["last"])}
+
+    @property
     def main_calls(self) -> list[JsonObject]:
         """The calls whose histories the main one extends, and itself."""
-        names = {line["id"] for line in self._ancestry(self.main_call["last"])}
-        return [call for call in self.calls if call["last"] in names]
+        ids = self.main_message_ids
+        return [call for call in self.calls if call["last"] in ids]
 
     def items(self, call: JsonObject | None = None, *, with_reply: bool = True) -> list[Any]:
         """The history of a call, as wire items."""
