@@ -35,6 +35,8 @@ class Measuring:
         self._settings, self._tokenizer, self._windows = settings, tokenizer, windows
         self._later = ThreadPoolExecutor(1, "pleat-count")
         self._backlog_chars = 0
+        # A reservation made on a rough size would let parallel calls past a cap.
+        self._capped = any(budget.action == "refuse" for budget in settings.budgets.values())
         self._warned: BoundedCache[tuple[str, str], bool] = BoundedCache(2**22)
         self._counting: set[asyncio.Task[None]] = set()
 
@@ -90,22 +92,32 @@ class Measuring:
             self._warned.put(key, True)
             log.warning(warning, conversation=call.row.conversation)
 
+    async def count_for_budgets(self, call: Call) -> None:
+        """For a call that is reserved before it is measured."""
+        if self._capped:
+            await self._count_now(call)
+
     async def _count(self, call: Call) -> None:
         """A call that is clearly far from every limit is counted later, while the provider works."""
         request, entries = call.request, call.request.uncounted
         chars = sum([len(entry.uncounted or "") for entry in entries])
         most = request.tokens + (_WORST_ROUGH_ERROR - 1) * sum([entry.tokens for entry in entries])
         near = call.near_limit = call.scaled(int(most)) > _lowest_limit(call)
-        if chars <= _INLINE_CHARS:
-            if near:
-                request.count(self._tokenizer)
-        elif near or self._backlog_chars > _BACKLOG_CHARS:
-            await asyncio.to_thread(request.count, self._tokenizer)
-        else:
+        long = chars > _INLINE_CHARS
+        if near or self._capped or (long and self._backlog_chars > _BACKLOG_CHARS):
+            await self._count_now(call)
+        elif long:
             self._backlog_chars += chars
             task = asyncio.create_task(self._count_later(entries, chars))
             self._counting.add(task)
             task.add_done_callback(self._counting.discard)
+
+    async def _count_now(self, call: Call) -> None:
+        request = call.request
+        if sum([len(entry.uncounted or "") for entry in request.uncounted]) <= _INLINE_CHARS:
+            request.count(self._tokenizer)
+        else:
+            await asyncio.to_thread(request.count, self._tokenizer)
 
     async def _count_later(self, entries: list[Entry], chars: int) -> None:
         await asyncio.sleep(HEAD_START_SECONDS)

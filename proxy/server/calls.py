@@ -72,6 +72,7 @@ async def _decide(exchange: Exchange, request: Request) -> None:
         call = exchange.call = _call(exchange, request, session, wish)
         if row.shadow:
             exchange.plan = Plan.unchanged(View(request), "shadow mode")
+            await services.engine.measuring.count_for_budgets(call)
             exchange.shadow_plan = asyncio.create_task(_plan(exchange, call))
         else:
             exchange.plan = await _plan(exchange, call)

@@ -92,7 +92,6 @@ class Exchange:
         self.row.upstream, self.row.request_model = upstream.name, label(model)
 
     async def reserve(self, reply_limit: int, unread_tokens: int = 0) -> None:
-        """By the size known so far: what is new in a call may be counted only after it has gone."""
         if not self.services.settings.budgets:
             return
         call, plan, refused = self.call, self.plan, ""

@@ -1,11 +1,14 @@
 """Budgets, events, the webhook and the metrics."""
 
 import asyncio
+import base64
 import json
+import random
 import re
 from datetime import datetime
 
 import pytest
+import tiktoken
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -56,6 +59,37 @@ async def test_50_parallel_calls_overshoot_by_no_more_than_one(start_proxy, cent
     proxy = await start_proxy(budgets={"cap": {"usd": "0.095"}})
     await asyncio.gather(*(statuses(proxy, 1) for _ in range(50)))
     assert sum(row.cost_nanos for row in proxy.rows()) // CENT_NANOS == 10
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+@pytest.mark.parametrize("size_bytes", [6_000, 15_000])
+async def test_dense_text_overshoots_by_no_more_than_one_call(
+    vocabulary, start_proxy, provider, size_bytes, shadow
+):
+    """Base64 has far more tokens than its length suggests, so it must be counted before it is reserved."""
+    texts = [base64.b64encode(random.Random(seed).randbytes(size_bytes)).decode() for seed in range(50)]
+    tokens = max(len(tiktoken.get_encoding("o200k_base").encode(text)) for text in texts)
+    decided, all_decided = [], asyncio.Event()
+
+    def note_decision():
+        decided.append(True)
+        if len(decided) == len(texts):
+            all_decided.set()
+
+    async def answer(request, received):
+        note_decision()
+        await all_decided.wait()
+        return web.json_response({"usage": {"prompt_tokens": tokens, "completion_tokens": 1}})
+
+    async def send(text):
+        if (await proxy.chat([user(text)], max_tokens=1)).status != 200:
+            note_decision()
+
+    provider.intercept = answer
+    call_nanos = tokens * 2500  # gpt-4o's input price
+    proxy = await start_proxy(budgets={"cap": {"usd": f"{9.5 * call_nanos / 10**9:.6f}"}}, shadow=shadow)
+    await asyncio.gather(*map(send, texts))
+    assert sum(row.cost_nanos or 0 for row in proxy.rows()) // call_nanos == 10
 
 
 async def test_a_reservation_is_given_back(start_proxy):
