@@ -13,7 +13,7 @@ import aiohttp
 import orjson
 from aiohttp import web
 
-from proxy.server.process import loop_factory
+from proxy.server.runtime.process import loop_factory
 
 PATH = "/v1/chat/completions"
 STREAM_CHUNKS = 200

@@ -10,14 +10,14 @@ from itertools import pairwise
 import structlog.testing
 
 from proxy import jsonio
-from proxy.compaction.allowance import share_out
-from proxy.compaction.ladder import Brief, fold
-from proxy.compaction.view import Kept, Written
+from proxy.compaction.checkpoint.view import Kept, Written
+from proxy.compaction.fold.ladder import FoldLimits, fold
+from proxy.compaction.policy.allowance import share_out
 from proxy.errors import UserError
 from proxy.history.estimate import estimate_tokens
 from proxy.settings import Settings
-from proxy.store.transcripts import parse_transcript
 from proxy.textfile import decode_text
+from proxy.transcripts.reading import parse_transcript
 from proxy.wire import WIRES, Wire
 from proxy.wire.base import Item
 from proxy.wire.errors import read_error
@@ -58,7 +58,7 @@ def _read(reader: RequestReader, wire: Wire, body: bytes) -> Request | None:
 
 
 def _outline(request: Request | None) -> object:
-    outline = request and request.history.outline
+    outline = request and request.history.index
     return outline and (request.fields, outline.spans, outline.chain, outline.turn_starts, outline.leading)
 
 
@@ -66,7 +66,9 @@ def _folded(request: Request, chance: random.Random) -> bytes:
     history = request.history
     limit = request.fixed_tokens + chance.choice((60, 200, 500, 1200))
     window, summary = chance.choice((None, limit, 2 * limit)), chance.choice(("", _SUMMARY))
-    brief = Brief(share_out(chance.choice((100, 500))), limit, window, summary, repair=chance.random() < 0.1)
+    brief = FoldLimits(
+        share_out(chance.choice((100, 500))), limit, window, summary, repair=chance.random() < 0.1
+    )
     with structlog.testing.capture_logs() as logged:
         draft = fold(request, brief, chance.choice(_SETTINGS), estimate_tokens).draft
     assert not logged, f"a fault was contained: {logged[0].get('fault')} {logged[0].get('at', [''])[-1]}"

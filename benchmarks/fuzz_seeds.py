@@ -15,8 +15,8 @@ from typing import Any
 import proxy
 from proxy.settings import Settings
 from proxy.simulator import APIS, Client, Simulator, coding_run, request_body
-from proxy.store.transcribing import Transcriber
-from proxy.store.transcripts import Transcripts
+from proxy.transcripts.reading import Transcripts
+from proxy.transcripts.writing import Transcriber
 from proxy.wire import WIRES
 from proxy.wire.reader import RequestReader
 

@@ -22,9 +22,9 @@ from pathlib import Path
 import aiohttp
 from processes import Pleat
 
+from proxy.reports.periods import now_ms
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
-from proxy.spend.periods import now_ms
 from proxy.store import Scope, open_store
 from proxy.store.records import CallRecord
 from proxy.store.rollups import DAY_MS

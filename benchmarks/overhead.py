@@ -17,7 +17,7 @@ import aiohttp
 from benchmarks.baselines import running
 from benchmarks.processes import Pleat
 from benchmarks.traffic import Run, round_trip, session, small
-from proxy.server.process import loop_factory
+from proxy.server.runtime.process import loop_factory
 
 _CLIENTS, _LOAD_SECONDS = 32, 3
 _TURN = 10  # calls that each target gets in a row, so that a slow spell of the machine hits them all

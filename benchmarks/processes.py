@@ -15,7 +15,7 @@ from typing import Self
 import aiohttp
 
 from proxy.settings import Settings
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from proxy.store.records import CallRecord
 

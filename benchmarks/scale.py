@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.baselines import running
 from benchmarks.processes import Pleat, conclude, failed
 from benchmarks.traffic import Run, round_trip, session, small
-from proxy.server.process import loop_factory
+from proxy.server.runtime.process import loop_factory
 
 _STREAMS, _CONVERSATIONS, _CALLS_EACH = 1000, 200, 10
 _HUGE: list[bytes] = []  # in the process that sends it

@@ -4,7 +4,12 @@ import pytest
 import structlog
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.postgres", "tests.support.ledger", "tests.support.proxy"]
+pytest_plugins = [
+    "tests.support.postgres",
+    "tests.support.ledger",
+    "tests.support.proxy",
+    "tests.support.recordings",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

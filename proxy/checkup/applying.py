@@ -5,12 +5,12 @@ from decimal import Decimal
 from pathlib import Path
 
 from proxy.checkup.finding import Finding
-from proxy.compaction.policy import Situation, decide
+from proxy.compaction.policy.rules import Situation, decide
 from proxy.history.counting import VOCABULARY, Tokenizer, VocabularyMissing
+from proxy.reports.periods import now_ms
 from proxy.settings import Settings, Threshold
 from proxy.settings.model import matches
-from proxy.spend.figures import plain_number
-from proxy.spend.periods import now_ms
+from proxy.spend.money import plain_number
 from proxy.spend.prices import Prices, Rates
 from proxy.upstream.routing import Upstream
 from proxy.upstream.windows import Window

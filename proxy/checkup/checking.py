@@ -10,6 +10,7 @@ from proxy.checkup.applying import price_finding, tokenizer_finding, window_find
 from proxy.checkup.finding import Finding
 from proxy.checkup.probing import Probe
 from proxy.errors import UserError
+from proxy.model_calls.endpoints import Endpoint, EndpointResolver
 from proxy.server.access import check_keys_are_guarded
 from proxy.settings import Settings
 from proxy.spend.prices import Prices
@@ -17,7 +18,6 @@ from proxy.store import Scope, StoreUnavailable, open_store
 from proxy.store.sqlite import FILE_NAME
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
 from proxy.upstream.client import UpstreamClient
-from proxy.upstream.reaching import Reach, Reaching
 from proxy.upstream.routing import is_loopback
 from proxy.upstream.windows import Windows
 
@@ -25,20 +25,20 @@ from proxy.upstream.windows import Windows
 async def check(settings: Settings, model: str | None, environ: Mapping[str, str]) -> list[Finding]:
     storage = [_data_folder(settings), _database(settings)]
     try:
-        reaching, client = Reaching(settings, environ), UpstreamClient(settings)
+        resolver, client = EndpointResolver(settings, environ), UpstreamClient(settings)
     except UserError as fault:
         return [Finding("Settings", "problem", str(fault)), *storage]
-    own = list(_settings(settings, reaching)) or [Finding("Settings", "ok", "valid.")]
+    own = list(_settings(settings, resolver)) or [Finding("Settings", "ok", "valid.")]
     try:
-        remote = await _upstreams(settings, reaching, client, model)
+        remote = await _upstreams(settings, resolver, client, model)
     finally:
         await client.close()
     return [*own, *storage, *remote, tokenizer_finding(settings)]
 
 
-def _settings(settings: Settings, reaching: Reaching) -> Iterator[Finding]:
+def _settings(settings: Settings, resolver: EndpointResolver) -> Iterator[Finding]:
     try:
-        check_keys_are_guarded(settings, reaching.router)
+        check_keys_are_guarded(settings, resolver.router)
     except UserError as fault:
         yield Finding("Settings", "problem", str(fault))
     if settings.recall_folder and not settings.recall_folder.is_dir():
@@ -78,13 +78,13 @@ def _database(settings: Settings) -> Finding:
 
 
 async def _upstreams(
-    settings: Settings, reaching: Reaching, client: UpstreamClient, model: str | None
+    settings: Settings, resolver: EndpointResolver, client: UpstreamClient, model: str | None
 ) -> list[Finding]:
-    reaches = [reaching.for_model(model)] if model else upstreams_in_use(reaching)
-    if looping := next((reach for reach in reaches if _is_own_address(settings, reach)), None):
+    endpoints = [resolver.for_model(model)] if model else upstreams_in_use(resolver)
+    if looping := next((endpoint for endpoint in endpoints if _is_own_address(settings, endpoint)), None):
         text = f"{looping.upstream.base_url} is Pleat's own address; give the provider's URL as the upstream."
         return [Finding("Upstream", "problem", text)]
-    probes = [Probe(client, reach) for reach in reaches]
+    probes = [Probe(client, endpoint) for endpoint in endpoints]
     found = list(await asyncio.gather(*(probe.upstream() for probe in probes)))
     served = probes[0].served
     if not model and len(probes) == 1 and served and len(served.names) == 1:
@@ -94,35 +94,39 @@ async def _upstreams(
     reachable = found[0].level != "problem"
     if reachable:
         found.append(await probes[0].model(model))
-    return found + await _model(settings, client, reaches[0], model, asks_server=reachable)
+    return found + await _model(settings, client, endpoints[0], model, asks_server=reachable)
 
 
-def upstreams_in_use(reaching: Reaching) -> list[Reach]:
+def upstreams_in_use(resolver: EndpointResolver) -> list[Endpoint]:
     """Those that the user named. Failing that, the built-in ones that have a key, or else the default."""
-    router = reaching.router
-    every = [reaching.to(upstream) for upstream in (*router.upstreams, router.summarizer) if upstream]
-    named = [reach for reach in every if not reaching.is_assumed(reach.upstream) or reach.upstream.key]
-    if any(reach.upstream != router.summarizer for reach in named):
+    router = resolver.router
+    every = [resolver.to(upstream) for upstream in (*router.upstreams, router.summarizer) if upstream]
+    named = [
+        endpoint for endpoint in every if not resolver.is_assumed(endpoint.upstream) or endpoint.upstream.key
+    ]
+    if any(endpoint.upstream != router.summarizer for endpoint in named):
         return named
-    assumed = [reach for reach in every if reach not in named]
-    return ([reach for reach in assumed if reach.key_variable] or assumed[:1]) + named
+    assumed = [endpoint for endpoint in every if endpoint not in named]
+    return ([endpoint for endpoint in assumed if endpoint.key_variable] or assumed[:1]) + named
 
 
-def _is_own_address(settings: Settings, reach: Reach) -> bool:
-    url = URL(reach.upstream.base_url)
+def _is_own_address(settings: Settings, endpoint: Endpoint) -> bool:
+    url = URL(endpoint.upstream.base_url)
     return url.port == settings.port and (url.host == settings.host or is_loopback(url.host))
 
 
 async def _model(
-    settings: Settings, client: UpstreamClient, reach: Reach, model: str, *, asks_server: bool
+    settings: Settings, client: UpstreamClient, endpoint: Endpoint, model: str, *, asks_server: bool
 ) -> list[Finding]:
-    catalogue, own = Catalogue(settings.data_dir), settings.for_model(model, reach.upstream.name)
+    catalogue, own = Catalogue(settings.data_dir), settings.for_model(model, endpoint.upstream.name)
     catalogue.load()
     windows = Windows(settings, client, catalogue)
-    if asks_server and (probe := windows.discover(reach.target, model, own)):
+    if asks_server and (probe := windows.discover(endpoint.target, model, own)):
         await probe
-    found = window_findings(settings, model, reach.upstream, windows.find(reach.target, model, own, "", 0))
-    found.append(price_finding(settings, model, reach.upstream, Prices(settings, catalogue)))
+    found = window_findings(
+        settings, model, endpoint.upstream, windows.find(endpoint.target, model, own, "", 0)
+    )
+    found.append(price_finding(settings, model, endpoint.upstream, Prices(settings, catalogue)))
     return [*found, *_unused_price_list(settings, catalogue)]
 
 

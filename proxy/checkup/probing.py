@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 from proxy import jsonio
 from proxy.checkup.finding import Finding, Level
+from proxy.model_calls.endpoints import Endpoint
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import Failure, classify, describe_exception
-from proxy.upstream.reaching import Reach
 from proxy.upstream.routing import Upstream
 from proxy.upstream.target import Target
 from proxy.wire.errors import read_error
@@ -41,8 +41,8 @@ class _Page:
 
 
 class Probe:
-    def __init__(self, client: UpstreamClient, reach: Reach) -> None:
-        self._client, self._reach, self._upstream = client, reach, reach.upstream
+    def __init__(self, client: UpstreamClient, endpoint: Endpoint) -> None:
+        self._client, self._endpoint, self._upstream = client, endpoint, endpoint.upstream
         self.served: Served | None = None
 
     async def upstream(self) -> Finding:
@@ -74,13 +74,13 @@ class Probe:
 
     async def _verdict(self) -> tuple[Level, str]:
         page = await self._deciding_page(self._upstream)
-        variable = self._reach.key_variable
+        variable = self._endpoint.key_variable
         if _is_no_api(page):
             return "problem", await self._why_no_api()
         if 300 <= page.status < 400:
             return "problem", "redirects, and Pleat follows no redirect; use the final URL (https, perhaps)."
         if page.status in (401, 403) and not variable:
-            return "note", f"answers, and wants a key; to try one, {self._reach.key_advice}."
+            return "note", f"answers, and wants a key; to try one, {self._endpoint.key_advice}."
         failure = classify(page.status, read_error(page.body)) if page.status != 200 else None
         if failure is Failure.AUTHENTICATION:
             return "problem", f"refused the key in {variable}; export a valid key for this provider there."
@@ -92,11 +92,11 @@ class Probe:
     async def _deciding_page(self, upstream: Upstream) -> _Page:
         listing = await self._fetch(upstream, MODELS_PATH)
         self.served = listing.served
-        if 300 <= listing.status < 400 or (self.served and not self._reach.key_variable):
+        if 300 <= listing.status < 400 or (self.served and not self._endpoint.key_variable):
             return listing
         # Some servers have no list, show it to anyone, or keep it from a key that may still call. A call
         # that has no model and no messages tells more, and there is nothing in it to bill.
-        call = await self._fetch(upstream, self._reach.wire.path, b"{}")
+        call = await self._fetch(upstream, self._endpoint.wire.path, b"{}")
         if self.served:
             return call if call.status in (401, 402) else listing
         return listing if _is_no_api(call) and listing.status in (401, 403) else call
@@ -116,10 +116,10 @@ class Probe:
         except TransportError:
             return False
         described = jsonio.as_object(page.content)
-        return bool(described) and page.served is None and not self._reach.wire.error_in(described)
+        return bool(described) and page.served is None and not self._endpoint.wire.error_in(described)
 
     async def _fetch(self, upstream: Upstream, path: str, body: bytes | None = None) -> _Page:
-        target = Target(upstream, upstream.url(path), self._reach.target.for_own_call("check").headers)
+        target = Target(upstream, upstream.url(path), self._endpoint.target.for_own_call("check").headers)
         async with (
             asyncio.timeout(_PATIENCE_SECONDS),
             await self._client.send(target, body, method="POST" if body else "GET") as reply,

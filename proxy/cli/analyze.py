@@ -10,16 +10,16 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from proxy.analysis.findings import finding_lines, verdict
+from proxy.analysis.runner import Analysis, Options
 from proxy.cli import output
 from proxy.cli.options import STORE, UPSTREAM, json_flag, with_settings
-from proxy.compaction.digest.text import short_paths
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
-from proxy.review.analysis import Analysis, Order
-from proxy.review.findings import finding_lines, verdict
-from proxy.server.logs import log_errors_only
+from proxy.logs import log_errors_only
 from proxy.settings import Settings
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
+from proxy.text.lines import short_paths
 from proxy.textfile import printable
 
 _FIGURES_COLUMNS = 26
@@ -64,7 +64,7 @@ def command(
     """
     if no_model and model:
         raise UserError("--model and --no-model contradict each other; leave one out.")
-    order = Order(conversations or ["last"], all_runs, not no_model, model, out, parallel)
+    order = Options(conversations or ["last"], all_runs, not no_model, model, out, parallel)
     columns = ("Analyzing", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with open_ledger(settings) as store, bar:

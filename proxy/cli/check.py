@@ -12,7 +12,7 @@ from rich.text import Text
 from proxy.checkup.checking import check
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, json_flag, with_settings
-from proxy.server.logs import log_errors_only
+from proxy.logs import log_errors_only
 from proxy.settings import Settings
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}

@@ -7,7 +7,7 @@ from proxy.cli import output
 from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
 from proxy.store import StoreUnavailable, open_store
 from proxy.store.copying import adopt_secret, copy_records
 

@@ -7,11 +7,11 @@ import click
 from proxy.cli import output
 from proxy.cli.options import STORE, filter_flags, out_flag, with_settings
 from proxy.errors import UserError
+from proxy.reports.export import as_csv, as_jsonl
+from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
-from proxy.spend.export import as_csv, as_jsonl
-from proxy.spend.periods import now_ms, parse_period
-from proxy.spend.reading import open_ledger
-from proxy.store.transcripts import Transcripts
+from proxy.spend.ledger import open_ledger
+from proxy.transcripts.reading import Transcripts
 
 
 @click.command("export")

@@ -7,10 +7,10 @@ import click
 from proxy.cli import output
 from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
+from proxy.reports.periods import local, now_ms, parse_span
+from proxy.retention import forget_before, forget_conversation, wait_for_journal
 from proxy.settings import Settings
-from proxy.spend.periods import local, now_ms, parse_span
-from proxy.spend.reading import open_ledger
-from proxy.spend.retention import forget_before, forget_conversation, wait_for_journal
+from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 
 

@@ -6,9 +6,9 @@ import click
 
 from proxy.cli import output
 from proxy.cli.options import STORE, out_flag, with_settings
-from proxy.review.handoff import handoff
+from proxy.handoff.lookup import handoff
 from proxy.settings import Settings
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
 
 
 @click.command("handoff")

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from proxy.jsonio import JsonObject
-from proxy.spend.figures import to_json
+from proxy.reports.figures import to_json
 from proxy.store import Store
 from proxy.textfile import printable, write_output
 

@@ -5,7 +5,7 @@ import click
 from proxy.cli import output
 from proxy.cli.options import with_settings
 from proxy.errors import UserError
-from proxy.server.logs import log_errors_only
+from proxy.logs import log_errors_only
 from proxy.settings import Settings
 from proxy.upstream import price_list
 

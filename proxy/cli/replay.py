@@ -58,7 +58,7 @@ def command(
 @contextmanager
 def trial_progress(calls: int) -> Iterator[Callable[[], None]]:
     """A progress bar on a terminal. Of the proxy's own log, only errors are shown."""
-    from proxy.server.logs import log_errors_only
+    from proxy.logs import log_errors_only
 
     log_errors_only(load_settings(environ={}))
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:

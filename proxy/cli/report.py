@@ -8,10 +8,10 @@ from rich.table import Table
 from proxy.cli import output
 from proxy.cli.options import STORE, filter_flags, json_flag, with_settings
 from proxy.jsonio import JsonObject
+from proxy.reports.periods import now_ms, parse_period
+from proxy.reports.totals import By, report
 from proxy.settings import Settings
-from proxy.spend.periods import now_ms, parse_period
-from proxy.spend.reading import open_ledger
-from proxy.spend.reports import By, report
+from proxy.spend.ledger import open_ledger
 from proxy.store.reader import ALL
 
 _USUAL: tuple[By, ...] = ("model", "day", "conversation")

@@ -1,7 +1,7 @@
 import click
 
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, with_settings
-from proxy.server.process import serve
+from proxy.server.runtime.process import serve
 from proxy.settings import Settings
 
 

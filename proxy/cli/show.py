@@ -6,10 +6,10 @@ from rich.console import Console
 from proxy.cli import output
 from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.jsonio import JsonObject
+from proxy.reports.breakdown import checkpoint_text, inspect
+from proxy.reports.periods import local
 from proxy.settings import Settings
-from proxy.spend.breakdown import checkpoint_text, inspect
-from proxy.spend.periods import local
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
 from proxy.textfile import printable
 
 

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from proxy.compaction.sessions import Session
-from proxy.compaction.view import View
+from proxy.compaction.checkpoint.view import View
+from proxy.conversations import ConversationState
 from proxy.settings import ModelSettings
 from proxy.store.records import CallRecord, CheckpointRecord
 from proxy.upstream.target import Target
 from proxy.upstream.windows import Window
 from proxy.wire.request import Request
 
-Wish = Literal["", "off", "force"]
+CompactMode = Literal["", "off", "force"]
 
 
 @dataclass(slots=True)
@@ -21,8 +21,8 @@ class Call:
     row: CallRecord
     """Its ledger row, which already names the call, conversation, caller and model."""
     own: ModelSettings
-    session: Session
-    wish: Wish = ""
+    session: ConversationState
+    wish: CompactMode = ""
     ratio: float = 1.0
     """The provider's tokens for each of Pleat's."""
     window_tokens: int | None = None

@@ -4,24 +4,24 @@ import asyncio
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-from proxy.compaction.allowance import share_out
 from proxy.compaction.call import Call, Plan
-from proxy.compaction.checkpoints import Demand, allowed_tokens, compacted
-from proxy.compaction.cuts import summary_end
-from proxy.compaction.jobs import Job, Jobs
-from proxy.compaction.measuring import Measuring
-from proxy.compaction.misses import Misses
-from proxy.compaction.policy import AUTO_SHARE, FULL_SHARE, Decision, Urgency
-from proxy.compaction.prefixes import end_of
-from proxy.compaction.recall import Recall
-from proxy.compaction.shelf import Found, Shelf
-from proxy.compaction.situation import decision_for
-from proxy.compaction.summarizer import Order
-from proxy.compaction.view import Checkpoint, View
+from proxy.compaction.checkpoint.prefixes import end_of
+from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
+from proxy.compaction.checkpoint.view import Checkpoint, View
+from proxy.compaction.fold.build import CompactionRequest, allowed_tokens, compacted
+from proxy.compaction.fold.cuts import summary_end
+from proxy.compaction.policy.allowance import share_out
+from proxy.compaction.policy.rules import AUTO_SHARE, FULL_SHARE, Decision, Urgency
+from proxy.compaction.policy.situation import decision_for
+from proxy.compaction.recall.attach import Recall
+from proxy.compaction.summary.jobs import Job, Jobs
+from proxy.compaction.summary.misses import Misses
+from proxy.compaction.summary.summarizer import SummaryTask
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer
 from proxy.settings import Settings
-from proxy.spend.books import Books
+from proxy.sizing.sizer import Sizer
+from proxy.spend.accounting import Accounting
 from proxy.store.records import CheckpointRecord
 from proxy.wire.errors import Overflow
 
@@ -38,10 +38,10 @@ class Engine:
         self,
         settings: Settings,
         tokenizer: Tokenizer,
-        measuring: Measuring,
-        shelf: Shelf,
+        measuring: Sizer,
+        shelf: CheckpointRepository,
         jobs: Jobs,
-        books: Books,
+        books: Accounting,
     ) -> None:
         self.measuring = measuring
         self._settings, self._tokenizer = settings, tokenizer
@@ -79,7 +79,9 @@ class Engine:
             Urgency.WHEN_READY if found.summary or not self._settings.buys_summaries else Urgency.NOW
         ):
             return view
-        record = await self._build(call, view, found, Demand(decision.reason, decision.limit_tokens))
+        record = await self._build(
+            call, view, found, CompactionRequest(decision.reason, decision.limit_tokens)
+        )
         return View(call.request, Checkpoint.of(record)) if record else view
 
     async def after_overflow(self, call: Call, plan: Plan, overflow: Overflow) -> Plan | None:
@@ -106,7 +108,9 @@ class Engine:
         if self._settings.shadow or self._why_left_alone(call) or not call.request.history.turn_starts:
             return None
         limit = int(AUTO_SHARE * call.window_tokens) if call.window_tokens else None
-        demand = Demand("the provider refused the reasoning in earlier replies", limit, repair=True)
+        demand = CompactionRequest(
+            "the provider refused the reasoning in earlier replies", limit, repair=True
+        )
         return await self._compact(call, plan.view, demand)
 
     def _why_left_alone(self, call: Call) -> str:
@@ -126,9 +130,9 @@ class Engine:
             return ""
         return "there are no earlier turns"
 
-    async def _find(self, call: Call) -> Found:
+    async def _find(self, call: Call) -> Match:
         history, window = call.request.history, call.window_tokens
-        found = await self._shelf.find(history, history.root_end, window) if history.turn_starts else Found()
+        found = await self._shelf.find(history, history.root_end, window) if history.turn_starts else Match()
         if found.checkpoint or history.opening_end <= history.leading:
             return found
         # A first call has a checkpoint only if it was clipped, or had documents attached.
@@ -141,7 +145,7 @@ class Engine:
     def _decide(self, call: Call, view: View) -> Decision:
         return decision_for(call, view, self._settings, self._books.prices)
 
-    async def _act(self, call: Call, view: View, found: Found, decision: Decision) -> Plan:
+    async def _act(self, call: Call, view: View, found: Match, decision: Decision) -> Plan:
         urgency = decision.urgency
         job = self._jobs.running_for(call.request.history)
         if job is None and (order := self._order(call, view, found, decision)):
@@ -156,12 +160,12 @@ class Engine:
         if job and urgency is Urgency.MUST:
             await self._jobs.wait(job, self._settings.summary_wait_seconds)
         wants_summary = self._settings.buys_summaries and urgency is not Urgency.NOW
-        demand = Demand(
+        demand = CompactionRequest(
             decision.reason, decision.limit_tokens, forced=call.wish == "force", wants_summary=wants_summary
         )
         return await self._compact(call, view, demand) or Plan.unchanged(view, "nothing more can be removed")
 
-    def _order(self, call: Call, view: View, found: Found, decision: Decision) -> Order | None:
+    def _order(self, call: Call, view: View, found: Match, decision: Decision) -> SummaryTask | None:
         """The summary to buy, unless a recent one is ready or there is too little that is new."""
         if not self._settings.buys_summaries or self._settings.shadow or decision.urgency is Urgency.NOW:
             return None
@@ -176,9 +180,9 @@ class Engine:
         if found.summary and uncovered < _STALE_SHARE * view.tokens():
             return None
         allowance = share_out(allowed_tokens(call, view, decision.limit_tokens, self._settings))
-        return Order(call, view, end, earlier, earlier_end, allowance.total_tokens // 3)
+        return SummaryTask(call, view, end, earlier, earlier_end, allowance.total_tokens // 3)
 
-    async def _compact(self, call: Call, view: View, demand: Demand) -> Plan | None:
+    async def _compact(self, call: Call, view: View, demand: CompactionRequest) -> Plan | None:
         history = call.request.history
         async with self._locks.setdefault(history.key(history.root_end), asyncio.Lock()):
             found = await self._find(call)
@@ -198,7 +202,9 @@ class Engine:
         sizes = f"{record.tokens_before:,} to {record.tokens_after:,} tokens"
         return Plan(latest, f"compacted ({record.method}, {sizes}): {demand.reason}", record)
 
-    async def _build(self, call: Call, view: View, found: Found, demand: Demand) -> CheckpointRecord | None:
+    async def _build(
+        self, call: Call, view: View, found: Match, demand: CompactionRequest
+    ) -> CheckpointRecord | None:
         """None where a checkpoint would not be smaller."""
 
         def build() -> CheckpointRecord:
@@ -225,7 +231,7 @@ class Engine:
         view = View(call.request, await self._shelf.add_checkpoint(record))
         return Plan(view, f"{plan.note}; recalled {len(record.recalled)}", plan.compaction)
 
-    def _announce(self, call: Call, record: CheckpointRecord, demand: Demand) -> None:
+    def _announce(self, call: Call, record: CheckpointRecord, demand: CompactionRequest) -> None:
         if record.call_id != call.row.id:
             return
         self._books.metrics.count_checkpoint(record)
@@ -246,7 +252,7 @@ def _id(view: View) -> str:
     return view.checkpoint.record.id if view.checkpoint else ""
 
 
-def _fits(call: Call, view: View, demand: Demand) -> bool:
+def _fits(call: Call, view: View, demand: CompactionRequest) -> bool:
     made_for_this_history = view.made_at == len(call.request.history)
     limit = call.window_tokens if made_for_this_history else demand.limit_tokens
     return limit is None or call.scaled(view.tokens()) <= limit

@@ -10,8 +10,8 @@ from proxy.dashboard.query import NotFound, Query
 from proxy.dashboard.timeline import timeline
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
-from proxy.spend import reports
-from proxy.spend.figures import call_fields, checkpoint_fields, conversation_fields
+from proxy.reports import totals as reports
+from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
 from proxy.store import Reader, Scope, Store
 
 Answer = Callable[[Store, Query], JsonObject]

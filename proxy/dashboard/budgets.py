@@ -7,7 +7,7 @@ from itertools import islice
 from proxy.jsonio import JsonObject
 from proxy.settings import Budget
 from proxy.spend.budgets import budget_period_start_ms, covers
-from proxy.spend.figures import usd
+from proxy.spend.money import usd
 from proxy.store import Reader, Scope
 
 _SUBJECTS = 3

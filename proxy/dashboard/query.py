@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
+from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
-from proxy.spend.periods import now_ms, parse_period
 from proxy.store import Scope
 from proxy.store.database import storable
 

@@ -11,8 +11,8 @@ from aiohttp import web
 from proxy.dashboard import answers, scores
 from proxy.dashboard.query import NotFound, Query
 from proxy.errors import UserError
+from proxy.reports.figures import to_json
 from proxy.settings import Settings
-from proxy.spend.figures import to_json
 from proxy.store import Store, StoreUnavailable
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import msgspec
 from proxy.dashboard.query import NotFound
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
-from proxy.spend.periods import now_ms
+from proxy.reports.periods import now_ms
 from proxy.store import Store
 from proxy.store.records import ScoreRecord
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import tzinfo
 
 from proxy.jsonio import JsonObject
-from proxy.spend.figures import usd
-from proxy.spend.periods import HOUR_MS, MINUTE_MS, step_edges
+from proxy.reports.periods import HOUR_MS, MINUTE_MS, step_edges
+from proxy.spend.money import usd
 from proxy.store import Reader, Scope
 from proxy.store.rollups import DAY_MS, QUARTER_MS, Sums
 

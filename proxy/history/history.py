@@ -18,7 +18,7 @@ _LED_MESSAGES = 16
 
 
 @dataclass(slots=True)
-class Outline:
+class HistoryIndex:
     """All that is known of a history without its bytes. Positions count from its first message."""
 
     seed: bytes
@@ -30,7 +30,7 @@ class Outline:
     leading: int = 0
     """How many system messages it begins with."""
 
-    def extended(self, keep: int, spans: Sequence[Span], entries: Sequence[Entry]) -> "Outline":
+    def extended(self, keep: int, spans: Sequence[Span], entries: Sequence[Entry]) -> "HistoryIndex":
         """The first `keep` messages, then the given ones."""
         chain, leading = self.chain[:keep], min(self.leading, keep)
         for entry in entries:
@@ -42,7 +42,7 @@ class Outline:
         everything = [*self.entries[:keep], *entries]
         starts = self.turn_starts[: bisect_left(self.turn_starts, keep)]
         starts += _turn_starts(everything, starts.pop() if starts else 0)
-        return Outline(self.seed, [*self.spans[:keep], *spans], everything, chain, starts, leading)
+        return HistoryIndex(self.seed, [*self.spans[:keep], *spans], everything, chain, starts, leading)
 
 
 def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
@@ -72,13 +72,13 @@ def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
 
 
 class History:
-    """An outline together with the request body that it describes. Content is decoded only on demand."""
+    """An index together with the request body that it describes. Content is decoded only on demand."""
 
-    __slots__ = ("_decode", "_sums", "body", "entries", "leading", "outline", "turn_starts")
+    __slots__ = ("_decode", "_sums", "body", "entries", "index", "leading", "turn_starts")
 
-    def __init__(self, body: bytes, outline: Outline, decode: Callable[[bytes], Message]) -> None:
-        self.body, self.outline, self._decode = body, outline, decode
-        self.entries, self.turn_starts, self.leading = outline.entries, outline.turn_starts, outline.leading
+    def __init__(self, body: bytes, index: HistoryIndex, decode: Callable[[bytes], Message]) -> None:
+        self.body, self.index, self._decode = body, index, decode
+        self.entries, self.turn_starts, self.leading = index.entries, index.turn_starts, index.leading
         self.add_up()
 
     def add_up(self) -> None:
@@ -90,7 +90,7 @@ class History:
 
     def raw(self, start: int, end: int | None = None) -> bytes:
         """One message as it was sent, or several with the commas between them."""
-        spans = self.outline.spans
+        spans = self.index.spans
         return self.body[spans[start][0] : spans[start if end is None else end - 1][1]]
 
     def message(self, at: int) -> Message:
@@ -104,7 +104,7 @@ class History:
 
     def key(self, end: int) -> str:
         """Names the first `end` messages."""
-        return self.outline.chain[end - 1].hex()
+        return self.index.chain[end - 1].hex()
 
     @property
     def opening_end(self) -> int:

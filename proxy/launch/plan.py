@@ -23,7 +23,7 @@ _BASE_URL: TypeAdapter[str] = TypeAdapter(BaseUrl)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Launch:
     words: Sequence[str]
     environment: Mapping[str, str]
     earlier_urls: Mapping[str, str]
@@ -60,7 +60,7 @@ class Plan:
         return self.codex.pointed_at(urls["upstream"]) if self.codex else list(self.words), environment
 
 
-def make_plan(words: Sequence[str], environment: Mapping[str, str], flagged: Collection[str]) -> Plan:
+def prepare_launch(words: Sequence[str], environment: Mapping[str, str], flagged: Collection[str]) -> Launch:
     """`flagged` names the upstream settings given as flags. Those and PLEAT_ variables beat a base URL."""
     agent = codex.recognise(words, environment)
     urls = {}
@@ -76,7 +76,7 @@ def make_plan(words: Sequence[str], environment: Mapping[str, str], flagged: Col
             raise UserError(f"{' and '.join(variables)} name different servers; unset one, or give {flag}.")
         if found:
             urls[name] = found.pop()
-    return Plan(words, environment, urls, agent)
+    return Launch(words, environment, urls, agent)
 
 
 def _checked(url: str, source: str) -> str:

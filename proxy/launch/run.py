@@ -15,12 +15,12 @@ import aiohttp
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object
 from proxy.launch import child
-from proxy.launch.plan import Plan, make_plan
+from proxy.launch.plan import Launch, prepare_launch
+from proxy.logs import configure_logging
+from proxy.reports.figures import sums_fields
 from proxy.server import serving
-from proxy.server.logs import configure_logging
 from proxy.settings import Settings
-from proxy.spend.figures import sums_fields
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from proxy.store.rollups import Sums
 
@@ -41,7 +41,7 @@ class Finished:
 
 
 def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> Finished:
-    plan = make_plan(words, dict(os.environ), flagged)
+    plan = prepare_launch(words, dict(os.environ), flagged)
     finished = Finished(time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3), given.data_dir / _LOG_FILE)
     with child.signals_held():
         # The log stays open until the process ends, since reading the ledger may still write to it.
@@ -56,7 +56,7 @@ def booked(settings: Settings, tag: str) -> JsonObject:
         return sums_fields(reader.sums("tag", Scope(), [tag]).get(tag, Sums()))
 
 
-async def _supervise(plan: Plan, given: Settings, finished: Finished) -> None:
+async def _supervise(plan: Launch, given: Settings, finished: Finished) -> None:
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))
     async with serving(plan.settings(given, chained)) as origin:

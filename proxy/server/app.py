@@ -13,14 +13,14 @@ from aiohttp.typedefs import Handler
 
 from proxy import __version__, dashboard
 from proxy.server.calls import handle_call
-from proxy.server.connections import Runner
 from proxy.server.exchange import Exchange
 from proxy.server.passing import pass_through
 from proxy.server.refusal import Refusal, over_limit
+from proxy.server.runtime.connections import Runner
+from proxy.server.runtime.sockets import listen, origin_of
 from proxy.server.services import Services, running_services
-from proxy.server.sockets import listen, origin_of
 from proxy.settings import Settings
-from proxy.spend.books import Clock
+from proxy.spend.accounting import Clock
 from proxy.upstream.routing import BadRoute, parse_route
 from proxy.wire import CHAT, MESSAGES
 from proxy.wire.headers import NO_RETRY, is_anthropic_client

@@ -4,9 +4,9 @@ import asyncio
 
 from aiohttp import web
 
-from proxy.compaction.call import Call, Plan, Wish
-from proxy.compaction.sessions import Session, task_id
-from proxy.compaction.view import View
+from proxy.compaction.call import Call, CompactMode, Plan
+from proxy.compaction.checkpoint.view import View
+from proxy.conversations import ConversationState, task_id
 from proxy.faults import contained
 from proxy.server.bodies import Body
 from proxy.server.exchange import Exchange
@@ -20,7 +20,7 @@ from proxy.wire.spans import Unreadable, model_named_in
 
 _THREAD_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
-_WISHES: dict[str, Wish] = {"": "", "auto": "", "off": "off", "force": "force"}
+_WISHES: dict[str, CompactMode] = {"": "", "auto": "", "off": "off", "force": "force"}
 
 
 async def handle_call(exchange: Exchange) -> web.StreamResponse:
@@ -78,7 +78,7 @@ async def _decide(exchange: Exchange, request: Request) -> None:
             exchange.plan = await _plan(exchange, call)
 
 
-def _call(exchange: Exchange, request: Request, session: Session, wish: Wish) -> Call:
+def _call(exchange: Exchange, request: Request, session: ConversationState, wish: CompactMode) -> Call:
     row = exchange.row
     row.conversation = row.conversation or session.conversation
     own = exchange.services.model_settings(row.request_model, row.upstream)
@@ -108,7 +108,7 @@ async def _count_tokens(exchange: Exchange, request: Request | None, body: Body)
     return await pass_bytes(exchange, data)
 
 
-def _wish(exchange: Exchange) -> Wish:
+def _wish(exchange: Exchange) -> CompactMode:
     wish = _WISHES.get(exchange.http.headers.get("x-pleat-compact", "").strip().lower())
     if wish is None:
         raise Refusal(

@@ -3,7 +3,7 @@
 import time
 
 from proxy.compaction.call import Call, Plan
-from proxy.compaction.view import View
+from proxy.compaction.checkpoint.view import View
 from proxy.faults import contained
 from proxy.server.bodies import Body
 from proxy.server.exchange import Exchange

@@ -11,23 +11,23 @@ from typing import Any
 
 import structlog
 
+from proxy.compaction.checkpoint.repository import CheckpointRepository
 from proxy.compaction.engine import Engine
-from proxy.compaction.jobs import Jobs
-from proxy.compaction.measuring import Measuring
-from proxy.compaction.sessions import Sessions
-from proxy.compaction.shelf import Shelf
-from proxy.compaction.summarizer import Summarizer
-from proxy.compaction.writers import Writers
+from proxy.compaction.summary.jobs import Jobs
+from proxy.compaction.summary.summarizer import Summarizer
+from proxy.conversations import Conversations
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
+from proxy.model_calls.client import ModelClient
+from proxy.model_calls.sender import ModelSender
+from proxy.retention import forget_before
 from proxy.server.access import Access, check_keys_are_guarded
-from proxy.server.aftermath import Aftermath
 from proxy.server.bodies import Inflight
+from proxy.server.followups import FollowUps
 from proxy.settings import Settings
-from proxy.spend.books import Books, Clock
-from proxy.spend.own_calls import OwnCalls
+from proxy.sizing.sizer import Sizer
+from proxy.spend.accounting import Accounting, Clock
 from proxy.spend.prices import Prices
-from proxy.spend.retention import forget_before
 from proxy.store import Store, open_store
 from proxy.store.gateway import StoreGateway
 from proxy.store.rollups import DAY_MS
@@ -54,17 +54,20 @@ class Services:
         self.reader = RequestReader(settings)
         self.catalogue = Catalogue(settings.data_dir)
         self.gateway = gateway = StoreGateway(store)
-        self.books = books = Books(settings, gateway, Prices(settings, self.catalogue), client, clock)
-        self.sessions = Sessions(gateway, books.ledger)
+        self.books = books = Accounting(settings, gateway, Prices(settings, self.catalogue), client, clock)
+        self.sessions = Conversations(gateway, books.ledger)
         self.windows = windows = Windows(settings, client, self.catalogue)
-        shelf, count = Shelf(gateway, books.ledger, settings.cache_bytes // 4), self.tokenizer.count
-        writers = Writers(settings, windows, books.prices, OwnCalls(client, books, count), count)
+        shelf, count = (
+            CheckpointRepository(gateway, books.ledger, settings.cache_bytes // 4),
+            self.tokenizer.count,
+        )
+        writers = ModelClient(settings, windows, books.prices, ModelSender(client, books, count), count)
         summarizer = Summarizer(settings, router, writers, books.prices, count)
         self.jobs = Jobs(settings, gateway, shelf, summarizer)
         self.engine = Engine(
-            settings, self.tokenizer, Measuring(settings, self.tokenizer, windows), shelf, self.jobs, books
+            settings, self.tokenizer, Sizer(settings, self.tokenizer, windows), shelf, self.jobs, books
         )
-        self.aftermath = Aftermath(settings, books)
+        self.aftermath = FollowUps(settings, books)
         self.model_settings = functools.lru_cache(maxsize=1024)(settings.for_model)
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""

@@ -10,9 +10,9 @@ from proxy.bounded import BoundedCache
 from proxy.settings import Budget, Settings
 from proxy.settings.model import matches
 from proxy.spend.events import Events
-from proxy.spend.figures import plain_number, usd
-from proxy.spend.ledger import Ledger
+from proxy.spend.money import plain_number, usd
 from proxy.spend.prices import Prices
+from proxy.spend.write_queue import WriteQueue
 from proxy.store import Cap, StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord, EventKind
@@ -69,7 +69,7 @@ class Reservation:
 
 class Budgets:
     def __init__(
-        self, settings: Settings, gateway: StoreGateway, ledger: Ledger, prices: Prices, events: Events
+        self, settings: Settings, gateway: StoreGateway, ledger: WriteQueue, prices: Prices, events: Events
     ):
         self._settings, self._gateway, self._ledger = settings, gateway, ledger
         self._prices, self._events = prices, events
@@ -145,7 +145,7 @@ class Budgets:
             meter.read_at = time.monotonic()
         with contextlib.suppress(StoreUnavailable):
             per, subject, since_ms = meter.budget.per, meter.subject, meter.since_ms
-            stored = await self._gateway.glance(lambda store: store.spent_nanos(per, subject, since_ms))
+            stored = await self._gateway.read_inline(lambda store: store.spent_nanos(per, subject, since_ms))
             meter.spent_nanos, meter.read_at = max(meter.spent_nanos, stored), time.monotonic()
 
     async def _share(self, row: CallRecord, meters: list[_Meter], nanos: int) -> None:

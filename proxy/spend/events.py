@@ -11,7 +11,7 @@ from yarl import URL
 
 from proxy import jsonio
 from proxy.bounded import BoundedCache
-from proxy.spend.ledger import Ledger
+from proxy.spend.write_queue import WriteQueue
 from proxy.store.records import CallRecord, EventKind, EventRecord, Record
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import BACKOFF_SECONDS
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 
 class Events:
-    def __init__(self, ledger: Ledger, client: UpstreamClient, webhook_url: str | None) -> None:
+    def __init__(self, ledger: WriteQueue, client: UpstreamClient, webhook_url: str | None) -> None:
         self._ledger, self._client, self._webhook_url = ledger, client, webhook_url
         self._raised: BoundedCache[str, bool] = BoundedCache(2**23)
         self._to_post: asyncio.Queue[EventRecord] = asyncio.Queue(_WAITING_EVENTS)

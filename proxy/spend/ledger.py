@@ -1,121 +1,25 @@
-"""The books. A record is in the journal at once, and in the database a moment later."""
+"""Open the ledger for a command that reads it."""
 
-import asyncio
-import contextlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 
-import structlog
-
-from proxy.faults import contained
+from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.spend.prices import Prices
-from proxy.spend.rows import enter_cost
-from proxy.store import Store, StoreUnavailable
-from proxy.store.gateway import StoreGateway
-from proxy.store.journal import Journal
-from proxy.store.records import CallRecord, EventRecord, Record
-from proxy.upstream.catalogue import Catalogue
-
-_WRITE_EVERY_SECONDS = 0.25
-_LOOK_EVERY_SECONDS = 2.0  # for what a dead process left, and for the database's return
-_BATCH = 500
-log = structlog.get_logger()
+from proxy.spend.write_queue import catch_up
+from proxy.store import Store, StoreUnavailable, open_store
 
 
-class Ledger:
-    def __init__(self, settings: Settings, gateway: StoreGateway, prices: Prices) -> None:
-        self.outage: str | None = None
-        """Why the database is not taking records, while it is not."""
-        self.on_stored: Callable[[Sequence[Record]], None] = lambda records: None
-        """Hears once, across all processes, of each record that reached the database."""
-        self._journal, self._gateway, self._prices = Journal(settings), gateway, prices
-        self._writer = ThreadPoolExecutor(1, "pleat-ledger")
-        self._unwritten = asyncio.Event()
-
-    @property
-    def disk_failing(self) -> bool:
-        return self._journal.disk_failing
-
-    def book(self, record: Record) -> None:
-        if isinstance(record, CallRecord):
-            self.price(record)
-        self._journal.append(record)
-        self._unwritten.set()
-
-    def price(self, row: CallRecord) -> None:
-        _price(row, self._prices)
-
-    async def keep_writing(self) -> None:
-        while True:
-            await self.flush()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._unwritten.wait(), _LOOK_EVERY_SECONDS)
-            await asyncio.sleep(_LOOK_EVERY_SECONDS / 2 if self.outage else _WRITE_EVERY_SECONDS)
-
-    async def flush(self) -> None:
-        self._unwritten.clear()
-        await asyncio.get_running_loop().run_in_executor(
-            self._writer, self._flush, asyncio.get_running_loop()
-        )
-
-    async def close(self) -> None:
-        await self.flush()
-        self._journal.seal()
-        self._writer.shutdown()
-
-    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
-        def write(records: Sequence[Record]) -> None:
-            for at in range(0, len(records), _BATCH):
-                stored = _write(records[at : at + _BATCH], self._gateway.store, self._prices)
-                loop.call_soon_threadsafe(self.on_stored, stored)
-
+@contextmanager
+def open_ledger(settings: Settings) -> Iterator[Store]:
+    """The store, with the rows that were still waiting on disk. A failure of it becomes a UserError."""
+    with open_store(settings, create=False) as store:
         try:
-            # The open segment is sealed only once the older ones have gone, so an outage makes few files.
-            self._journal.drain(write)
-            self._journal.seal()
-            self._journal.drain(write)
-        except Exception as fault:
-            cause = str(fault) if isinstance(fault, StoreUnavailable | OSError) else type(fault).__name__
-            if self.outage is None:
-                log.error("the database is unavailable; calls go on, and rows wait on disk", cause=cause)
-            self.outage = cause
-            if isinstance(fault, StoreUnavailable):
-                self._gateway.pause_writes()
-            self._journal.sync()
-        else:
-            if self.outage is not None:
-                log.info("the database is back, and the waiting rows are written")
-                self._gateway.resume()
-            self.outage = None
-
-
-def catch_up(settings: Settings, store: Store) -> None:
-    """Write what still waits in the journal, so that a report is whole even right after a crash."""
-    journal, prices = Journal(settings), Prices(settings, Catalogue(settings.data_dir))
-
-    def write(records: Sequence[Record]) -> None:
-        if records:
-            _write(records, store, prices)
-
-    try:
-        journal.drain(write)
-        # A running server announces the events that it is the first to store.
-        write([record for record in journal.waiting() if not isinstance(record, EventRecord)])
-    except (StoreUnavailable, OSError) as fault:
-        log.warning("some rows still wait in the journal, and are not shown", cause=str(fault))
-
-
-def _write(records: Sequence[Record], store: Store, prices: Prices) -> list[Record]:
-    for record in records:
-        if isinstance(record, CallRecord) and record.cost_source == "pending":
-            prices.catalogue.load()
-            _price(record, prices)
-    return store.write(records)
-
-
-def _price(row: CallRecord, prices: Prices) -> None:
-    with contained("pricing") as attempt:
-        enter_cost(row, prices)
-    if attempt.failed:
-        row.cost_source = "unknown" if row.cost_nanos is None else "provider"
+            if store.exists:
+                with redirect_stdout(sys.stderr):  # its warnings must not end up in a report's JSON
+                    catch_up(settings, store)
+            yield store
+        except StoreUnavailable as fault:
+            raise UserError(
+                f"Cannot use {store.database.location}: {fault}; try again when that is over."
+            ) from None

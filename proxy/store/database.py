@@ -68,7 +68,7 @@ class Database(ABC):
     def reading(self) -> AbstractContextManager[Session]:
         """For single statements. It never waits for a writer."""
 
-    def at_hand(self) -> "Database | None":
+    def nonblocking(self) -> "Database | None":
         """The same data over connections that never wait, where it lies in a local file."""
         return None
 

@@ -21,13 +21,13 @@ class StoreGateway:
         self.store = store
         self._threads = {writes: ThreadPoolExecutor(4, "pleat-store") for writes in (False, True)}
         self._paused_until = {False: 0.0, True: 0.0}
-        self._at_hand = Store(database) if (database := store.database.at_hand()) else None
+        self._nonblocking = Store(database) if (database := store.database.nonblocking()) else None
 
-    async def glance(self, query: Callable[[Store], T]) -> T:
+    async def read_inline(self, query: Callable[[Store], T]) -> T:
         """Like `read`, for a few indexed rows. A local file gives those sooner than a thread can be woken."""
-        if self._at_hand:
+        if self._nonblocking:
             with contextlib.suppress(StoreUnavailable):
-                return query(self._at_hand)
+                return query(self._nonblocking)
         return await self.read(query)
 
     async def read(self, query: Callable[[Store], T]) -> T:
@@ -54,8 +54,8 @@ class StoreGateway:
     def close(self) -> None:
         for threads in self._threads.values():
             threads.shutdown(cancel_futures=True)
-        if self._at_hand:
-            self._at_hand.close()
+        if self._nonblocking:
+            self._nonblocking.close()
 
     async def _run(self, work: Callable[[Store], T], *, writes: bool) -> T:
         if time.monotonic() < self._paused_until[writes]:

@@ -88,7 +88,7 @@ class Sqlite(Database):
         except sqlite3.Error as fault:
             raise StoreUnavailable(str(fault)) from fault
 
-    def at_hand(self) -> "Sqlite":
+    def nonblocking(self) -> "Sqlite":
         database = Sqlite(self._uri, self.location, wait_seconds=0)
         with suppress(StoreUnavailable), database.reading():
             pass  # connected now, so that no call has to

@@ -1,7 +1,7 @@
 """The public form of a trial's result: the same logs without Pleat and with it."""
 
 from proxy.jsonio import JsonObject
-from proxy.spend.figures import usd
+from proxy.spend.money import usd
 from proxy.trial.playback import Tally
 
 _COMPACTION_FIELDS = ("turn", "method", "reason", "tokens_before", "tokens_after")

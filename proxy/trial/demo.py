@@ -12,8 +12,8 @@ from itertools import accumulate
 from proxy.jsonio import JsonObject
 from proxy.settings import Settings, load_settings
 from proxy.simulator import Api, coding_run
-from proxy.spend.figures import usd
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
+from proxy.spend.money import usd
 from proxy.store import Scope
 from proxy.trial.comparison import checkpoints, compared
 from proxy.trial.logs import Log

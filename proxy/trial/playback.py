@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from proxy.compaction.jobs import TASK_NAME
+from proxy.compaction.summary.jobs import TASK_NAME
 from proxy.settings import Settings
 from proxy.simulator import Client, Received, Reply, Simulator
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
 from proxy.store.records import CheckpointRecord
 from proxy.trial.logs import Log
 from proxy.trial.offline import OfflineProxy

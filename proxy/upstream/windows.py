@@ -33,7 +33,7 @@ class Window:
     """The prompt and the request's reply limit together must fit."""
     shares_reply: bool = False
     """The reply gets whatever the prompt leaves."""
-    hearsay: bool = False
+    unverified: bool = False
     """From the catalogue, which may be stale, or blind to what this account is allowed."""
     guessed: bool = False
 
@@ -155,6 +155,6 @@ class Windows:
             return None
         name, source = found[1].id.rpartition("/")[2], self._catalogue.source
         if tokens >= _OPENAI_LARGE_WINDOW and name.startswith("gpt-"):
-            return Window(tokens - _OPENAI_REPLY_TOKENS, source, hearsay=True)
+            return Window(tokens - _OPENAI_REPLY_TOKENS, source, unverified=True)
         claude = "claude" in name  # it stops at the window, where others refuse to start
-        return Window(tokens, source, counts_reply=not claude, shares_reply=claude, hearsay=True)
+        return Window(tokens, source, counts_reply=not claude, shares_reply=claude, unverified=True)

@@ -1,9 +1,9 @@
 """Chat Completions, Responses, Messages and SSE: the only code that knows a provider's field names."""
 
 from proxy.wire.base import Wire
-from proxy.wire.chat import Chat
-from proxy.wire.messages import Messages
-from proxy.wire.responses import Responses
+from proxy.wire.formats.chat import Chat
+from proxy.wire.formats.messages import Messages
+from proxy.wire.formats.responses import Responses
 
 __all__ = ["CHAT", "MESSAGES", "RESPONSES", "WIRES", "Wire"]
 

@@ -10,7 +10,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from proxy import jsonio
 from proxy.bounded import BoundedCache
 from proxy.history.entry import Entry, describe, short_hash
-from proxy.history.history import History, Outline, Span
+from proxy.history.history import History, HistoryIndex, Span
 from proxy.history.message import Message, Role
 from proxy.history.observations import ObservationRules
 from proxy.settings import Settings
@@ -39,7 +39,7 @@ class _Seen:
     """An earlier request, as far as a later one can take it up."""
 
     fields: dict[str, Span]
-    outline: Outline
+    index: HistoryIndex
     stops: list[tuple[int, bytes]]
     """A number of messages, and the hash of the body up to the end of the last of them."""
 
@@ -75,7 +75,7 @@ class RequestReader:
         seed = short_hash(caller + wire.name.encode())
         landmarks = _landmarks(body, seed) if len(body) >= _RESUMABLE_BYTES else []
         try:
-            fields, outline = self._resume(wire, body, landmarks) or self._read_whole(
+            fields, index = self._resume(wire, body, landmarks) or self._read_whole(
                 wire, body, seed, landmarks
             )
             tools = self._field_entry(body, fields.get("tools"), seed + b"tools", wire.decode_tools)
@@ -86,9 +86,9 @@ class RequestReader:
             raise OverLimit("max_nesting") from None
         except TooMany:
             raise OverLimit("max_messages") from None
-        if not outline.entries:
+        if not index.entries:
             raise Unreadable("the request has no messages")
-        return Request(wire, fields, History(body, outline, partial(self.decode, wire)), tools, system)
+        return Request(wire, fields, History(body, index, partial(self.decode, wire)), tools, system)
 
     def decode(self, wire: Wire, raw: bytes) -> Message:
         return self._message(wire, jsonio.loads_exact(raw))
@@ -101,17 +101,19 @@ class RequestReader:
 
     def _read_whole(
         self, wire: Wire, body: bytes, seed: bytes, landmarks: Landmarks
-    ) -> tuple[dict[str, Span], Outline]:
+    ) -> tuple[dict[str, Span], HistoryIndex]:
         spans = find_spans(body, wire.history_field, self._settings.max_messages)
-        outline = self._extend(wire, body, Outline(seed), 0, spans.items)
-        self._remember(body, landmarks, _Seen(spans.fields, outline, []), xxh3_128(), 0)
-        return spans.fields, outline
+        index = self._extend(wire, body, HistoryIndex(seed), 0, spans.items)
+        self._remember(body, landmarks, _Seen(spans.fields, index, []), xxh3_128(), 0)
+        return spans.fields, index
 
-    def _extend(self, wire: Wire, body: bytes, outline: Outline, keep: int, spans: list[Span]) -> Outline:
+    def _extend(
+        self, wire: Wire, body: bytes, index: HistoryIndex, keep: int, spans: list[Span]
+    ) -> HistoryIndex:
         if keep + len(spans) > self._settings.max_messages:
             raise OverLimit("max_messages")
         decode = partial(self._message, wire)
-        return outline.extended(keep, spans, [self._entry(body[a:b], outline.seed, decode) for a, b in spans])
+        return index.extended(keep, spans, [self._entry(body[a:b], index.seed, decode) for a, b in spans])
 
     def _field_entry(
         self, body: bytes, span: Span | None, scope: bytes, decode: Callable[[Any], Message]
@@ -143,28 +145,28 @@ class RequestReader:
 
     def _resume(
         self, wire: Wire, body: bytes, landmarks: Landmarks
-    ) -> tuple[dict[str, Span], Outline] | None:
+    ) -> tuple[dict[str, Span], HistoryIndex] | None:
         for _, landmark in landmarks:
             seen = self._seen.get(landmark)
             shared = seen and _shared_start(body, seen)
             if not seen or not shared:
                 continue
             keep, hasher = shared
-            offset = seen.outline.spans[keep - 1][1]
+            offset = seen.index.spans[keep - 1][1]
             spans = _spans_after(body, offset, seen.fields, wire.history_field, self._settings.max_messages)
             if spans is None:
                 return None
-            outline = self._extend(wire, body, seen.outline, keep, spans.items)
+            index = self._extend(wire, body, seen.index, keep, spans.items)
             self._seen.drop(landmark)
-            self._remember(body, landmarks, _Seen(spans.fields, outline, []), hasher, keep)
-            return spans.fields, outline
+            self._remember(body, landmarks, _Seen(spans.fields, index, []), hasher, keep)
+            return spans.fields, index
         return None
 
     def _remember(
         self, body: bytes, landmarks: Landmarks, seen: _Seen, hasher: xxh3_128, hashed: int
     ) -> None:
         """`hasher` has read the body up to the end of its first `hashed` messages."""
-        spans, view = seen.outline.spans, memoryview(body)
+        spans, view = seen.index.spans, memoryview(body)
         if not spans or spans[-1][1] < _RESUMABLE_BYTES or body[spans[0][0]] != ord("{"):
             return
         offset = spans[hashed - 1][1] if hashed else 0
@@ -190,7 +192,7 @@ def _landmarks(body: bytes, seed: bytes) -> Landmarks:
 def _shared_start(body: bytes, seen: _Seen) -> tuple[int, xxh3_128] | None:
     view, hasher, offset, shared = memoryview(body), xxh3_128(), 0, None
     for count, expected in seen.stops:
-        end = seen.outline.spans[count - 1][1]
+        end = seen.index.spans[count - 1][1]
         hasher.update(view[offset:end])
         if hasher.digest() != expected:
             break

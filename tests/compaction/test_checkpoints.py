@@ -188,7 +188,7 @@ async def test_kept_messages_are_untouched(proxy, provider):
 async def test_plain_dialogue_keeps_its_roles(proxy, provider):
     history = [system(), user("Let us talk.")]
     for number in range(40):
-        history += [assistant(prose(200, number)), user(f"Question {number}?") | {"name": "sam"}]
+        history += [assistant(prose(200, number)), user(f"ModelRequest {number}?") | {"name": "sam"}]
     await proxy.chat(history)
     assert sent(provider)[-8:] == history[-8:]
 
@@ -388,7 +388,7 @@ async def test_a_lone_surrogate_and_a_huge_integer_survive(proxy, start_proxy, p
 
 
 async def test_a_fault_in_compaction_does_not_fail_the_call(start_proxy, provider, monkeypatch):
-    monkeypatch.setattr("proxy.compaction.checkpoints.fold", lambda *_: {}["secret words"])
+    monkeypatch.setattr("proxy.compaction.fold.build.fold", lambda *_: {}["secret words"])
     proxy = await start_proxy(threshold=2000, faults=True)
     response = await proxy.chat(agent_run(20))
     assert (response.status, sent(provider)) == (200, agent_run(20))

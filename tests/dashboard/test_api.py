@@ -6,8 +6,8 @@ import pytest
 from aiohttp import web
 
 from proxy.dashboard import add_routes
+from proxy.reports.periods import HOUR_MS, now_ms
 from proxy.settings import Settings
-from proxy.spend.periods import HOUR_MS, now_ms
 from proxy.store.records import EventRecord
 from proxy.store.rollups import DAY_MS
 from tests.support.ledger import NOON_MS, call, checkpoint

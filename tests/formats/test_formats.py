@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from proxy.store.migrations import MIGRATIONS
-from proxy.store.transcripts import Transcripts
+from proxy.transcripts.reading import Transcripts
 from tests.formats.make import SETTINGS
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from proxy.errors import UserError
-from proxy.launch.plan import make_plan
+from proxy.launch.plan import prepare_launch
 from proxy.settings import Settings
 from proxy.upstream.routing import ANTHROPIC_URL
 
@@ -11,7 +11,7 @@ LOCAL, OTHER, PLEAT = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1", "http://
 
 
 def planned(tmp_path, environment, words=("agent",), flagged=(), chained=(), **settings):
-    plan = make_plan(words, {"HOME": str(tmp_path), **environment}, flagged)
+    plan = prepare_launch(words, {"HOME": str(tmp_path), **environment}, flagged)
     return plan.settings(Settings(**settings), chained), *plan.pointed_at(PLEAT, "tag", chained)
 
 

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from proxy.errors import UserError
-from proxy.spend.periods import local, parse_period, parse_span
+from proxy.reports.periods import local, parse_period, parse_span
 
 BERLIN = ZoneInfo("Europe/Berlin")
 NOW_MS = int(

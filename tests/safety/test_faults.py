@@ -12,12 +12,20 @@ from tests.support.histories import agent_run, user
 
 OWN_WORK = (
     *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded"),
-    *("proxy.upstream.calibration", "proxy.upstream.catalogue", "proxy.upstream.windows"),
+    *("proxy.activity", "proxy.text", "proxy.conversations", "proxy.sizing"),
+    *("proxy.sizing.calibration", "proxy.upstream.catalogue", "proxy.upstream.windows"),
     *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.sse"),
-    *("proxy.wire.base", "proxy.wire.chat", "proxy.wire.content", "proxy.server.aftermath"),
+    *("proxy.wire.base", "proxy.wire.formats.chat", "proxy.wire.content", "proxy.server.followups"),
 )
 # A call cannot be admitted, named or relayed without these few lines.
-INDISPENSABLE = ("encoded", "label", "new_call_id", "Books.now_ms", "StreamTap.__init__", "StreamTap.rest")
+INDISPENSABLE = (
+    "encoded",
+    "label",
+    "new_call_id",
+    "Accounting.now_ms",
+    "StreamTap.__init__",
+    "StreamTap.rest",
+)
 
 
 def fail(*_, **__):

@@ -9,7 +9,7 @@ from benchmarks.fuzz_checks import CHECKS
 from benchmarks.fuzz_seeds import JsonMutator, seeds
 from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.store.transcripts import parse_transcript
+from proxy.transcripts.reading import parse_transcript
 from proxy.wire import CHAT, MESSAGES, RESPONSES
 from proxy.wire.base import Item
 from proxy.wire.errors import ProviderError, read_error

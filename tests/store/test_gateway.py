@@ -19,7 +19,7 @@ async def test_a_glance_sees_each_write_and_leaves_the_loop_only_for_a_server(st
     with closing(StoreGateway(store)) as gateway:
         for calls in (1, 2, 3):
             store.write([call()])
-            spent_nanos, thread = await gateway.glance(spend_and_thread)
+            spent_nanos, thread = await gateway.read_inline(spend_and_thread)
             assert spent_nanos == 1000 * calls == (await gateway.read(spend_and_thread))[0]
             assert (thread is threading.current_thread()) == (not store_settings.database)
 
@@ -33,6 +33,6 @@ async def test_a_glance_at_a_file_that_cannot_be_read_yet_waits_off_the_loop(tmp
         with open_store(settings, create=False) as store, closing(StoreGateway(store)) as gateway:
             other.execute("BEGIN EXCLUSIVE")
             asyncio.get_running_loop().call_soon(other.execute, "COMMIT")
-            spent_nanos, thread = await gateway.glance(spend_and_thread)
+            spent_nanos, thread = await gateway.read_inline(spend_and_thread)
     assert spent_nanos == 1000
     assert thread is not threading.current_thread()

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from proxy.errors import UserError
+from proxy.reports.periods import local
+from proxy.reports.totals import rows_by
 from proxy.settings import Settings
-from proxy.spend.periods import local
-from proxy.spend.reports import rows_by
 from proxy.store import Scope, open_store
 from proxy.store.records import CallRecord, EventRecord, RunRecord, ScoreRecord
 from proxy.store.rollups import DAY_MS, QUARTER_MS, Sums

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 import aiohttp
 import pytest
 
+from proxy.logs import configure_logging
 from proxy.server import serving
-from proxy.server.logs import configure_logging
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator
-from proxy.spend.reading import open_ledger
+from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 
 KEY = {"authorization": "Bearer made-up-key"}

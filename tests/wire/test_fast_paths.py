@@ -23,7 +23,7 @@ EDITS = st.lists(
 
 
 def described(request):
-    outline = request.history.outline
+    outline = request.history.index
     entries = [astuple(entry) for entry in request.entries]
     return (
         list(request.fields.items()),

@@ -1,0 +1,58 @@
+"""A turn's steps, read for what they did."""
+
+from dataclasses import dataclass
+
+from proxy.activity.files import FileUse, file_use
+from proxy.activity.invocations import Invocation, call_in_prose, structured_call
+from proxy.activity.outcomes import Outcome, outcome_of
+from proxy.history.turn import Turn
+
+
+@dataclass(slots=True)
+class Action:
+    turn: int
+    call: Invocation
+    outcome: Outcome
+    files: FileUse
+    in_prose: bool
+    """The call is part of the turn's prose."""
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        """It does nothing but keep the to-do list."""
+        call = self.call
+        listed = any(isinstance(call.arguments.get(key), list) for key in ("todos", "plan"))
+        return listed or call.tool.lower().replace("_", "") in ("taskcreate", "taskupdate", "updatetodolist")
+
+    @property
+    def argument(self) -> str:
+        if self.is_bookkeeping:
+            return ""
+        edited = dict.fromkeys(edit.path for edit in self.files.edits)
+        command = self.call.command
+        if edited and (not command or "*** Begin Patch" in command):
+            return ", ".join(edited)
+        return self.call.main_argument
+
+
+def actions_of(turn: Turn) -> list[Action]:
+    actions: list[Action] = []
+    spoken: Invocation | None = None
+    for step in turn.steps:
+        if step.call:
+            call = structured_call(step.call)
+        else:
+            call = spoken = spoken or call_in_prose(turn.prose)
+        repeated = step.call is None and bool(actions) and actions[-1].call is call
+        files = FileUse() if repeated else file_use(call)
+        outcome = outcome_of(step.result, ran_command=bool(call.command), read_file=bool(files.read))
+        if outcome.failed and not (call.command and any(edit.whole for edit in files.edits)):
+            # A command that writes a script and then runs it has written it, however the run ends.
+            files = FileUse()
+        elif files.edits and not call.command and step.result:
+            outcome.gist = "done"
+        action = Action(turn.number, call, outcome, files, step.call is None)
+        if action.is_bookkeeping and step.result and not outcome.failed:
+            outcome.gist = "done"
+        actions.append(action)
+    return actions

@@ -1,0 +1,132 @@
+"""Which files a call read, and what it changed in which."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from proxy.activity.invocations import Invocation, plain_keys
+from proxy.jsonio import as_list, as_object
+from proxy.text.lines import ends
+
+_READING = frozenset({"read", "view", "open", "cat"})
+_CHANGING = frozenset({"write", "edit", "replace", "create", "insert", "patch", "delete", "append", "save"})
+_OLD_KEYS = ("oldstring", "oldstr", "oldtext", "search")
+_NEW_KEYS = ("newstring", "newstr", "newtext", "newsource", "replace", "codeedit")
+_WHOLE_KEYS = ("content", "contents", "filetext")
+_PATCHED_FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.{1,500})|\+\+\+ (?:b/)?(\S{1,500})")
+_SEARCH_MARK = re.compile(r"^(?:[-<]{5,9} SEARCH|={5,9}|[+>]{5,9} REPLACE)$", re.MULTILINE)
+_HEREDOC = re.compile(r"<<-? ?['\"]?(\w{1,40})['\"]?")
+_REDIRECT = re.compile(r"(?:(?<![-=<>&\d])>>?|\btee(?: -a)?) ?['\"]?([\w./~-]{1,300})")
+_QUOTED = re.compile(r"'[^']*'?|\"(?:[^\"\\]|\\.)*\"?")
+_FILE = re.compile(r"[\w./~@\[\]-]{0,300}\.[A-Za-z]\w{0,9}")
+_SEPARATOR = re.compile(r"&&|[|;\n]")
+_PRINTERS = frozenset({"cat", "head", "tail", "nl", "sed", "less", "bat", "type", "Get-Content"})
+_SHELL_CHARS = 2000
+_MOST_EDITS = 300
+
+
+@dataclass(slots=True)
+class Edit:
+    path: str
+    before: str = ""
+    after: str = ""
+    whole: bool = False
+    """Nothing that was known of the file still holds."""
+
+
+@dataclass(slots=True)
+class FileUse:
+    read: list[str] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    printed: str = ""
+    """The file whose content is all that the output shows, if there is one."""
+
+
+def file_use(call: Invocation) -> FileUse:
+    command, path = call.command, call.path
+    patch = ends(call.first("input", "patch", "patchtext", "diff")) or command
+    if ("*** Begin Patch" in patch or call.is_named(_CHANGING)) and (edits := _patch_edits(patch)):
+        return FileUse(edits=edits)
+    if command:
+        return _shell_use(command)
+    if not path:
+        return FileUse()
+    if call.is_named(_READING) or call.first("command") in _READING:
+        return FileUse(read=[path], printed=path)
+    if call.is_named(_CHANGING) or call.first(*_OLD_KEYS):
+        return FileUse(edits=_tool_edits(call, path))
+    return FileUse()
+
+
+def path_spellings(paths: Sequence[str]) -> dict[str, str]:
+    """A relative path stands for the one absolute path that ends with it."""
+    absolute: dict[str, list[str]] = {}
+    for path in dict.fromkeys(paths):
+        if path.startswith("/"):
+            absolute.setdefault(path.rpartition("/")[2], []).append(path)
+    spellings = {}
+    for path in dict.fromkeys(paths):
+        ending = "/" + path.removeprefix("./")
+        fits = [full for full in absolute.get(path.rpartition("/")[2], [])[:50] if full.endswith(ending)]
+        spellings[path] = fits[0] if len(fits) == 1 else path.removeprefix("./")
+    return spellings
+
+
+def _tool_edits(call: Invocation, path: str) -> list[Edit]:
+    if whole := call.first(*_WHOLE_KEYS):
+        return [Edit(path, after=ends(whole), whole=not call.is_named(frozenset({"append", "insert"})))]
+    if len(marked := _SEARCH_MARK.split(ends(call.first("diff")))) > 3:
+        pairs = zip(marked[1::3], marked[2::3], strict=False)
+        return [Edit(path, before.strip("\n"), after.strip("\n")) for before, after in pairs]
+    several = [
+        Invocation(call.tool, plain_keys(as_object(e)))
+        for e in as_list(call.arguments.get("edits"))[:_MOST_EDITS]
+    ]
+    return [Edit(path, ends(e.first(*_OLD_KEYS)), ends(e.first(*_NEW_KEYS))) for e in several or [call]]
+
+
+def _patch_edits(patch: str) -> list[Edit]:
+    """One edit for each hunk of a unified diff or an `apply_patch` envelope."""
+    hunks: list[tuple[str, bool, list[str], list[str]]] = []
+    for line in patch.split("\n"):
+        if header := _PATCHED_FILE.match(line):
+            hunks.append(((header[2] or header[3]).strip(), header[1] in ("Add", "Delete"), [], []))
+        elif hunks and not line.startswith("--- "):
+            path, _, before, after = hunks[-1]
+            if line.startswith("@@") and (before or after):
+                hunks.append((path, False, [], []))
+            if line[:1] in ("-", " ", ""):
+                before.append(line[1:])
+            if line[:1] in ("+", " ", ""):
+                after.append(line[1:])
+    return [
+        Edit(path, "\n".join(before).rstrip("\n"), "\n".join(after).rstrip("\n"), whole)
+        for path, whole, before, after in hunks[:_MOST_EDITS]
+        if path != "/dev/null"
+    ]
+
+
+def _shell_use(command: str) -> FileUse:
+    use = FileUse()
+    body = ""
+    if heredoc := _HEREDOC.search(command):
+        rest, _, body = command[heredoc.end() :].partition("\n")
+        command, body = command[: heredoc.start()] + rest, body.partition(f"\n{heredoc[1]}")[0]
+    # A quoted file name stays; any other quoted text could pass for a redirection or a pipe.
+    bare = _QUOTED.sub(lambda q: q[0][1:-1] if _FILE.fullmatch(q[0][1:-1]) else "", command[:_SHELL_CHARS])
+    programs = set()
+    for part in _SEPARATOR.split(bare):
+        program, *words = part.split() or [""]
+        programs.add(program)
+        written = [path for path in _REDIRECT.findall(part) if not path.startswith("/dev/")]
+        named = [word for word in words if _FILE.fullmatch(word) and word not in written]
+        typed = body if program in ("cat", "tee") else ""
+        use.edits += [Edit(path, after=typed, whole=bool(typed) and ">>" not in part) for path in written]
+        in_place = program in ("sed", "perl") and any(word.startswith(("-i", "-pi")) for word in words)
+        if in_place or program in ("rm", "mv", "touch"):
+            use.edits += [Edit(path, whole=program == "rm") for path in named]
+        elif program in _PRINTERS:
+            use.read += named
+    if len(set(use.read)) == 1 and not use.edits and programs <= _PRINTERS | {"cd", ""}:
+        use.printed = use.read[0]
+    return use

@@ -1,0 +1,119 @@
+"""Read a tool call, whether it came as a structured call or as a command in the reply's text."""
+
+import re
+from functools import lru_cache
+
+from proxy import jsonio
+from proxy.history.message import ToolCall
+from proxy.jsonio import JsonObject
+from proxy.text.lines import ends, strings_in
+
+_PARSED_CHARS = 1_000_000
+_TAGGED_ARGUMENTS = 20
+_COMMAND_KEYS = ("command", "cmd", "commandline", "script", "code")
+_PATH_KEYS = ("filepath", "path", "file", "filename", "targetfile", "absolutepath", "notebookpath")
+_QUERY_KEYS = ("pattern", "query", "regex", "url")
+_TITLE_KEYS = ("subject", "title", "description")
+_OPENING_TAG = re.compile(r"^<([a-z_]{3,40})(?:=([\w.-]{1,60}))?>", re.MULTILINE)
+_TOOL_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_NOT_TOOLS = frozenset({"thinking", "think", "thought", "reasoning"})
+_LEADING_CD = re.compile(r"cd [^\s;&]{1,300} ?(?:&&|;) ?")
+
+
+class Invocation:
+    __slots__ = ("arguments", "command", "path", "tool")
+
+    def __init__(self, tool: str, arguments: JsonObject) -> None:
+        self.tool = tool
+        self.arguments = arguments
+        """Keys are in lower case without underscores: tools spell the same argument in many ways."""
+        self.path = self.first(*_PATH_KEYS)[:500]
+        self.command = self._command()
+        """The shell command or program that it runs, if any."""
+
+    def first(self, *keys: str) -> str:
+        for key in keys:
+            if isinstance(value := self.arguments.get(key), str):
+                return value
+        return ""
+
+    def is_named(self, words: frozenset[str]) -> bool:
+        return not words.isdisjoint(_words_of(self.tool))
+
+    def _command(self) -> str:
+        words = self.arguments.get("command")
+        if isinstance(words, list):
+            parts = strings_in(words)
+            return ends(parts[2] if len(parts) == 3 and parts[1] in ("-c", "-lc") else " ".join(parts))
+        # Beside a path, `command` selects what an editing tool does.
+        return "" if self.path else ends(self.first(*_COMMAND_KEYS))
+
+    @property
+    def text(self) -> str:
+        return "\n".join(strings_in(self.arguments))
+
+    @property
+    def main_argument(self) -> str:
+        if command := self.command:
+            moved = _LEADING_CD.match(command)
+            return command[moved.end() :] if moved else command
+        if query := self.first(*_QUERY_KEYS):
+            return f"{query[:500]} in {self.path}" if self.path else query
+        return self.path or self.first(*_TITLE_KEYS) or " ".join(strings_in(self.arguments, 6))
+
+
+@lru_cache(maxsize=256)
+def _words_of(tool: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _TOOL_WORD.findall(tool))
+
+
+def _one_word(name: str) -> str:
+    """A step's line is read back by its spaces."""
+    return "_".join(name[:80].split())
+
+
+def plain_keys(arguments: JsonObject) -> JsonObject:
+    return {key.lower().replace("_", ""): value for key, value in arguments.items()}
+
+
+def structured_call(call: ToolCall) -> Invocation:
+    try:
+        parsed = jsonio.loads(call.arguments) if len(call.arguments) <= _PARSED_CHARS else None
+    except ValueError:
+        parsed = None
+    arguments = plain_keys(parsed) if isinstance(parsed, dict) else {"input": ends(call.arguments)}
+    return Invocation(_one_word(call.name) or "tool", arguments)
+
+
+def call_in_prose(prose: str) -> Invocation:
+    """The command that an observation answers: a tagged call, else the last fenced block."""
+    prose = ends(prose)
+    if tagged := _tagged_call(prose):
+        return tagged
+    blocks = f"\n{prose}".split("\n```")[1::2]
+    if not blocks:
+        return Invocation("command", {"command": prose.strip().rpartition("\n")[2]})
+    language, _, command = blocks[-1].partition("\n")
+    return Invocation(language.strip() if language.strip().isalnum() else "command", {"command": command})
+
+
+def _tagged_call(prose: str) -> Invocation | None:
+    tags = [tag for tag in _OPENING_TAG.finditer(prose) if tag[1] not in _NOT_TOOLS][:_TAGGED_ARGUMENTS]
+    if not tags or (end := prose.find(f"</{tags[0][1]}>", tags[0].end())) < 0:
+        return None
+    arguments, read_to = {}, 0
+    for tag in tags[1:]:
+        if tag.start() >= read_to and (closing := prose.find(f"</{tag[1]}>", tag.end(), end)) >= 0:
+            arguments[tag[2] or tag[1]], read_to = prose[tag.end() : closing].strip("\n"), closing
+    body = prose[tags[0].end() : end].strip()
+    if not arguments and body.startswith("{"):
+        return _json_call(tags[0][1], body)
+    return Invocation(tags[0][2] or tags[0][1], plain_keys(arguments) or {"command": body})
+
+
+def _json_call(tag: str, body: str) -> Invocation:
+    call = structured_call(ToolCall("", tag, body))
+    name, arguments = call.first("name"), call.arguments.get("arguments")
+    if name and isinstance(arguments, dict):
+        return Invocation(_one_word(name) or tag, plain_keys(arguments))
+    return call

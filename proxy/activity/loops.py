@@ -1,0 +1,80 @@
+"""Where an agent went round in circles."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from proxy import jsonio
+from proxy.activity.actions import Action
+from proxy.history.entry import encoded, short_hash
+
+_LEAST_TIMES = 3
+_LONGEST_CYCLE = 6
+# Durations, clock times, addresses and line numbers differ between two tries that went the same way.
+_INCIDENTAL = re.compile(
+    r"\b\d{1,9}(?:\.\d{1,9})? ?(?:ms|s|secs?|seconds)\b|\b\d\d:\d\d:\d\d\S{0,16}|0x\w{6,16}"
+    r"|(?:(?<=[a-z]):|\bline )\d{1,7}\b"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    kind: Literal["cycle", "same_failure"]
+    """The same steps with the same results in a row, or one step that kept failing alike between others."""
+    steps: Sequence[int]
+    """The positions of its first round."""
+    last_step: int
+    times: int
+
+
+def find_loops(actions: Sequence[Action]) -> list[Loop]:
+    calls = [short_hash(jsonio.dumps([a.call.tool, a.call.arguments], sort_keys=True)) for a in actions]
+    results = [short_hash(encoded(_INCIDENTAL.sub("", a.outcome.output))) for a in actions]
+    cycles = _cycles([call + result for call, result in zip(calls, results, strict=True)])
+    cycling = {at for loop in cycles for at in range(loop.steps[0], loop.last_step + 1)}
+    failures = [
+        Loop("same_failure", streak[:1], streak[-1], len(streak))
+        for streak in _failure_streaks(actions, calls, results)
+        if len(streak) >= _LEAST_TIMES and not cycling.issuperset(streak)
+    ]
+    return sorted(cycles + failures, key=lambda loop: loop.steps[0])
+
+
+def _cycles(marks: Sequence[bytes]) -> list[Loop]:
+    loops, start = [], 0
+    while start < len(marks):
+        rounds = {length: _rounds(marks, start, length) for length in range(1, _LONGEST_CYCLE + 1)}
+        repeated = [length for length, times in rounds.items() if times >= _LEAST_TIMES]
+        if not repeated:
+            start += 1
+            continue
+        length = max(repeated, key=lambda length: length * rounds[length])
+        end = start + length * rounds[length]
+        loops.append(Loop("cycle", range(start, start + length), end - 1, rounds[length]))
+        start = end
+    return loops
+
+
+def _rounds(marks: Sequence[bytes], start: int, length: int) -> int:
+    end = start + length
+    while end < len(marks) and marks[end] == marks[end - length]:
+        end += 1
+    return (end - start) // length
+
+
+def _failure_streaks(
+    actions: Sequence[Action], calls: Sequence[bytes], results: Sequence[bytes]
+) -> list[list[int]]:
+    """A streak of one call ends when that call succeeds, or fails in another way."""
+    streaks: list[list[int]] = []
+    running: dict[bytes, tuple[bytes, list[int]]] = {}
+    for at, (action, call, error) in enumerate(zip(actions, calls, results, strict=True)):
+        if not action.outcome.failed:
+            running.pop(call, None)
+        elif call in running and running[call][0] == error:
+            running[call][1].append(at)
+        else:
+            streaks.append([at])
+            running[call] = error, streaks[-1]
+    return streaks

@@ -1,0 +1,108 @@
+"""What a tool's output says: whether the step failed, and the gist in one line."""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+
+from proxy import jsonio
+from proxy.history.message import ToolResult
+from proxy.text.lines import SCAN_CHARS, ends, one_line
+
+CLEARED = "output cleared by the client"
+NO_RESULT = "no result"
+_GIST_CHARS = 90
+_ERROR_CHARS = 200
+_LOOKED_AT_CHARS = 3000
+_EXIT_CODE = re.compile(
+    r"^\W{0,3}(?:\w{1,10} ){0,3}(?:exit(?:ed with)?[ _]?(?:code|status)|returncode)\W{1,3}(-?\d{1,4})\b",
+    re.IGNORECASE | re.MULTILINE,
+)
+_REFUSAL = re.compile(
+    r"\W{0,9}(?:tool_use_error|(?:error|fatal|exception)\b(?![-./\w])|traceback \(|错误|エラー"
+    r"|(?:[a-z]{1,20} ){0,2}failed\b|could not |cannot |unable to |the user doesn't want)",
+    re.IGNORECASE,
+)
+_FAILED_RUN = re.compile(
+    r"^(?:Traceback \(most|FAILED\b|(?:--- )?FAIL\b|panic: |fatal: |npm (?:ERR!|error)|error(?:\[\w+\])?: )"
+    r"|: (?:command not found|error\b)",
+    re.MULTILINE,
+)
+_STATED_ERROR = re.compile(r"(?:[Ee]rror|Exception|fatal|panic)(?: ?\[?\w{1,20}\]?)?:|^E  |\bFAIL(?:ED)?\b")
+_ERROR_WORD = re.compile(
+    r"error\b|exception|fail(?:ed|ing|ure)|fatal|panic|denied|not found|no such|错误|失败|エラー", re.I
+)
+_MATCH = re.compile(r"(?:\S{1,90}[:-])?\d{1,7}[:-]|\S+$|[-+}]")
+_WRAPPING = re.compile(
+    r"(?:</?\w{1,20}>(?:-?\d{1,4}</\w{1,20}>)?|output:|(?:wall time|chunk id|total output lines):.{0,40}"
+    r"|(?:\w{1,10} ){0,3}exit(?:ed with)? ?code:? -?\d{1,4}|\[.{1,400}\] result:|observation:)$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(slots=True)
+class Outcome:
+    gist: str
+    failed: bool = False
+    output: str = ""
+    """The tool's own text, out of any JSON envelope and of bounded length."""
+
+
+def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool) -> Outcome:
+    if result is None:
+        return Outcome(NO_RESULT)
+    if result.cleared:
+        return Outcome(CLEARED, result.failed)
+    output, exit_code = _unwrapped(result.text)
+    sample = ends(output, _LOOKED_AT_CHARS)
+    if exit_code is None and ran_command and (stated := _EXIT_CODE.search(ends(sample, 400))):
+        exit_code = int(stated[1])
+    lines = [line for line in map(str.strip, sample.split("\n")) if line and not _WRAPPING.match(line)]
+    output = _without_wrapping(output)
+    if exit_code == 1 and not lines and not result.failed:
+        return Outcome("exit 1, no output")  # How a search says that it found nothing.
+    refused = exit_code is None and bool(lines) and _REFUSAL.match(lines[0]) is not None
+    refused = refused and not (read_file and len(lines) > 2)  # A file may begin with such words.
+    # A pipe hides the exit code of a test run, so its output is believed over a zero.
+    broke = ran_command and not read_file and _FAILED_RUN.search(sample) is not None
+    if result.failed or exit_code or refused or broke:
+        return Outcome(_error_gist(lines, exit_code), True, output)
+    if not lines:
+        return Outcome("image" if result.media else "no output", output=output)
+    length = (result.text if len(result.text) > SCAN_CHARS else output).rstrip().count("\n") + 1
+    if len(lines) <= 2 and not read_file:
+        return Outcome(one_line(" ".join(lines), _GIST_CHARS), output=output)
+    # A build or a test run ends with its verdict. A search ends with one match among many.
+    verdict = ran_command and not read_file and len(lines[-1]) <= _GIST_CHARS and not _MATCH.match(lines[-1])
+    last = f", ending {one_line(lines[-1], _GIST_CHARS)}" if verdict else ""
+    return Outcome(f"{length} line{'s' * (length > 1)}{last}", output=output)
+
+
+def _unwrapped(text: str) -> tuple[str, int | None]:
+    if not text.startswith("{") or len(text) > SCAN_CHARS:
+        return ends(text), None
+    try:
+        envelope = jsonio.as_object(jsonio.loads(text))
+    except ValueError:
+        return text, None
+    fields = jsonio.as_object(envelope.get("metadata")) | envelope
+    code = fields.get("exit_code", fields.get("returncode"))
+    streams = [part for key in ("output", "stdout", "stderr") if isinstance(part := fields.get(key), str)]
+    if streams and isinstance(code, int):
+        return "\n".join(streams), code
+    return text, None
+
+
+def _without_wrapping(output: str) -> str:
+    """Drops the lines that the agent's own code puts around a command's output."""
+    *head, rest = output.split("\n", 5)
+    wrapped = len(list(takewhile(_WRAPPING.match, head)))
+    return "\n".join([*head[wrapped:], rest]).removesuffix("</output>") if wrapped else output
+
+
+def _error_gist(lines: list[str], exit_code: int | None) -> str:
+    # Python names the error last; compilers and most other tools name the first one first.
+    ordered = lines[::-1] if any(line.startswith("Traceback (") for line in lines) else lines
+    likely = (line for pattern in (_STATED_ERROR, _ERROR_WORD) for line in ordered if pattern.search(line))
+    said = next(likely, lines[-1] if lines else "")
+    said = one_line(said.replace("<tool_use_error>", "").replace("</tool_use_error>", ""), _ERROR_CHARS)
+    return ", ".join(filter(None, [f"exit {exit_code}" if exit_code else "", said])) or "no output"

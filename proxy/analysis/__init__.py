@@ -1,0 +1,1 @@
+"""`pleat analyze`: what a finished run did, and what that cost."""

@@ -1,0 +1,105 @@
+"""Find and keep checkpoints and summaries. While the database is away, this process's memory serves."""
+
+import contextlib
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy.bounded import BoundedCache
+from proxy.compaction.checkpoint.prefixes import begins_with, end_of, has_results
+from proxy.compaction.checkpoint.view import Checkpoint
+from proxy.history.history import History
+from proxy.spend.write_queue import WriteQueue
+from proxy.store import StoreUnavailable
+from proxy.store.gateway import StoreGateway
+from proxy.store.records import Anchor, CheckpointRecord, SummaryRecord
+
+_REMEMBERED_ANCHORS = 64  # for each root
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    checkpoint: Checkpoint | None = None
+    summary: SummaryRecord | None = None
+    """The farthest-reaching one, if it is newer than the checkpoint's own."""
+
+
+class CheckpointRepository:
+    def __init__(self, gateway: StoreGateway, ledger: WriteQueue, cache_bytes: int) -> None:
+        self._gateway, self._ledger = gateway, ledger
+        self._records: BoundedCache[str, Checkpoint | SummaryRecord] = BoundedCache(cache_bytes)
+        self._anchors: BoundedCache[str, list[Anchor]] = BoundedCache(2**24)
+
+    async def find(self, history: History, root_end: int, window_tokens: int | None) -> Match:
+        """The longest prefix wins, and for one prefix the latest generation."""
+        anchors = [
+            a for a in await self._list(history.key(root_end), len(history)) if begins_with(history, a.prefix)
+        ]
+        anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
+        checkpoint = await self._first(history, [a for a in anchors if a.kind == "checkpoint"], window_tokens)
+        assert not isinstance(checkpoint, SummaryRecord)
+        covered = checkpoint.layout.summary_end if checkpoint else 0
+        summary = await self._first(
+            history, [a for a in anchors if a.kind == "summary" and a.prefix.length > covered]
+        )
+        assert not isinstance(summary, Checkpoint)
+        return Match(checkpoint, summary)
+
+    async def add_checkpoint(self, record: CheckpointRecord) -> Checkpoint:
+        """Returns the stored one, which is another process's if that was first."""
+        ours = record
+        try:
+            record = await self._gateway.write(lambda store: store.add_checkpoint(ours))
+        except StoreUnavailable:
+            self._ledger.book(record)
+        checkpoint = Checkpoint.of(record)
+        self._remember(Anchor("checkpoint", record.id, record.prefix, record.generation), checkpoint)
+        return checkpoint
+
+    async def add_summary(self, record: SummaryRecord) -> None:
+        self._remember(Anchor("summary", record.id, record.prefix), record)
+        try:
+            await self._gateway.write(lambda store: store.add_summary(record))
+        except StoreUnavailable:
+            self._ledger.book(record)
+
+    async def _list(self, root: str, max_length: int) -> list[Anchor]:
+        """The database is asked on every call, since another process may have compacted the last one."""
+        anchors = self._anchors.get(root) or []
+        with contextlib.suppress(StoreUnavailable):
+            stored = await self._gateway.read_inline(lambda store: store.anchors(root, max_length))
+            return list({*anchors, *stored})
+        return anchors
+
+    async def _first(
+        self, history: History, anchors: list[Anchor], window_tokens: int | None = None
+    ) -> Checkpoint | SummaryRecord | None:
+        for anchor in anchors:
+            found = self._records.get(anchor.kind + anchor.id) or await self._load(anchor)
+            if isinstance(found, Checkpoint) and not found.layout.suits(window_tokens):
+                continue
+            record = found.record if isinstance(found, Checkpoint) else found
+            if record and has_results(history, end_of(history, anchor.prefix), record.result_hashes):
+                return found
+        return None
+
+    async def _load(self, anchor: Anchor) -> Checkpoint | SummaryRecord | None:
+        """A damaged record is as good as none: it is made again."""
+        found: Checkpoint | SummaryRecord | None = None
+        with contextlib.suppress(StoreUnavailable, msgspec.DecodeError):
+            if anchor.kind == "summary":
+                found = await self._gateway.read(lambda store: store.summary(anchor.id))
+            elif record := await self._gateway.read(lambda store: store.checkpoint(anchor.id)):
+                found = Checkpoint.of(record)
+        if found:
+            self._remember(anchor, found)
+        return found
+
+    def _remember(self, anchor: Anchor, found: Checkpoint | SummaryRecord) -> None:
+        record = found.record if isinstance(found, Checkpoint) else found
+        size_bytes = found.size_bytes if isinstance(found, Checkpoint) else 2 * len(found.text)
+        self._records.put(anchor.kind + anchor.id, found, size_bytes + len(record.result_hashes) + 1000)
+        anchors = [a for a in self._anchors.get(anchor.prefix.root) or [] if a != anchor][
+            -_REMEMBERED_ANCHORS:
+        ]
+        self._anchors.put(anchor.prefix.root, [*anchors, anchor], 400 * (len(anchors) + 1))

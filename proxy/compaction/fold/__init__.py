@@ -1,0 +1,1 @@
+"""Make a checkpoint: where to cut, what stands in for the folded turns, and how to make it fit."""

@@ -1,0 +1,1 @@
+"""When to compact, and how large the checkpoint may be. Plain functions of sizes and prices."""

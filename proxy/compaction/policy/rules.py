@@ -1,0 +1,174 @@
+"""When to compact. Sizes here are in the provider's tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from itertools import pairwise
+
+from proxy.compaction.policy.allowance import SUMMARY_TOKENS, checkpoint_tokens
+from proxy.settings import Settings, Threshold
+from proxy.spend.prices import Price
+
+AUTO_SHARE = 0.92
+FULL_SHARE = 0.985
+"""Counts are never exact, so the last of a window is left empty."""
+_PREPARE_SHARE = 0.75
+_EARLIEST_SHARE = 0.5
+"""A summary begun before this share of a limit would miss too much of what it is to replace."""
+_MOST_STAKED_SHARE = 0.135
+"""A run may end right after its first compaction, which must then be a small part of its bill."""
+_TRANSCRIPT_SHARE = 0.4  # of a prompt, once its long results are clipped
+_LEAD_CALLS = 10
+"""About how many calls an agent makes while a summary is being written."""
+# With less than this share of a limit left for the conversation, meeting it would take a compaction a call.
+_LEAST_ROOM_SHARE = 0.1
+
+
+class Urgency(IntEnum):
+    NONE = 0
+    PREPARE = 1
+    """Have a summary written in the background."""
+    WHEN_READY = 2
+    """Compact on the first call that finds the summary ready."""
+    NOW = 3
+    """Compact on this call, with whatever summary there is."""
+    MUST = 4
+    """Compact on this call, and wait for a summary if need be."""
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    tokens: int
+    """What would be forwarded without a new checkpoint."""
+    standing_tokens: int
+    """The system prompt, tools and opening task, which every prompt holds."""
+    newest_tokens: int
+    earlier_tokens: Sequence[int]
+    """What each call since the last compaction forwarded."""
+    window_tokens: int | None
+    threshold: Threshold
+    price: Price | None
+    buys_summaries: bool
+    cache_expired: bool = False
+    provider_caches: bool = True
+    summary_from_cache: bool = True
+    """False where the summarizer has to be sent a transcript, at the full price."""
+    replied_tokens: int | None = None
+    """All that the model has written. None once there is a checkpoint, whose savings carry the next."""
+
+    @property
+    def removable_tokens(self) -> int:
+        return max(0, self.tokens - self.standing_tokens - self.newest_tokens)
+
+    def ahead(self) -> "Situation":
+        """What to expect by the time that a summary begun now is ready."""
+        earlier = self.earlier_tokens
+        step = max(0, self.tokens - earlier[0]) // len(earlier) if earlier else 0
+        *sizes, tokens = (self.tokens + step * calls for calls in range(_LEAD_CALLS + 1))
+        return replace(
+            self, tokens=tokens, earlier_tokens=[*self.earlier_tokens, *sizes], cache_expired=False
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    urgency: Urgency
+    reason: str
+    limit_tokens: int | None
+    """The hard limit on what is forwarded."""
+    warning: str = ""
+
+
+def decide(now: Situation, settings: Settings) -> Decision:
+    limit, name, warning = _hard_limit(now)
+    if limit is None:
+        options = [(Urgency.NONE, "the window is unknown")]
+    elif now.tokens > limit:
+        options = [(Urgency.MUST, f"{now.tokens:,} tokens are over {name} of {limit:,}")]
+    else:
+        options = [
+            (Urgency.PREPARE if _is_near(now, limit) else Urgency.NONE, f"under {name} of {limit:,} tokens")
+        ]
+    if now.price and now.threshold == Threshold():
+        options += _savings(now, now.price, limit, settings)
+    urgency, reason = max(options, key=lambda option: option[0])
+    return Decision(urgency, warning if warning and urgency is Urgency.NONE else reason, limit, warning)
+
+
+def _savings(
+    now: Situation, price: Price, limit: int | None, settings: Settings
+) -> list[tuple[Urgency, str]]:
+    """The reasons to compact for money. None of them makes a call wait."""
+    soon, floor = now.ahead(), settings.saving_floor_tokens
+    if soon.tokens < floor:
+        return []
+    room = None if limit is None else limit - now.standing_tokens
+    kept, kept_soon = (
+        checkpoint_tokens(at.removable_tokens, room, settings.keep_share) for at in (now, soon)
+    )
+    options = []
+    if now.tokens >= floor:
+        options += [_price_tier(now, price, kept), _payback(now, price, kept, settings.saving_patience)]
+    if _payback(soon, price, kept_soon, settings.saving_patience)[0]:
+        options.append((Urgency.PREPARE, "a compaction will soon pay"))
+    return options
+
+
+def _is_near(now: Situation, limit_tokens: int) -> bool:
+    if now.tokens <= _EARLIEST_SHARE * limit_tokens:
+        return False
+    # Agents read in bursts, so two more steps like the largest so far must fit as well.
+    burst = max((after - before for before, after in pairwise([*now.earlier_tokens, now.tokens])), default=0)
+    coming = max(now.ahead().tokens, now.tokens + 2 * burst)
+    return coming > limit_tokens or now.tokens > _PREPARE_SHARE * limit_tokens
+
+
+def _hard_limit(now: Situation) -> tuple[int | None, str, str]:
+    window, threshold = now.window_tokens, now.threshold
+    full = int(FULL_SHARE * window) if window else None
+    asked = threshold.tokens or (int(threshold.share * window) if threshold.share and window else None)
+    warning = ""
+    if asked and (full is None or asked <= full):
+        if now.standing_tokens < (1 - _LEAST_ROOM_SHARE) * asked:
+            return asked, "the threshold", ""
+        warning = "the system prompt, tools and task alone fill the threshold; raise it, or shorten them"
+    if not window:
+        return None, "", warning
+    usual = int(AUTO_SHARE * window)
+    crowded = now.standing_tokens >= (1 - _LEAST_ROOM_SHARE) * usual
+    return full if crowded or (asked and not warning) else usual, "the window's limit", warning
+
+
+def _price_tier(now: Situation, price: Price, kept_tokens: int) -> tuple[Urgency, str]:
+    after = now.standing_tokens + kept_tokens + now.newest_tokens
+    start = next((start for start in price.tiers if after < _PREPARE_SHARE * start < now.tokens), None)
+    if start is None:
+        return Urgency.NONE, ""
+    close = Urgency.WHEN_READY if now.tokens > AUTO_SHARE * start else Urgency.PREPARE
+    return Urgency.NOW if now.tokens > start else close, f"prices rise above {start:,} tokens"
+
+
+def _payback(now: Situation, price: Price, kept_tokens: int, patience: float) -> tuple[Urgency, str]:
+    """Nobody knows how long a run will go on. Paying once the rent has reached the price is never far off."""
+    rates = price.rates(now.tokens)
+    read = float(rates.cache_read if now.provider_caches else rates.input)
+    write = float(rates.cache_write if now.provider_caches else rates.input)
+    after = now.standing_tokens + kept_tokens
+    if not read or now.removable_tokens < 2 * kept_tokens:
+        return Urgency.NONE, ""
+    spent = read * sum(tokens - after for tokens in now.earlier_tokens if tokens > after)
+    if now.cache_expired:
+        # Everything is written afresh on this call anyway, and a compacted prompt is less to write.
+        if spent + (now.removable_tokens - kept_tokens) * write > patience * after * write:
+            return Urgency.NOW, "the provider's cache has expired, so a shorter prompt is cheaper at once"
+        return Urgency.NONE, ""
+    asking = read if now.summary_from_cache else _TRANSCRIPT_SHARE * float(rates.input)
+    summary = (now.tokens * asking + SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
+    stake = kept_tokens * (write - read) + summary
+    if now.replied_tokens is not None:
+        bill = now.tokens * write + sum(now.earlier_tokens) * read + now.replied_tokens * float(rates.output)
+        if stake > _MOST_STAKED_SHARE * bill:
+            return Urgency.NONE, ""
+    if spent > patience * stake:
+        return Urgency.WHEN_READY, "carrying old turns has cost more than a compaction costs"
+    return Urgency.NONE, ""

@@ -1,0 +1,1 @@
+"""Bring folded passages back when the user's message bears on them."""

@@ -1,0 +1,1 @@
+"""Have a model summarize the folded turns, in the background."""

@@ -1,0 +1,1 @@
+"""The Markdown document with which a conversation can be started afresh."""

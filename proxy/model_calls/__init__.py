@@ -1,0 +1,1 @@
+"""Pleat's own calls to a model."""

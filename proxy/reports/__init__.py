@@ -1,0 +1,1 @@
+"""The ledger's figures, as commands, exports and the API give them."""

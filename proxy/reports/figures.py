@@ -1,0 +1,85 @@
+"""The public form of the ledger's figures, shared by reports, exports and the API. Dollars are exact."""
+
+import json
+from datetime import tzinfo
+from decimal import Decimal
+from functools import cache
+from typing import Any
+
+import orjson
+from msgspec import Struct
+from msgspec.structs import asdict, astuple
+
+from proxy.jsonio import JsonObject
+from proxy.reports.periods import iso
+from proxy.spend.money import plain_number, usd
+from proxy.store.reader import Conversation
+from proxy.store.records import CallRecord, CheckpointRecord
+from proxy.store.rollups import Sums
+
+_UNPUBLISHED = ("prefix", "result_hashes", "layout", "text", "summary", "digest")
+
+
+@cache
+def _public_names(kind: type[Struct]) -> tuple[list[str], list[str]]:
+    """The names of all fields, and of those that hold money."""
+    names = [name.replace("_nanos", "_usd") for name in kind.__struct_fields__]
+    return names, [name for name in names if name.endswith("_usd")]
+
+
+def _in_dollars(record: Struct) -> JsonObject:
+    names, money = _public_names(type(record))
+    fields = dict(zip(names, astuple(record), strict=True))
+    for name in money:
+        if fields[name] is not None:
+            fields[name] = usd(fields[name])
+    return fields
+
+
+def sums_fields(sums: Sums) -> JsonObject:
+    fields = _in_dollars(sums)
+    fields["input_tokens"] = sums.input_tokens
+    fields["cached_tokens"] = fields.pop("cache_read_tokens")
+    fields["cache_hit_rate"] = (
+        round(sums.cache_read_tokens / sums.input_tokens, 4) if sums.input_tokens else None
+    )
+    return fields
+
+
+def call_fields(call: CallRecord, zone: tzinfo | None = None) -> JsonObject:
+    return {"id": call.id, "time": iso(call.at_ms, zone)} | _in_dollars(call)
+
+
+def conversation_fields(conversation: Conversation) -> JsonObject:
+    fields = conversation._asdict()
+    return {"conversation": fields.pop("name")} | fields
+
+
+def checkpoint_fields(checkpoint: CheckpointRecord) -> JsonObject:
+    """All but its texts."""
+    fields = {name: value for name, value in asdict(checkpoint).items() if name not in _UNPUBLISHED}
+    ratio = round(checkpoint.tokens_after / checkpoint.tokens_before, 4) if checkpoint.tokens_before else None
+    return fields | {"ratio": ratio}
+
+
+def to_json(document: object, *, indent: bool = False) -> bytes:
+    option = orjson.OPT_INDENT_2 if indent else None
+    try:
+        return orjson.dumps(document, _as_number, option)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(_escaped(document), _as_number, option)
+
+
+def _as_number(amount: object) -> orjson.Fragment:
+    if not isinstance(amount, Decimal):
+        raise TypeError(type(amount))
+    return orjson.Fragment(plain_number(amount))
+
+
+def _escaped(value: Any) -> Any:
+    """orjson refuses the lone surrogates that a client's text may hold."""
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return orjson.Fragment(json.dumps(value)) if isinstance(value, str) else value

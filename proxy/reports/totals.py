@@ -1,0 +1,83 @@
+"""What was spent in a period, in total and by turn, conversation, model, day, tag or caller."""
+
+from collections.abc import Iterator, Sequence
+from datetime import tzinfo
+from itertools import islice
+from typing import Literal
+
+from msgspec.structs import asdict
+
+from proxy.errors import UserError
+from proxy.jsonio import JsonObject
+from proxy.reports.figures import checkpoint_fields, conversation_fields, sums_fields
+from proxy.reports.periods import iso, local, step_edges
+from proxy.store import Reader, Scope
+from proxy.store.reader import ALL
+from proxy.store.rollups import DAY_MS, FOREVER_MS, Per, Sums
+
+By = Literal["turn", "conversation", "model", "day", "tag", "caller"]
+
+
+def report(
+    reader: Reader, scope: Scope, groupings: Sequence[By], limit: int = ALL, zone: tzinfo | None = None
+) -> JsonObject:
+    """`totals`, and `by_NAME` for each grouping. `truncated` names those with more than `limit` rows."""
+    found = {by: rows_by(reader, by, scope, limit + 1, zone=zone) for by in groupings}
+    return {
+        "since": iso(scope.since_ms, zone) if scope.since_ms else None,
+        "until": iso(scope.until_ms, zone) if scope.until_ms < FOREVER_MS else None,
+        "totals": totals(reader, scope),
+        **{f"by_{by}": rows[:limit] for by, rows in found.items()},
+        "truncated": [by for by, rows in found.items() if len(rows) > limit],
+    }
+
+
+def totals(reader: Reader, scope: Scope) -> JsonObject:
+    return sums_fields(reader.totals(scope)) | {"compactions": reader.compactions(scope)}
+
+
+def rows_by(
+    reader: Reader, by: By, scope: Scope, limit: int, offset: int = 0, zone: tzinfo | None = None
+) -> list[JsonObject]:
+    """Days come latest first, turns in order from the latest conversation back, the rest costliest first."""
+    if by == "day":
+        return _days(reader, scope, zone)[offset : offset + limit]
+    if by == "turn":
+        return list(islice(_turns(reader, scope), offset, offset + limit))
+    subjects = [subject for subject, _ in reader.costliest(by, scope, limit, offset)]
+    return subject_rows(reader, by, scope, subjects)
+
+
+def subject_rows(reader: Reader, per: Per, scope: Scope, subjects: Sequence[str]) -> list[JsonObject]:
+    sums = reader.sums(per, scope, subjects)
+    return [{per: subject} | sums_fields(sums.get(subject, Sums())) for subject in subjects]
+
+
+def _days(reader: Reader, scope: Scope, zone: tzinfo | None) -> list[JsonObject]:
+    extent = reader.extent(scope)
+    if not extent:
+        return []
+    edges = step_edges(*extent, DAY_MS, zone)
+    return [
+        {"day": local(edges[step], zone).date().isoformat()} | sums_fields(sums)
+        for (_, step), sums in sorted(reader.series("total", scope, edges).items(), reverse=True)
+    ]
+
+
+def _turns(reader: Reader, scope: Scope) -> Iterator[JsonObject]:
+    names = [*reader.recent(scope), ""] if scope.conversation is None else [scope.conversation]
+    for name in names:
+        for turn, sums in reader.turns(scope._replace(conversation=name)).items():
+            yield {"conversation": name, "turn": turn} | sums_fields(sums)
+
+
+def conversation_report(reader: Reader, name: str) -> JsonObject:
+    """One conversation's labels, totals, checkpoints and scores."""
+    found = reader.conversation(name)
+    if found is None:
+        raise UserError(f"There is no conversation {name!r}; it may have been forgotten.")
+    return conversation_fields(found) | {
+        "totals": totals(reader, Scope(conversation=name)),
+        "checkpoints": [checkpoint_fields(checkpoint) for checkpoint in reader.checkpoints(name)],
+        "scores": [asdict(score) for score in reader.scores(name)],
+    }

@@ -1,0 +1,1 @@
+"""How large a call is in the provider's tokens, and how large it may be."""

@@ -1,0 +1,1 @@
+"""Operations on plain text of any size: clipping, fencing, one-line forms and Markdown."""

@@ -1,0 +1,1 @@
+"""Conversations' messages, kept in the data folder when `transcripts` is on."""

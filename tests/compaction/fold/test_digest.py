@@ -1,0 +1,240 @@
+import os
+import random
+import string
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from proxy.compaction.fold.digest import facts_in_digest
+from tests.support.turns import Run, count, module, numbered
+
+CODE = module("tax", 30)
+OLD = "    total = order.amount * rate_of('tax', 7)"
+NEW = "    total = round(order.amount * rate_of('tax', 7), 2)"
+
+
+def random_ids(seed):
+    draw = random.Random(seed)
+    digits = f"{draw.getrandbits(128):032x}"
+    return [
+        f"{draw.getrandbits(48):012x}",
+        "-".join([digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]]),
+        f"ORD-{draw.randrange(1000, 9999)}",
+        "cus_" + "".join(draw.choices(string.ascii_letters + string.digits, k=14)),
+        str(draw.randrange(10**8, 10**9)),
+        "".join(draw.choices(string.ascii_uppercase + string.digits, k=8)),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("where", ["result", "user"])
+def test_early_ids_outlast_a_long_run_in_a_small_digest(where, seed):
+    ids = random_ids(seed)
+    text = "Created " + ", ".join(ids) + "."
+    run = Run().call("create", text) if where == "result" else Run().say("Which?", text)
+    digest = run.busy(25).digest(300, kept=4)
+    assert [name for name in ids if name not in digest] == []
+
+
+@pytest.mark.parametrize("budget_tokens", [200, 800, 5000])
+def test_ids_survive_five_digests_while_the_client_clears_results(budget_tokens):
+    ids = random_ids(0)
+    run = (
+        Run()
+        .call("create", "Created:\n" + "\n".join(ids))
+        .call("bash", "disk full", failed=True, command="dd")
+    )
+    digest = run.busy(5).digest(budget_tokens)
+    for _ in range(5):
+        cleared_before = len(run.turns)
+        digest = run.busy(20).cleared(cleared_before).digest(budget_tokens, earlier=digest)
+        assert [name for name in ids if name not in digest] == []
+
+
+def test_a_cleared_result_keeps_its_outcome_and_its_lines():
+    run = Run().call("read_file", CODE, path="tax.py").call("bash", "disk full", failed=True, command="dd")
+    earlier = run.digest()
+    run.call("edit", path="tax.py", old_string=OLD, new_string=NEW)
+    digest = run.cleared(3).digest(earlier=earlier)
+    assert "bash dd → FAILED: disk full" in digest
+    assert CODE.replace(OLD, NEW).strip() in digest
+
+
+def test_an_id_stands_beside_the_words_that_introduced_it():
+    run = Run().call("book", 'seats\nmeals\n{"booking": "QX7K2P"}').busy(25)
+    assert '- book: «{"booking": "QX7K2P»' in run.digest(2000)
+
+
+def test_urls_and_typed_paths_stay_whole():
+    url, path = "https://ci.example.org/runs/view?job=lint", "deploy/charts/billing"
+    digest = Run().call("bash", f"a\nSee {url}.\nb", command=f"helm lint {path}").busy(12).digest(2000)
+    listed = digest.partition("## Exact names")[2].partition("## Excerpts")[0].split()
+    assert url in listed
+    assert path in listed
+
+
+def test_repeats_are_merged_and_cancelled_calls_left_out():
+    run = Run()
+    for _ in range(3):
+        run.call("bash", "boom", failed=True, command="make test")
+    run.call("bash", "Cancelled by user", command="deploy_everything").call(
+        "bash", "fine", command="make test"
+    )
+    digest = run.digest()
+    assert "- turn 3 (3 times): bash make test → FAILED: boom\n- turn 5: bash make test → fine" in digest
+    assert "deploy_everything" not in digest
+
+
+PATCH = (
+    f"*** Begin Patch\n*** Update File: tax.py\n@@\n def tax_step_7(order):\n-{OLD}\n+{NEW}\n*** End Patch"
+)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda run: run.call("edit", path="/app/tax.py", old_string=OLD.strip(), new_string=NEW.strip()),
+        lambda run: run.call("apply_patch", input=PATCH),
+        lambda run: run.call("write", path="tax.py", content=CODE.replace(OLD, NEW)),
+        lambda run: run.call(
+            "bash", numbered(CODE.replace(OLD, NEW), 20, 40), command="nl tax.py | sed -n 20,40p"
+        ),
+    ],
+    ids=["edit", "patch", "write", "changed unseen and viewed again"],
+)
+def test_a_file_is_shown_once_as_it_is_now(change):
+    run = Run().call("read", numbered(CODE) + "\n\n(End of file, says the tool)", path="/app/tax.py")
+    digest = change(run).digest(8000)
+    assert CODE.replace(OLD, NEW).strip() in digest
+    assert digest.count("def tax_step_7(") == 1
+    assert OLD not in digest
+    assert "says the tool" not in digest
+
+
+def test_a_line_that_a_kept_turn_replaced_is_not_quoted_from_anywhere():
+    run = Run().call("read", CODE, path="tax.py").call("bash", CODE, command="git show")
+    run.call("edit", path="tax.py", old_string=OLD, new_string=NEW)
+    digest = run.digest(kept=1, visible=NEW)
+    assert "def tax_step_8(order):" in digest
+    assert OLD not in digest
+    assert NEW not in digest
+
+
+def test_lines_that_were_never_neighbours_have_a_gap_between_them():
+    view = numbered(CODE, 1, 3) + "\n" + numbered(CODE, 41, 43)
+    run = Run().call("bash", view, command="nl tax.py | sed -n '1,3p;41,43p'")
+    run.call("read", numbered(CODE, 81, 83), path="tax.py")
+    lines = CODE.split("\n")
+    assert "\n".join([*lines[:3], "[…]", *lines[40:43], "[…]", *lines[80:83]]) in run.digest()
+
+
+def test_the_region_being_edited_beats_what_was_only_read():
+    run = Run().call("read", CODE, path="tax.py").call("edit", path="tax.py", old_string=OLD, new_string=NEW)
+    digest = run.busy(10).say("Now back to tax.py.", "Yes.").digest(2500, kept=1)
+    assert f"def tax_step_7(order):\n{NEW}" in digest
+
+
+def test_nothing_visible_is_repeated():
+    run = Run().call("read", CODE, path="tax.py").call("read", module("fee", 3), path="fee.py")
+    digest = run.digest(visible=numbered(CODE))
+    assert "fee_step_1" in digest
+    assert "tax_step" not in digest
+
+
+def test_user_words_that_found_no_other_place_are_quoted():
+    rule = "Never touch the folder with the vendored libraries."
+    assert rule in Run().say("Done.", rule).busy(15).digest(3000)
+
+
+@pytest.mark.parametrize("budget_tokens", [100, 300, 1000, 5000, 30_000])
+def test_a_budget_is_used_and_kept(budget_tokens):
+    assert budget_tokens * 0.9 - 30 < count(Run().busy(120).digest(budget_tokens, kept=4)) <= budget_tokens
+
+
+def test_a_huge_history_keeps_its_early_ids_and_latest_edit():
+    ids = random_ids(1)
+    run = Run().call("create", " ".join(ids))
+    for n in range(60):
+        run.call("bash", f"line {n} of a very long log\n" * 4000, command=f"dump {n}")
+    digest = run.call("write", path="tax.py", content=CODE).digest(8000)
+    assert all(name in digest for name in ids)
+    assert OLD in digest
+
+
+def test_another_process_writes_the_same_bytes():
+    script = "from tests.support.turns import Run; print(ascii(Run().busy(30).digest(3000, kept=2)))"
+    root = Path(__file__).parents[2]
+    for seed in "1", "2":
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        written = subprocess.check_output(
+            [sys.executable, "-c", script], cwd=root, env=environment, text=True
+        )
+        assert written.strip() == ascii(Run().busy(30).digest(3000, kept=2))
+
+
+PIECES = [
+    "\n",
+    "\r\n",
+    " ",
+    "```",
+    "[…]",
+    "## Steps",
+    "=== a, turn 1",
+    "  12\t",
+    "13: ",
+    "\ud800",
+    "中文",
+    "²",
+]
+PIECES += [
+    "<a_b>",
+    "</a_b>",
+    "*** Begin Patch\n*** Update File: a.py\n",
+    "@@",
+    "+",
+    "-",
+    "{",
+    "<<E",
+    "cat a.py",
+]
+texts = st.lists(st.sampled_from([*PIECES, OLD, NEW, "a1b2c3d4"]) | st.text(max_size=5), max_size=14).map(
+    "".join
+)
+keys = st.sampled_from(["path", "command", "content", "old_string", "new_string", "input", "todos", "edits"])
+values = texts | st.just("a.py") | st.lists(texts | st.none(), max_size=3) | st.integers()
+tools = st.sampled_from(["read", "edit", "bash", "TaskUpdate", "", None])
+steps = st.tuples(tools, texts, texts, st.dictionaries(keys, values, max_size=3))
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(st.lists(steps, max_size=6), texts, st.integers(0, 1500))
+def test_any_history_gives_a_digest_within_its_budget(history, visible, budget_tokens):
+    run = Run()
+    for tool, prose, output, arguments in history:
+        run.observe(prose, output) if tool is None else run.call(tool, output, prose=prose, **arguments)
+    digest = run.digest(budget_tokens, visible=visible)
+    assert count(digest) <= budget_tokens
+    assert all(0 < step.turn <= len(history) for step in facts_in_digest(digest).steps)
+    assert count(run.cleared(4).digest(budget_tokens, earlier=digest)) <= budget_tokens
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 59), st.integers(1, 25)), min_size=1, max_size=12))
+def test_every_stretch_of_an_excerpt_is_in_the_file_as_it_is_now(moves):
+    lines = [f"setting_number_{n} = load({n})" for n in range(60)]
+    run = Run()
+    for edits, first, length in moves:
+        first %= len(lines)
+        if edits:
+            old = lines[first : first + length % 4 + 1]
+            new = [f"edited_in_turn_{len(run.turns)} = load({n})" for n in range(length % 3 + 1)]
+            lines[first : first + len(old)] = new
+            run.call("edit", path="a.py", old_string="\n".join(old), new_string="\n".join(new))
+        else:
+            run.call("read", "\n".join(lines[first : first + length]), path="a.py")
+    stretches = run.digest(8000).partition("=== a.py")[2].partition("\n")[2].split("[…]")
+    assert [s for s in stretches if s.strip() not in "\n".join(lines)] == []

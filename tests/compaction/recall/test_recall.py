@@ -1,0 +1,149 @@
+import os
+import random
+
+import pytest
+
+from proxy.compaction.recall.documents import Documents
+from proxy.compaction.recall.passages import Passage, find_passages, split_passages
+from tests.compaction.recall.planted import FACTS
+from tests.support.histories import assistant, system, user
+from tests.support.turns import Run
+
+# Small talk that shares many words with the questions, so that a search has something to get wrong.
+_SMALL_TALK = """
+    we talked about the day and how long the city takes to cross, which food to bring, what colour suits
+    the room, a book to read, the time of the next train, the name of a person at work, an animal in the
+    park, a card for the children, how warm it gets at that hour, and a part to repair or return or keep
+"""
+
+
+def small_talk(seed, sentences=8):
+    draw, words = random.Random(seed), _SMALL_TALK.replace(",", "").split()
+    return " ".join(" ".join(draw.choices(words, k=12)).capitalize() + "." for _ in range(sentences))
+
+
+def search(question, run, *, visible="", documents=(), limit=3, min_score=0.3):
+    return find_passages(
+        question,
+        run.turns,
+        visible=visible,
+        documents=documents,
+        limit=limit,
+        min_score=min_score,
+        passage_tokens=200,
+    )
+
+
+@pytest.fixture(scope="module")
+def dialogue():
+    run = Run("Hello.")
+    for at, (fact, _, _) in enumerate(FACTS):
+        run.say(f"Ok, I will go on and fix it. {small_talk(at)}", f"{small_talk(-at - 1)} {fact}")
+    return run
+
+
+def test_a_passage_names_its_turn_and_speaker(dialogue):
+    best = search(FACTS[4][1], dialogue)[0]
+    assert (best.source, FACTS[4][0] in best.text) == ("turn 5, user", True)
+    assert 0.3 <= best.score <= 1
+
+
+@pytest.mark.parametrize(("fact", "question", "answer"), FACTS[-5:])
+def test_other_scripts_and_languages(dialogue, fact, question, answer):
+    assert answer in search(question, dialogue)[0].text
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "ok, go on",
+        "Thanks!",
+        "fix it",
+        "好的，继续",
+        "はい、続けてください",
+        "",
+        "?!",
+        "\ud800",
+        "Explain quantum tunnelling.",
+    ],
+)
+def test_a_message_that_refers_to_nothing_recalls_nothing(dialogue, message):
+    assert search(message, dialogue) == []
+
+
+def test_each_of_two_questions_gets_its_answer(dialogue):
+    found = " ".join(passage.text for passage in search(f"{FACTS[7][1]} Also: {FACTS[13][1]}", dialogue))
+    assert "sage" in found
+    assert "pier eleven" in found
+
+
+def test_what_the_model_sees_anyway_is_not_attached(dialogue):
+    (passage,) = search(FACTS[4][1], dialogue, limit=1)
+    assert passage not in search(FACTS[4][1], dialogue, visible=f"before {passage.text} after")
+
+
+def test_a_correction_comes_before_what_it_corrects_and_a_question_last():
+    run = Run().say("Yes?", "The gate code is 1111.").say("Ok.", "The gate code is 2222.")
+    found = search("What is the gate code?", run.say("Ok.", "What is the gate code?"))
+    assert [passage.source for passage in found] == ["turn 2, user", "turn 1, user", "turn 3, user"]
+
+
+def test_tool_output_is_labelled_as_such():
+    run = Run().call("bash", "migration 0042 dropped the vouchers table", command="make migrate")
+    run.observe("```bash\nls\n```", "<output>coupons.csv</output>")
+    assert search("Which migration removed vouchers?", run)[0].source == "turn 1, output of bash"
+    assert search("Where is coupons.csv?", run)[0].source == "turn 2, output of a command"
+
+
+@pytest.mark.parametrize("text", ["word " * 2000, "字" * 3000, "line\n" * 900, "x" * 5000])
+def test_passages_lose_nothing_and_keep_to_their_length(text):
+    pieces = list(split_passages(text, 50))
+    assert "".join("".join(pieces).split()) == "".join(text.split())
+    assert max(len(piece.encode()) for piece in pieces) <= 200
+
+
+def test_documents_are_searched_and_their_changes_noticed(tmp_path):
+    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops" / "rota.md").write_text("The pager rota changes on Mondays.", encoding="utf-16")
+    documents = Documents(tmp_path, 200)
+    (found,) = search("When does the pager rota change?", Run(), documents=documents.passages())
+    assert (found.source, found.text) == ("ops/rota.md", "The pager rota changes on Mondays.")
+    (tmp_path / "ops" / "rota.md").write_text("It is Fridays now.")
+    assert documents.passages() == [Passage("ops/rota.md", "It is Fridays now.")]
+    (tmp_path / "ops" / "rota.md").unlink()
+    assert documents.passages() == []
+
+
+def test_only_plain_text_files_inside_the_folder_are_read(tmp_path):
+    folder, outside = tmp_path / "notes", tmp_path / "outside"
+    for path in folder / "good.txt", folder / ".hidden" / "a.txt", folder / "a.key", outside / "private.txt":
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("text")
+    (folder / "link.txt").symlink_to(outside / "private.txt")
+    (folder / "linked").symlink_to(outside)
+    (folder / "binary.txt").write_bytes(b"ab\xff\xfe\xfd")
+    (folder / "huge.txt").write_bytes(b"x" * (2**20 + 1))
+    os.mkfifo(folder / "pipe.txt")
+    assert [passage.source for passage in Documents(folder, 200).passages()] == ["good.txt"]
+    assert Documents(tmp_path / "missing", 200).passages() == []
+
+
+@pytest.mark.parametrize(
+    ("passages", "answered"), [(3, range(45, 51)), (0, range(25))], ids=["recall", "without"]
+)
+async def test_planted_facts_are_forwarded_when_asked_about(start_proxy, provider, passages, answered):
+    proxy = await start_proxy(threshold="8k", recall_passages=passages)
+    history = [system(), user("Let us chat.")]
+
+    async def exchange(reply, message):
+        history.extend([assistant(reply), user(message)])
+        assert (await proxy.chat(history)).status == 200
+        return provider.calls[-1].prompt.text
+
+    for at, (fact, _, _) in enumerate(FACTS):
+        await exchange(small_talk(at, 3), f"{small_talk(100 + at, 4)} {fact} {small_talk(200 + at, 4)}")
+    for at in range(25):
+        await exchange(small_talk(300 + at, 25), small_talk(400 + at, 25))
+    assert len([made for made in proxy.checkpoints() if made.method != "recall"]) >= 4
+    shown = [fact in await exchange("I see.", question) for fact, question, _ in FACTS]
+    assert sum(shown) in answered

@@ -1,0 +1,71 @@
+"""Builds neutral histories for the digest's and recall's tests."""
+
+import json
+
+from proxy.compaction.fold.digest import Digest
+from proxy.history.message import Message, Role, ToolCall, ToolResult
+from proxy.history.turn import Turn
+
+
+def count(text):
+    return (len(text.encode("utf-8", "replace")) + 2) // 3
+
+
+class Run:
+    def __init__(self, task="Fix the billing bug."):
+        self.turns = [Turn(0, 0, [Message(Role.USER, (task,))])]
+
+    def add(self, *messages):
+        self.turns.append(Turn(len(self.turns), self.turns[-1].end, messages))
+        return self
+
+    def call(self, tool, output="ok", *, failed=False, prose="", **arguments):
+        call = ToolCall(f"c{len(self.turns)}", tool, json.dumps(arguments))
+        return self.add(
+            Message(Role.ASSISTANT, (prose,) if prose else (), calls=(call,)),
+            Message(Role.TOOL, results=(ToolResult(call.id, output, failed),)),
+        )
+
+    def observe(self, prose, output):
+        return self.add(Message(Role.ASSISTANT, (prose,)), Message(Role.USER, (output,), observation=True))
+
+    def say(self, reply, user):
+        return self.add(Message(Role.ASSISTANT, (reply,)), Message(Role.USER, (user,)))
+
+    def busy(self, turns):
+        """Reads and searches that bring many names of their own, ids among them."""
+        for _ in range(turns):
+            n = len(self.turns)
+            self.call("read_file", module(f"part{n}", 12), path=f"src/part_{n}.py")
+            self.call("bash", f"request {n * 2654435761:012x} served", command=f"curl localhost/item/{n}")
+        return self
+
+    def cleared(self, before):
+        """The same history after the client has cleared its older results."""
+        run = Run()
+        run.turns = [
+            Turn(turn.number, turn.start, [_cleared(m) if turn.number < before else m for m in turn.messages])
+            for turn in self.turns
+        ]
+        return run
+
+    def digest(self, budget_tokens=4000, *, kept=0, visible="", earlier=""):
+        digest = Digest(self.turns, count, earlier)
+        return digest.write(folded=len(self.turns) - kept, visible=visible, budget_tokens=budget_tokens)
+
+
+def _cleared(message):
+    results = tuple(ToolResult(r.call_id, "[Old tool result content cleared]") for r in message.results)
+    return Message(message.role, message.parts, message.calls, results)
+
+
+def module(name, functions):
+    return "\n".join(
+        f"def {name}_step_{n}(order):\n    total = order.amount * rate_of('{name}', {n})\n    return total\n"
+        for n in range(functions)
+    )
+
+
+def numbered(text, first=1, last=None):
+    lines = list(enumerate(text.split("\n"), 1))[first - 1 : last]
+    return "\n".join(f"{number:6}\t{line}" for number, line in lines)
