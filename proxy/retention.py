@@ -4,10 +4,9 @@ import time
 from pathlib import Path
 
 from proxy.settings import Settings
-from proxy.store import Store
-from proxy.store.forgetting import Forgotten
+from proxy.store import Forgotten, Store
 from proxy.store.journal import Journal
-from proxy.transcripts.reading import Transcripts
+from proxy.transcripts import Transcripts
 
 _JOURNAL_WAIT_SECONDS = 3
 

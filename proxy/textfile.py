@@ -1,35 +1,25 @@
 """Text on its way in and out: files as people save them, private files, and terminals."""
 
-import codecs
+import io
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from proxy.errors import UserError
+from proxy.jsonio import detect_encoding
 
 # Escape sequences, marks that reverse the direction of text, and halves of characters.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# UTF-32's marks begin with UTF-16's, so they are tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, with any line ends."""
-    encoding = next((found for mark, found in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        encoding = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
+    """The text of UTF-8, UTF-16 or UTF-32 bytes, with or without a byte order mark. Lines end in `\\n`."""
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), detect_encoding(data)).read()
     except UnicodeDecodeError as fault:
-        line = data.count(b"\n", 0, fault.start) + 1
+        line = fault.object.count(b"\n", 0, fault.start) + 1
         raise UserError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:
@@ -53,7 +43,7 @@ def write_privately(path: Path, data: bytes) -> None:
 
 
 def write_output(path: Path, chunks: Iterable[bytes]) -> None:
-    """Where the user asked: private, and in place, so that a link, a pipe or /dev/stdout works too."""
+    """Write a private file that the user named. In place, so that a link, a pipe or /dev/stdout works too."""
     try:
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.writelines(chunks)

@@ -21,7 +21,7 @@ from proxy.spend.rows import label
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
-from proxy.transcripts.recorded import Recorded
+from proxy.transcripts import Recorded
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure

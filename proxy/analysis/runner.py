@@ -19,8 +19,7 @@ from proxy.settings import Settings
 from proxy.store import Reader, Scope, Store, StoreUnavailable
 from proxy.store.records import CallRecord
 from proxy.textfile import write_output
-from proxy.transcripts.reading import file_stem
-from proxy.transcripts.recorded import Recorded, load_recorded
+from proxy.transcripts import Recorded, file_stem, load_recorded
 
 OnProgress = Callable[[int, int], None]
 """Hears how many runs are finished, and of how many."""

@@ -13,7 +13,7 @@ from proxy.jsonio import JsonObject
 from proxy.spend.money import usd
 from proxy.store.records import CallRecord
 from proxy.text.lines import one_line
-from proxy.transcripts.recorded import Recorded
+from proxy.transcripts import Recorded
 
 _SAID_CHARS = 400
 

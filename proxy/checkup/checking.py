@@ -14,8 +14,7 @@ from proxy.model_calls.endpoints import Endpoint, EndpointResolver
 from proxy.server.access import check_keys_are_guarded
 from proxy.settings import Settings
 from proxy.spend.prices import Prices
-from proxy.store import Scope, StoreUnavailable, open_store
-from proxy.store.sqlite import FILE_NAME
+from proxy.store import SQLITE_FILE, Scope, StoreUnavailable, open_store
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.routing import is_loopback
@@ -72,7 +71,7 @@ def _database(settings: Settings) -> Finding:
     location = store.database.location
     if not store.exists:
         return Finding("Database", "ok", f"{location} will be set up at the first start.")
-    if not settings.database and not os.access(settings.data_dir / FILE_NAME, os.W_OK):
+    if not settings.database and not os.access(settings.data_dir / SQLITE_FILE, os.W_OK):
         return Finding("Database", "problem", f"{location} is read-only for this user; change its owner.")
     return Finding("Database", "ok", f"{location} holds {calls:,} call{'s' * (calls != 1)}.")
 

@@ -8,8 +8,7 @@ from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
-from proxy.store import StoreUnavailable, open_store
-from proxy.store.copying import adopt_secret, copy_records
+from proxy.store import StoreUnavailable, adopt_secret, copy_records, open_store
 
 _SAME_SECRET = (
     "Both now have the same secret, so callers keep their ids and conversations their checkpoints. "

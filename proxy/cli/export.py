@@ -11,7 +11,7 @@ from proxy.reports.export import as_csv, as_jsonl
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
-from proxy.transcripts.reading import Transcripts
+from proxy.transcripts import Transcripts
 
 
 @click.command("export")

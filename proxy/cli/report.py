@@ -12,7 +12,7 @@ from proxy.reports.periods import now_ms, parse_period
 from proxy.reports.totals import By, report
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
-from proxy.store.reader import ALL
+from proxy.store import ALL
 
 _USUAL: tuple[By, ...] = ("model", "day", "conversation")
 _USUAL_ROWS = 10

@@ -9,8 +9,7 @@ from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
-from proxy.store import Scope
-from proxy.store.database import storable
+from proxy.store import Scope, storable
 
 Choice = TypeVar("Choice", bound=str)
 _PAGE_ROWS = 50

@@ -4,7 +4,7 @@ import msgspec
 
 from proxy.dashboard.query import NotFound
 from proxy.errors import UserError
-from proxy.jsonio import JsonObject
+from proxy.jsonio import JsonObject, TypedDecoder
 from proxy.reports.periods import now_ms
 from proxy.store import Store
 from proxy.store.records import ScoreRecord
@@ -21,7 +21,7 @@ class Score(msgspec.Struct, forbid_unknown_fields=True):
 
 def parse(body: bytes) -> Score:
     try:
-        score = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Score)
+        score = TypedDecoder(Score).decode(body.decode("utf-8-sig"))
     except (msgspec.DecodeError, UnicodeError) as fault:
         raise UserError(f"{fault}; send {_EXAMPLE}.") from None
     if not (score.conversation or score.call_id):

@@ -6,8 +6,7 @@ from datetime import tzinfo
 from proxy.jsonio import JsonObject
 from proxy.reports.periods import HOUR_MS, MINUTE_MS, step_edges
 from proxy.spend.money import usd
-from proxy.store import Reader, Scope
-from proxy.store.rollups import DAY_MS, QUARTER_MS, Sums
+from proxy.store import DAY_MS, QUARTER_MS, Reader, Scope, Sums
 
 _MOST_STEPS = 100
 _FINE_STEPS_MS = (1000, 5000, 15_000, MINUTE_MS, 5 * MINUTE_MS)

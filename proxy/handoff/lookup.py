@@ -7,8 +7,7 @@ from proxy.handoff.document import brief_from_checkpoint, brief_from_turns
 from proxy.settings import Settings
 from proxy.store import Store
 from proxy.store.records import CheckpointRecord
-from proxy.transcripts.reading import Transcripts
-from proxy.transcripts.recorded import load_recorded
+from proxy.transcripts import Transcripts, load_recorded
 
 
 def handoff(settings: Settings, store: Store, typed_name: str) -> str:

@@ -1,12 +1,12 @@
 """The Codex CLI ignores OPENAI_BASE_URL. It takes its base URL from its own settings, or from `-c`."""
 
-import json
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from proxy import jsonio
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.textfile import read_text
@@ -25,7 +25,7 @@ class CodexCommand:
     """The base URL that it would use without Pleat. Empty for its default."""
 
     def pointed_at(self, url: str) -> list[str]:
-        flag = ["-c", f"{self.url_key}={json.dumps(url)}"]
+        flag = ["-c", f"{self.url_key}={jsonio.dumps_spaced(url)}"]
         return [*self.words[: self.flag_at], *flag, *self.words[self.flag_at :]]
 
 

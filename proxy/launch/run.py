@@ -21,8 +21,7 @@ from proxy.reports.figures import sums_fields
 from proxy.server import serving
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
-from proxy.store import Scope
-from proxy.store.rollups import Sums
+from proxy.store import Scope, Sums
 
 _LOG_FILE = "run.log"
 _LOG_BYTES = 10 * 2**20

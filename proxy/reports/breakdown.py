@@ -12,7 +12,7 @@ from proxy.reports.figures import call_fields
 from proxy.reports.totals import conversation_report
 from proxy.store import Scope, Store
 from proxy.store.records import CallRecord
-from proxy.transcripts.reading import Transcripts
+from proxy.transcripts import Transcripts
 
 _PREVIEW_CHARS = 100
 _PARTS = ("system_tokens", "tool_schema_tokens", "result_tokens", "dialogue_tokens")

@@ -1,21 +1,16 @@
 """The public form of the ledger's figures, shared by reports, exports and the API. Dollars are exact."""
 
-import json
 from datetime import tzinfo
-from decimal import Decimal
 from functools import cache
-from typing import Any
 
-import orjson
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from proxy.jsonio import JsonObject
+from proxy.jsonio import JsonObject, dumps_decimals
 from proxy.reports.periods import iso
 from proxy.spend.money import plain_number, usd
-from proxy.store.reader import Conversation
+from proxy.store import Conversation, Sums
 from proxy.store.records import CallRecord, CheckpointRecord
-from proxy.store.rollups import Sums
 
 _UNPUBLISHED = ("prefix", "result_hashes", "layout", "text", "summary", "digest")
 
@@ -63,23 +58,5 @@ def checkpoint_fields(checkpoint: CheckpointRecord) -> JsonObject:
 
 
 def to_json(document: object, *, indent: bool = False) -> bytes:
-    option = orjson.OPT_INDENT_2 if indent else None
-    try:
-        return orjson.dumps(document, _as_number, option)
-    except orjson.JSONEncodeError:
-        return orjson.dumps(_escaped(document), _as_number, option)
-
-
-def _as_number(amount: object) -> orjson.Fragment:
-    if not isinstance(amount, Decimal):
-        raise TypeError(type(amount))
-    return orjson.Fragment(plain_number(amount))
-
-
-def _escaped(value: Any) -> Any:
-    """orjson refuses the lone surrogates that a client's text may hold."""
-    if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return orjson.Fragment(json.dumps(value)) if isinstance(value, str) else value
+    """A public document as JSON, with its dollars as exact numbers."""
+    return dumps_decimals(document, plain_number, indent=indent)

@@ -5,8 +5,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 
 from proxy.errors import UserError
-from proxy.store import Scope
-from proxy.store.rollups import DAY_MS, FOREVER_MS
+from proxy.store import DAY_MS, FOREVER_MS, Scope
 
 MINUTE_MS = 60_000
 HOUR_MS = 60 * MINUTE_MS

@@ -11,9 +11,7 @@ from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports.figures import checkpoint_fields, conversation_fields, sums_fields
 from proxy.reports.periods import iso, local, step_edges
-from proxy.store import Reader, Scope
-from proxy.store.reader import ALL
-from proxy.store.rollups import DAY_MS, FOREVER_MS, Per, Sums
+from proxy.store import ALL, DAY_MS, FOREVER_MS, Per, Reader, Scope, Sums
 
 By = Literal["turn", "conversation", "model", "day", "tag", "caller"]
 

@@ -1,6 +1,5 @@
 """The application: Pleat's own routes, and everything else to the upstream."""
 
-import asyncio
 import contextlib
 import socket
 import time
@@ -16,7 +15,7 @@ from proxy.server.calls import handle_call
 from proxy.server.exchange import Exchange
 from proxy.server.passing import pass_through
 from proxy.server.refusal import Refusal, over_limit
-from proxy.server.runtime.connections import Runner
+from proxy.server.runtime.connections import accepting
 from proxy.server.runtime.sockets import listen, origin_of
 from proxy.server.services import Services, running_services
 from proxy.settings import Settings
@@ -36,32 +35,13 @@ async def serving(
     with sock or listen(settings)[0] as sock:
         async with running_services(settings, clock) as services:
             proxy = _Proxy(services)
-            runner = Runner(
-                proxy.application(),
-                settings,
-                proxy.shortcut,
-                access_log=None,
-                auto_decompress=False,
-                handler_cancellation=True,
-                keepalive_timeout=settings.client_timeout_seconds or 3600,
-                shutdown_timeout=max(0.01, settings.shutdown_grace_seconds / 2),  # aiohttp waits for it twice
-                max_field_size=settings.max_header_bytes,
-                max_line_size=settings.max_header_bytes,
-            )
-            await runner.setup()
-            sweeping = asyncio.create_task(proxy.keep_closing_silent_connections(runner))
-            try:
-                await web.SockSite(runner, sock, backlog=socket.SOMAXCONN).start()
+            async with accepting(sock, proxy.application(), proxy.shortcut, settings):
                 yield origin_of(sock)
-            finally:
-                sweeping.cancel()
-                await runner.cleanup()
 
 
 class _Proxy:
     def __init__(self, services: Services) -> None:
         self._services, self._settings = services, services.settings
-        self._heard: set[web.RequestHandler] = set()
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
@@ -72,14 +52,13 @@ class _Proxy:
         return app
 
     def shortcut(self, request: web.Request) -> Awaitable[web.StreamResponse] | None:
-        """The router would only pick the last route. It is still needed to answer `Expect: 100-continue`."""
+        """Forward a request without the router, unless it is for Pleat or waits for `100 Continue`."""
         if _is_own(request.path) or "expect" in request.headers:
             return None
         return self._guard(request, self._upstream)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._heard.add(request.protocol)
         try:
             if sum(map(len, chain.from_iterable(request.raw_headers))) > self._settings.max_header_bytes:
                 raise over_limit(431, "max_header_bytes", self._settings.max_header_bytes)
@@ -143,19 +122,6 @@ class _Proxy:
         return web.Response(
             body=self._services.books.metrics.render(), headers={"content-type": content_type}
         )
-
-    async def keep_closing_silent_connections(self, runner: web.AppRunner) -> None:
-        """aiohttp times out the wait for a connection's later requests, but not for its first."""
-        silent_since: dict[web.RequestHandler, float] = {}
-        while runner.server:
-            now, connections = time.monotonic(), set(runner.server.connections)
-            self._heard &= connections
-            silent_since = {one: silent_since.get(one, now) for one in connections - self._heard}
-            for connection, since in silent_since.items():
-                if 0 < self._settings.client_timeout_seconds < now - since:
-                    log.warning("a connection sent no whole request within client_timeout_seconds")
-                    connection.force_close()
-            await asyncio.sleep(0.5)
 
 
 def _is_own(path: str) -> bool:

@@ -14,8 +14,7 @@ from proxy.jsonio import JsonObject
 from proxy.settings import Settings
 from proxy.spend.accounting import Accounting
 from proxy.textfile import write_privately
-from proxy.transcripts.reading import Transcripts
-from proxy.transcripts.writing import Transcriber
+from proxy.transcripts import Transcriber, Transcripts
 
 _WAITING_BYTES = 2**28
 log = structlog.get_logger()

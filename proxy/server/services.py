@@ -28,9 +28,8 @@ from proxy.settings import Settings
 from proxy.sizing.sizer import Sizer
 from proxy.spend.accounting import Accounting, Clock
 from proxy.spend.prices import Prices
-from proxy.store import Store, open_store
+from proxy.store import DAY_MS, Store, open_store
 from proxy.store.gateway import StoreGateway
-from proxy.store.rollups import DAY_MS
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.routing import Router

@@ -1,6 +1,5 @@
 """Gather the settings from a file, the environment and flags, and name whatever is wrong with them."""
 
-import json
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from proxy import jsonio
 from proxy.errors import UserError
 from proxy.settings.model import Budget, ModelSettings, NamedUpstream, Settings, Table
 from proxy.textfile import read_text
@@ -76,7 +76,7 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, tuple[object, str
         value: object = text
         if name in (*TABLES, "client_keys") or (name.endswith("_patterns") and text.startswith('["')):
             try:
-                value = json.loads(text)
+                value = jsonio.loads_exact(text)
             except ValueError:
                 raise UserError(f"{variable} is not valid JSON; write its table as a JSON object.") from None
         given[name] = (value, variable)

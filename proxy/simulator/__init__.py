@@ -18,12 +18,13 @@ To inject a fault, set `provider.intercept`; returning None lets the request go 
         return web.Response(status=500) if received.purpose else None
 """
 
+from proxy.simulator import saved
 from proxy.simulator.billing import Prices, Usage
 from proxy.simulator.bodies import Tool, request_body
 from proxy.simulator.client import Answer, Client
-from proxy.simulator.coding_run import ScriptedRun, coding_run
 from proxy.simulator.exchange import APIS, Api, Block, Prompt, Received, Reply
 from proxy.simulator.provider import Rendered, Simulator
+from proxy.simulator.scripted_run import ScriptedRun, coding_run
 from proxy.simulator.scripts import SUMMARY_HEADINGS, stand_in_summary
 
 __all__ = [
@@ -44,5 +45,6 @@ __all__ = [
     "Usage",
     "coding_run",
     "request_body",
+    "saved",
     "stand_in_summary",
 ]

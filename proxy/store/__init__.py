@@ -1,9 +1,36 @@
-"""SQLite and PostgreSQL behind one interface."""
+"""SQLite and PostgreSQL behind one interface.
+
+Other packages use these names and three modules: `records` (what is stored), `gateway` (the store, for the
+event loop) and `journal` (records that wait for the database).
+"""
 
 from proxy.store.claims import Cap
-from proxy.store.database import StoreUnavailable
+from proxy.store.copying import adopt_secret, copy_records
+from proxy.store.database import StoreUnavailable, storable
+from proxy.store.forgetting import Forgotten
 from proxy.store.opening import open_store
-from proxy.store.reader import Reader, Scope
+from proxy.store.reader import ALL, Conversation, Reader, Scope
+from proxy.store.rollups import DAY_MS, FOREVER_MS, QUARTER_MS, Per, Sums
+from proxy.store.sqlite import SQLITE_FILE
 from proxy.store.store import Store
 
-__all__ = ["Cap", "Reader", "Scope", "Store", "StoreUnavailable", "open_store"]
+__all__ = [
+    "ALL",
+    "DAY_MS",
+    "FOREVER_MS",
+    "QUARTER_MS",
+    "SQLITE_FILE",
+    "Cap",
+    "Conversation",
+    "Forgotten",
+    "Per",
+    "Reader",
+    "Scope",
+    "Store",
+    "StoreUnavailable",
+    "Sums",
+    "adopt_secret",
+    "copy_records",
+    "open_store",
+    "storable",
+]

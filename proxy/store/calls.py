@@ -1,10 +1,10 @@
 """Writing the ledger's rows, and the events and scores that go with them."""
 
-import json
 from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
+from proxy import jsonio
 from proxy.store import rollups
 from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, EventRecord, ScoreRecord
@@ -55,7 +55,7 @@ def add_event(session: Session, event: EventRecord) -> bool:
     labels = [storable(text) for text in (event.id, event.kind, event.conversation, event.caller, event.tag)]
     sql = f"""INSERT INTO events (id, kind, conversation, caller, tag, at_ms, detail) VALUES ({marks(7)})
         ON CONFLICT DO NOTHING"""
-    return session.run(sql, [*labels, event.at_ms, json.dumps(event.detail, default=str)]) > 0
+    return session.run(sql, [*labels, event.at_ms, jsonio.dumps_spaced(event.detail, default=str)]) > 0
 
 
 def set_score(session: Session, score: ScoreRecord) -> bool:

@@ -4,12 +4,12 @@ A row has the columns that look-ups need, the small fields as JSON (`facts`), th
 (`body`), and a checksum of all of these.
 """
 
-import json
 from typing import Any, TypeVar
 
 import msgspec
 import xxhash
 
+from proxy import jsonio
 from proxy.store.database import Row, Session, marks
 from proxy.store.records import Anchor, CheckpointRecord, Prefix, SummaryRecord
 
@@ -85,14 +85,14 @@ def _encode(record: CheckpointRecord | SummaryRecord) -> Row:
     content = [
         *(record.id, record.prefix.root, record.prefix.key, record.conversation, record.prefix.length),
         *(facts.get("generation", 0), record.at_ms, int(compacts)),
-        _exact(json.dumps(facts, ensure_ascii=False)),
+        _exact(jsonio.dumps_spaced(facts, ascii_only=False)),
         msgspec.msgpack.encode(body),
     ]
     return [*content, _checksum(content)]
 
 
 def _decode(kind: type[Kept], facts: bytes, body: dict[str, bytes]) -> Kept:
-    fields: dict[str, Any] = json.loads(facts)
+    fields: dict[str, Any] = jsonio.loads_exact(facts)
     for name, data in body.items():
         fields[name] = data.decode(errors="surrogatepass") if name in _LONG_TEXT else data
     fields["prefix"] = Prefix(*fields["prefix"])

@@ -25,8 +25,7 @@ from proxy.store.records import Record
 _SEGMENT_BYTES = 2**22
 _MEMORY_BYTES = 2**26
 _MEMORY_BATCH = 500
-_ENCODER = msgspec.json.Encoder()
-_DECODER = msgspec.json.Decoder(Record)
+_DECODER = jsonio.TypedDecoder(Record)
 log = structlog.get_logger()
 
 
@@ -49,7 +48,7 @@ class Journal:
 
     def append(self, record: Record) -> None:
         """When this returns the record survives the process, unless the disk refused it."""
-        line = _encode(record)
+        line = jsonio.dumps_struct(record) + b"\n"
         with self._lock:
             try:
                 if self._segment is None:
@@ -156,13 +155,6 @@ def _claimed(path: Path) -> Iterator[bytes | None]:
         except (FileNotFoundError, BlockingIOError):
             data = None
         yield data
-
-
-def _encode(record: Record) -> bytes:
-    try:
-        return _ENCODER.encode(record) + b"\n"
-    except UnicodeEncodeError:
-        return jsonio.dumps(msgspec.to_builtins(record)) + b"\n"
 
 
 def _decode(data: bytes) -> tuple[list[Record], bool]:

@@ -11,7 +11,7 @@ from proxy.store.store import Store
 
 def open_store(settings: Settings, *, create: bool = True) -> Store:
     """Raises UserError. Without `create`, a missing ledger is not made, and reads as an empty one."""
-    location = str(settings.data_dir / sqlite.FILE_NAME)
+    location = str(settings.data_dir / sqlite.SQLITE_FILE)
     with ExitStack() as unless_opened:
         try:
             url = (settings.database or "").strip()

@@ -18,7 +18,7 @@ from proxy import jsonio
 from proxy.errors import UserError
 from proxy.store.database import Database, Lock, Pool, Row, Session, StoreUnavailable, Values, marks
 
-FILE_NAME = "pleat.db"
+SQLITE_FILE = "pleat.db"
 _READ_WAIT_SECONDS = 2.0
 _OPEN_WAIT_SECONDS = 10.0
 _ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # few sizes, so that each statement is compiled once
@@ -138,7 +138,7 @@ def in_memory(location: str) -> Sqlite:
 
 def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
     """None if there is no database and none is to be made."""
-    path = data_dir.absolute() / FILE_NAME
+    path = data_dir.absolute() / SQLITE_FILE
     try:
         if create:
             _create(path)
@@ -153,7 +153,7 @@ def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
     if not size_bytes and not create:
         return None
     # Reading in WAL mode makes files beside the database. A read-only backup has no room for them.
-    frozen = not os.access(data_dir, os.W_OK) and not path.with_name(FILE_NAME + "-wal").exists()
+    frozen = not os.access(data_dir, os.W_OK) and not path.with_name(SQLITE_FILE + "-wal").exists()
     database = Sqlite(path.as_uri() + ("?immutable=1" if frozen else "?mode=rw"), str(path))
     if create:
         _switch_to_wal(database)

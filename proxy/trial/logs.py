@@ -12,7 +12,7 @@ from proxy.history.entry import describe
 from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject, as_object
 from proxy.simulator import Api, Tool, saved
-from proxy.transcripts.reading import Transcript, parse_transcript
+from proxy.transcripts import Transcript, parse_transcript
 from proxy.trial.records import read_log_text, read_values
 from proxy.wire import WIRES
 from proxy.wire.content import read_parts

@@ -1,19 +1,18 @@
 """Read a file as JSON values, however it was saved."""
 
 import gzip
-import json
 import re
 import zlib
 from pathlib import Path
 from typing import Any
 
+from proxy import jsonio
 from proxy.errors import UserError
 from proxy.textfile import decode_text
 
 _GZIP_MARK = b"\x1f\x8b"
 # What editors, exports and `cat` leave between values: marks, separators, comments and Markdown fences.
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e\0]|(?:#|//|```).*)*+")
-_DECODER = json.JSONDecoder(strict=False)
 
 
 def read_log_text(path: Path) -> str:
@@ -42,7 +41,7 @@ def read_values(text: str, name: str) -> tuple[list[Any], list[str]]:
     at = _skip(text, 0)
     while at < len(text):
         try:
-            value, end = _DECODER.raw_decode(text, at)
+            value, end = jsonio.loads_at(text, at)
         except RecursionError:
             raise UserError(
                 f"{name} is nested too deeply to be a log; check that it is the right file."

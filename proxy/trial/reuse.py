@@ -1,6 +1,5 @@
 """What a reply took from its history, and how much of that a forwarded prompt still showed."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -65,5 +64,5 @@ def _has_name(text: str, name: str) -> bool:
 
 def _has_line(text: str, line: str) -> bool:
     """As it is, or escaped as in a call's arguments."""
-    spellings = {line, json.dumps(line)[1:-1], json.dumps(line, ensure_ascii=False)[1:-1]}
+    spellings = {line, jsonio.dumps_spaced(line)[1:-1], jsonio.dumps_spaced(line, ascii_only=False)[1:-1]}
     return any(spelling in text for spelling in spellings)

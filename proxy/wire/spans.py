@@ -11,8 +11,8 @@ from proxy import jsonio
 from proxy.history.history import Span
 
 _UNCOUNTED_BYTES = 2**21
-_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
+_OBJECT = jsonio.TypedDecoder(dict[str, msgspec.Raw])
+_ARRAY = jsonio.TypedDecoder(list[msgspec.Raw])
 _KEY = re.compile(rb'\s*+[{,]\s*+"(?:[^"\\]|\\.)*+"\s*+:\s*+')
 _GAP = re.compile(rb"\s*+[\[,]\s*+")
 _END = re.compile(rb"\s*+}")
@@ -93,7 +93,7 @@ def _check_length(array: msgspec.Raw, most_items: int) -> None:
             raise TooMany
         return counted
 
-    msgspec.json.Decoder(list[_Counted], dec_hook=count, float_hook=len).decode(array)
+    jsonio.TypedDecoder(list[_Counted], dec_hook=count, float_hook=len).decode(array)
 
 
 def model_named_in(start: bytes) -> str:

@@ -1,8 +1,11 @@
-"""Answer a request that is not valid HTTP. aiohttp's own answer quotes it, and so can quote a key."""
+"""Serve HTTP on a socket: the limits and timeouts of a connection, and the answer to invalid HTTP."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, cast
+import contextlib
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import cast
 
 import structlog
 from aiohttp import web
@@ -13,39 +16,77 @@ from proxy.settings import Settings
 from proxy.wire import CHAT
 
 Shortcut = Callable[[web.Request], Awaitable[web.StreamResponse] | None]
+"""Answers a request before the application's router sees it, or returns None to leave it to the router."""
+
 _MOST_HEADERS = 128
+_SWEEP_SECONDS = 0.5
 log = structlog.get_logger()
 
 
-class Runner(web.AppRunner):
-    """`shortcut` may answer a request before the application's router sees it. `options` are aiohttp's."""
-
-    def __init__(self, app: web.Application, settings: Settings, shortcut: Shortcut, **options: Any) -> None:
-        super().__init__(app, max_headers=_MOST_HEADERS, **options)
-        self._settings, self._shortcut = settings, shortcut
-
-    async def _make_server(self) -> web.Server:
-        return _Server(await super()._make_server(), self._settings, self._shortcut)
+@contextlib.asynccontextmanager
+async def accepting(
+    sock: socket.socket, app: web.Application, shortcut: Shortcut, settings: Settings
+) -> AsyncIterator[None]:
+    """Accept connections until the block ends. Open requests then get their grace period."""
+    async with contextlib.AsyncExitStack() as stack:
+        # An AppRunner cannot be given a connection class, so it gets no socket and lends only its router.
+        application = web.AppRunner(app)
+        await application.setup()
+        stack.push_async_callback(application.cleanup)
+        assert application.server
+        server = _Server(application.server, shortcut, settings)
+        grace_seconds = max(0.01, settings.shutdown_grace_seconds / 2)  # aiohttp waits for it twice
+        runner = web.ServerRunner(server, shutdown_timeout=grace_seconds)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        stack.callback(asyncio.create_task(server.keep_closing_silent_connections()).cancel)
+        await web.SockSite(runner, sock, backlog=socket.SOMAXCONN).start()
+        yield
 
 
 class _Server(web.Server):
-    def __init__(self, usual: web.Server, settings: Settings, shortcut: Shortcut) -> None:
-        super().__init__(
-            lambda request: shortcut(cast(web.Request, request)) or usual.request_handler(request),
-            request_factory=usual.request_factory,
-            handler_cancellation=usual.handler_cancellation,
-            **usual._kwargs,
-        )
-        self._settings = settings
+    """Makes a `_Connection` for each client, and hands its requests to the shortcut or else the router."""
+
+    def __init__(self, router: web.Server, shortcut: Shortcut, settings: Settings) -> None:
+        def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+            cast(_Connection, request.protocol).silent_since = None
+            return shortcut(cast(web.Request, request)) or router.request_handler(request)
+
+        super().__init__(handle, request_factory=router.request_factory, handler_cancellation=True)
+        self.settings = settings
 
     def __call__(self) -> web.RequestHandler:
-        connection = _Connection(self, loop=asyncio.get_running_loop(), **self._kwargs)
-        connection.settings = self._settings
-        return connection
+        return _Connection(self, self.settings)
+
+    async def keep_closing_silent_connections(self) -> None:
+        """Time out the wait for a connection's first request. aiohttp does so only for the later ones."""
+        while timeout_seconds := self.settings.client_timeout_seconds:
+            now = time.monotonic()
+            for connection in cast(list[_Connection], self.connections):
+                if connection.silent_since is not None and now - connection.silent_since > timeout_seconds:
+                    log.warning("a connection sent no whole request within client_timeout_seconds")
+                    connection.silent_since = None
+                    connection.force_close()
+            await asyncio.sleep(_SWEEP_SECONDS)
 
 
 class _Connection(web.RequestHandler):
-    settings: Settings
+    """One client's connection."""
+
+    def __init__(self, server: web.Server, settings: Settings) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]  # aiohttp documents None, and its annotation lacks it
+            auto_decompress=False,
+            keepalive_timeout=settings.client_timeout_seconds or 3600,
+            max_headers=_MOST_HEADERS,
+            max_field_size=settings.max_header_bytes,
+            max_line_size=settings.max_header_bytes,
+        )
+        self.settings = settings
+        self.silent_since: float | None = time.monotonic()
+        """When it was opened, until its first request arrives."""
 
     def handle_error(
         self,
@@ -54,6 +95,7 @@ class _Connection(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
+        """Refuse a request that is not valid HTTP. aiohttp's answer would quote it, and perhaps a key."""
         if status != 400 or not isinstance(exc, HttpProcessingError):
             return super().handle_error(request, status, exc)
         if isinstance(exc, LineTooLong):

@@ -1,10 +1,10 @@
 """A made-up coding agent's run of any length. The same seed gives the same run."""
 
-import json
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from proxy import jsonio
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.simulator.bodies import Tool
 from proxy.simulator.exchange import Received, Reply
@@ -109,7 +109,10 @@ class _Agent:
             yield "Running the tests.", [self._test(path, passes=True)]
 
     def turn(self, prose: str, steps: list[_Step]) -> list[Message]:
-        calls = [ToolCall(f"call_{self.random.getrandbits(64):016x}", n, json.dumps(a)) for n, a, _ in steps]
+        calls = [
+            ToolCall(f"call_{self.random.getrandbits(64):016x}", n, jsonio.dumps_spaced(a))
+            for n, a, _ in steps
+        ]
         reasoning = f"Before {calls[0].id}: the smallest step is {calls[0].name}." if self._thinking else ""
         results = [ToolResult(call.id, output) for call, (_, _, output) in zip(calls, steps, strict=True)]
         reply = Message(Role.ASSISTANT, (prose,), tuple(calls), reasoning=reasoning)
