@@ -13,8 +13,8 @@ from proxy.faults import whereabouts
 from proxy.settings import Settings
 
 
-class _Lines:
-    """A log that cannot be written must not fail the call that it is about."""
+class _LineWriter:
+    """Writes log lines to a stream. A line that cannot be written must not fail the call that it is about."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -27,8 +27,11 @@ class _Lines:
     debug = info = warning = error = critical = write
 
 
-class _Libraries(logging.Handler):
-    """aiohttp's messages and exceptions can quote a request, so only their kind is passed on."""
+class _LibraryHandler(logging.Handler):
+    """Logs what aiohttp and asyncio report.
+
+    Only its kind is passed on, since the rest can quote a request.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         fault = record.exc_info[1] if record.exc_info else None
@@ -38,8 +41,9 @@ class _Libraries(logging.Handler):
 
 
 def configure_logging(settings: Settings, stream: TextIO | None = None) -> None:
+    """Send Pleat's and its libraries' log lines to the stream, or else to standard error."""
     stream = stream or sys.stderr
-    lines = _Lines(stream)
+    lines = _LineWriter(stream)
     processors: list[Any] = [structlog.processors.add_log_level]
     if settings.log_format == "console" or (settings.log_format == "auto" and stream.isatty()):
         plain = structlog.dev.plain_traceback  # the richer kinds print local variables
@@ -60,11 +64,11 @@ def configure_logging(settings: Settings, stream: TextIO | None = None) -> None:
     )
     for name in ("aiohttp", "asyncio"):
         library = logging.getLogger(name)
-        library.handlers, library.propagate = [_Libraries(logging.WARNING)], False
+        library.handlers, library.propagate = [_LibraryHandler(logging.WARNING)], False
 
 
 def log_errors_only(settings: Settings) -> None:
-    """For a command whose own output would be lost among the lines of the calls that it makes."""
+    """Log nothing but errors, so that a command's output is not lost among the lines of its calls."""
     configure_logging(settings.model_copy(update={"log_level": "error"}))
 
 

@@ -8,6 +8,8 @@ Level = Literal["ok", "note", "problem"]
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """What one check found."""
+
     subject: str
     level: Level
     text: str

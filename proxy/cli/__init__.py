@@ -14,7 +14,7 @@ _NOT_COMMANDS = ("options", "output")
 
 
 class Commands(click.Group):
-    """Imports a subcommand only when it is run, so that `pleat serve` listens at once."""
+    """The group of subcommands. It imports one only when it is run, so that `pleat serve` listens at once."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [module.name for module in pkgutil.iter_modules(__path__) if module.name not in _NOT_COMMANDS]

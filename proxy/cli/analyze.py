@@ -132,7 +132,10 @@ def _print_steps(console: Console, run: JsonObject) -> None:
 
 
 def _step_rows(run: JsonObject) -> Iterator[list[object]]:
-    """A call is paid for as a whole, so a turn's cost stands on its first row."""
+    """The table's rows for a run's steps.
+
+    A call is paid for as a whole, so a turn's cost stands on its first row.
+    """
     for turn in run["trajectory"]:
         rows = [
             [step["tool"], short_paths(step["argument"]), "FAILED: " * step["failed"] + step["outcome"]]

@@ -9,7 +9,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from proxy.checkup.checking import check
+from proxy.checkup.checks import check
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, json_flag, with_settings
 from proxy.logs import log_errors_only

@@ -21,7 +21,10 @@ _PIPED_COLUMNS = 200
 
 
 class _PipedConsole(Console):
-    """Rich pads each line of a table to its width, which wraps into blank lines in a log."""
+    """A console that strips trailing spaces.
+
+    Rich pads each line of a table to its width, which wraps into blank lines in a log.
+    """
 
     def print(self, *objects: Any, **options: Any) -> None:
         with self.capture() as captured:
@@ -31,7 +34,7 @@ class _PipedConsole(Console):
 
 
 def console() -> Console:
-    """It reads no markup, so a name such as `[red]` stays as it is."""
+    """The console for a command's output. It reads no markup, so a name such as `[red]` stays as it is."""
     kind, width = (Console, None) if sys.stdout.isatty() else (_PipedConsole, _PIPED_COLUMNS)
     return kind(markup=False, emoji=False, highlight=False, width=width)
 
@@ -60,7 +63,10 @@ def warn_if_missing(store: Store) -> None:
 
 
 def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
-    """In cents if it is, or is part of, a dollar or more. Else finer, so that no cost shows as none."""
+    """An amount as text.
+
+    In cents if it is, or is part of, a dollar or more. Else finer, so that no cost shows as none.
+    """
     if amount is None:
         return "unknown"
     size = abs(amount)
@@ -70,7 +76,10 @@ def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
 
 
 def cost(sums: JsonObject, part_of: Decimal = Decimal(0)) -> str:
-    """`~` marks a cost that holds estimates, and `+` one that leaves out calls with no price."""
+    """A total cost as text.
+
+    `~` marks a cost that holds estimates, and `+` one that leaves out calls with no price.
+    """
     if sums["unpriced_calls"] and not sums["cost_usd"]:
         return "unknown"
     amount = dollars(sums["cost_usd"], part_of)
@@ -86,7 +95,10 @@ def count(number: int, noun: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that starts with `>` is that of a column of figures, which is never cut."""
+    """A table with these headings.
+
+    A heading that starts with `>` is that of a column of figures, which is never cut.
+    """
     drawn = Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="bold"
     )
@@ -103,7 +115,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 def totals_table(totals: JsonObject) -> Table:
     spent, compactions = totals["cost_usd"], count(totals["compactions"], "compaction")
     others = {"errors": "failed", "refused": "refused by a budget"}
-    own = {"summary_calls": "for summaries", "analysis_calls": "for analyses", "attempts": "sent again"}
+    purposes = {"summary_calls": "for summaries", "analysis_calls": "for analyses", "attempts": "sent again"}
     calls = [
         f"{totals['calls']:,}",
         *(f"{totals[name]:,} {what}" for name, what in others.items() if totals[name]),
@@ -114,7 +126,9 @@ def totals_table(totals: JsonObject) -> Table:
         "Shadow mode": totals["shadow_saved_usd"]
         and f"would have saved {dollars(totals['shadow_saved_usd'], spent)}",
         "Calls": ", ".join(calls),
-        "Pleat's calls": ", ".join(f"{totals[name]:,} {what}" for name, what in own.items() if totals[name]),
+        "Pleat's calls": ", ".join(
+            f"{totals[name]:,} {what}" for name, what in purposes.items() if totals[name]
+        ),
         "Input": f"{count(totals['input_tokens'], 'token')}, {percent(totals['cache_hit_rate'] or 0)} cached",
         "Output": count(totals["output_tokens"], "token"),
         "~ Estimated": totals["estimated_calls"]

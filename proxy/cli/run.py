@@ -9,7 +9,7 @@ import click
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, with_settings
 from proxy.errors import UserError
-from proxy.launch.run import Finished, booked, run
+from proxy.launch.run import RunResult, run, run_totals
 from proxy.settings import Settings
 
 
@@ -29,14 +29,14 @@ def command(settings: Settings, words: Sequence[str]) -> None:
     sys.exit(finished.status)
 
 
-def _closing_lines(finished: Finished, settings: Settings) -> Iterator[str]:
+def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
     if finished.start_failure:
         yield finished.start_failure
         return
     for origin in finished.other_pleats:
         yield f"A base URL already led to the Pleat at {origin}; its settings and ledger apply there."
     try:
-        totals = booked(settings, finished.tag)
+        totals = run_totals(settings, finished.tag)
     except UserError as fault:
         yield str(fault)
         return

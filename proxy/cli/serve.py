@@ -1,3 +1,5 @@
+"""`pleat serve`"""
+
 import click
 
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, with_settings

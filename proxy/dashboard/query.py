@@ -17,11 +17,11 @@ _MAX_PAGE_ROWS = 1000
 
 
 class NotFound(UserError):
-    pass
+    """What the request names does not exist. It is answered with 404."""
 
 
 class Query:
-    """Its methods raise UserError for a parameter that will not do."""
+    """A request's parameters. Its methods raise UserError for one that will not do."""
 
     def __init__(self, parameters: Mapping[str, str], settings: Settings) -> None:
         self._parameters = parameters
@@ -37,7 +37,7 @@ class Query:
         raise UserError(f"The parameter {name} is required; add it to the query.")
 
     def choice(self, name: str, choices: Sequence[Choice]) -> Choice:
-        """The first is the default."""
+        """A parameter that is one of `choices`. The first is the default."""
         given = (self.text(name) or choices[0]).lower()
         for choice in choices:
             if choice == given:
@@ -46,7 +46,7 @@ class Query:
 
     @property
     def zone(self) -> tzinfo | None:
-        """A browser may know a zone that this machine does not. The server's own then stands in."""
+        """The time zone in `tz`. None, the server's, where this machine does not know the browser's."""
         try:
             return ZoneInfo(self.text("tz") or "")
         except (KeyError, ValueError, OSError):
@@ -58,7 +58,7 @@ class Query:
         return period._replace(conversation=self.text("conversation"))
 
     def page(self, fetch: Callable[[int, int], Sequence[object]]) -> JsonObject:
-        """`fetch` takes a limit and an offset."""
+        """The page that `limit` and `offset` ask for. `fetch` takes those two."""
         limit = self._number("limit", _PAGE_ROWS, range(1, _MAX_PAGE_ROWS + 1))
         offset = self._number("offset", 0, range(10**12))
         items = fetch(limit + 1, offset)

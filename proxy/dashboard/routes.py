@@ -44,12 +44,14 @@ def add_routes(app: web.Application, store: Store, settings: Settings) -> None:
         if path.suffix in _TYPES:
             app.router.add_get(f"/pleat/static/{path.name}", _file(path))
     for name, answer in answers.ROUTES.items():
-        app.router.add_get(f"/pleat/api/{name}", _explained(api.getter(answer)))
-    app.router.add_post("/pleat/api/scores", _explained(api.post_score))
-    app.router.add_route("*", "/pleat/{rest:.*}", _explained(_no_such_route))
+        app.router.add_get(f"/pleat/api/{name}", _with_json_errors(api.getter(answer)))
+    app.router.add_post("/pleat/api/scores", _with_json_errors(api.post_score))
+    app.router.add_route("*", "/pleat/{rest:.*}", _with_json_errors(_no_such_route))
 
 
 class _Api:
+    """The API's handlers, and the threads in which they read the store."""
+
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
@@ -86,7 +88,7 @@ class _Api:
                 await asyncio.sleep(waits.pop(0))
 
 
-def _explained(handler: Handler) -> Handler:
+def _with_json_errors(handler: Handler) -> Handler:
     async def explain(request: web.Request) -> web.Response:
         try:
             return await handler(request)

@@ -13,6 +13,8 @@ _EXAMPLE = '{"conversation": "NAME", "score": 0.8, "success": true} or {"call_id
 
 
 class Score(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of a posted score."""
+
     conversation: str | None = None
     call_id: str | None = None
     score: float | None = None
@@ -32,7 +34,7 @@ def parse(body: bytes) -> Score:
 
 
 def attach(store: Store, score: Score) -> JsonObject:
-    """Names must be whole, so that a score never lands on the wrong run. Raises UserError."""
+    """Store a score, or raise UserError. Names must be whole, so that it never lands on the wrong run."""
     with store.read() as reader:
         if score.call_id:
             call = reader.call(score.call_id)

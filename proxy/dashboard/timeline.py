@@ -17,7 +17,10 @@ _MOST_CALLS_FOR_FINE_STEPS = 20_000  # these are read row by row
 def timeline(
     reader: Reader, scope: Scope, models: Sequence[str], now_ms: int, zone: tzinfo | None
 ) -> JsonObject | None:
-    """None for a period without calls. It leaves out the time before the ledger began."""
+    """Spend in each step of the period.
+
+    None for a period without calls. It leaves out the time before the ledger began.
+    """
     ledger, extent = reader.extent(Scope()), reader.extent(scope)
     if not ledger or not extent:
         return None

@@ -31,7 +31,10 @@ def signals_held() -> Iterator[None]:
 
 
 def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """The exit status, as a shell gives it. Blocks. Raises OSError if the command cannot be started."""
+    """Run the command, and return its exit status as a shell gives it.
+
+    Blocks. Raises OSError if the command cannot be started.
+    """
     if early := signal.sigpending() & _PASSED_ON:
         return _KILLED_BY + int(min(early))
     # Python ignores these two, and a child would inherit that.

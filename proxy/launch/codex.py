@@ -1,4 +1,7 @@
-"""The Codex CLI ignores OPENAI_BASE_URL. It takes its base URL from its own settings, or from `-c`."""
+"""Point the Codex CLI at Pleat.
+
+The Codex CLI ignores OPENAI_BASE_URL. It takes its base URL from its own settings, or from `-c`.
+"""
 
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -17,11 +20,13 @@ _FLAGS = ("-c", "--config")
 
 @dataclass(frozen=True)
 class CodexCommand:
+    """A command line that runs Codex, and where its base URL is set."""
+
     words: Sequence[str]
     flag_at: int
     """After the user's last `-c`: later flags win, and those of a subcommand can replace earlier ones."""
     url_key: str
-    own_url: str
+    earlier_url: str
     """The base URL that it would use without Pleat. Empty for its default."""
 
     def pointed_at(self, url: str) -> list[str]:
@@ -30,15 +35,16 @@ class CodexCommand:
 
 
 def recognise(words: Sequence[str], environment: Mapping[str, str]) -> CodexCommand | None:
+    """The command as a run of Codex. None for another program, or a provider that has no base URL."""
     at = 0
     if Path(words[0]).name in _RUNNERS:
         at = next((at for at, word in enumerate(words) if at and not word.startswith("-")), 0)
     if Path(words[at]).name.partition("@")[0] != "codex":
         return None
     values, flag_at = _from_file(environment), at + 1
-    own = list(takewhile(lambda word: word != "--", words[at:]))
-    for position, word in enumerate(own[1:], 1):
-        if own[position - 1] in _FLAGS or word.startswith("--config="):
+    codex_words = list(takewhile(lambda word: word != "--", words[at:]))
+    for position, word in enumerate(codex_words[1:], 1):
+        if codex_words[position - 1] in _FLAGS or word.startswith("--config="):
             key, _, value = word.removeprefix("--config=").partition("=")
             values |= _flattened({key.strip(): _value(value)})
             flag_at = at + position + 1
@@ -62,7 +68,7 @@ def _from_file(environment: Mapping[str, str]) -> JsonObject:
 
 
 def _value(text: str) -> object:
-    """As Codex reads it: TOML if it is, else plain text."""
+    """The value of a `-c` flag, as Codex reads it: TOML if it is, else plain text."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

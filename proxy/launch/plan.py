@@ -24,6 +24,8 @@ _BASE_URL: TypeAdapter[str] = TypeAdapter(BaseUrl)
 
 @dataclass(frozen=True)
 class Launch:
+    """A command to run behind Pleat, and where its calls went before."""
+
     words: Sequence[str]
     environment: Mapping[str, str]
     earlier_urls: Mapping[str, str]
@@ -31,7 +33,10 @@ class Launch:
     codex: codex.CodexCommand | None
 
     def settings(self, given: Settings, chained: Collection[str]) -> Settings:
-        """`chained` names the base URLs that already lead to a Pleat. Those calls bypass this one."""
+        """The settings of the run's proxy.
+
+        `chained` names the base URLs that already lead to a Pleat. Those calls bypass this one.
+        """
         changes: dict[str, object] = {"host": "127.0.0.1", "port": 0, "workers": 1}
         changes["shutdown_grace_seconds"] = min(given.shutdown_grace_seconds, _SHUTDOWN_SECONDS)
         for name, url in self.earlier_urls.items():
@@ -47,7 +52,7 @@ class Launch:
         return given.model_copy(update=changes)
 
     def pointed_at(self, origin: str, tag: str, chained: Collection[str]) -> tuple[list[str], dict[str, str]]:
-        """The command and its environment."""
+        """The command and its environment, with their base URLs leading to the proxy."""
         urls = {"upstream": f"{origin}/t/{tag}/v1", "anthropic_upstream": f"{origin}/t/{tag}"}
         urls |= {name: _tagged(self.earlier_urls[name], tag) for name in chained}
         environment = {**self.environment, **{v: urls[name] for name in urls for v in _VARIABLES[name]}}
@@ -61,15 +66,18 @@ class Launch:
 
 
 def prepare_launch(words: Sequence[str], environment: Mapping[str, str], flagged: Collection[str]) -> Launch:
-    """`flagged` names the upstream settings given as flags. Those and PLEAT_ variables beat a base URL."""
+    """Find the base URLs that a command would use.
+
+    `flagged` names the upstream settings given as flags. Those and PLEAT_ variables beat a base URL.
+    """
     agent = codex.recognise(words, environment)
     urls = {}
     for name, variables in _VARIABLES.items():
         if name in flagged or environment.get(f"PLEAT_{name.upper()}"):
             continue
         written = {variable: environment.get(variable, "") for variable in variables}
-        if name == "upstream" and agent and agent.own_url:
-            written = {f"Codex's {agent.url_key}": agent.own_url}
+        if name == "upstream" and agent and agent.earlier_url:
+            written = {f"Codex's {agent.url_key}": agent.earlier_url}
         found = {_checked(url, source) for source, url in written.items() if url.strip()}
         if len(found) > 1:
             flag = "--" + name.replace("_", "-")
@@ -88,6 +96,6 @@ def _checked(url: str, source: str) -> str:
 
 
 def _tagged(url: str, tag: str) -> str:
-    """A tag that is already there stays, since somebody is counting by it."""
+    """The URL with the run's tag. A tag that is already there stays, since somebody is counting by it."""
     parts = urlsplit(url)
     return url if "/t/" in parts.path else parts._replace(path=f"/t/{tag}{parts.path}").geturl()

@@ -30,7 +30,9 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
 @dataclass
-class Finished:
+class RunResult:
+    """How a run ended, and where its rows and its log are."""
+
     tag: str
     log_path: Path
     status: int = 0
@@ -39,9 +41,9 @@ class Finished:
     """The origins of those that the command's base URLs already led to."""
 
 
-def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> Finished:
+def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> RunResult:
     plan = prepare_launch(words, dict(os.environ), flagged)
-    finished = Finished(time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3), given.data_dir / _LOG_FILE)
+    finished = RunResult(time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3), given.data_dir / _LOG_FILE)
     with child.signals_held():
         # The log stays open until the process ends, since reading the ledger may still write to it.
         configure_logging(given, _open_log(finished.log_path))
@@ -49,13 +51,13 @@ def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> Fini
     return finished
 
 
-def booked(settings: Settings, tag: str) -> JsonObject:
-    """The run's own totals, whoever else writes to the ledger."""
+def run_totals(settings: Settings, tag: str) -> JsonObject:
+    """The totals of the run with this tag, whoever else writes to the ledger."""
     with open_ledger(settings) as store, store.read() as reader:
         return sums_fields(reader.sums("tag", Scope(), [tag]).get(tag, Sums()))
 
 
-async def _supervise(plan: Launch, given: Settings, finished: Finished) -> None:
+async def _supervise(plan: Launch, given: Settings, finished: RunResult) -> None:
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))
     async with serving(plan.settings(given, chained)) as origin:
@@ -68,7 +70,10 @@ async def _supervise(plan: Launch, given: Settings, finished: Finished) -> None:
 
 
 async def _leading_to_pleat(urls: Mapping[str, str]) -> dict[str, str]:
-    """Two Pleats in a row would compact twice, and book each call twice where they share a ledger."""
+    """The origins of those URLs that already lead to a Pleat.
+
+    Two Pleats in a row would compact twice, and book each call twice where they share a ledger.
+    """
     origins = {name: urlsplit(url)._replace(path="", query="").geturl() for name, url in urls.items()}
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_PROBE_SECONDS)) as session:
         found = await asyncio.gather(*(_is_pleat(session, origin) for origin in origins.values()))

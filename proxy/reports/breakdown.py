@@ -19,7 +19,10 @@ _PARTS = ("system_tokens", "tool_schema_tokens", "result_tokens", "dialogue_toke
 
 
 def inspect(store: Store, data_dir: Path, typed_name: str) -> JsonObject:
-    """`messages` is None where no transcript was kept. Raises UserError."""
+    """One conversation's report, calls, growth and messages.
+
+    `messages` is None where no transcript was kept. Raises UserError.
+    """
     with store.read() as reader:
         name = reader.resolve(typed_name)
         found = conversation_report(reader, name)
@@ -33,7 +36,10 @@ def inspect(store: Store, data_dir: Path, typed_name: str) -> JsonObject:
 
 
 def checkpoint_text(store: Store, typed_name: str, number: int) -> str:
-    """Checkpoints are numbered from 1, oldest first. Raises UserError."""
+    """The text of a conversation's checkpoint.
+
+    Checkpoints are numbered from 1, oldest first. Raises UserError.
+    """
     with store.read() as reader:
         listed = reader.checkpoints(reader.resolve(typed_name))
     if not 1 <= number <= len(listed):
@@ -45,7 +51,7 @@ def checkpoint_text(store: Store, typed_name: str, number: int) -> str:
 
 
 def _by_message(messages: Sequence[Message]) -> list[JsonObject]:
-    """The token counts are estimates."""
+    """A row for each message, with an estimate of its tokens."""
     return [
         {
             "number": number,

@@ -51,7 +51,7 @@ def conversation_fields(conversation: Conversation) -> JsonObject:
 
 
 def checkpoint_fields(checkpoint: CheckpointRecord) -> JsonObject:
-    """All but its texts."""
+    """A checkpoint's public fields, without its texts."""
     fields = {name: value for name, value in asdict(checkpoint).items() if name not in _UNPUBLISHED}
     ratio = round(checkpoint.tokens_after / checkpoint.tokens_before, 4) if checkpoint.tokens_before else None
     return fields | {"ratio": ratio}

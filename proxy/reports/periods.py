@@ -30,7 +30,10 @@ Days = tuple[date, date]
 
 
 def parse_period(since: str | None, until: str | None, now_ms: int, zone: tzinfo | None = None) -> Scope:
-    """A day, week or month that is named as `until` is included. Raises UserError."""
+    """The period between two typed times.
+
+    A day, week or month that is named as `until` is included. Raises UserError.
+    """
     since_ms = 0 if since is None else parse_span(since, now_ms, zone)[0]
     until_ms = FOREVER_MS if until is None else parse_span(until, now_ms, zone)[1]
     if since_ms > until_ms:
@@ -108,7 +111,7 @@ def _day(text: str, today: date) -> date | None:
 
 
 def _dated(text: str, formats: tuple[str, ...], today: date) -> date | None:
-    """Without a year, the latest such date that is not in the future."""
+    """The date that the text spells. Without a year, the latest such date that is not in the future."""
     for year in ("", f" {today.year}", f" {today.year - 1}"):
         for form in formats:
             with suppress(ValueError):

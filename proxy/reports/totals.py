@@ -19,7 +19,10 @@ By = Literal["turn", "conversation", "model", "day", "tag", "caller"]
 def report(
     reader: Reader, scope: Scope, groupings: Sequence[By], limit: int = ALL, zone: tzinfo | None = None
 ) -> JsonObject:
-    """`totals`, and `by_NAME` for each grouping. `truncated` names those with more than `limit` rows."""
+    """A period's report.
+
+    `totals`, and `by_NAME` for each grouping. `truncated` names those with more than `limit` rows.
+    """
     found = {by: rows_by(reader, by, scope, limit + 1, zone=zone) for by in groupings}
     return {
         "since": iso(scope.since_ms, zone) if scope.since_ms else None,
@@ -37,7 +40,10 @@ def totals(reader: Reader, scope: Scope) -> JsonObject:
 def rows_by(
     reader: Reader, by: By, scope: Scope, limit: int, offset: int = 0, zone: tzinfo | None = None
 ) -> list[JsonObject]:
-    """Days come latest first, turns in order from the latest conversation back, the rest costliest first."""
+    """The rows of one grouping.
+
+    Days come latest first, turns in order from the latest conversation back, the rest costliest first.
+    """
     if by == "day":
         return _days(reader, scope, zone)[offset : offset + limit]
     if by == "turn":

@@ -26,7 +26,10 @@ def load_settings(
     flags: Mapping[str, object] | None = None,
     environ: Mapping[str, str] | None = None,
 ) -> Settings:
-    """Flags that are None count as not given. Raises UserError."""
+    """The settings of the file, overridden by the environment, overridden by flags.
+
+    Flags that are None count as not given. Raises UserError.
+    """
     environ = os.environ if environ is None else environ
     if config is None and environ.get(CONFIG_VARIABLE):
         config = Path(environ[CONFIG_VARIABLE])

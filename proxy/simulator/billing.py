@@ -6,7 +6,7 @@ from decimal import Decimal
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """The first three are disjoint and add up to the input."""
+    """The tokens of one call. The first three are disjoint and add up to the input."""
 
     uncached_tokens: int = 0
     cache_read_tokens: int = 0
@@ -36,7 +36,7 @@ class Prices:
     def of(
         cls, input: str, output: str, cache_read: str = "", cache_write: str = "", long_cache_write: str = ""
     ) -> "Prices":
-        """A cache price that is left out equals the input's."""
+        """Prices from their decimal texts. A cache price that is left out equals the input's."""
         write = cache_write or input
         return cls(*map(Decimal, (input, output, cache_read or input, write, long_cache_write or write)))
 
@@ -51,5 +51,8 @@ class Prices:
 
 
 def rough_count(text: str) -> int:
-    """Four bytes a token: near enough for English, code and Chinese, and it needs no vocabulary."""
+    """Estimate a text's tokens.
+
+    Four bytes a token: near enough for English, code and Chinese, and it needs no vocabulary.
+    """
     return ((len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))) + 3) // 4

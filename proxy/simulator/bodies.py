@@ -15,6 +15,8 @@ _MARKER = {"cache_control": {"type": "ephemeral"}}
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A tool that a request offers the model."""
+
     name: str
     description: str = ""
     parameters: JsonObject = field(default_factory=lambda: {"type": "object", "properties": {}})
@@ -29,7 +31,9 @@ def request_body(
     stream: bool = False,
     signed: Mapping[tuple[int, str], str] | None = None,
 ) -> JsonObject:
-    """Media parts are written as they are, so they must already be in the format of `api`.
+    """A history as a request body in one format.
+
+    Media parts are written as they are, so they must already be in the format of `api`.
 
     `signed` holds the signatures that the provider gave, by a message's position and its reasoning.
     Other reasoning is signed as if the provider had written it after this very history.

@@ -29,11 +29,16 @@ class Prefixes:
 
 
 class PromptCache:
+    """The prefixes that the provider has cached."""
+
     def __init__(self) -> None:
         self._expiry: dict[bytes, float] = {}
 
     def automatic(self, prefixes: Prefixes, now: float, lifetime_seconds: float, writes: bool) -> Usage:
-        """OpenAI's way: every prefix is kept. With `writes`, as from GPT-5.6, keeping it is billed."""
+        """Look a prompt up and cache it.
+
+        OpenAI's way: every prefix is kept. With `writes`, as from GPT-5.6, keeping it is billed.
+        """
         total = prefixes.tokens[-1] if prefixes.tokens else 0
         read = self._longest(prefixes, range(len(prefixes.keys)), now)
         self._expiry.update(dict.fromkeys(prefixes.keys, now + lifetime_seconds))
@@ -43,7 +48,10 @@ class PromptCache:
         return Usage(total - read, read)
 
     def by_markers(self, prefixes: Prefixes, lifetimes: Sequence[int], now: float, expires: bool) -> Usage:
-        """Anthropic's way: only prefixes that end at a marker are kept; each marker looks a little back."""
+        """Look a prompt up and cache it.
+
+        Anthropic's way: only prefixes that end at a marker are kept; each marker looks a little back.
+        """
         total = prefixes.tokens[-1] if prefixes.tokens else 0
         marked = [at for at, life in enumerate(lifetimes) if life and prefixes.tokens[at] >= MINIMUM_TOKENS]
         reach = sorted({at for end in marked for at in range(max(0, end - _LOOKBACK_BLOCKS), end + 1)})

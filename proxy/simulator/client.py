@@ -18,6 +18,8 @@ _PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/
 
 @dataclass
 class Answer:
+    """What came back for one request."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -45,7 +47,10 @@ class Answer:
 
 @dataclass
 class Client:
-    """Use it with `async with`. It sends thinking back with the signature that the provider gave it."""
+    """Sends histories to a provider or a proxy.
+
+    Use it with `async with`. It sends thinking back with the signature that the provider gave it.
+    """
 
     url: str
     """The base URL, with its `/v1`."""
@@ -77,7 +82,7 @@ class Client:
         extra: JsonObject | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Answer:
-        """`extra` holds further top-level fields for the body."""
+        """Send a history. `extra` holds further top-level fields for the body."""
         answer = await self.post(self.body(history, tools) | (extra or {}), headers=headers)
         if self.api == "messages" and answer.status == 200:
             thinking, signature = _signed_thinking(answer.objects)
@@ -87,14 +92,14 @@ class Client:
     async def post(
         self, body: JsonObject | bytes, *, suffix: str = "", headers: Mapping[str, str] | None = None
     ) -> Answer:
-        """`suffix` extends the format's path, as in `/count_tokens`."""
+        """Send a body as it is. `suffix` extends the format's path, as in `/count_tokens`."""
         sent = body if isinstance(body, bytes) else jsonio.dumps(body)
-        own = {"authorization": f"Bearer {self.key}"}
+        all_headers = {"authorization": f"Bearer {self.key}"}
         if self.api == "messages":
-            own = {"x-api-key": self.key, "anthropic-version": "2023-06-01"}
-        own |= {"content-type": "application/json", **(headers or {})}
+            all_headers = {"x-api-key": self.key, "anthropic-version": "2023-06-01"}
+        all_headers |= {"content-type": "application/json", **(headers or {})}
         url = self.url + _PATHS[self.api] + suffix
-        async with self._session.post(url, data=aiohttp.BytesPayload(sent), headers=own) as response:
+        async with self._session.post(url, data=aiohttp.BytesPayload(sent), headers=all_headers) as response:
             return Answer(response.status, response.headers, await response.read(), sent)
 
 

@@ -44,6 +44,8 @@ class Block:
 
 @dataclass
 class Prompt:
+    """All that a request gives the model to read, as blocks."""
+
     blocks: list[Block] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """Why a strict provider would refuse it, in that provider's words."""
@@ -65,6 +67,8 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """What the simulated model says."""
+
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     thinking: str = ""
@@ -98,7 +102,7 @@ class Received:
 
     @property
     def purpose(self) -> str:
-        """Empty for a client's own call."""
+        """Why Pleat made this call. Empty for a client's call."""
         return self.headers.get("x-pleat-purpose", "")
 
     @property

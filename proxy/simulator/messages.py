@@ -125,7 +125,10 @@ def _pairing_faults(turns: list[_Turn]) -> Iterator[str]:
 
 
 def _opens_with_thinking(turns: list[_Turn]) -> bool:
-    """A tool loop is one assistant turn, which lasts until the user says something without a result."""
+    """Whether the latest assistant turn begins with thinking.
+
+    A tool loop is one assistant turn, which lasts until the user says something without a result.
+    """
     opening = None
     for role, parts in turns:
         if role == "user" and not any(part.get("type") == "tool_result" for part in parts):

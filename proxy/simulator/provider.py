@@ -41,7 +41,10 @@ class Rendered:
 
 @dataclass(kw_only=True)
 class Simulator:
-    """Use it with `async with`. Options other than `count` may be changed while it runs."""
+    """A model provider on a loopback port.
+
+    Use it with `async with`. Options other than `count` may be changed while it runs.
+    """
 
     script: Script = scripts.short_text
     """Writes the reply to a client's call."""

@@ -103,7 +103,10 @@ def _pairing_faults(items: list[JsonObject], on_server: bool) -> Iterator[str]:
 
 
 def _reasoning_faults(items: list[JsonObject], stored: bool) -> Iterator[str]:
-    """An item's id ends in the id of the reasoning that it came with, so nothing needs remembering."""
+    """What the provider refuses about reasoning items.
+
+    An item's id ends in the id of the reasoning that it came with, so nothing needs remembering.
+    """
     seen = set()
     for at, item in enumerate(items):
         item_id = as_text(item.get("id"))

@@ -14,7 +14,7 @@ _MESSAGES_PARTS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "
 
 
 def respelled(value: Any) -> Any:
-    """Field names and roles in lower case, as the providers spell them."""
+    """A saved value with its field names and roles in lower case, as the providers spell them."""
     if isinstance(value, list):
         return [respelled(inner) for inner in value]
     if not isinstance(value, dict):
@@ -35,7 +35,7 @@ def is_item(value: object) -> bool:
 
 
 def kind_of(item: object) -> str:
-    """In words for the user."""
+    """What an item is, in words for the user."""
     name = next((name for name in ("role", "type") if name in as_object(item)), None)
     return f"with the {name} {as_object(item)[name]!a:.40}" if name else "without a role"
 
@@ -52,7 +52,10 @@ def items_of(body: JsonObject) -> list[Any]:
 
 
 def api_of(body: JsonObject, items: list[Any]) -> Api:
-    """`body` is empty where only the items were saved. Plain dialogue reads the same in every format."""
+    """The format of a saved request.
+
+    `body` is empty where only the items were saved. Plain dialogue reads the same in every format.
+    """
     parts = [part for item in objects(items) for part in objects(item.get("content"))]
     kinds = {as_text(part.get("type")) for part in parts}
     roleless = any(is_item(item) and "role" not in item for item in items)

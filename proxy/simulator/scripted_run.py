@@ -87,6 +87,8 @@ _Step = tuple[str, dict[str, str], str]
 
 
 class _Agent:
+    """Writes the turns of a made-up run."""
+
     def __init__(self, source: random.Random, file_functions: int, thinking: bool) -> None:
         self.random, self._file_functions, self._thinking = source, file_functions, thinking
         self._files: dict[str, list[str]] = {}

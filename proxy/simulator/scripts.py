@@ -23,7 +23,9 @@ def short_text(received: Received) -> Reply:
 
 
 def stand_in_summary(received: Received) -> Reply:
-    """As long as a real summary, so that it costs as much, but it quotes nothing of the conversation.
+    """A made-up summary.
+
+    As long as a real summary, so that it costs as much, but it quotes nothing of the conversation.
 
     Whatever a replay finds still in view was therefore kept by Pleat's own code.
     """

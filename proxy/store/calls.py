@@ -59,7 +59,10 @@ def add_event(session: Session, event: EventRecord) -> bool:
 
 
 def set_score(session: Session, score: ScoreRecord) -> bool:
-    """A score that is replayed never replaces a later one."""
+    """Store a score, and say whether that changed anything.
+
+    One that is replayed never replaces a later one.
+    """
     key = [score.conversation, score.call_id]
     stored = session.rows(
         "SELECT at_ms, score, success FROM scores WHERE conversation = ? AND call_id = ?", key

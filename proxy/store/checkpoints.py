@@ -13,7 +13,7 @@ from proxy import jsonio
 from proxy.store.database import Row, Session, marks
 from proxy.store.records import Anchor, CheckpointRecord, Prefix, SummaryRecord
 
-Kept = TypeVar("Kept", CheckpointRecord, SummaryRecord)
+Checksummed = TypeVar("Checksummed", CheckpointRecord, SummaryRecord)
 TABLES: dict[type, str] = {CheckpointRecord: "checkpoints", SummaryRecord: "summaries"}
 _LONG_TEXT = ("text", "summary", "digest")
 _LONG_BYTES = ("layout", "result_hashes")
@@ -37,8 +37,8 @@ def anchors(session: Session, root: str, max_length: int) -> list[Anchor]:
     return [Anchor(kind, id_, Prefix(root, key, length), gen) for kind, id_, key, length, gen in rows]
 
 
-def load(session: Session, kind: type[Kept], record_id: str) -> Kept | None:
-    """Raises Damaged."""
+def load(session: Session, kind: type[Checksummed], record_id: str) -> Checksummed | None:
+    """The record with this id, if there is one. Raises Damaged."""
     rows = session.rows(f"SELECT {_COLUMNS} FROM {TABLES[kind]} WHERE id = ?", [record_id])
     if not rows:
         return None
@@ -48,7 +48,7 @@ def load(session: Session, kind: type[Kept], record_id: str) -> Kept | None:
     return _decode(kind, content[-2], msgspec.msgpack.decode(content[-1]))
 
 
-def add(session: Session, record: Kept) -> Kept | None:
+def add(session: Session, record: Checksummed) -> Checksummed | None:
     """Insert the record, over a damaged one if need be. Returns the sound one that was there, if any."""
     row = _encode(record)
     insert = (
@@ -60,7 +60,7 @@ def add(session: Session, record: Kept) -> Kept | None:
     return None
 
 
-def load_or_delete(session: Session, kind: type[Kept], record_id: str) -> Kept | None:
+def load_or_delete(session: Session, kind: type[Checksummed], record_id: str) -> Checksummed | None:
     try:
         return load(session, kind, record_id)
     except Damaged:
@@ -91,7 +91,7 @@ def _encode(record: CheckpointRecord | SummaryRecord) -> Row:
     return [*content, _checksum(content)]
 
 
-def _decode(kind: type[Kept], facts: bytes, body: dict[str, bytes]) -> Kept:
+def _decode(kind: type[Checksummed], facts: bytes, body: dict[str, bytes]) -> Checksummed:
     fields: dict[str, Any] = jsonio.loads_exact(facts)
     for name, data in body.items():
         fields[name] = data.decode(errors="surrogatepass") if name in _LONG_TEXT else data

@@ -48,7 +48,10 @@ def claim_run(session: Session, run: RunRecord) -> int:
 
 
 def next_ordinals(session: Session, limit: int) -> dict[str, int]:
-    """Oldest first. Only the latest runs are read, so that the time taken does not grow with the ledger."""
+    """The next free ordinal of each recent opening, oldest first.
+
+    Only the latest runs are read, so that the time taken does not grow with the ledger.
+    """
     sql = """SELECT opening, (SELECT max(ordinal) + 1 FROM runs WHERE runs.opening = latest.opening)
         FROM (SELECT opening, at_ms FROM runs ORDER BY at_ms DESC LIMIT ?) AS latest
         GROUP BY opening ORDER BY max(at_ms) DESC LIMIT ?"""

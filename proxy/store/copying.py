@@ -16,6 +16,8 @@ _BATCH_CHECKPOINTS = 20
 
 @dataclass(frozen=True)
 class Copied:
+    """What a copy added, and what it found there."""
+
     new: Counter[str]
     """How many records of each kind were added."""
     present: int

@@ -30,7 +30,7 @@ class Session(ABC):
 
     @abstractmethod
     def run(self, sql: str, values: Values = ()) -> int:
-        """Returns how many rows changed."""
+        """Run a statement, and return how many rows changed."""
 
     @abstractmethod
     def rows(self, sql: str, values: Values = ()) -> list[Row]: ...
@@ -66,7 +66,7 @@ class Database(ABC):
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Session]:
-        """For single statements. It never waits for a writer."""
+        """A session for single statements. It never waits for a writer."""
 
     def nonblocking(self) -> "Database | None":
         """The same data over connections that never wait, where it lies in a local file."""
@@ -74,7 +74,7 @@ class Database(ABC):
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[Session]:
-        """For statements that must agree with one another, and may take long."""
+        """A session for statements that must agree with one another, and may take long."""
 
     @abstractmethod
     def writing(self, lock: Lock, wait_seconds: float, subject: str = "") -> AbstractContextManager[Session]:
@@ -132,6 +132,7 @@ class Pool(Generic[S]):
 
 
 def marks(count: int) -> str:
+    """The placeholders for so many values."""
     return ", ".join("?" * count)
 
 

@@ -14,6 +14,8 @@ _KEYS = {"checkpoints": "id", "summaries": "id", "events": "id", "scores": "conv
 
 @dataclass(frozen=True)
 class Forgotten:
+    """How much was deleted."""
+
     calls: int
     checkpoints: int
     scrubbed: bool

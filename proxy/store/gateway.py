@@ -15,7 +15,10 @@ _PAUSE_SECONDS = 2.0
 
 
 class StoreGateway:
-    """Reads and writes pause apart, since a database that another process has locked can still be read."""
+    """Runs the store's methods in threads, with a timeout, and pauses after a failure.
+
+    Reads and writes pause apart, since a database that another process has locked can still be read.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -31,24 +34,24 @@ class StoreGateway:
         return await self.read(query)
 
     async def read(self, query: Callable[[Store], T]) -> T:
-        """Raises StoreUnavailable."""
+        """Run a query in a thread. Raises StoreUnavailable."""
         return await self._run(query, writes=False)
 
     async def write(self, change: Callable[[Store], T]) -> T:
-        """Raises StoreUnavailable. The change may then still happen."""
+        """Make a change in a thread. Raises StoreUnavailable, and the change may then still happen."""
         return await self._run(change, writes=True)
 
     def write_later(self, change: Callable[[Store], object]) -> None:
-        """For a change that nobody waits for, and that may be lost."""
+        """Start a change that nobody waits for, and that may be lost."""
         if time.monotonic() >= self._paused_until[True]:
             self._threads[True].submit(change, self.store)
 
     def pause_writes(self) -> None:
-        """The ledger has found the database unwritable, so no call need find that out again."""
+        """Refuse writes until `resume`, so that calls do not each wait for an unwritable database."""
         self._paused_until[True] = float("inf")
 
     def resume(self) -> None:
-        """The database has been seen to work."""
+        """End every pause, since the database has been seen to work."""
         self._paused_until = {False: 0.0, True: 0.0}
 
     def close(self) -> None:

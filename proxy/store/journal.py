@@ -30,6 +30,8 @@ log = structlog.get_logger()
 
 
 class Journal:
+    """The files in which one database's records wait. Safe across threads."""
+
     def __init__(self, settings: Settings) -> None:
         # One folder for each database, so that no row is drained into the wrong one.
         address = (settings.database or "").partition("?")[0].rpartition("@")[2]
@@ -47,7 +49,7 @@ class Journal:
         """The latest record could not be written."""
 
     def append(self, record: Record) -> None:
-        """When this returns the record survives the process, unless the disk refused it."""
+        """Add a record. When this returns the record survives the process, unless the disk refused it."""
         line = jsonio.dumps_struct(record) + b"\n"
         with self._lock:
             try:
@@ -99,7 +101,7 @@ class Journal:
                     path.replace(path.with_suffix(".damaged"))
 
     def waiting(self) -> list[Record]:
-        """What is in the segments that running processes hold, too."""
+        """The records on disk, those in segments that running processes hold included."""
         found: list[Record] = []
         for path in self._segments():
             with contextlib.suppress(FileNotFoundError):

@@ -108,7 +108,10 @@ MIGRATIONS: list[Callable[[Session], None]] = [first_tables]
 
 
 def stored_version(database: Database) -> int:
-    """0 where Pleat has stored nothing yet. Raises UserError for a format that is newer than ours."""
+    """The format's version in this database.
+
+    0 where Pleat has stored nothing yet. Raises UserError for a format that is newer than ours.
+    """
     with database.reading() as session:
         return _version(session, database.location)
 

@@ -10,7 +10,10 @@ from proxy.store.store import Store
 
 
 def open_store(settings: Settings, *, create: bool = True) -> Store:
-    """Raises UserError. Without `create`, a missing ledger is not made, and reads as an empty one."""
+    """Open and migrate the store, or raise UserError.
+
+    Without `create`, a missing ledger is not made, and reads as an empty one.
+    """
     location = str(settings.data_dir / sqlite.SQLITE_FILE)
     with ExitStack() as unless_opened:
         try:

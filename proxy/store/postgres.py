@@ -48,7 +48,7 @@ _TYPES = {
 
 
 class _Connection(psycopg.Connection[TupleRow]):
-    """Gives up on a server that is frozen: it keeps the socket open, and enforces no timeout of its own."""
+    """A connection that gives up on a frozen server, which keeps the socket open and never times out."""
 
     patience_seconds = _STATEMENT_SECONDS + _SLACK_SECONDS
 
@@ -61,7 +61,10 @@ class _Connection(psycopg.Connection[TupleRow]):
 
 
 def _until(deadline: float, exchange: PQGen[T]) -> PQGen[T]:
-    """psycopg resumes an exchange several times a second, also when nothing has arrived."""
+    """Pass an exchange with the server on, until its deadline.
+
+    psycopg resumes an exchange several times a second, also when nothing has arrived.
+    """
     try:
         wanted = next(exchange)
         while time.monotonic() < deadline:
@@ -72,6 +75,8 @@ def _until(deadline: float, exchange: PQGen[T]) -> PQGen[T]:
 
 
 class PostgresSession(Session):
+    """A connection to PostgreSQL."""
+
     def __init__(self, parameters: dict[str, str]) -> None:
         self.connection = _Connection.connect(make_conninfo(**parameters), autocommit=True)
         self.connection.adapters.register_loader("numeric", IntLoader)  # we only ever sum integers
@@ -122,6 +127,8 @@ class PostgresSession(Session):
 
 
 class Postgres(Database):
+    """A PostgreSQL database, through a pool of connections."""
+
     def __init__(self, url: str) -> None:
         given = _parse(url)
         self._password = given.get("password", "")
@@ -163,7 +170,7 @@ class Postgres(Database):
             yield session
 
     def scrub(self) -> bool:
-        """The server's autovacuum, log and backups decide when deleted rows are gone."""
+        """Do nothing: the server's autovacuum, log and backups decide when deleted rows are gone."""
         return False
 
     def close(self) -> None:

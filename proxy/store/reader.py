@@ -34,6 +34,8 @@ class Scope(NamedTuple):
 
 
 class Conversation(NamedTuple):
+    """A conversation's labels and times."""
+
     name: str
     task: str
     first_ms: int
@@ -46,6 +48,8 @@ class Conversation(NamedTuple):
 
 
 class Reader:
+    """The ledger's queries, over one snapshot of the database."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -62,7 +66,7 @@ class Reader:
         return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
 
     def sums(self, per: Per, scope: Scope, subjects: Sequence[str] | None = None) -> dict[str, Sums]:
-        """For every subject, or for a few."""
+        """The sums of each subject: of all, or of those given."""
         if subjects is not None and not 0 < len(subjects) <= _PAGE_ROWS:
             return self.sums(per, scope) if subjects else {}
         table, values = rollups.source(per, *scope, subjects=subjects)
@@ -106,19 +110,19 @@ class Reader:
         return None if first_ms is None else (first_ms, last_ms)
 
     def compactions(self, scope: Scope) -> int:
-        """Recalls are none, and neither is what shadow mode would have done."""
+        """How many compactions there were. Recalls do not count, nor what shadow mode would have done."""
         which, values = scope.condition()
         return int(
             self._session.value(f"SELECT coalesce(sum(compacts), 0) FROM checkpoints WHERE {which}", values)
         )
 
     def calls(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[CallRecord]:
-        """Oldest first."""
+        """A page of calls, oldest first."""
         which, values = scope.condition()
         return self._calls(f"{which} ORDER BY at_ms, seq LIMIT ? OFFSET ?", [*values, limit, offset])[0]
 
     def each_call(self, scope: Scope) -> Iterator[CallRecord]:
-        """Oldest first, a page in memory at a time."""
+        """All calls, oldest first, with one page in memory at a time."""
         after = [0, -1]
         while True:
             which, values = scope._replace(since_ms=max(scope.since_ms, after[0])).condition()
@@ -183,7 +187,10 @@ class Reader:
         return Conversation(*rows[0]) if rows else None
 
     def checkpoints(self, conversation: str) -> list[CheckpointRecord]:
-        """Oldest first, with their texts and layouts empty. `Store.checkpoint` has the whole of one."""
+        """A conversation's checkpoints, oldest first.
+
+        Their texts and layouts are empty; `Store.checkpoint` has the whole of one.
+        """
         sql = "SELECT facts FROM checkpoints WHERE conversation = ? ORDER BY at_ms, generation, length"
         found = (checkpoints.outline(row[0]) for row in self._session.rows(sql, [conversation]))
         return [record for record in found if record]
@@ -204,7 +211,7 @@ class Reader:
         ]
 
     def events(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[EventRecord]:
-        """Newest first."""
+        """A page of events, newest first."""
         which, values = scope.condition()
         names = EventRecord.__struct_fields__
         sql = f"""SELECT {", ".join(names)} FROM events WHERE {which}

@@ -120,6 +120,8 @@ class Anchor(Struct, frozen=True):
 
 
 class SummaryRecord(Struct, kw_only=True, tag="summary"):
+    """A model's summary of a prefix."""
+
     id: str
     at_ms: int
     conversation: str
@@ -175,6 +177,8 @@ class JobLease(Struct, frozen=True):
 
 
 class EventRecord(Struct, kw_only=True, tag="event"):
+    """Something that the user may want to be told of, such as a budget that was reached."""
+
     id: str
     """Derived from what happened, so that the same event is stored once."""
     at_ms: int
@@ -186,6 +190,8 @@ class EventRecord(Struct, kw_only=True, tag="event"):
 
 
 class ScoreRecord(Struct, kw_only=True, tag="score"):
+    """An evaluation's verdict on a conversation or a call."""
+
     at_ms: int
     conversation: str
     call_id: str = ""

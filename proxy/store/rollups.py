@@ -78,12 +78,13 @@ _SUMMED_TOGETHER: tuple[tuple[Per, ...], ...] = (("total", "model", "tag", "call
 
 
 def add(session: Session, which_calls: str, values: Values) -> None:
+    """Add these calls to the sums."""
     for kinds in _SUMMED_TOGETHER:
         session.run(_change(kinds, which_calls, ""), values)
 
 
 def subtract(session: Session, which_calls: str, values: Values) -> None:
-    """Call this before the rows are deleted."""
+    """Take these calls out of the sums. Call it before their rows are deleted."""
     for kinds in _SUMMED_TOGETHER:
         session.run(_change(kinds, which_calls, "-"), values)
         session.run(

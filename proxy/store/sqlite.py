@@ -28,6 +28,8 @@ _PRAGMAS = ("synchronous = NORMAL", "secure_delete = ON", "temp_store = MEMORY",
 
 
 class SqliteSession(Session):
+    """A connection to SQLite."""
+
     def __init__(self, uri: str, wait_seconds: float) -> None:
         self.connection = sqlite3.connect(
             uri, uri=True, timeout=wait_seconds, isolation_level=None, check_same_thread=False
@@ -72,6 +74,8 @@ class SqliteSession(Session):
 
 
 class Sqlite(Database):
+    """A SQLite database, through pools of connections."""
+
     def __init__(self, uri: str, location: str, wait_seconds: float = _READ_WAIT_SECONDS) -> None:
         self.location, self._uri = location, uri
         self._pool = Pool(
@@ -114,7 +118,7 @@ class Sqlite(Database):
             self._writer.release()
 
     def scrub(self) -> bool:
-        """Deleted rows are zeroed at once, but the log holds their pages until it is emptied."""
+        """Empty the write-ahead log, which still holds the pages of deleted rows."""
         with self.reading() as session:
             session.wait_at_most(0.2)
             # Rows that moved between pages can leave fragments. Only a small file is quick to rewrite.
@@ -137,7 +141,7 @@ def in_memory(location: str) -> Sqlite:
 
 
 def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
-    """None if there is no database and none is to be made."""
+    """Open the data folder's database. None if there is no database and none is to be made."""
     path = data_dir.absolute() / SQLITE_FILE
     try:
         if create:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from proxy.store import calls, checkpoints, claims, forgetting, rollups
-from proxy.store.checkpoints import Kept
+from proxy.store.checkpoints import Checksummed
 from proxy.store.claims import Cap
 from proxy.store.database import Database, Lock, Session, StoreUnavailable
 from proxy.store.forgetting import Forgotten
@@ -26,7 +26,10 @@ _CALL_WAIT_SECONDS = 0.25  # a client's call is waiting for these
 
 
 class Store:
-    """Every method raises StoreUnavailable when the database fails, and has then changed nothing."""
+    """Reads and writes Pleat's records.
+
+    Every method raises StoreUnavailable when the database fails, and has then changed nothing.
+    """
 
     def __init__(self, database: Database, *, exists: bool = True) -> None:
         self.database = database
@@ -44,7 +47,10 @@ class Store:
 
     @contextmanager
     def read(self) -> Iterator[Reader]:
-        """For reports. Do not keep it across a long wait: it holds a transaction open."""
+        """A reader of one snapshot, for reports.
+
+        Do not keep it across a long wait: it holds a transaction open.
+        """
         with self.database.snapshot() as session:
             yield Reader(session)
 
@@ -72,7 +78,7 @@ class Store:
         return self._load(SummaryRecord, summary_id)
 
     def add_checkpoint(self, record: CheckpointRecord) -> CheckpointRecord:
-        """Returns the checkpoint that is stored under this id: an earlier one wins."""
+        """Store a checkpoint, and return the one that now has its id: an earlier one wins."""
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
             return checkpoints.add(session, record) or record
 
@@ -80,7 +86,7 @@ class Store:
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
             checkpoints.add(session, record)
 
-    def _load(self, kind: type[Kept], record_id: str) -> Kept | None:
+    def _load(self, kind: type[Checksummed], record_id: str) -> Checksummed | None:
         with suppress(checkpoints.Damaged), self.database.reading() as session:
             return checkpoints.load(session, kind, record_id)
         with (
@@ -128,7 +134,10 @@ class Store:
         expires_at_ms: int,
         caps: Sequence[Cap],
     ) -> list[int]:
-        """What is spent or held against each cap. The hold is placed only if all are below their limits."""
+        """Reserve money for a call, if all caps are below their limits.
+
+        Returns what is spent or held against each cap.
+        """
         hold = claims.Hold(hold_id, conversation, tag, caller, nanos, expires_at_ms)
         with self.database.writing(Lock.HOLDS, _CALL_WAIT_SECONDS) as session:
             return claims.place_hold(session, hold, now_ms, caps)

@@ -34,6 +34,8 @@ _MOST_NESTING = 410  # above the highest max_nesting
 
 @dataclass
 class Transcript:
+    """A transcript file as it was read: a tree of messages, and the calls that sent them."""
+
     api: str = "chat"
     fields: JsonObject = field(default_factory=dict)
     """The latest request without its history."""
@@ -100,7 +102,10 @@ class Transcript:
         )
 
     def add(self, line: JsonObject) -> None:
-        """Raises LookupError, TypeError or ValueError for a line that does not fit what came before."""
+        """Take in the next line.
+
+        Raises LookupError, TypeError or ValueError for a line that does not fit what came before.
+        """
         kind = line["type"]
         if kind == "request":
             if line["format"] > FORMAT:
@@ -209,7 +214,7 @@ class Transcripts:
 
 
 def file_stem(conversation: str) -> str:
-    """Clients choose conversations' names, so any name that is not plain gets a safe one."""
+    """A conversation's file name. Clients choose the names, so any that is not plain gets a safe one."""
     if re.fullmatch(r"[a-z0-9][a-z0-9-]{0,63}", conversation):
         return conversation
     plain = re.sub(r"[^A-Za-z0-9]+", "-", conversation).strip("-")[:40]

@@ -14,6 +14,8 @@ from proxy.wire.spans import Unreadable
 
 @dataclass(frozen=True, slots=True)
 class Recorded:
+    """A transcript's main history as turns, with the call that produced each."""
+
     wire: Wire
     turns: list[Turn]
     call_turns: dict[str, int]
@@ -23,7 +25,7 @@ class Recorded:
 
 
 def load_recorded(settings: Settings, conversation: str) -> Recorded:
-    """Raises UserError."""
+    """Read a conversation's transcript as turns. Raises UserError."""
     transcript = Transcripts(settings.data_dir).load(conversation)
     wire = WIRES[transcript.main_call["api"]]
     body = jsonio.dumps({wire.history_field: transcript.items()})

@@ -1,4 +1,4 @@
-"""Append calls to transcripts. See transcripts.py for the format."""
+"""Append calls to transcripts. See reading.py for the format."""
 
 import contextlib
 import fcntl
@@ -51,7 +51,7 @@ class _Contents:
 
 
 class Transcriber:
-    """For one thread. Other processes may append to the same files."""
+    """Appends calls to transcripts. For one thread. Other processes may append to the same files."""
 
     def __init__(self, transcripts: Transcripts) -> None:
         self._transcripts = transcripts
@@ -72,7 +72,7 @@ class Transcriber:
             fcntl.flock(file, fcntl.LOCK_EX)
             contents = self._catch_up(row.conversation, file)
             self._contents.drop(row.conversation)  # until the write is known to have worked
-            lines = _Lines(contents, request).for_call(row, reply, made, origin)
+            lines = _LineBuilder(contents, request).for_call(row, reply, made, origin)
             contents.read_bytes += file.write(b"".join(jsonio.dumps(line) + b"\n" for line in lines))
             file.flush()
             self._contents.put(row.conversation, contents, 300 * len(contents.ids) + len(request.body) // 8)
@@ -105,7 +105,9 @@ class Transcriber:
         return contents
 
 
-class _Lines:
+class _LineBuilder:
+    """Makes the lines that one call adds to a file."""
+
     def __init__(self, contents: _Contents, request: Request) -> None:
         self._contents, self._request = contents, request
         self._lines: list[JsonObject] = []

@@ -2,12 +2,12 @@
 
 from proxy.jsonio import JsonObject
 from proxy.spend.money import usd
-from proxy.trial.playback import Tally
+from proxy.trial.playback import PlaybackTotals
 
 _COMPACTION_FIELDS = ("turn", "method", "reason", "tokens_before", "tokens_after")
 
 
-def compared(direct: Tally, proxied: Tally) -> JsonObject:
+def compared(direct: PlaybackTotals, proxied: PlaybackTotals) -> JsonObject:
     return {
         "calls": proxied.calls,
         "failed_calls": proxied.failed_calls,
@@ -33,7 +33,7 @@ def compared(direct: Tally, proxied: Tally) -> JsonObject:
     }
 
 
-def checkpoints(proxied: Tally) -> list[JsonObject]:
+def checkpoints(proxied: PlaybackTotals) -> list[JsonObject]:
     return [{name: getattr(record, name) for name in _COMPACTION_FIELDS} for record in proxied.compactions]
 
 

@@ -18,8 +18,8 @@ from proxy.store import Scope
 from proxy.trial.comparison import checkpoints, compared
 from proxy.trial.logs import Log
 from proxy.trial.offline import offline_proxy
-from proxy.trial.playback import Playback, Tally
-from proxy.trial.tariff import Tariff
+from proxy.trial.playback import Playback, PlaybackTotals
+from proxy.trial.pricing import SimulatedPricing
 
 _RUNS: tuple[tuple[str, str, Api, int], ...] = (
     ("exact-amounts", "gpt-5.4", "chat", 160),
@@ -32,6 +32,8 @@ _LEDGER_WAIT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Demo:
+    """The demo's figures, and where its dashboard is."""
+
     result: JsonObject
     dashboard_url: str
 
@@ -51,7 +53,7 @@ def demo_logs() -> list[Log]:
 async def running_demo(logs: list[Log], port: int, on_call: Callable[[], None]) -> AsyncIterator[Demo]:
     """Plays each log twice, without Pleat and with it. The proxy then serves until the block ends."""
     settings = load_settings(environ={})
-    playback = Playback(settings, Tariff(settings), time.time(), on_call)
+    playback = Playback(settings, SimulatedPricing(settings), time.time(), on_call)
     async with playback.provider as provider:
         direct = [await playback.direct(log) for log in logs]
         # The runs end now, so that the dashboard shows them as the last few hours.
@@ -61,7 +63,7 @@ async def running_demo(logs: list[Log], port: int, on_call: Callable[[], None]) 
             settings, provider.url, playback.clock, port=port, transcripts=True
         ) as proxy:
             proxied = [await playback.through(proxy, log, log.name, tag="demo") for log in logs]
-            total = Tally.of(proxied)
+            total = PlaybackTotals.of(proxied)
             rows = [
                 {"log": log.name, "model": log.model, "checkpoints": checkpoints(behind)}
                 | compared(alone, behind)
@@ -69,15 +71,15 @@ async def running_demo(logs: list[Log], port: int, on_call: Callable[[], None]) 
             ]
             ledger_nanos = await asyncio.to_thread(_booked_nanos, proxy.settings, total)
             result = {
-                "totals": compared(Tally.of(direct), total),
+                "totals": compared(PlaybackTotals.of(direct), total),
                 "logs": rows,
                 "ledger_usd": usd(ledger_nanos),
             }
             yield Demo(result, f"{proxy.origin}/pleat/")
 
 
-def _booked_nanos(settings: Settings, total: Tally) -> int:
-    """Rows reach the database a moment after their calls."""
+def _booked_nanos(settings: Settings, total: PlaybackTotals) -> int:
+    """What the ledger says the calls cost. It waits for their rows, which come a moment after them."""
     deadline = time.monotonic() + _LEDGER_WAIT_SECONDS
     while True:
         with open_ledger(settings) as store, store.read() as reader:
@@ -88,7 +90,7 @@ def _booked_nanos(settings: Settings, total: Tally) -> int:
 
 
 async def until_stopped() -> None:
-    """Ends on Ctrl-C or a closed terminal, so that the temporary folder is still removed."""
+    """Wait for Ctrl-C or a closed terminal, and return, so that the temporary folder is still removed."""
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)

@@ -13,7 +13,7 @@ from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject, as_object
 from proxy.simulator import Api, Tool, saved
 from proxy.transcripts import Transcript, parse_transcript
-from proxy.trial.records import read_log_text, read_values
+from proxy.trial.log_files import read_log_text, read_values
 from proxy.wire import WIRES
 from proxy.wire.content import read_parts
 
@@ -54,7 +54,7 @@ class Log:
 
 
 def read_logs(path: Path) -> list[Log]:
-    """Raises UserError."""
+    """The conversations in a file. Raises UserError."""
     text = read_log_text(path)
     values, notes = read_values(text, str(path))
     if values and {"format", "api", "fields"} <= as_object(values[0]).keys():
@@ -90,7 +90,10 @@ def _from_transcript(name: str, transcript: Transcript) -> Log:
 
 
 def _unwrapped(record: Any) -> Any:
-    """Agents' own session files wrap each message in a record with its time."""
+    """The message or body inside a record.
+
+    Agents' own session files wrap each message in a record with its time.
+    """
     if saved.is_item(record) or saved.is_body(record):
         return record
     inner = (as_object(record).get(name) for name in _WRAPPERS)
@@ -146,7 +149,7 @@ def _append(log: Log, message: Message, seconds: float | None) -> None:
 
 
 def _seconds(value: object) -> float | None:
-    """From seconds, Unix milliseconds or an ISO time."""
+    """A time in seconds, from seconds, Unix milliseconds or an ISO time."""
     if not isinstance(value, str | int | float):
         return None
     try:
@@ -163,7 +166,7 @@ def _seconds(value: object) -> float | None:
 
 
 def _final_forms(logs: list[Log]) -> list[Log]:
-    """A log of requests holds each conversation many times over. Keep those that no other one extends."""
+    """The logs that no other one extends. A log of requests holds each conversation many times over."""
     seen: set[int] = set()
     kept = []
     for at, log in sorted(enumerate(logs), key=lambda pair: -len(pair[1].messages)):

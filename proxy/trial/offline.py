@@ -15,7 +15,7 @@ from proxy.settings import Settings, load_settings
 from proxy.upstream.catalogue import REFRESHED_FILE
 
 # Only what decides a compaction is taken over, so a setting added later cannot lead off this machine.
-_TAKEN_OVER = (
+_COPIED_PREFIXES = (
     "context_window",
     "threshold",
     "keep_",
@@ -33,15 +33,17 @@ _TAKEN_OVER = (
 
 @dataclass(frozen=True)
 class OfflineProxy:
+    """A running proxy whose only upstream is the simulator."""
+
     origin: str
     settings: Settings
 
 
 def offline_settings(given: Settings, simulator_url: str, data_dir: Path) -> Settings:
-    """No real upstream, key, database, webhook, budget or download is left in them."""
-    kept = {name: value for name, value in given if name.startswith(_TAKEN_OVER)}
+    """The user's compaction settings, with no real upstream, key, database, webhook, budget or download."""
+    copied = {name: value for name, value in given if name.startswith(_COPIED_PREFIXES)}
     rerouted = {"url": simulator_url, "key_env": None, "forward_credential": True}
-    own = {
+    offline = {
         "port": 0,
         "data_dir": data_dir,
         "upstream": simulator_url,
@@ -52,14 +54,17 @@ def offline_settings(given: Settings, simulator_url: str, data_dir: Path) -> Set
         "discover_window": False,
         "shutdown_grace_seconds": 1,
     }
-    return load_settings(environ={}).model_copy(update=kept | own)
+    return load_settings(environ={}).model_copy(update=copied | offline)
 
 
 @asynccontextmanager
 async def offline_proxy(
     given: Settings, simulator_url: str, clock: Callable[[], float], **changes: object
 ) -> AsyncIterator[OfflineProxy]:
-    """Its data folder is temporary. It borrows the vocabulary and refreshed prices of the user's own."""
+    """Run a proxy in front of the simulator.
+
+    Its data folder is temporary. It borrows the vocabulary and refreshed prices of the user's own.
+    """
     with TemporaryDirectory(prefix="pleat-") as folder, _without_http_proxy():
         settings = offline_settings(given, simulator_url, Path(folder)).model_copy(update=changes)
         for name in ("tiktoken", REFRESHED_FILE):
@@ -70,7 +75,7 @@ async def offline_proxy(
 
 
 async def _until_loaded(origin: str) -> None:
-    """A call that came before the prices and the vocabulary would be decided differently."""
+    """Wait for the prices and the vocabulary. A call that came sooner would be decided differently."""
     async with aiohttp.ClientSession() as session:
         while True:
             async with session.get(f"{origin}/healthz") as reply:
@@ -81,7 +86,7 @@ async def _until_loaded(origin: str) -> None:
 
 @contextmanager
 def _without_http_proxy() -> Iterator[None]:
-    """Else HTTP_PROXY would carry the user's logs to another machine on their way to the simulator."""
+    """Bypass HTTP_PROXY, which would carry the user's logs to another machine on the way to the simulator."""
     before = os.environ.get("no_proxy")
     os.environ["no_proxy"] = "*"
     try:

@@ -13,15 +13,15 @@ from proxy.simulator import Api
 from proxy.trial.comparison import checkpoints, compared
 from proxy.trial.logs import Log, read_logs
 from proxy.trial.offline import offline_proxy
-from proxy.trial.playback import Playback, Tally
-from proxy.trial.tariff import Tariff
+from proxy.trial.playback import Playback, PlaybackTotals
+from proxy.trial.pricing import SimulatedPricing
 
 DEFAULT_MODEL = "gpt-5.4"
 _LOG_SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz")
 
 
 def gather_logs(paths: Sequence[Path]) -> list[Log]:
-    """A folder stands for the logs directly in it."""
+    """The conversations in these files. A folder stands for the logs directly in it."""
     files = [file for path in paths for file in (_logs_in(path) if path.is_dir() else [path])]
     return [log for file in files for log in read_logs(file)]
 
@@ -42,13 +42,16 @@ async def replay(
     model: str = "",
     on_call: Callable[[], None] = lambda: None,
 ) -> JsonObject:
-    """`on_call` follows each call: those of the logs, once without Pleat and once for each threshold."""
-    tariff = Tariff(settings)
+    """Play the logs without Pleat and then with it, and compare the two.
+
+    `on_call` follows each call: those of the logs, once without Pleat and once for each threshold.
+    """
+    pricing = SimulatedPricing(settings)
     if settings.summarizer.lower() not in ("same", "none"):
-        tariff.price(settings.summarizer)
-    logs = [_for_model(log, model, tariff) for log in logs]
+        pricing.price(settings.summarizer)
+    logs = [_for_model(log, model, pricing) for log in logs]
     start = time.time()
-    playback = Playback(settings, tariff, start, on_call)
+    playback = Playback(settings, pricing, start, on_call)
     results = []
     async with playback.provider as provider:
         direct = [await playback.direct(log) for log in logs]
@@ -59,34 +62,36 @@ async def replay(
             results.append({"threshold": str(variant.threshold)} | _result(logs, direct, proxied))
     return {
         "provider": "simulated",
-        "tokenizer": tariff.tokenizer.name,
+        "tokenizer": pricing.tokenizer.name,
         "notes": [f"{log.name}: {note}" for log in logs for note in log.notes],
         "results": results,
     }
 
 
-def _result(logs: Sequence[Log], direct: Sequence[Tally], proxied: Sequence[Tally]) -> JsonObject:
+def _result(
+    logs: Sequence[Log], direct: Sequence[PlaybackTotals], proxied: Sequence[PlaybackTotals]
+) -> JsonObject:
     rows = [
         {"log": log.name, "model": log.model, "api": log.api, "timed": bool(log.seconds)}
         | compared(without, behind)
         | {"checkpoints": checkpoints(behind)}
         for log, without, behind in zip(logs, direct, proxied, strict=True)
     ]
-    return {"totals": compared(Tally.of(direct), Tally.of(proxied)), "logs": rows}
+    return {"totals": compared(PlaybackTotals.of(direct), PlaybackTotals.of(proxied)), "logs": rows}
 
 
 def _with_threshold(settings: Settings, threshold: Threshold) -> Settings:
     return settings.model_copy(update={"threshold": threshold})
 
 
-def _for_model(log: Log, chosen: str, tariff: Tariff) -> Log:
+def _for_model(log: Log, chosen: str, pricing: SimulatedPricing) -> Log:
     """The log as a client of its model would send it. Claude's cache is reached only through Messages."""
     model, notes = chosen or log.model, list(log.notes)
-    if not chosen and not (model and tariff.find(model)):
+    if not chosen and not (model and pricing.find(model)):
         problem = f"no price is known for {model}" if model else "it names no model"
         notes.append(f"{problem}, so it is priced as {DEFAULT_MODEL}; --model chooses another")
         model = DEFAULT_MODEL
-    tariff.price(model)
+    pricing.price(model)
     stays = log.api != "messages" or model == log.model
     api: Api = "messages" if "claude" in model.lower() else log.api if stays else "chat"
     messages = log.messages

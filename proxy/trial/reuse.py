@@ -17,6 +17,8 @@ _LINE_CHARS = 24
 
 @dataclass(frozen=True, slots=True)
 class Reused:
+    """The names and lines that a reply took from its history."""
+
     names: Sequence[str] = ()
     lines: Sequence[str] = ()
 
@@ -28,7 +30,10 @@ class Reused:
 
 
 def reused_by(reply: Message, whole: Prompt) -> Reused:
-    """`whole` is the uncompacted prompt. Its system text and tools are never lost, so they do not count."""
+    """What the reply took from its prompt.
+
+    `whole` is the uncompacted prompt. Its system text and tools are never lost, so they do not count.
+    """
     texts = [reply.text, *(text for call in reply.calls for text in _argument_texts(call.arguments))]
     words = {word for text in texts for word in _WORD.findall(text)}
     names = {w for w in words if len(w) in _NAME_CHARS and _NAME_LIKE.search(w) and w.lower() != w.upper()}
@@ -52,7 +57,10 @@ def _argument_texts(arguments: str) -> Iterator[str]:
 
 
 def _has_name(text: str, name: str) -> bool:
-    """As a whole word. In a call's arguments a line may begin after the two characters of an escape."""
+    """Whether the text holds the name as a whole word.
+
+    In a call's arguments a line may begin after the two characters of an escape.
+    """
     at = text.find(name)
     while at >= 0:
         before, after = text[max(0, at - 2) : at], text[at + len(name) : at + len(name) + 1]
@@ -63,6 +71,6 @@ def _has_name(text: str, name: str) -> bool:
 
 
 def _has_line(text: str, line: str) -> bool:
-    """As it is, or escaped as in a call's arguments."""
+    """Whether the text holds the line, as it is or escaped as in a call's arguments."""
     spellings = {line, jsonio.dumps_spaced(line)[1:-1], jsonio.dumps_spaced(line, ascii_only=False)[1:-1]}
     return any(spelling in text for spelling in spellings)

@@ -7,7 +7,7 @@ import pytest
 from proxy.activity.actions import actions_of
 from proxy.activity.loops import find_loops
 from proxy.activity.skills import find_skills
-from proxy.checkup.checking import upstreams_in_use
+from proxy.checkup.checks import upstreams_in_use
 from proxy.errors import UserError
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.history.turn import Turn

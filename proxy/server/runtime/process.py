@@ -28,6 +28,7 @@ _M_ARENA_MAX = -8
 
 
 def serve(settings: Settings) -> None:
+    """Listen, and serve with one process or `workers` of them until a signal says to stop."""
     sockets = listen(settings, settings.workers)
     with contextlib.suppress(ValueError, OSError):  # every stream takes two descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -41,6 +42,7 @@ def serve(settings: Settings) -> None:
 
 
 def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
+    """uvloop's event loop, where it is installed."""
     try:
         import uvloop
     except ImportError:
@@ -49,6 +51,7 @@ def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
 
 
 def _run(settings: Settings, sock: socket.socket, *, greets: bool, parent: int | None = None) -> None:
+    """Serve one socket in this process. `parent` is a descriptor that becomes readable when that one dies."""
     gc.disable()  # imports make many objects and little garbage
     from proxy.logs import configure_logging
     from proxy.server.app import serving
@@ -105,6 +108,7 @@ def _greeting(settings: Settings, origin: str) -> str:
 
 
 def _work(settings: Settings, sockets: list[socket.socket], number: int, first_start: bool) -> None:
+    """The main function of a worker process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor passes it on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for other in sockets[:number] + sockets[number + 1 :]:

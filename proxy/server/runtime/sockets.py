@@ -1,4 +1,4 @@
-"""Take the port."""
+"""The listening sockets."""
 
 import errno
 import socket
@@ -11,7 +11,7 @@ _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
-    """Several sockets on one port have the kernel share the connections out among them."""
+    """Open `count` sockets on the configured port. The kernel shares the connections out among them."""
     host = settings.host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -50,6 +50,7 @@ def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
 
 
 def origin_of(sock: socket.socket) -> str:
+    """The URL at which a client on this machine reaches the socket."""
     host, port = sock.getsockname()[:2]
     host = _ANY_ADDRESS.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

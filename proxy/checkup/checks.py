@@ -1,4 +1,4 @@
-"""Would the proxy work with these settings? Nothing is written, downloaded or paid for."""
+"""The checks of the settings, storage and upstreams. Nothing is written, downloaded or paid for."""
 
 import asyncio
 import os
@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from yarl import URL
 
-from proxy.checkup.applying import price_finding, tokenizer_finding, window_findings
 from proxy.checkup.finding import Finding
-from proxy.checkup.probing import Probe
+from proxy.checkup.model_facts import price_finding, tokenizer_finding, window_findings
+from proxy.checkup.upstream_probe import Probe
 from proxy.errors import UserError
 from proxy.model_calls.endpoints import Endpoint, EndpointResolver
 from proxy.server.access import check_keys_are_guarded
@@ -22,17 +22,18 @@ from proxy.upstream.windows import Windows
 
 
 async def check(settings: Settings, model: str | None, environ: Mapping[str, str]) -> list[Finding]:
+    """Run every check, and return the findings in the order of the report."""
     storage = [_data_folder(settings), _database(settings)]
     try:
         resolver, client = EndpointResolver(settings, environ), UpstreamClient(settings)
     except UserError as fault:
         return [Finding("Settings", "problem", str(fault)), *storage]
-    own = list(_settings(settings, resolver)) or [Finding("Settings", "ok", "valid.")]
+    of_settings = list(_settings(settings, resolver)) or [Finding("Settings", "ok", "valid.")]
     try:
         remote = await _upstreams(settings, resolver, client, model)
     finally:
         await client.close()
-    return [*own, *storage, *remote, tokenizer_finding(settings)]
+    return [*of_settings, *storage, *remote, tokenizer_finding(settings)]
 
 
 def _settings(settings: Settings, resolver: EndpointResolver) -> Iterator[Finding]:
@@ -97,7 +98,10 @@ async def _upstreams(
 
 
 def upstreams_in_use(resolver: EndpointResolver) -> list[Endpoint]:
-    """Those that the user named. Failing that, the built-in ones that have a key, or else the default."""
+    """The upstreams worth checking.
+
+    Those that the user named. Failing that, the built-in ones that have a key, or else the default.
+    """
     router = resolver.router
     every = [resolver.to(upstream) for upstream in (*router.upstreams, router.summarizer) if upstream]
     named = [
@@ -117,13 +121,13 @@ def _is_own_address(settings: Settings, endpoint: Endpoint) -> bool:
 async def _model(
     settings: Settings, client: UpstreamClient, endpoint: Endpoint, model: str, *, asks_server: bool
 ) -> list[Finding]:
-    catalogue, own = Catalogue(settings.data_dir), settings.for_model(model, endpoint.upstream.name)
+    catalogue, for_model = Catalogue(settings.data_dir), settings.for_model(model, endpoint.upstream.name)
     catalogue.load()
     windows = Windows(settings, client, catalogue)
-    if asks_server and (probe := windows.discover(endpoint.target, model, own)):
+    if asks_server and (probe := windows.discover(endpoint.target, model, for_model)):
         await probe
     found = window_findings(
-        settings, model, endpoint.upstream, windows.find(endpoint.target, model, own, "", 0)
+        settings, model, endpoint.upstream, windows.find(endpoint.target, model, for_model, "", 0)
     )
     found.append(price_finding(settings, model, endpoint.upstream, Prices(settings, catalogue)))
     return [*found, *_unused_price_list(settings, catalogue)]

@@ -24,12 +24,14 @@ _NAMES_SHOWN = 5
 
 @dataclass(frozen=True, slots=True)
 class _Page:
+    """An upstream's answer to a probe."""
+
     status: int
     body: bytes
 
     @property
     def content(self) -> object:
-        """None unless it is a success, in JSON."""
+        """The parsed body. None unless it is a success, in JSON."""
         try:
             return jsonio.loads(self.body) if self.status == 200 else None
         except ValueError:
@@ -41,6 +43,8 @@ class _Page:
 
 
 class Probe:
+    """Checks one upstream, and then whether it serves a model."""
+
     def __init__(self, client: UpstreamClient, endpoint: Endpoint) -> None:
         self._client, self._endpoint, self._upstream = client, endpoint, endpoint.upstream
         self.served: Served | None = None
@@ -131,5 +135,8 @@ class Probe:
 
 
 def _is_no_api(page: _Page) -> bool:
-    """A web site answers anything with 200, and a model API refuses an empty call."""
+    """Whether the answer to an empty call shows that this is no model API.
+
+    A web site answers anything with 200, and a model API refuses an empty call.
+    """
     return page.status in _NO_SUCH_ROUTE or (page.status == 200 and page.served is None)

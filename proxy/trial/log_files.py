@@ -16,7 +16,7 @@ _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e\0]|(?:#|//|```).*)*+")
 
 
 def read_log_text(path: Path) -> str:
-    """Decompressed where the content is gzip, whatever the file's name says."""
+    """A log file's text. Decompressed where the content is gzip, whatever the file's name says."""
     data = _read_bytes(path)
     whole_lines, _, last_line = data.rpartition(b"\n")
     if whole_lines and last_line.startswith(b'{"') and not last_line.rstrip().endswith(b"}"):
@@ -36,7 +36,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def read_values(text: str, name: str) -> tuple[list[Any], list[str]]:
-    """One value for JSON and several for JSONL, and notes for the user."""
+    """The JSON values in a text, and notes for the user. JSON has one value, and JSONL several."""
     values: list[Any] = []
     at = _skip(text, 0)
     while at < len(text):

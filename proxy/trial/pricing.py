@@ -14,8 +14,8 @@ from proxy.upstream.catalogue import Catalogue
 from proxy.wire.reply import Usage
 
 
-class Tariff:
-    """Making one blocks for a second or two, and downloads nothing."""
+class SimulatedPricing:
+    """The simulator's prices and tokenizer. Making one blocks for a second or two, and downloads nothing."""
 
     def __init__(self, settings: Settings) -> None:
         catalogue = Catalogue(settings.data_dir)

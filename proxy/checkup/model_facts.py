@@ -20,7 +20,7 @@ from proxy.wire.reply import NANOS_PER_USD
 def window_findings(
     settings: Settings, model: str, upstream: Upstream, window: Window | None
 ) -> list[Finding]:
-    own = settings.for_model(model, upstream.name)
+    for_model = settings.for_model(model, upstream.name)
     usable = window.usable(0) if window else None
     if window is None:
         text = "unknown, so Pleat learns it from the first overflow error; set context_window to say it now."
@@ -28,7 +28,7 @@ def window_findings(
         source = _table_with("context_window", settings, model, upstream) or window.source
         text = f"{window.tokens:,} tokens, from {source}. Usable input: {usable:,}"
         text += "." if usable == window.tokens else ", or the window less a request's own reply limit."
-    threshold = own.threshold or Threshold()
+    threshold = for_model.threshold or Threshold()
     situation = Situation(
         tokens=0,
         standing_tokens=0,
@@ -52,17 +52,19 @@ def window_findings(
 
 
 def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Prices) -> Finding:
-    price, own = prices.find(upstream.name, model, now_ms()), settings.for_model(model, upstream.name)
+    price, for_model = prices.find(upstream.name, model, now_ms()), settings.for_model(model, upstream.name)
     if price is None:
         fix = f'set price_as, or input_usd_per_mtok and output_usd_per_mtok, under [models."{model}"]'
-        if own.price_as:
-            return Finding("Prices", "problem", f"price_as names {own.price_as}, which has none; {fix}.")
+        if for_model.price_as:
+            return Finding(
+                "Prices", "problem", f"price_as names {for_model.price_as}, which has none; {fix}."
+            )
         if settings.budget_unpriced == "refuse" and any(
             b.action == "refuse" for b in settings.budgets.values()
         ):
             return Finding("Prices", "problem", f"unknown, so your budgets refuse its calls; {fix}.")
         return Finding("Prices", "note", f"unknown, so its calls are booked without a cost; {fix}.")
-    listed = prices.catalogue.find(own.price_as or model, upstream.base_url)
+    listed = prices.catalogue.find(for_model.price_as or model, upstream.base_url)
     if price.source == "catalogue" and listed:
         source = f"{prices.catalogue.source} ({listed[0].id}, {listed[1].id})"
     else:
@@ -72,7 +74,7 @@ def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Pr
 
 
 def tokenizer_finding(settings: Settings) -> Finding:
-    """It never downloads, since that would write into the data folder."""
+    """Which tokenizer counts. It never downloads one, since that would write into the data folder."""
     variable = "TIKTOKEN_CACHE_DIR"
     folder = Path(os.environ.get(variable) or settings.data_dir / "tiktoken")
     corrected = "Counts are corrected by the usage that the provider reports."
