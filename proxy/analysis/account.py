@@ -76,7 +76,7 @@ class Narrator:
     async def account(self, recorded: Recorded, last_call: CallRecord, model: str, findings: str) -> str:
         """Raises UserError."""
         endpoint = self._resolver.for_run(model, last_call.request_model, last_call.upstream, recorded.wire)
-        self._resolver.check_is_meant(endpoint, recorded.origin)
+        self._resolver.check_destination(endpoint, recorded.origin)
         row = CallRecord(id="", at_ms=self.books.now_ms(), purpose="analysis", request_model=label(model))
         row.tag = row.caller = BOOKED_AS
         writer = Model(endpoint.target, endpoint.wire, model, row)

@@ -105,7 +105,9 @@ def upstreams_in_use(resolver: EndpointResolver) -> list[Endpoint]:
     router = resolver.router
     every = [resolver.to(upstream) for upstream in (*router.upstreams, router.summarizer) if upstream]
     named = [
-        endpoint for endpoint in every if not resolver.is_assumed(endpoint.upstream) or endpoint.upstream.key
+        endpoint
+        for endpoint in every
+        if not resolver.is_unconfigured(endpoint.upstream) or endpoint.upstream.key
     ]
     if any(endpoint.upstream != router.summarizer for endpoint in named):
         return named

@@ -100,7 +100,7 @@ class Probe:
             return listing
         # Some servers have no list, show it to anyone, or keep it from a key that may still call. A call
         # that has no model and no messages tells more, and there is nothing in it to bill.
-        call = await self._fetch(upstream, self._endpoint.wire.path, b"{}")
+        call = await self._fetch(upstream, self._endpoint.wire.call_path(""), b"{}")
         if self.served:
             return call if call.status in (401, 402) else listing
         return listing if _is_no_api(call) and listing.status in (401, 403) else call
@@ -123,7 +123,9 @@ class Probe:
         return bool(described) and page.served is None and not self._endpoint.wire.error_in(described)
 
     async def _fetch(self, upstream: Upstream, path: str, body: bytes | None = None) -> _Page:
-        target = Target(upstream, upstream.url(path), self._endpoint.target.for_own_call("check").headers)
+        target = Target(
+            upstream, upstream.url(path), self._endpoint.target.for_internal_call("check").headers
+        )
         async with (
             asyncio.timeout(_PATIENCE_SECONDS),
             await self._client.send(target, body, method="POST" if body else "GET") as reply,

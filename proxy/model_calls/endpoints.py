@@ -1,4 +1,4 @@
-"""Where a command's own calls go, and with which key. No client is there to bring one."""
+"""Choose the upstream, format and key for a command's calls to a model, where no client brings them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,32 +6,23 @@ from urllib.parse import urlsplit
 
 from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.upstream.routing import ANTHROPIC, DEFAULT, SUMMARIZER, Router, Upstream, is_loopback
-from proxy.upstream.target import Target, own_target
-from proxy.wire import CHAT, MESSAGES, Wire
-from proxy.wire.headers import usual_key_header
-
-
-@dataclass(frozen=True, slots=True)
-class _Family:
-    """The names that go with one maker's SDK."""
-
-    key_variable: str
-    url_variable: str
-
-
-_OPENAI = _Family("OPENAI_API_KEY", "OPENAI_BASE_URL")
-_ANTHROPIC = _Family("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+from proxy.upstream.routing import Router, Upstream, configured_url, is_loopback, vendor_upstream_name
+from proxy.upstream.target import Target, internal_target
+from proxy.wire import Wire
+from proxy.wire.registry import DEFAULT_VENDOR, VENDORS, main_wire, model_vendor, server_vendor
+from proxy.wire.vendor import Vendor
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """An upstream that is ready to be called: its target, its format and the source of its key."""
+
     target: Target
     wire: Wire
     key_variable: str = ""
-    """Where its key came from. Empty without a key."""
+    """The environment variable that its key came from. Empty without a key."""
     key_advice: str = ""
-    """How to give it one."""
+    """What to tell a user who must give it a key."""
 
     @property
     def upstream(self) -> Upstream:
@@ -39,32 +30,35 @@ class Endpoint:
 
 
 class EndpointResolver:
+    """Finds endpoints from the settings and the environment. Raises UserError for an unset key variable."""
+
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
-        """Raises UserError for a key variable that is not set."""
         self._settings, self._environ = settings, environ
         self.router = Router(settings, environ)
 
     def for_model(self, model: str) -> Endpoint:
-        """As the proxy would route a call from the model's own SDK."""
+        """The endpoint to which the proxy would route a call from the SDK of the model's vendor."""
         router = self.router
         if router.summarizer and model == self._settings.summarizer:
-            return self.to(router.summarizer)
+            return self.to(router.summarizer, model=model)
         if served := router.serving(model):
-            return self.to(served)
-        # A gateway serves Claude in both formats, and the key at hand tells which one the agent uses.
-        apart = router.anthropic != router.default
-        if _is_claude(model) and (apart or self._environ.get(_ANTHROPIC.key_variable)):
-            return self.to(router.anthropic, MESSAGES)
-        return self.to(router.default)
+            return self.to(served, model=model)
+        # A gateway serves a model in several formats, and the key that is set shows which the agent uses.
+        vendor = model_vendor(model)
+        upstream = router.by_vendor[vendor]
+        usable = upstream != router.default or self._environ.get(vendor.key_variable)
+        if vendor is not DEFAULT_VENDOR and usable:
+            return self.to(upstream, main_wire(vendor), model)
+        return self.to(router.default, model=model)
 
     def for_run(self, model: str, run_model: str, upstream_name: str, wire: Wire) -> Endpoint:
-        """Where the run went, unless `model` belongs elsewhere. Raises UserError."""
+        """The endpoint that a recorded run used, unless `model` belongs elsewhere. Raises UserError."""
         router = self.router
-        known = {DEFAULT: router.default, ANTHROPIC: router.anthropic} | router.named
+        known = {vendor_upstream_name(v): upstream for v, upstream in router.by_vendor.items()} | router.named
         elsewhere = (
             router.serving(model)
             or router.serving(run_model)
-            or _is_claude(model) != _is_claude(run_model)
+            or model_vendor(model) is not model_vendor(run_model)
             or (router.summarizer and model == self._settings.summarizer)
         )
         if model != run_model and elsewhere:
@@ -74,35 +68,35 @@ class EndpointResolver:
                 f"This run went to the upstream {upstream_name!r}, which these settings lack; "
                 "pass the proxy's --config, or use --no-model."
             )
-        return self.to(known[upstream_name], wire)
+        return self.to(known[upstream_name], wire, model)
 
-    def to(self, upstream: Upstream, wire: Wire | None = None) -> Endpoint:
-        speaks_messages = upstream.name == ANTHROPIC or upstream.key_header == usual_key_header(
-            "", anthropic=True
-        )
-        wire = wire or (MESSAGES if speaks_messages or "anthropic" in upstream.base_url else CHAT)
-        setting, held = self._key_setting(upstream)
-        if held:
-            return Endpoint(own_target(upstream, wire), wire, held)
-        advice = f"name a variable that holds its key in {setting}"
-        if not self._gets_sdk_key(upstream, wire):
-            return Endpoint(own_target(upstream, wire), wire, key_advice=advice)
-        variable = _family(wire).key_variable
+    def to(self, upstream: Upstream, wire: Wire | None = None, model: str = "") -> Endpoint:
+        """The endpoint at this upstream. Without `wire`, in the format that it most likely speaks."""
+        wire = wire or main_wire(_likely_vendor(upstream))
+        setting, variable = self._key_setting(upstream)
+        if variable:
+            return Endpoint(internal_target(upstream, wire, model), wire, variable)
+        if not self._gets_sdk_key(upstream, wire.vendor):
+            advice = f"name a variable that holds its key in {setting}"
+            return Endpoint(internal_target(upstream, wire, model), wire, key_advice=advice)
+        variable = wire.vendor.key_variable
         key = self._environ.get(variable, "").strip()
-        return Endpoint(own_target(upstream, wire, key), wire, variable if key else "", f"export {variable}")
+        target = internal_target(upstream, wire, model, key)
+        return Endpoint(target, wire, variable if key else "", f"export {variable}")
 
-    def is_assumed(self, upstream: Upstream) -> bool:
-        """Whether this is OpenAI or Anthropic only because nobody named another upstream."""
-        unset = {DEFAULT: not self._settings.upstream, ANTHROPIC: not self._settings.anthropic_upstream}
-        return unset.get(upstream.name, False)
+    def is_unconfigured(self, upstream: Upstream) -> bool:
+        """Whether this is a vendor's public host only because the user named no other upstream."""
+        vendor = _vendor_of_built_in(upstream)
+        return vendor is not None and not configured_url(self._settings, vendor)
 
-    def check_is_meant(self, endpoint: Endpoint, run_origin: str) -> None:
-        """A forgotten --upstream must not send a transcript and a key to a company. Raises UserError."""
-        if not self.is_assumed(endpoint.upstream):
+    def check_destination(self, endpoint: Endpoint, run_origin: str) -> None:
+        """Raise UserError if a forgotten --upstream would send a transcript and a key to a company."""
+        vendor = _vendor_of_built_in(endpoint.upstream)
+        if vendor is None or configured_url(self._settings, vendor):
             return
         where = endpoint.upstream.base_url
         if _host(run_origin) != _host(where):
-            flag = "--anthropic-upstream" if endpoint.upstream.name == ANTHROPIC else "--upstream"
+            flag = "--" + (vendor.url_setting or DEFAULT_VENDOR.url_setting).replace("_", "-")
             raise UserError(
                 f"This run went to {run_origin or 'an upstream that was not recorded'}, so its transcript is "
                 f"not sent to {where} unasked; pass {flag} or the proxy's --config, or use --no-model."
@@ -111,29 +105,34 @@ class EndpointResolver:
             raise UserError(f"There is no key for {where}; {endpoint.key_advice}, or use --no-model.")
 
     def _key_setting(self, upstream: Upstream) -> tuple[str, str | None]:
-        """The setting that can name its key variable, and that setting's value."""
+        """The setting that can name the upstream's key variable, and that setting's value."""
         settings = self._settings
         if table := settings.upstreams.get(upstream.name):
             return f"upstreams.{upstream.name}.key_env", table.key_env
-        setting = {DEFAULT: "upstream", ANTHROPIC: "anthropic", SUMMARIZER: "summarizer"}[upstream.name]
-        return f"{setting}_key_env", getattr(settings, f"{setting}_key_env")
+        vendor = _vendor_of_built_in(upstream)
+        setting = vendor.key_setting if vendor else "summarizer_key_env"
+        return setting, getattr(settings, setting) if setting else None
 
-    def _gets_sdk_key(self, upstream: Upstream, wire: Wire) -> bool:
-        """The SDK's key goes where an agent's would go, unless the environment ties it to another host."""
+    def _gets_sdk_key(self, upstream: Upstream, vendor: Vendor) -> bool:
+        """Whether the SDK's key may go here: an agent's would, and the environment names no other host."""
         table = self._settings.upstreams.get(upstream.name)
-        usual = self.router.anthropic if wire is MESSAGES else self.router.default
+        usual = self.router.by_vendor[vendor]
         if upstream != usual and not (table and table.forward_credential):
             return False
-        tied_to = _host(self._environ.get(_family(wire).url_variable, ""))
+        tied_to = _host(self._environ.get(vendor.url_variable, ""))
         return not tied_to or is_loopback(tied_to) or tied_to == _host(upstream.base_url)
 
 
-def _family(wire: Wire) -> _Family:
-    return _ANTHROPIC if wire is MESSAGES else _OPENAI
+def _vendor_of_built_in(upstream: Upstream) -> Vendor | None:
+    """The vendor whose built-in upstream this is. None for the summarizer's, and for a named one."""
+    return next((v for v in VENDORS.values() if vendor_upstream_name(v) == upstream.name), None)
 
 
-def _is_claude(model: str) -> bool:
-    return model.lower().startswith("claude")
+def _likely_vendor(upstream: Upstream) -> Vendor:
+    vendor = _vendor_of_built_in(upstream)
+    if vendor is None or vendor is DEFAULT_VENDOR:  # these can be any server
+        return server_vendor(upstream.base_url, upstream.key_header)
+    return vendor
 
 
 def _host(url: str) -> str:

@@ -22,7 +22,6 @@ from proxy.upstream.target import Target
 from proxy.wire import Wire
 from proxy.wire.errors import Overflow, read_error
 from proxy.wire.reply import Reply, Usage
-from proxy.wire.sse import payloads
 
 
 @dataclass(slots=True)
@@ -114,7 +113,7 @@ class ModelSender:
         return answer
 
     async def _exchange(self, question: ModelRequest, row: CallRecord) -> Completion:
-        target = question.target.for_own_call(row.purpose)
+        target = question.target.for_internal_call(row.purpose)
         async with await self._client.send(target, question.body) as response:
             row.status, body = response.status, await response.read()
         reply = (
@@ -137,8 +136,8 @@ class ModelSender:
 
 
 def _read(wire: Wire, body: bytes, content_type: str) -> Reply:
-    if "event-stream" in content_type or body.lstrip().startswith((b"data:", b"event:", b":")):
-        return wire.read_events(payloads(body))
+    if wire.framing.is_stream(content_type, body):
+        return wire.read_events(wire.framing.payloads(body))
     try:
         return wire.read_reply(jsonio.as_object(jsonio.loads(body)))
     except ValueError:

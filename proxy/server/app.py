@@ -21,8 +21,8 @@ from proxy.server.services import Services, running_services
 from proxy.settings import Settings
 from proxy.spend.accounting import Clock
 from proxy.upstream.routing import BadRoute, parse_route
-from proxy.wire import CHAT, MESSAGES
-from proxy.wire.headers import NO_RETRY, is_anthropic_client
+from proxy.wire import UNKNOWN_ROUTE_WIRE, error_wire
+from proxy.wire.headers import NO_RETRY
 
 log = structlog.get_logger()
 
@@ -68,8 +68,7 @@ class _Proxy:
         except Refusal as refusal:
             if "x-pleat-call-id" not in refusal.headers:
                 log.warning("refused", status=refusal.status, cause=refusal.message)
-            anthropic = is_anthropic_client(request.headers) or request.path.endswith(MESSAGES.path)
-            return refusal.response(MESSAGES if anthropic else CHAT)
+            return refusal.response(error_wire(request.path, request.headers))
 
     async def _upstream(self, http: web.Request) -> web.StreamResponse:
         services = self._services
@@ -99,7 +98,7 @@ class _Proxy:
             raise Refusal(400, "bad_path", str(fault)) from None
         if route.wire and http.method == "POST":
             return await handle_call(Exchange(services, http, route, caller, route.wire))
-        return await pass_through(Exchange(services, http, route.unread(), caller, CHAT))
+        return await pass_through(Exchange(services, http, route.unread(), caller, UNKNOWN_ROUTE_WIRE))
 
     async def _health(self, http: web.Request) -> web.Response:
         """200 even when degraded: calls still go through, so a restart would only do harm."""

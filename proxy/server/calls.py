@@ -46,7 +46,7 @@ async def _fingerprint(exchange: Exchange, body: Body) -> Request | None:
     services, why = exchange.services, "Pleat failed to read the request"
     if len(body.plain) > _EARLY_BYTES and not services.loaded.is_set():
         await services.loaded.wait()
-    setting, arguments = None, (exchange.wire, body.plain, exchange.caller.seed)
+    setting, arguments = None, (exchange.wire, body.plain, exchange.caller.seed, exchange.route.info)
     with contained("reading the request"):
         try:
             if len(body.plain) > _THREAD_BYTES:

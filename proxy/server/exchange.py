@@ -69,11 +69,9 @@ class Exchange:
         return bool(self.route.wire or (self.route.generates and self.row.status == 200))
 
     def aim(self, model: str) -> None:
-        http, caller, model = self.http, self.caller, model or self.route.deployment
+        http, caller, model = self.http, self.caller, model or self.route.info.model
         try:
-            upstream, credential = self.services.router.choose(
-                self.route, model, anthropic_client=names.is_anthropic_client(http.headers)
-            )
+            upstream, credential = self.services.router.choose(self.route, model, http.headers)
         except BadRoute as fault:
             raise Refusal(404, "unknown_upstream", str(fault)) from None
         query = http.rel_url.raw_query_string

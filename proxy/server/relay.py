@@ -17,7 +17,7 @@ from proxy.upstream.failures import classify, classify_exception
 from proxy.upstream.target import HOP_BY_HOP
 from proxy.wire.errors import ProviderError, read_error
 from proxy.wire.reply import Reply
-from proxy.wire.sse import StreamTap
+from proxy.wire.stream import StreamTap
 
 _DECODED = ("gzip", "deflate", "br", "zstd")
 _OPENING_BYTES = 2**22

@@ -3,26 +3,29 @@
 import ipaddress
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from urllib.parse import unquote
 
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.settings.model import matches
-from proxy.wire import MESSAGES, Wire, paths
+from proxy.wire import Wire, paths
+from proxy.wire.base import PathInfo
+from proxy.wire.registry import DEFAULT_VENDOR, VENDORS, client_vendor
+from proxy.wire.vendor import Vendor
 
-OPENAI_URL = "https://api.openai.com/v1"
-ANTHROPIC_URL = "https://api.anthropic.com/v1"
-# In brackets, so that a user can still name an upstream "anthropic".
-DEFAULT, ANTHROPIC, SUMMARIZER = "(default)", "(anthropic)", "(summarizer)"
+OPENAI_URL = VENDORS["openai"].default_url
+ANTHROPIC_URL = VENDORS["anthropic"].default_url
+# Built-in upstreams have their names in brackets, so that a user can still name one "default".
+DEFAULT, SUMMARIZER = "(default)", "(summarizer)"
 
 _PREFIX = re.compile(r"/([tu])/([^/]+)(?=/|$)")
 _VERSION = re.compile(r"(?:/v1)+(?=/|$)")
 
 
 class BadRoute(Exception):
-    pass
+    """The path is malformed, or names an unknown upstream. The message is for the client."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,19 +38,23 @@ class Route:
     tag: str = ""
     upstream_name: str = ""
     wire: Wire | None = None
-    counts_tokens: bool = False
+    """The format that claims the path, if any."""
+    info: PathInfo = field(default_factory=PathInfo)
     generates: bool = False
-    """Another route on which a model does work that is billed."""
-    deployment: str = ""
-    """Azure names the model in the path."""
+    """A model does billed work on this route, even if no format claims it."""
+
+    @property
+    def counts_tokens(self) -> bool:
+        return self.info.counts_tokens
 
     def unread(self) -> "Route":
-        """For a request that is relayed without being read."""
+        """This route without its format, for a request that is relayed without being read."""
         return replace(self, wire=None) if self.wire else self
 
 
 @lru_cache(maxsize=512)
 def parse_route(raw_path: str) -> Route:
+    """Take the `/t/` and `/u/` prefixes and `/v1` off a path, and classify the rest. Raises BadRoute."""
     prefixes: dict[str, str] = {}
     path = re.sub("^/+", "/", raw_path)
     while (prefix := _PREFIX.match(path)) and prefix[1] not in prefixes:
@@ -56,22 +63,22 @@ def parse_route(raw_path: str) -> Route:
         raise BadRoute("The path must start with / and hold no '..'.")
     if version := _VERSION.match(path):
         path = re.sub("^/+", "/", path[version.end() :])
-    bare = path.rstrip("/")
-    counted = paths.counting_wire(bare)
+    wire, info = paths.match_wire(path)
     return Route(
         path,
         below_base=bool(version) or paths.is_api_path(path),
         tag=prefixes.get("t", ""),
         upstream_name=prefixes.get("u", ""),
-        wire=counted or paths.calling_wire(bare),
-        counts_tokens=counted is not None,
-        generates=paths.generates(bare),
-        deployment=paths.deployment_in(path),
+        wire=wire,
+        info=info,
+        generates=paths.generates(path),
     )
 
 
 @dataclass(frozen=True, slots=True)
 class Upstream:
+    """A server that Pleat sends calls to, with the key that Pleat holds for it, if any."""
+
     name: str
     base_url: str
     query: str = ""
@@ -101,18 +108,33 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def vendor_upstream_name(vendor: Vendor) -> str:
+    """The name of the built-in upstream for a vendor's formats."""
+    return DEFAULT if vendor is DEFAULT_VENDOR else f"({vendor.name})"
+
+
+def configured_url(settings: Settings, vendor: Vendor) -> str | None:
+    """The URL that the user has set for a vendor's upstream."""
+    return getattr(settings, vendor.url_setting) if vendor.url_setting else None
+
+
 def base_urls(settings: Settings) -> dict[str, str]:
     """Each upstream's URL, by the name that the ledger knows it by."""
-    urls = {DEFAULT: settings.upstream or OPENAI_URL}
-    if settings.anthropic_upstream or not settings.upstream:
-        origin, mark, query = (settings.anthropic_upstream or ANTHROPIC_URL).partition("?")
-        urls[ANTHROPIC] = f"{origin.removesuffix('/v1')}/v1{mark}{query}"
+    urls = {DEFAULT: settings.upstream or DEFAULT_VENDOR.default_url}
+    for vendor in VENDORS.values():
+        # Once the user names a default upstream, nothing goes to another vendor's public host unasked.
+        url = configured_url(settings, vendor) or ("" if settings.upstream else vendor.default_url)
+        if url and vendor is not DEFAULT_VENDOR:
+            origin, mark, query = url.partition("?")
+            urls[vendor_upstream_name(vendor)] = f"{origin.removesuffix('/v1')}/v1{mark}{query}"
     if settings.summarizer_upstream:
         urls[SUMMARIZER] = settings.summarizer_upstream
     return urls | {name: table.url for name, table in settings.upstreams.items()}
 
 
 class Router:
+    """The configured upstreams, and the rules that pick one for a call."""
+
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         def key(variable: str | None) -> str | None:
             if variable and not environ.get(variable, "").strip():
@@ -126,7 +148,12 @@ class Router:
             return Upstream.at(name, urls[name], key(key_env)) if name in urls else None
 
         self.default = Upstream.at(DEFAULT, urls[DEFAULT], key(settings.upstream_key_env))
-        self.anthropic = built_in(ANTHROPIC, settings.anthropic_key_env) or self.default
+        self.by_vendor = {DEFAULT_VENDOR: self.default}
+        """Where each vendor's formats go when neither the path nor the model picks an upstream."""
+        for vendor in VENDORS.values():
+            if vendor is not DEFAULT_VENDOR:
+                key_env = getattr(settings, vendor.key_setting) if vendor.key_setting else None
+                self.by_vendor[vendor] = built_in(vendor_upstream_name(vendor), key_env) or self.default
         self.summarizer = built_in(SUMMARIZER, settings.summarizer_key_env)
         self.named = {
             name: Upstream.at(name, table.url, key(table.key_env), table.key_header)
@@ -135,11 +162,11 @@ class Router:
 
     @property
     def upstreams(self) -> list[Upstream]:
-        """Those that clients' calls can reach."""
-        return list(dict.fromkeys([self.default, self.anthropic, *self.named.values()]))
+        """The upstreams that clients' calls can reach."""
+        return list(dict.fromkeys([*self.by_vendor.values(), *self.named.values()]))
 
-    def choose(self, route: Route, model: str, *, anthropic_client: bool = False) -> tuple[Upstream, bool]:
-        """The upstream, and whether the user meant the client's credential for it."""
+    def choose(self, route: Route, model: str, headers: Mapping[str, str]) -> tuple[Upstream, bool]:
+        """The upstream for a call, and whether the user meant the client's credential for it."""
         if route.upstream_name:
             if route.upstream_name not in self.named:
                 known = ", ".join(self.named) or "none"
@@ -147,10 +174,10 @@ class Router:
             return self.named[route.upstream_name], True
         if served := self.serving(model):
             return served, self._settings.upstreams[served.name].forward_credential
-        anthropic = route.wire is MESSAGES or (route.wire is None and anthropic_client)
-        return (self.anthropic if anthropic else self.default), True
+        return self.by_vendor[route.wire.vendor if route.wire else client_vendor(headers)], True
 
     def serving(self, model: str) -> Upstream | None:
+        """The first named upstream whose `serves` patterns match the model."""
         for name, table in self._settings.upstreams.items():
             if model and any(matches(model, pattern) for pattern in table.serves):
                 return self.named[name]

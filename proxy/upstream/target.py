@@ -7,8 +7,10 @@ from urllib.parse import unquote
 from multidict import CIMultiDict
 
 from proxy.upstream.routing import Route, Upstream
-from proxy.wire import MESSAGES, Wire
+from proxy.wire import Wire
 from proxy.wire import headers as names
+from proxy.wire.registry import DEFAULT_VENDOR, client_vendor
+from proxy.wire.vendor import Vendor
 
 HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
@@ -20,11 +22,14 @@ _WITHOUT_CREDENTIAL = _NEVER_FORWARDED | {*names.CREDENTIALS, *names.ACCOUNT}
 
 @dataclass(slots=True, repr=False)
 class Target:
+    """Where one call is sent, and with which headers."""
+
     upstream: Upstream
     url: str
     headers: CIMultiDict[str]
 
-    def for_own_call(self, purpose: str) -> "Target":
+    def for_internal_call(self, purpose: str) -> "Target":
+        """A copy for a call that Pleat makes itself, without the headers that belong to a single call."""
         headers = self.headers.copy()
         for name in (*names.ONE_CALL_ONLY, "content-encoding"):
             headers.popall(name, None)
@@ -41,7 +46,7 @@ def client_target(
     with_credential: bool,
     withheld: Collection[str] = (),
 ) -> Target:
-    """`withheld` names further headers that must stay behind, in lower case."""
+    """The target for a client's call. `withheld` names more headers to leave behind, in lower case."""
     with_credential = with_credential and not upstream.key
     dropped = _NEVER_FORWARDED if with_credential else _WITHOUT_CREDENTIAL
     if listed := headers.get("connection", "").lower().replace(",", " ").split():
@@ -61,18 +66,19 @@ def client_target(
         pairs = query.split("&")
         query = "&".join(p for p in pairs if unquote(p.partition("=")[0]) not in names.CREDENTIAL_PARAMETERS)
     if upstream.key:
-        passed.update(_key_header(upstream, route.wire is MESSAGES or names.is_anthropic_client(headers)))
+        vendor = route.wire.vendor if route.wire else DEFAULT_VENDOR
+        passed.update(_key_header(upstream, client_vendor(headers) if vendor is DEFAULT_VENDOR else vendor))
     return Target(upstream, upstream.url(route.path, query, below_base=route.below_base), passed)
 
 
-def own_target(upstream: Upstream, wire: Wire, key: str | None = None) -> Target:
-    """For a call that no client asked for. `key` is used if the upstream has none of its own."""
-    headers = CIMultiDict(names.ANTHROPIC_VERSION if wire is MESSAGES else {})
+def internal_target(upstream: Upstream, wire: Wire, model: str, key: str | None = None) -> Target:
+    """The target for a call that Pleat makes itself. `key` is used if Pleat holds none for the upstream."""
+    headers = CIMultiDict(wire.vendor.required_headers)
     if upstream.key or key:
-        headers.update(_key_header(upstream, wire is MESSAGES, key or ""))
-    return Target(upstream, upstream.url(wire.path), headers)
+        headers.update(_key_header(upstream, wire.vendor, key or ""))
+    return Target(upstream, upstream.url(wire.call_path(model)), headers)
 
 
-def _key_header(upstream: Upstream, anthropic: bool, fallback_key: str = "") -> dict[str, str]:
-    name = upstream.key_header or names.usual_key_header(upstream.base_url, anthropic)
+def _key_header(upstream: Upstream, vendor: Vendor, fallback_key: str = "") -> dict[str, str]:
+    name = upstream.key_header or vendor.key_header_at(upstream.base_url)
     return names.key_header(name, upstream.key or fallback_key)

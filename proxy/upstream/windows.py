@@ -115,7 +115,7 @@ class Windows:
         await asyncio.gather(*self._probes, return_exceptions=True)
 
     async def _probe(self, target: Target, model: str, finding: _Finding) -> None:
-        upstream, headers = target.upstream, target.for_own_call("discovery").headers
+        upstream, headers = target.upstream, target.for_internal_call("discovery").headers
         urls = [upstream.url(listings.MODELS_PATH)]
         urls += [url for p in listings.ROOT_PATHS if (url := upstream.url(p, below_base=False)) not in urls]
         try:

@@ -1,11 +1,9 @@
-"""Chat Completions, Responses, Messages and SSE: the only code that knows a provider's field names."""
+"""Wire formats: how requests, replies and streams are written. Only this package knows their field names.
+
+Other packages get a `Wire` from a route, a request or a lookup below, and never ask which one it is.
+"""
 
 from proxy.wire.base import Wire
-from proxy.wire.formats.chat import Chat
-from proxy.wire.formats.messages import Messages
-from proxy.wire.formats.responses import Responses
+from proxy.wire.registry import SUMMARIZER_WIRE, UNKNOWN_ROUTE_WIRE, WIRES, error_wire
 
-__all__ = ["CHAT", "MESSAGES", "RESPONSES", "WIRES", "Wire"]
-
-CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
-WIRES: dict[str, Wire] = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}
+__all__ = ["SUMMARIZER_WIRE", "UNKNOWN_ROUTE_WIRE", "WIRES", "Wire", "error_wire"]

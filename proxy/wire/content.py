@@ -1,10 +1,11 @@
-"""The `content` of a message or result: a string, a list of parts, or nothing."""
+"""Read the `content` of a message or result: a string, a list of parts, or nothing."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from proxy import jsonio
 from proxy.history.message import Media, Part, ToolResult
-from proxy.wire.base import unmarked
+from proxy.jsonio import JsonObject
 from proxy.wire.media import media
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
@@ -30,6 +31,13 @@ def read_result(call_id: Any, content: Any, failed: bool = False) -> ToolResult:
     parts = read_parts(content)
     text = "\n".join(part for part in parts if isinstance(part, str))
     return ToolResult(text_of(call_id), text, failed, tuple(p for p in parts if isinstance(p, Media)))
+
+
+def unmarked(part: Mapping[str, Any]) -> JsonObject:
+    """The part without the cache markers that clients move from call to call."""
+    return {
+        key: value for key, value in part.items() if key not in ("cache_control", "prompt_cache_breakpoint")
+    }
 
 
 def text_of(value: Any) -> str:

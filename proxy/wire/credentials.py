@@ -12,7 +12,7 @@ _SCHEMA_FIELDS = ("parameters", "input_schema", "output_schema", "schema")
 
 
 def without_credentials(value: Any) -> Any:
-    """For settings and tool definitions. A schema's properties stay, whatever their names."""
+    """A request's fields with their credentials masked. A schema's properties stay, whatever their names."""
     if isinstance(value, list):
         return list(map(without_credentials, value))
     if not isinstance(value, dict):

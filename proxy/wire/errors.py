@@ -44,6 +44,8 @@ _ABOUT_HISTORY = re.compile(
 
 @dataclass(frozen=True)
 class Overflow:
+    """A provider's report that a prompt is too large for the model's window."""
+
     limit_tokens: int | None = None
     sent_tokens: int | None = None
     counts_reply: bool = False
@@ -54,7 +56,7 @@ class Overflow:
 
 @dataclass(frozen=True)
 class ProviderError:
-    """Only verdicts: an error's text can quote the user's messages and keys, so it is not kept."""
+    """What kind of error a provider sent. Its text can quote messages and keys, so it is not kept."""
 
     overflow: Overflow | None = None
     quota: bool = False
@@ -67,7 +69,7 @@ class ProviderError:
 
 
 def read_error(body: object) -> ProviderError:
-    """Accepts a reply's bytes, or the payload of an error event."""
+    """Classify an error, given as a reply's bytes or as the payload of a stream event."""
     if isinstance(body, bytes):
         try:
             body = jsonio.loads(body)

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Mapping
 
-CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+from proxy.wire.registry import VENDORS
+
+_COMMON_CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+CREDENTIALS = tuple(dict.fromkeys([*_COMMON_CREDENTIALS, *(v.key_header for v in VENDORS.values())]))
+"""Headers that carry a key. A caller's hash depends on their order, so new ones go last."""
 CREDENTIAL_PARAMETERS = ("key", "api-key", "api_key", "access_token")
 ACCOUNT = ("cookie", "openai-organization", "openai-project", "chatgpt-account-id")
-"""These belong with the client's credential, and go only where it goes."""
+"""Headers that name the client's account. They go only where its credential goes."""
 GATEWAY_CREDENTIAL = re.compile(r"auth|(api|subscription|virtual)-?key|token$|secret", re.IGNORECASE)
 ONE_CALL_ONLY = ("idempotency-key", "x-request-id", "x-client-request-id")
 NO_RETRY = {"x-should-retry": "false"}
-ANTHROPIC_VERSION = {"anthropic-version": "2023-06-01"}
 
 # The most specific first: a Codex sub-agent has its own thread in its parent's session.
 _SESSIONS = (
@@ -24,15 +27,8 @@ _SESSIONS = (
 
 
 def session_name(headers: Mapping[str, str]) -> str:
+    """The id that an agent gives its session, if it sends one."""
     return next((headers[name] for name in _SESSIONS if name in headers), "")
-
-
-def is_anthropic_client(headers: Mapping[str, str]) -> bool:
-    return "anthropic-version" in headers
-
-
-def usual_key_header(base_url: str, anthropic: bool) -> str:
-    return "x-api-key" if anthropic else "api-key" if ".azure.com" in base_url else "authorization"
 
 
 def key_header(name: str, key: str) -> dict[str, str]:
@@ -40,4 +36,5 @@ def key_header(name: str, key: str) -> dict[str, str]:
 
 
 def key_in(value: str) -> str:
+    """The key in a credential header's value."""
     return value[7:].strip() if value[:7].lower() == "bearer " else value.strip()

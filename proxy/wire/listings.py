@@ -1,4 +1,4 @@
-"""Where servers tell a model's window."""
+"""Read a model's window from the pages on which servers list it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 from proxy.jsonio import as_count, as_list, as_object
 
 MODELS_PATH = "/models"
-"""Below the base URL."""
+"""The list of models, below the base URL."""
 ROOT_PATHS = ("/props", "/api/ps", "/api/v1/models")
-"""llama.cpp, Ollama and LM Studio, beside their `/v1`."""
+"""The pages of llama.cpp, Ollama and LM Studio, beside their `/v1`."""
 
 
 @dataclass(frozen=True)
 class Listed:
+    """A window as a server lists it. The flags mean what they do in `errors.Overflow`."""
+
     tokens: int
     counts_reply: bool = False
     shares_reply: bool = False

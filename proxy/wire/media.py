@@ -1,8 +1,8 @@
 """What images, audio and files cost in tokens. The length of their base64 says little about that."""
 
 import binascii
+import io
 import math
-import struct
 
 from proxy import jsonio
 from proxy.history.message import Media
@@ -10,19 +10,20 @@ from proxy.jsonio import JsonObject, as_object, as_text
 
 _UNSEEN_IMAGE = (1024, 1024)
 _HEADER_CHARS = 96_000  # a JPEG's size can stand behind 64 kB of camera data
+_MOST_PIXELS = 2**32  # on a side
 _UNSEEN_FILE_TOKENS, _MOST_FILE_TOKENS = 1500, 20_000  # a scan is large in bytes and small in tokens
 _BASE64_CHARS_PER_TOKEN = {"audio": 4000, "file": 60}
 
 
 def media(part: JsonObject) -> Media:
-    """Any content part that is not text, in any of the three formats."""
+    """Classify a `content` part that is not text, and estimate its tokens."""
     kind = as_text(part.get("type"))
     source = as_object(part.get("source") or part.get(kind) or part.get("image_url")) or part
     data = next(
         (v for key in ("data", "url", "file_data", "image_url") if (v := as_text(source.get(key)))), ""
     )
     if "image" in kind or kind == "computer_screenshot":
-        size = _image_size(data) or _UNSEEN_IMAGE
+        size = image_size(data) or _UNSEEN_IMAGE
         if "source" in part:
             return Media("image", part, _area_tokens(*size))
         return Media("image", part, 85 if source.get("detail") == "low" else _tile_tokens(*size))
@@ -50,21 +51,15 @@ def _area_tokens(width: int, height: int) -> int:
     return min(1600, math.ceil(width * height * scale**2 / 750))
 
 
-def _image_size(data: str) -> tuple[int, int] | None:
+def image_size(data: str) -> tuple[int, int] | None:
+    """The width and height in pixels of an image in base64 or a data URL, where its header gives them."""
+    import imagesize  # imported on first use: it brings in urllib and XML, which slow every start-up
+
     start = data[:_HEADER_CHARS].rpartition(",")[2]
     try:
         head = binascii.a2b_base64(start[: len(start) // 4 * 4])
-        if head.startswith(b"\x89PNG"):
-            width, height = struct.unpack_from(">II", head, 16)
-        elif head.startswith(b"GIF8"):
-            width, height = struct.unpack_from("<HH", head, 6)
-        elif head.startswith(b"\xff\xd8"):
-            at = 2
-            while head[at + 1] not in (0xC0, 0xC1, 0xC2):
-                at += 2 + struct.unpack_from(">H", head, at + 2)[0]
-            height, width = struct.unpack_from(">HH", head, at + 5)
-        else:
-            return None
-    except (ValueError, IndexError, struct.error):
+    except ValueError:
         return None
-    return (width, height) if width and height else None
+    # Always a file object: the library would open a string or bytes as a path or a URL.
+    width, height = imagesize.get(io.BytesIO(head), exif_rotation=False)
+    return (int(width), int(height)) if 1 <= width < _MOST_PIXELS and 1 <= height < _MOST_PIXELS else None

@@ -1,48 +1,23 @@
-"""The providers' URL paths."""
+"""Classify a URL path by asking every wire format and vendor."""
 
-import re
-from urllib.parse import quote, unquote
+from proxy.wire.base import PathInfo, Wire
+from proxy.wire.registry import UNKNOWN_ROUTE_WIRE, VENDORS, WIRES
 
-from proxy.wire import WIRES, Wire
 
-_API = re.compile(r"/(?:chat|completions|responses|messages|embeddings|models|files|audio|images)(?:/|$)")
-_COUNTING = {"/messages/count_tokens": "messages", "/responses/input_tokens": "responses"}
-_GENERATING = (
-    "/completions",
-    "/embeddings",
-    "/speech",
-    "/transcriptions",
-    "/translations",
-    "/generations",
-    "/edits",
-)
-# A route is known by its whole path after one of these: /threads/ID/messages is another API altogether.
-_GATEWAY = re.compile(r"^/openai(/v1|/deployments/[^/]+)?|^/(api|anthropic)/v1")
-_DEPLOYMENT = re.compile(r"(?<=/deployments/)[^/]+(?=/)")
+def match_wire(path: str) -> tuple[Wire | None, PathInfo]:
+    """The format that claims this path, if any, and what the path says."""
+    for wire in WIRES.values():
+        if info := wire.match_path(path):
+            return wire, info
+    return None, PathInfo(model=UNKNOWN_ROUTE_WIRE.model_in_path(path))
 
 
 def is_api_path(path: str) -> bool:
-    """Whether it belongs below a base URL, though it came without /v1."""
-    return bool(_API.match(path))
-
-
-def counting_wire(path: str) -> Wire | None:
-    return next((WIRES[name] for end, name in _COUNTING.items() if path.endswith(end)), None)
-
-
-def calling_wire(path: str) -> Wire | None:
-    return next((wire for wire in WIRES.values() if _GATEWAY.sub("", path) == wire.path), None)
+    """Whether the path belongs below a base URL, though it came without `/v1`."""
+    root = path.removeprefix("/").partition("/")[0]
+    return any(root in vendor.api_roots for vendor in VENDORS.values())
 
 
 def generates(path: str) -> bool:
-    return path.endswith(_GENERATING)
-
-
-def deployment_in(path: str) -> str:
-    """Azure names the model in the path."""
-    found = _DEPLOYMENT.search(path)
-    return unquote(found[0]) if found else ""
-
-
-def for_deployment(url: str, model: str) -> str:
-    return _DEPLOYMENT.sub(quote(model, safe=""), url)
+    """Whether a model does billed work on this path."""
+    return any(path.rstrip("/").endswith(vendor.generating_paths) for vendor in VENDORS.values())

@@ -14,7 +14,7 @@ from proxy.history.history import History, HistoryIndex, Span
 from proxy.history.message import Message, Role
 from proxy.history.observations import ObservationRules
 from proxy.settings import Settings
-from proxy.wire.base import Wire
+from proxy.wire.base import PathInfo, Wire
 from proxy.wire.request import Request
 from proxy.wire.spans import Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
 
@@ -24,7 +24,8 @@ _ENTRY_BYTES = 700
 _RESUMABLE_BYTES = 2**13
 # Clients move cache markers and rebuild tails, so a history can also be taken up a few messages early.
 _RESUME_STEPS_BACK = (8, 4, 2, 1, 0)
-Landmarks = list[tuple[int, bytes]]
+_PLAIN_PATH = PathInfo()
+PrefixHashes = list[tuple[int, bytes]]
 
 
 class OverLimit(Exception):
@@ -35,8 +36,8 @@ class OverLimit(Exception):
 
 
 @dataclass(slots=True)
-class _Seen:
-    """An earlier request, as far as a later one can take it up."""
+class _CachedRequest:
+    """What is cached of an earlier request, so that parsing can resume where a later one departs from it."""
 
     fields: dict[str, Span]
     index: HistoryIndex
@@ -45,21 +46,25 @@ class _Seen:
 
 
 class RequestReader:
+    """A parser of request bodies that caches what it has read, since agents resend their histories."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._observations = ObservationRules(settings.observation_patterns)
-        # The second serves most calls. The first is for histories whose early bytes have changed.
+        # Single messages, by their bytes: for histories whose early bytes have changed.
         self._entries: BoundedCache[bytes, Entry] = BoundedCache(settings.cache_bytes // 8)
-        self._seen: BoundedCache[bytes, _Seen] = BoundedCache(settings.cache_bytes * 5 // 8)
+        # Whole requests, by a hash of their start. Most calls continue one of these.
+        self._requests: BoundedCache[bytes, _CachedRequest] = BoundedCache(settings.cache_bytes * 5 // 8)
         self._fresh: list[Entry] = []
         self._fresh_bytes, self._sweep_at_bytes = 0, _SWEEP_BYTES
 
     def forget_counts(self) -> None:
+        """Empty the caches, so that every message is read and counted again."""
         self._entries.clear()
-        self._seen.clear()
+        self._requests.clear()
 
-    def _bound_texts(self) -> None:
-        """An entry holds its text until it is counted, and a refused request's entries never are."""
+    def _limit_uncounted_text(self) -> None:
+        """Limit the text that uncounted entries hold. A refused request's entries are never counted."""
         fresh = [entry for entry in self._fresh if entry.uncounted]
         size_bytes = sum(len(entry.uncounted or "") + _ENTRY_BYTES for entry in fresh)
         if size_bytes > _UNCOUNTED_BYTES:
@@ -68,17 +73,15 @@ class RequestReader:
         self._fresh, self._fresh_bytes = fresh, size_bytes
         self._sweep_at_bytes = 2 * size_bytes + _SWEEP_BYTES
 
-    def read(self, wire: Wire, body: bytes, caller: bytes) -> Request:
-        """Raises Unreadable or OverLimit. Nothing read for one caller is reused for another."""
+    def read(self, wire: Wire, body: bytes, caller: bytes, path: PathInfo = _PLAIN_PATH) -> Request:
+        """Parse a body, or raise Unreadable or OverLimit. Nothing cached is shared between callers."""
         if self._fresh_bytes > self._sweep_at_bytes:
-            self._bound_texts()
+            self._limit_uncounted_text()
         seed = short_hash(caller + wire.name.encode())
-        landmarks = _landmarks(body, seed) if len(body) >= _RESUMABLE_BYTES else []
+        prefixes = _prefix_hashes(body, seed) if len(body) >= _RESUMABLE_BYTES else []
         try:
-            fields, index = self._resume(wire, body, landmarks) or self._read_whole(
-                wire, body, seed, landmarks
-            )
-            tools = self._field_entry(body, fields.get("tools"), seed + b"tools", wire.decode_tools)
+            fields, index = self._resume(wire, body, prefixes) or self._read_whole(wire, body, seed, prefixes)
+            tools = self._field_entry(body, fields.get(wire.tools_field), seed + b"tools", wire.decode_tools)
             system = self._field_entry(
                 body, fields.get(wire.system_field), seed + b"system", wire.decode_system
             )
@@ -88,7 +91,9 @@ class RequestReader:
             raise OverLimit("max_messages") from None
         if not index.entries:
             raise Unreadable("the request has no messages")
-        return Request(wire, fields, History(body, index, partial(self.decode, wire)), tools, system)
+        request = Request(wire, fields, History(body, index, partial(self.decode, wire)), tools, system)
+        request.model, request.stream, request.reply_limit = wire.read_options(request, path)
+        return request
 
     def decode(self, wire: Wire, raw: bytes) -> Message:
         return self._message(wire, jsonio.loads_exact(raw))
@@ -100,11 +105,11 @@ class RequestReader:
         return message
 
     def _read_whole(
-        self, wire: Wire, body: bytes, seed: bytes, landmarks: Landmarks
+        self, wire: Wire, body: bytes, seed: bytes, prefixes: PrefixHashes
     ) -> tuple[dict[str, Span], HistoryIndex]:
         spans = find_spans(body, wire.history_field, self._settings.max_messages)
         index = self._extend(wire, body, HistoryIndex(seed), 0, spans.items)
-        self._remember(body, landmarks, _Seen(spans.fields, index, []), xxh3_128(), 0)
+        self._remember(body, prefixes, _CachedRequest(spans.fields, index, []), xxh3_128(), 0)
         return spans.fields, index
 
     def _extend(
@@ -144,41 +149,41 @@ class RequestReader:
     # The fast path. A request that begins with the bytes of an earlier one is parsed only from there on.
 
     def _resume(
-        self, wire: Wire, body: bytes, landmarks: Landmarks
+        self, wire: Wire, body: bytes, prefixes: PrefixHashes
     ) -> tuple[dict[str, Span], HistoryIndex] | None:
-        for _, landmark in landmarks:
-            seen = self._seen.get(landmark)
-            shared = seen and _shared_start(body, seen)
-            if not seen or not shared:
+        for _, prefix_hash in prefixes:
+            cached = self._requests.get(prefix_hash)
+            shared = cached and _shared_start(body, cached)
+            if not cached or not shared:
                 continue
             keep, hasher = shared
-            offset = seen.index.spans[keep - 1][1]
-            spans = _spans_after(body, offset, seen.fields, wire.history_field, self._settings.max_messages)
+            offset = cached.index.spans[keep - 1][1]
+            spans = _spans_after(body, offset, cached.fields, wire.history_field, self._settings.max_messages)
             if spans is None:
                 return None
-            index = self._extend(wire, body, seen.index, keep, spans.items)
-            self._seen.drop(landmark)
-            self._remember(body, landmarks, _Seen(spans.fields, index, []), hasher, keep)
+            index = self._extend(wire, body, cached.index, keep, spans.items)
+            self._requests.drop(prefix_hash)
+            self._remember(body, prefixes, _CachedRequest(spans.fields, index, []), hasher, keep)
             return spans.fields, index
         return None
 
     def _remember(
-        self, body: bytes, landmarks: Landmarks, seen: _Seen, hasher: xxh3_128, hashed: int
+        self, body: bytes, prefixes: PrefixHashes, cached: _CachedRequest, hasher: xxh3_128, hashed: int
     ) -> None:
-        """`hasher` has read the body up to the end of its first `hashed` messages."""
-        spans, view = seen.index.spans, memoryview(body)
+        """Cache a request for resuming. `hasher` has read its body through the first `hashed` messages."""
+        spans, view = cached.index.spans, memoryview(body)
         if not spans or spans[-1][1] < _RESUMABLE_BYTES or body[spans[0][0]] != ord("{"):
             return
         offset = spans[hashed - 1][1] if hashed else 0
         for count in sorted({max(1, hashed, len(spans) - back) for back in _RESUME_STEPS_BACK}):
             hasher.update(view[offset : spans[count - 1][1]])
             offset = spans[count - 1][1]
-            seen.stops.append((count, hasher.digest()))
-        landmark = next(landmark for end, landmark in landmarks if end <= offset)
-        self._seen.put(landmark, seen, _ENTRY_BYTES * len(spans))
+            cached.stops.append((count, hasher.digest()))
+        prefix_hash = next(prefix_hash for end, prefix_hash in prefixes if end <= offset)
+        self._requests.put(prefix_hash, cached, _ENTRY_BYTES * len(spans))
 
 
-def _landmarks(body: bytes, seed: bytes) -> Landmarks:
+def _prefix_hashes(body: bytes, seed: bytes) -> PrefixHashes:
     """A hash of the body up to each power of two, farthest first. A continuation shares its history's."""
     view, hasher, found = memoryview(body), xxh3_128(seed), []
     start, end = 0, _RESUMABLE_BYTES
@@ -189,10 +194,10 @@ def _landmarks(body: bytes, seed: bytes) -> Landmarks:
     return found[::-1]
 
 
-def _shared_start(body: bytes, seen: _Seen) -> tuple[int, xxh3_128] | None:
+def _shared_start(body: bytes, cached: _CachedRequest) -> tuple[int, xxh3_128] | None:
     view, hasher, offset, shared = memoryview(body), xxh3_128(), 0, None
-    for count, expected in seen.stops:
-        end = seen.index.spans[count - 1][1]
+    for count, expected in cached.stops:
+        end = cached.index.spans[count - 1][1]
         hasher.update(view[offset:end])
         if hasher.digest() != expected:
             break

@@ -8,6 +8,8 @@ from proxy.jsonio import as_list, as_object, as_text
 
 @dataclass(frozen=True, slots=True)
 class Served:
+    """The models that a server lists."""
+
     names: tuple[str, ...]
     exhaustive: bool
     """A name that is not among them will be refused."""
@@ -19,7 +21,7 @@ class Served:
 
 
 def served_models(page: Any) -> Served | None:
-    """None for a page that is no list of models."""
+    """Read a server's list of models. None if the page is not such a list."""
     whole = as_object(page)
     listed = page if isinstance(page, list) else whole.get("data")
     if not isinstance(listed, list) and whole.get("object") != "list":  # an empty Ollama has null there

@@ -25,15 +25,17 @@ class Unreadable(Exception):
 
 
 class TooDeep(Unreadable):
-    pass
+    """The body is nested too deeply."""
 
 
 class TooMany(Unreadable):
-    pass
+    """The history has too many items."""
 
 
 @dataclass(slots=True)
 class Spans:
+    """Where a body's top-level fields and its history's items lie."""
+
     fields: dict[str, Span]
     items: list[Span]
 
@@ -97,7 +99,7 @@ def _check_length(array: msgspec.Raw, most_items: int) -> None:
 
 
 def model_named_in(start: bytes) -> str:
-    """From the start of a body that is not parsed. The name is as it was written, escapes included."""
+    """The model that the start of an unparsed body names, as it was written, escapes included."""
     found = _MODEL.search(start)
     return found[1].decode(errors="replace").replace("\\/", "/") if found else ""
 

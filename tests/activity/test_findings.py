@@ -13,7 +13,8 @@ from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.history.turn import Turn
 from proxy.model_calls.endpoints import EndpointResolver
 from proxy.settings import Settings
-from proxy.wire import CHAT, MESSAGES
+from proxy.wire.formats.chat import CHAT
+from proxy.wire.formats.messages import MESSAGES
 
 KEYS = {"OPENAI_API_KEY": "openai-key", "ANTHROPIC_API_KEY": "anthropic-key"}
 LOCAL = "http://127.0.0.1:9/v1"
@@ -81,10 +82,10 @@ def test_skills(step, uses):
 def test_a_run_is_not_sent_to_a_built_in_upstream_that_it_never_used():
     resolver = EndpointResolver(Settings(), KEYS)
     endpoint = resolver.for_run("gpt-4o", "gpt-4o", "(default)", CHAT)
-    resolver.check_is_meant(endpoint, "https://api.openai.com")
+    resolver.check_destination(endpoint, "https://api.openai.com")
     for origin in ("http://localhost:11434", "https://gateway.example", ""):
         with pytest.raises(UserError, match="pass --upstream"):
-            resolver.check_is_meant(endpoint, origin)
+            resolver.check_destination(endpoint, origin)
     with pytest.raises(UserError, match="pass the proxy's --config"):
         resolver.for_run("gpt-4o", "gpt-4o", "groq", CHAT)
 

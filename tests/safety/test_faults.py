@@ -15,7 +15,14 @@ OWN_WORK = (
     *("proxy.activity", "proxy.text", "proxy.conversations", "proxy.sizing"),
     *("proxy.sizing.calibration", "proxy.upstream.catalogue", "proxy.upstream.windows"),
     *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.sse"),
-    *("proxy.wire.base", "proxy.wire.formats.chat", "proxy.wire.content", "proxy.server.followups"),
+    *(
+        "proxy.wire.base",
+        "proxy.wire.formats",
+        "proxy.wire.stream",
+        "proxy.wire.framing",
+        "proxy.wire.content",
+        "proxy.server.followups",
+    ),
 )
 # A call cannot be admitted, named or relayed without these few lines.
 INDISPENSABLE = (

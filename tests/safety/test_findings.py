@@ -10,11 +10,13 @@ from benchmarks.fuzz_seeds import JsonMutator, seeds
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.transcripts.reading import parse_transcript
-from proxy.wire import CHAT, MESSAGES, RESPONSES
 from proxy.wire.base import Item
 from proxy.wire.errors import ProviderError, read_error
+from proxy.wire.formats.chat import CHAT
+from proxy.wire.formats.messages import MESSAGES
+from proxy.wire.formats.responses import RESPONSES
 from proxy.wire.reader import RequestReader
-from proxy.wire.sse import StreamTap
+from proxy.wire.stream import StreamTap
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5}}\n\n'
 DONE = b"data: [DONE]\n\n"

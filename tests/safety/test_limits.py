@@ -12,8 +12,8 @@ from aiohttp import web
 from proxy.server import bodies
 from proxy.server.bodies import zstd
 from proxy.settings import Settings
-from proxy.wire import CHAT
 from proxy.wire import reader as reading
+from proxy.wire.formats.chat import CHAT
 from proxy.wire.reader import OverLimit, RequestReader
 from tests.support.histories import user
 from tests.support.proxy import eventually

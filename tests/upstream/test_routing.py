@@ -39,7 +39,7 @@ AZURE = "/openai/deployments/prod/chat/completions"
 )  # fmt: skip
 def test_urls(settings, path, url, api):
     route = parse_route(path)
-    upstream, _ = Router(Settings(**settings), {}).choose(route, "m")
+    upstream, _ = Router(Settings(**settings), {}).choose(route, "m", {})
     assert (upstream.url(route.path, below_base=route.below_base), route.wire and route.wire.name) == (
         url,
         api,

@@ -9,9 +9,10 @@ from msgspec.structs import astuple
 
 from proxy import jsonio
 from proxy.settings import Settings
-from proxy.wire import CHAT, WIRES
+from proxy.wire import WIRES
+from proxy.wire.formats.chat import CHAT
 from proxy.wire.reader import RequestReader
-from proxy.wire.sse import StreamTap, payloads
+from proxy.wire.stream import StreamTap
 from tests.support.histories import TOOLS, agent_run, assistant, system, tool_turn, user
 
 NEW = st.sampled_from(
@@ -126,7 +127,7 @@ def test_a_stream_gives_one_result_however_it_is_split(api, events, words, newli
         passed, at = passed + tap.feed(stream[at : at + sizes[0]]), at + sizes[0]
     assert tap.ended
     assert passed + tap.rest() == "".join(f for f in frames if not (hide and '"choices": []' in f)).encode()
-    plain = wire.read_events(payloads(stream))
+    plain = wire.read_events(wire.framing.payloads(stream))
     assert (plain.usage.input_tokens, plain.usage.output_tokens) == (9, 4)
     assert tap.reply(whole=True) == plain
     assert (tap.reply().usage, tap.reply().model) == (plain.usage, "m")

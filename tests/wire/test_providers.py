@@ -5,8 +5,10 @@ import json
 import pytest
 
 from proxy.upstream.failures import classify, retry_delay_seconds
-from proxy.wire import CHAT, MESSAGES, RESPONSES
 from proxy.wire.errors import read_error
+from proxy.wire.formats.chat import CHAT
+from proxy.wire.formats.messages import MESSAGES
+from proxy.wire.formats.responses import RESPONSES
 from proxy.wire.listings import listed_window
 from proxy.wire.reply import Usage
 

@@ -20,10 +20,9 @@ from proxy.spend.rows import label
 from proxy.store.records import CallRecord
 from proxy.upstream.failures import Failure
 from proxy.upstream.routing import Router
-from proxy.upstream.target import Target, own_target
-from proxy.wire import CHAT
+from proxy.upstream.target import Target, internal_target
+from proxy.wire import SUMMARIZER_WIRE
 from proxy.wire.headers import CREDENTIALS, key_in
-from proxy.wire.paths import for_deployment
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +79,11 @@ class Summarizer:
 
         other = self._router.summarizer or (self._router.serving(model) if model != requested else None)
         if other is None or other == call.target.upstream:
-            url = call.target.url if model == requested else for_deployment(call.target.url, model)
+            url = (
+                call.target.url
+                if model == requested
+                else call.request.wire.url_for_model(call.target.url, model)
+            )
             target = Target(call.target.upstream, url, call.target.headers)
             return Model(target, call.request.wire, model, row, call.ratio, call.request, objection)
         table, headers = self._settings.upstreams.get(other.name), call.target.headers
@@ -88,7 +91,8 @@ class Summarizer:
         key = (
             next((key_in(headers[name]) for name in CREDENTIALS if name in headers), None) if shared else None
         )
-        return Model(own_target(other, CHAT, key), CHAT, model, row, objection=objection)
+        target = internal_target(other, SUMMARIZER_WIRE, model, key)
+        return Model(target, SUMMARIZER_WIRE, model, row, objection=objection)
 
     def _cached_is_better(self, order: SummaryTask, writer: Model, asked: str) -> bool:
         call, view, request = order.call, order.view, order.call.request

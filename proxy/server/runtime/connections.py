@@ -13,7 +13,7 @@ from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
 from proxy.server.refusal import Refusal, over_limit
 from proxy.settings import Settings
-from proxy.wire import CHAT
+from proxy.wire import error_wire
 
 Shortcut = Callable[[web.Request], Awaitable[web.StreamResponse] | None]
 """Answers a request before the application's router sees it, or returns None to leave it to the router."""
@@ -108,6 +108,6 @@ class _Connection(web.RequestHandler):
             advice = "Use http://, and check that no key or header holds a line break."
             refusal = Refusal(400, "bad_http", f"The request is not valid HTTP. {advice}")
         log.warning("refused", status=refusal.status, cause=refusal.message)
-        response = refusal.response(CHAT)
+        response = refusal.response(error_wire())
         response.force_close()
         return response

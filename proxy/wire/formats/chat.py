@@ -6,22 +6,30 @@ from typing import Any
 
 from proxy.history.message import Message, Part, Role, ToolCall
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
-from proxy.wire.base import Wire, unknown_item
+from proxy.wire.base import RequestData, UsageEvent
 from proxy.wire.content import read_parts, read_result, text_of
-from proxy.wire.reply import Reply, openai_reply
-from proxy.wire.request import Request
+from proxy.wire.formats.openai import OpenAIWire, openai_reply
+from proxy.wire.formats.role_content import unknown_item
+from proxy.wire.reply import Reply
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _REFUSES_MAX_TOKENS = re.compile(r"(^|/)(o\d|gpt-[5-9])")
 _NORMAL_ENDS = ("stop", "tool_calls", "function_call", "eos", "end_turn")
 
 
-class Chat(Wire):
+class Chat(OpenAIWire):
     name = "chat"
     path = "/chat/completions"
     system_field = "response_format"  # the model reads its schema as part of the system text
     reply_limit_fields = ("max_completion_tokens", "max_tokens")
     last_event = re.compile(rb"\[DONE\](?<=[ :]\[DONE\])\s*[\r\n]")
+    usage_event = UsageEvent(
+        candidate=re.compile(rb'"usage"\s*:\s*\{'),
+        ruled_out=re.compile(rb'"choices"\s*:\s*\[\s*\{'),
+        confirm=lambda event: (
+            not event.get("choices") and bool(event.get("usage")) and not event.get("error")
+        ),
+    )
     output_shaping_fields = ("response_format", "n", "stop", "audio", "prediction", "function_call")
 
     def _decode(self, item: Any) -> Message:
@@ -52,16 +60,18 @@ class Chat(Wire):
             "content": "\n\n".join(texts) if len(texts) == len(parts) else self.content(parts),
         }
 
-    def usage_changes(self, request: Request) -> JsonObject:
+    def usage_changes(self, request: RequestData) -> JsonObject:
         if not request.stream:
             return {}
         options = as_object(request.field("stream_options"))
         return {} if options.get("include_usage") else {"stream_options": options | {"include_usage": True}}
 
-    def reply_limit_changes(self, request: Request, tokens: int) -> JsonObject:
+    def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
         return {_limit_field(request.model, request): tokens} | self.usage_changes(request)
 
-    def plain_request(self, model: str, prompt: str, reply_tokens: int, like: Request | None) -> JsonObject:
+    def plain_request(
+        self, model: str, prompt: str, reply_tokens: int, like: RequestData | None
+    ) -> JsonObject:
         return {
             "model": model,
             "messages": [self.user_message([prompt])],
@@ -94,8 +104,8 @@ class Chat(Wire):
         reply.finished, reply.closed = finish in _NORMAL_ENDS, finish is not None
         return reply
 
-    def is_usage_event(self, event: JsonObject) -> bool:
-        return not event.get("choices") and bool(event.get("usage")) and not event.get("error")
+
+CHAT = Chat()
 
 
 def _call(call: JsonObject) -> ToolCall:
@@ -104,7 +114,7 @@ def _call(call: JsonObject) -> ToolCall:
     return ToolCall(text_of(call.get("id")), text_of(body.get("name")), text_of(arguments))
 
 
-def _limit_field(model: str, like: Request | None) -> str:
+def _limit_field(model: str, like: RequestData | None) -> str:
     if _REFUSES_MAX_TOKENS.search(model.lower()) and not (
         like and like.model == model and like.field("max_tokens")
     ):
@@ -118,7 +128,7 @@ def _first_choice(payload: JsonObject) -> JsonObject:
 
 
 def _counts(payload: JsonObject) -> JsonObject:
-    """Groq and Moonshot have places of their own for usage."""
+    """The `usage` object, which Groq and Moonshot put in other places."""
     return as_object(
         payload.get("usage")
         or as_object(payload.get("x_groq")).get("usage")

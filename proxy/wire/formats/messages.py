@@ -7,11 +7,26 @@ from typing import Any
 from proxy import jsonio
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
-from proxy.wire.base import Item, Wire, unknown_item, unmarked
-from proxy.wire.content import read_part, read_parts, read_result, text_of
-from proxy.wire.reply import Reply, Usage, reported_cost_nanos
-from proxy.wire.request import Request
+from proxy.wire.base import Item, RequestData
+from proxy.wire.content import read_part, read_parts, read_result, text_of, unmarked
+from proxy.wire.formats.role_content import RoleContentWire, reported_cost_nanos, unknown_item
+from proxy.wire.reply import Reply, Usage
+from proxy.wire.vendor import Vendor
 
+ANTHROPIC = Vendor(
+    name="anthropic",
+    key_header="x-api-key",
+    key_variable="ANTHROPIC_API_KEY",
+    url_variable="ANTHROPIC_BASE_URL",
+    default_url="https://api.anthropic.com/v1",
+    url_setting="anthropic_upstream",
+    key_setting="anthropic_key_env",
+    required_headers={"anthropic-version": "2023-06-01"},
+    client_header="anthropic-version",
+    model_prefixes=("claude",),
+    url_hints=("anthropic",),
+    api_roots=("messages", "models", "files"),
+)
 _ROLES = {"system": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _MOST_MARKERS = 4
 _BLOCK_LEVELS = 4  # a tool's result can hold a search result, which holds text
@@ -27,13 +42,16 @@ _ERROR_TYPES = {
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
 
 
-class Messages(Wire):
+class Messages(RoleContentWire):
     name = "messages"
+    vendor = ANTHROPIC
     path = "/messages"
+    counting_path = "/messages/count_tokens"
     system_field = "system"
     reply_limit_fields = ("max_tokens",)
     last_event = re.compile(rb'"type"\s*:\s*"(?:message_stop|error)"')
-    preamble_events = frozenset({"ping"})
+    preamble_types = frozenset({"ping"})
+    closing_types = frozenset({"message_stop", "error"})
     system_follows_user = True
     output_shaping_fields = ("stop_sequences", "output_format")
 
@@ -77,7 +95,7 @@ class Messages(Wire):
     def decode_tools(self, value: Any) -> Message:
         return Message(Role.SYSTEM, (text_of(value),), cache_markers=_markers(as_list(value)))
 
-    def why_left_alone(self, request: Request) -> str:
+    def why_left_alone(self, request: RequestData) -> str:
         if request.field("thread"):
             return "the history is on the server"
         edits = as_list(as_object(request.field("context_management")).get("edits"))
@@ -86,14 +104,14 @@ class Messages(Wire):
             return "the request uses the provider's own compaction"
         return ""
 
-    def cache_lifetime_seconds(self, request: Request, *, writes_billed: bool) -> int | None:
+    def cache_lifetime_seconds(self, request: RequestData, *, writes_billed: bool) -> int | None:
         lifetimes = _automatic(request) + request.history.entries[-1].cache_markers
         return 3600 if "1h" in lifetimes else 300
 
     def user_message(self, parts: Sequence[Part]) -> JsonObject:
         return {"role": "user", "content": self.content(parts)}
 
-    def arrange(self, request: Request, items: list[Item]) -> list[bytes]:
+    def arrange(self, request: RequestData, items: list[Item]) -> list[bytes]:
         """Mark the end of what Pleat wrote as cacheable, if the client has left a marker to spare."""
         raws = [item.raw for item in items]
         last = max((at for at, item in enumerate(items) if item.written), default=None)
@@ -117,14 +135,16 @@ class Messages(Wire):
             item["content"] = self.content([item["content"]])
         return super().with_text(jsonio.dumps(item), text)
 
-    def can_answer_freely(self, request: Request) -> bool:
+    def can_answer_freely(self, request: RequestData) -> bool:
         shaped = as_object(request.field("output_config")).get("format")
         return not shaped and super().can_answer_freely(request)
 
-    def reply_limit_changes(self, request: Request, tokens: int) -> JsonObject:
+    def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
         return {"max_tokens": tokens + as_count(as_object(request.field("thinking")).get("budget_tokens"))}
 
-    def plain_request(self, model: str, prompt: str, reply_tokens: int, like: Request | None) -> JsonObject:
+    def plain_request(
+        self, model: str, prompt: str, reply_tokens: int, like: RequestData | None
+    ) -> JsonObject:
         return {"model": model, "max_tokens": reply_tokens, "messages": [self.user_message([prompt])]}
 
     def read_reply(self, whole: JsonObject) -> Reply:
@@ -166,6 +186,9 @@ class Messages(Wire):
         return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}}
 
 
+MESSAGES = Messages()
+
+
 def _markers(blocks: Sequence[Any], levels: int = _BLOCK_LEVELS) -> tuple[str, ...]:
     found: list[str] = []
     for block in map(as_object, blocks if levels else ()):
@@ -175,8 +198,8 @@ def _markers(blocks: Sequence[Any], levels: int = _BLOCK_LEVELS) -> tuple[str, .
     return tuple(found)
 
 
-def _automatic(request: Request) -> tuple[str, ...]:
-    """A marker at the top of the request falls on its last block."""
+def _automatic(request: RequestData) -> tuple[str, ...]:
+    """The lifetime of a marker at the top of the request, which falls on its last block."""
     return _markers([{"cache_control": request.field("cache_control")}])
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
-from proxy.wire.base import Wire, unknown_item
+from proxy.wire.base import RequestData
 from proxy.wire.content import read_parts, read_result, text_of
+from proxy.wire.formats.openai import OpenAIWire, openai_reply
+from proxy.wire.formats.role_content import unknown_item
 from proxy.wire.media import media
-from proxy.wire.reply import Reply, openai_reply
-from proxy.wire.request import Request
+from proxy.wire.reply import Reply
 from proxy.wire.schemas import schema_text
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
@@ -28,15 +29,16 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _ENCRYPTED_CHARS_PER_TOKEN = 8
 
 
-class Responses(Wire):
+class Responses(OpenAIWire):
     name = "responses"
     path = "/responses"
+    counting_path = "/responses/input_tokens"
     history_field = "input"
     system_field = "instructions"
     reply_limit_fields = ("max_output_tokens",)
     last_event = re.compile(rb'"type"\s*:\s*"(?:response\.(?:completed|incomplete|failed)|error)"')
-    preamble_events = frozenset({"response.created", "response.in_progress", "response.queued", "keepalive"})
-    output_shaping_fields = ()
+    preamble_types = frozenset({"response.created", "response.in_progress", "response.queued", "keepalive"})
+    closing_types = frozenset({*_LAST_EVENTS, "error"})
 
     def _decode(self, item: Any) -> Message:
         if isinstance(item, str):
@@ -59,7 +61,10 @@ class Responses(Wire):
             return _call(kind, item)
         return unknown_item(item)
 
-    def why_left_alone(self, request: Request) -> str:
+    def decode_system(self, value: Any) -> Message:
+        return Message(Role.SYSTEM, (as_text(value),))
+
+    def why_left_alone(self, request: RequestData) -> str:
         if request.field("previous_response_id") or request.field("conversation"):
             return "the history is on the server"
         if request.field("context_management") or any(e.server_side for e in request.history.entries):
@@ -75,14 +80,16 @@ class Responses(Wire):
     def assistant_message(self, text: str) -> JsonObject:
         return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
 
-    def can_answer_freely(self, request: Request) -> bool:
+    def can_answer_freely(self, request: RequestData) -> bool:
         shape = as_object(as_object(request.field("text")).get("format")).get("type", "text")
         return shape == "text" and not request.field("background") and super().can_answer_freely(request)
 
-    def reply_limit_changes(self, request: Request, tokens: int) -> JsonObject:
+    def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
         return {"store": False} | ({"max_output_tokens": tokens} if _takes_limit(request) else {})
 
-    def plain_request(self, model: str, prompt: str, reply_tokens: int, like: Request | None) -> JsonObject:
+    def plain_request(
+        self, model: str, prompt: str, reply_tokens: int, like: RequestData | None
+    ) -> JsonObject:
         body = {"model": model, "input": [self.user_message([prompt])], "store": False}
         return body | ({"max_output_tokens": reply_tokens} if _takes_limit(like) else {"stream": True})
 
@@ -114,8 +121,11 @@ class Responses(Wire):
         return super().error_in(payload) or super().error_in(as_object(payload.get("response")))
 
 
-def _takes_limit(request: Request | None) -> bool:
-    """The ChatGPT backend refuses a reply limit, and serves only streams."""
+RESPONSES = Responses()
+
+
+def _takes_limit(request: RequestData | None) -> bool:
+    """Whether the server takes a reply limit. The ChatGPT backend refuses one, and serves only streams."""
     return request is None or not request.stream or bool(request.reply_limit)
 
 
@@ -141,8 +151,8 @@ def _call(kind: str, item: JsonObject) -> Message:
     arguments = payload.get("arguments", payload.get("input", payload))
     call_id = text_of(item.get("call_id") or item.get("id"))
     call = ToolCall(call_id, as_text(item.get("name")) or kind.removesuffix("_call"), text_of(arguments))
-    own = (ToolResult(call_id, text_of(output)),) if kind in _SERVER_RUN else ()
-    return Message(Role.ASSISTANT, calls=(call,), results=own)
+    results = (ToolResult(call_id, text_of(output)),) if kind in _SERVER_RUN else ()
+    return Message(Role.ASSISTANT, calls=(call,), results=results)
 
 
 def _result(item: JsonObject) -> ToolResult:

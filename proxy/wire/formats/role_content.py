@@ -1,0 +1,168 @@
+"""What OpenAI's and Anthropic's formats share: fixed paths, options in the body, `role` and `content`."""
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any, ClassVar
+from urllib.parse import quote, unquote
+
+from proxy import jsonio
+from proxy.history.message import Media, Message, Part, Role
+from proxy.jsonio import JsonObject, as_object
+from proxy.wire.base import PathInfo, RequestData, Wire
+from proxy.wire.content import unmarked
+from proxy.wire.reply import NANOS_PER_USD
+from proxy.wire.sse import SSE
+
+# A call is known by its whole path after one of these: /threads/ID/messages is another API altogether.
+_GATEWAY_PREFIX = re.compile(r"^/openai(/v1|/deployments/[^/]+)?|^/(api|anthropic)/v1")
+_AZURE_DEPLOYMENT = re.compile(r"(?<=/deployments/)[^/]+(?=/)")
+_TEXT_KEYS = frozenset({"content", "text", "output", "stdout", "stderr", "reasoning_content", "diff"})
+_TICKS_PER_NANO = 10
+_LARGEST_COST_USD = 10**6
+
+
+class RoleContentWire(Wire):
+    """A format whose messages have a `role` and a `content`, and whose stream events have a `type`."""
+
+    path: ClassVar[str]
+    """The path of a call, below the base URL."""
+    counting_path: ClassVar[str] = ""
+    reply_limit_fields: ClassVar[tuple[str, ...]]
+    """The fields that can limit the reply. The first that is set counts."""
+    output_shaping_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that force the reply into a shape, so that it cannot be a summary."""
+    preamble_types: ClassVar[frozenset[str]] = frozenset()
+    closing_types: ClassVar[frozenset[str]] = frozenset()
+
+    history_field = "messages"
+    tools_field = "tools"
+    framing = SSE
+
+    def match_path(self, path: str) -> PathInfo | None:
+        bare = path.rstrip("/")
+        counts = bool(self.counting_path) and bare.endswith(self.counting_path)
+        if counts or _GATEWAY_PREFIX.sub("", bare) == self.path:
+            return PathInfo(counts_tokens=counts, model=self.model_in_path(path))
+        return None
+
+    def resembles_call_path(self, path: str) -> bool:
+        return path.endswith(self.path)
+
+    def model_in_path(self, path: str) -> str:
+        found = _AZURE_DEPLOYMENT.search(path)
+        return unquote(found[0]) if found else ""
+
+    def call_path(self, model: str) -> str:
+        return self.path
+
+    def url_for_model(self, url: str, model: str) -> str:
+        return _AZURE_DEPLOYMENT.sub(quote(model, safe=""), url)
+
+    def read_options(self, request: RequestData, path: PathInfo) -> tuple[str, bool, int]:
+        limit = 0
+        for name in self.reply_limit_fields:
+            limit = limit or jsonio.as_count(request.field(name))
+        return jsonio.as_text(request.field("model")), request.field("stream") is True, limit
+
+    def assistant_message(self, text: str) -> JsonObject:
+        return {"role": "assistant", "content": text}
+
+    def content(self, parts: Sequence[Part]) -> list[JsonObject]:
+        """The parts as a `content` list. Blank texts are left out, since providers refuse them."""
+        return [
+            part.part if isinstance(part, Media) else self.text_part(part)
+            for part in parts
+            if isinstance(part, Media) or part.strip()
+        ]
+
+    def with_text(self, raw: bytes, text: str) -> bytes:
+        item = jsonio.loads_exact(raw)
+        item = {"role": "user", "content": item} if isinstance(item, str) else item
+        if isinstance(item.get("content"), list):
+            item["content"].append(self.text_part(text))
+        else:
+            item["content"] = f"{item.get('content') or ''}\n\n{text}"
+        return jsonio.dumps(_rewritten(item, str, False))
+
+    def continued(self, raw: bytes, text: str) -> list[bytes]:
+        if jsonio.as_object(jsonio.loads(raw)).get("role") == "user":
+            return [self.with_text(raw, text)]
+        return [raw, jsonio.dumps(self.user_message([text]))]
+
+    def text_part(self, text: str) -> JsonObject:
+        return {"type": "text", "text": text}
+
+    def with_texts_rewritten(self, raw: bytes, rewrite: Callable[[str], str]) -> bytes:
+        item = jsonio.loads_exact(raw)
+        item = {"role": "user", "content": item} if isinstance(item, str) else item
+        return jsonio.dumps(_rewritten(item, rewrite, False))
+
+    def without_markers(self, item: Any) -> Any:
+        return _rewritten(item, str, False)
+
+    def can_answer_freely(self, request: RequestData) -> bool:
+        choice = request.field("tool_choice")
+        forced = (choice.get("type") if isinstance(choice, dict) else choice) not in (None, "auto", "none")
+        shaped = any(
+            request.field(name) not in (None, 1, [], {"type": "text"}) for name in self.output_shaping_fields
+        )
+        return not forced and not shaped
+
+    def is_preamble(self, event: JsonObject) -> bool:
+        return jsonio.as_text(event.get("type")) in self.preamble_types
+
+    def is_last_event(self, event: JsonObject) -> bool:
+        return jsonio.as_text(event.get("type")) in self.closing_types
+
+    def error_in(self, payload: JsonObject) -> object:
+        return payload if payload.get("error") or payload.get("type") == "error" else None
+
+
+def unknown_item(item: Any) -> Message:
+    """An item of a kind that Pleat does not know, as JSON text."""
+    shown = unmarked(item) if isinstance(item, dict) else item
+    return Message(Role.OTHER, (jsonio.dumps(shown, sort_keys=True).decode(),))
+
+
+def reported_cost_nanos(counts: JsonObject) -> int | None:
+    """The cost that a `usage` object states: xAI's ticks, or OpenRouter's credits."""
+    if (ticks := _amount(counts.get("cost_in_usd_ticks"), NANOS_PER_USD * _TICKS_PER_NANO)) is not None:
+        return round(ticks / _TICKS_PER_NANO)
+    usd = _amount(counts.get("cost"))
+    if usd is None:
+        return None
+    if counts.get("is_byok"):  # with the user's own provider key, `cost` is only OpenRouter's fee
+        usd += _amount(as_object(counts.get("cost_details")).get("upstream_inference_cost")) or 0
+    return round(usd * NANOS_PER_USD)
+
+
+def _amount(value: object, per_usd: int = 1) -> Decimal | None:
+    plausible = type(value) in (int, float) and 0 <= value < _LARGEST_COST_USD * per_usd  # type: ignore[operator]
+    return Decimal(str(value)) if plausible else None
+
+
+def _rewritten(value: Any, rewrite: Callable[[str], str], is_text: bool, in_arguments: bool = False) -> Any:
+    if isinstance(value, str):
+        return rewrite(value) if is_text or in_arguments else value
+    if isinstance(value, list):
+        return [_rewritten(inner, rewrite, is_text, in_arguments) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    result = {}
+    for key, inner in (value if in_arguments else unmarked(value)).items():
+        if key == "arguments" and isinstance(inner, str) and not in_arguments:
+            result[key] = _rewritten_arguments(inner, rewrite)
+        else:
+            result[key] = _rewritten(inner, rewrite, key in _TEXT_KEYS, in_arguments or key == "input")
+    return result
+
+
+def _rewritten_arguments(arguments: str, rewrite: Callable[[str], str]) -> str:
+    """Rewrite the texts in a call's arguments. They stay valid JSON, since servers parse them."""
+    try:
+        value = jsonio.loads_exact(arguments)
+        changed = _rewritten(value, rewrite, True, True)
+    except (ValueError, RecursionError):
+        return rewrite(arguments)
+    return arguments if changed == value else jsonio.dumps(changed).decode()
