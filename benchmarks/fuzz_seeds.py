@@ -114,9 +114,10 @@ def words() -> list[str]:
     root = Path(proxy.__file__).parent
     found = set()
     for path in (
-        *root.glob("wire/*.py"),
-        root / "store/transcripts.py",
-        *root.glob("compaction/digest/*.py"),
+        *root.glob("wire/**/*.py"),
+        *root.glob("transcripts/*.py"),
+        *root.glob("compaction/fold/digest/*.py"),
+        *root.glob("activity/*.py"),
     ):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
