@@ -66,11 +66,11 @@ def _folded(request: Request, chance: random.Random) -> bytes:
     history = request.history
     limit = request.fixed_tokens + chance.choice((60, 200, 500, 1200))
     window, summary = chance.choice((None, limit, 2 * limit)), chance.choice(("", _SUMMARY))
-    brief = FoldLimits(
+    limits = FoldLimits(
         share_out(chance.choice((100, 500))), limit, window, summary, repair=chance.random() < 0.1
     )
     with structlog.testing.capture_logs() as logged:
-        draft = fold(request, brief, chance.choice(_SETTINGS), estimate_tokens).draft
+        draft = fold(request, limits, chance.choice(_SETTINGS), estimate_tokens).draft
     assert not logged, f"a fault was contained: {logged[0].get('fault')} {logged[0].get('at', [''])[-1]}"
     shift, items = history.leading, []
     for piece in (Kept(-shift, 0), *draft.pieces, Kept(draft.end - shift, len(history) - shift)):

@@ -1,1 +1,25 @@
 """What an agent did: its steps, files, outcomes, to-do list, loops and skills."""
+
+from proxy.activity.actions import Action, actions_of
+from proxy.activity.facts import Facts, StepFact, facts_of, facts_of_actions
+from proxy.activity.files import path_spellings
+from proxy.activity.loops import Loop, find_loops
+from proxy.activity.outcomes import CLEARED
+from proxy.activity.skills import find_skills
+from proxy.activity.todos import Todo, TodoState
+
+__all__ = [
+    "CLEARED",
+    "Action",
+    "Facts",
+    "Loop",
+    "StepFact",
+    "Todo",
+    "TodoState",
+    "actions_of",
+    "facts_of",
+    "facts_of_actions",
+    "find_loops",
+    "find_skills",
+    "path_spellings",
+]

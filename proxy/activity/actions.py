@@ -4,28 +4,31 @@ from dataclasses import dataclass
 
 from proxy.activity.files import FileUse, file_use
 from proxy.activity.invocations import Invocation, call_in_prose, structured_call
-from proxy.activity.outcomes import Outcome, outcome_of
+from proxy.activity.outcomes import StepOutcome, outcome_of
 from proxy.history.turn import Turn
 
 
 @dataclass(slots=True)
 class Action:
+    """One step, with what it called, how that went and which files it touched."""
+
     turn: int
     call: Invocation
-    outcome: Outcome
+    outcome: StepOutcome
     files: FileUse
     in_prose: bool
     """The call is part of the turn's prose."""
 
     @property
     def is_bookkeeping(self) -> bool:
-        """It does nothing but keep the to-do list."""
+        """Whether it does nothing but keep the to-do list."""
         call = self.call
         listed = any(isinstance(call.arguments.get(key), list) for key in ("todos", "plan"))
         return listed or call.tool.lower().replace("_", "") in ("taskcreate", "taskupdate", "updatetodolist")
 
     @property
     def argument(self) -> str:
+        """What it was about: the files that it edited, else its command, query or path."""
         if self.is_bookkeeping:
             return ""
         edited = dict.fromkeys(edit.path for edit in self.files.edits)
@@ -36,6 +39,7 @@ class Action:
 
 
 def actions_of(turn: Turn) -> list[Action]:
+    """An action for each of the turn's steps that was not cancelled."""
     actions: list[Action] = []
     spoken: Invocation | None = None
     for step in turn.steps:

@@ -17,6 +17,8 @@ _RECENT_STEPS = 40
 
 @dataclass(frozen=True, slots=True)
 class StepFact:
+    """One step in a few words."""
+
     turn: int
     tool: str
     argument: str
@@ -25,9 +27,12 @@ class StepFact:
     failed: bool
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Facts:
-    """Every list is in order of time, the latest last."""
+    """Where the work stands. Every list is in order of time, the latest last.
+
+    Checkpoints store it, so a new field here, in `StepFact` or in `Todo` needs a default.
+    """
 
     steps: list[StepFact] = field(default_factory=list)
     files_read: list[str] = field(default_factory=list)
@@ -40,10 +45,10 @@ class Facts:
 
 
 def facts_of(turns: Iterable[Turn]) -> Facts:
-    return gather([action for turn in turns for action in actions_of(turn)])
+    return facts_of_actions([action for turn in turns for action in actions_of(turn)])
 
 
-def gather(actions: Sequence[Action]) -> Facts:
+def facts_of_actions(actions: Sequence[Action]) -> Facts:
     steps = [
         StepFact(a.turn, a.call.tool, one_line(a.argument, _ARGUMENT_CHARS), a.outcome.gist, a.outcome.failed)
         for a in actions
@@ -66,11 +71,13 @@ def gather(actions: Sequence[Action]) -> Facts:
 
 
 def _by_last_use(paths: list[str]) -> dict[str, None]:
+    """The distinct paths, the most recently used last."""
     latest_first = dict.fromkeys(one_line(path, 500) for path in reversed(paths))
     return dict.fromkeys(reversed(latest_first))
 
 
 def _unresolved(steps: Sequence[StepFact]) -> list[StepFact]:
+    """The latest failures that no later step of the same kind made good."""
     failures: dict[tuple[str, ...], StepFact] = {}
     for step in steps:
         # A retry seldom repeats every option, so its first other words stand for it.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from proxy.activity.invocations import Invocation, plain_keys
 from proxy.jsonio import as_list, as_object
-from proxy.text.lines import ends
+from proxy.text.lines import head_and_tail
 
 _READING = frozenset({"read", "view", "open", "cat"})
 _CHANGING = frozenset({"write", "edit", "replace", "create", "insert", "patch", "delete", "append", "save"})
@@ -27,6 +27,8 @@ _MOST_EDITS = 300
 
 @dataclass(slots=True)
 class Edit:
+    """One change to a file: the text that it took out and the text that it put in, where known."""
+
     path: str
     before: str = ""
     after: str = ""
@@ -36,6 +38,8 @@ class Edit:
 
 @dataclass(slots=True)
 class FileUse:
+    """The files that one call read and changed."""
+
     read: list[str] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
     printed: str = ""
@@ -43,8 +47,9 @@ class FileUse:
 
 
 def file_use(call: Invocation) -> FileUse:
+    """What a call does to files, judged by its tool's name, its arguments or its shell command."""
     command, path = call.command, call.path
-    patch = ends(call.first("input", "patch", "patchtext", "diff")) or command
+    patch = head_and_tail(call.first("input", "patch", "patchtext", "diff")) or command
     if ("*** Begin Patch" in patch or call.is_named(_CHANGING)) and (edits := _patch_edits(patch)):
         return FileUse(edits=edits)
     if command:
@@ -59,7 +64,7 @@ def file_use(call: Invocation) -> FileUse:
 
 
 def path_spellings(paths: Sequence[str]) -> dict[str, str]:
-    """A relative path stands for the one absolute path that ends with it."""
+    """One spelling for each path. A relative path stands for the one absolute path that ends with it."""
     absolute: dict[str, list[str]] = {}
     for path in dict.fromkeys(paths):
         if path.startswith("/"):
@@ -74,15 +79,20 @@ def path_spellings(paths: Sequence[str]) -> dict[str, str]:
 
 def _tool_edits(call: Invocation, path: str) -> list[Edit]:
     if whole := call.first(*_WHOLE_KEYS):
-        return [Edit(path, after=ends(whole), whole=not call.is_named(frozenset({"append", "insert"})))]
-    if len(marked := _SEARCH_MARK.split(ends(call.first("diff")))) > 3:
+        return [
+            Edit(path, after=head_and_tail(whole), whole=not call.is_named(frozenset({"append", "insert"})))
+        ]
+    if len(marked := _SEARCH_MARK.split(head_and_tail(call.first("diff")))) > 3:
         pairs = zip(marked[1::3], marked[2::3], strict=False)
         return [Edit(path, before.strip("\n"), after.strip("\n")) for before, after in pairs]
     several = [
         Invocation(call.tool, plain_keys(as_object(e)))
         for e in as_list(call.arguments.get("edits"))[:_MOST_EDITS]
     ]
-    return [Edit(path, ends(e.first(*_OLD_KEYS)), ends(e.first(*_NEW_KEYS))) for e in several or [call]]
+    return [
+        Edit(path, head_and_tail(e.first(*_OLD_KEYS)), head_and_tail(e.first(*_NEW_KEYS)))
+        for e in several or [call]
+    ]
 
 
 def _patch_edits(patch: str) -> list[Edit]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from proxy import jsonio
 from proxy.history.message import ToolCall
 from proxy.jsonio import JsonObject
-from proxy.text.lines import ends, strings_in
+from proxy.text.lines import head_and_tail, strings_in
 
 _PARSED_CHARS = 1_000_000
 _TAGGED_ARGUMENTS = 20
@@ -21,6 +21,8 @@ _LEADING_CD = re.compile(r"cd [^\s;&]{1,300} ?(?:&&|;) ?")
 
 
 class Invocation:
+    """A tool call with its arguments parsed, and its path and command picked out."""
+
     __slots__ = ("arguments", "command", "path", "tool")
 
     def __init__(self, tool: str, arguments: JsonObject) -> None:
@@ -32,21 +34,25 @@ class Invocation:
         """The shell command or program that it runs, if any."""
 
     def first(self, *keys: str) -> str:
+        """The text of the first of these arguments that it has, or nothing."""
         for key in keys:
             if isinstance(value := self.arguments.get(key), str):
                 return value
         return ""
 
     def is_named(self, words: frozenset[str]) -> bool:
+        """Whether any of these words is part of the tool's name."""
         return not words.isdisjoint(_words_of(self.tool))
 
     def _command(self) -> str:
         words = self.arguments.get("command")
         if isinstance(words, list):
             parts = strings_in(words)
-            return ends(parts[2] if len(parts) == 3 and parts[1] in ("-c", "-lc") else " ".join(parts))
+            return head_and_tail(
+                parts[2] if len(parts) == 3 and parts[1] in ("-c", "-lc") else " ".join(parts)
+            )
         # Beside a path, `command` selects what an editing tool does.
-        return "" if self.path else ends(self.first(*_COMMAND_KEYS))
+        return "" if self.path else head_and_tail(self.first(*_COMMAND_KEYS))
 
     @property
     def text(self) -> str:
@@ -54,6 +60,7 @@ class Invocation:
 
     @property
     def main_argument(self) -> str:
+        """The argument that says most: the command, else the query, path or title."""
         if command := self.command:
             moved = _LEADING_CD.match(command)
             return command[moved.end() :] if moved else command
@@ -68,26 +75,28 @@ def _words_of(tool: str) -> tuple[str, ...]:
 
 
 def _one_word(name: str) -> str:
-    """A step's line is read back by its spaces."""
+    """A tool's name without spaces, so that a step's line shows where its argument begins."""
     return "_".join(name[:80].split())
 
 
 def plain_keys(arguments: JsonObject) -> JsonObject:
+    """The arguments with their keys in lower case and without underscores."""
     return {key.lower().replace("_", ""): value for key, value in arguments.items()}
 
 
 def structured_call(call: ToolCall) -> Invocation:
+    """Read a call that came as one. Arguments that are no JSON object become its `input`."""
     try:
         parsed = jsonio.loads(call.arguments) if len(call.arguments) <= _PARSED_CHARS else None
     except ValueError:
         parsed = None
-    arguments = plain_keys(parsed) if isinstance(parsed, dict) else {"input": ends(call.arguments)}
+    arguments = plain_keys(parsed) if isinstance(parsed, dict) else {"input": head_and_tail(call.arguments)}
     return Invocation(_one_word(call.name) or "tool", arguments)
 
 
 def call_in_prose(prose: str) -> Invocation:
     """The command that an observation answers: a tagged call, else the last fenced block."""
-    prose = ends(prose)
+    prose = head_and_tail(prose)
     if tagged := _tagged_call(prose):
         return tagged
     blocks = f"\n{prose}".split("\n```")[1::2]

@@ -20,6 +20,8 @@ _INCIDENTAL = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Loop:
+    """Steps that were repeated to no effect."""
+
     kind: Literal["cycle", "same_failure"]
     """The same steps with the same results in a row, or one step that kept failing alike between others."""
     steps: Sequence[int]
@@ -29,6 +31,7 @@ class Loop:
 
 
 def find_loops(actions: Sequence[Action]) -> list[Loop]:
+    """The loops among the actions, in order of their first steps."""
     calls = [short_hash(jsonio.dumps([a.call.tool, a.call.arguments], sort_keys=True)) for a in actions]
     results = [short_hash(encoded(_INCIDENTAL.sub("", a.outcome.output))) for a in actions]
     cycles = _cycles([call + result for call, result in zip(calls, results, strict=True)])
@@ -66,7 +69,7 @@ def _rounds(marks: Sequence[bytes], start: int, length: int) -> int:
 def _failure_streaks(
     actions: Sequence[Action], calls: Sequence[bytes], results: Sequence[bytes]
 ) -> list[list[int]]:
-    """A streak of one call ends when that call succeeds, or fails in another way."""
+    """The positions of each run of like failures of one call. A success or another error ends a run."""
     streaks: list[list[int]] = []
     running: dict[bytes, tuple[bytes, list[int]]] = {}
     for at, (action, call, error) in enumerate(zip(actions, calls, results, strict=True)):

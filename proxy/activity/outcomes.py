@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from proxy import jsonio
 from proxy.history.message import ToolResult
-from proxy.text.lines import SCAN_CHARS, ends, one_line
+from proxy.text.lines import SCAN_CHARS, head_and_tail, one_line
 
 CLEARED = "output cleared by the client"
 NO_RESULT = "no result"
@@ -40,46 +40,50 @@ _WRAPPING = re.compile(
 
 
 @dataclass(slots=True)
-class Outcome:
+class StepOutcome:
+    """How a step went."""
+
     gist: str
     failed: bool = False
     output: str = ""
     """The tool's own text, out of any JSON envelope and of bounded length."""
 
 
-def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool) -> Outcome:
+def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool) -> StepOutcome:
+    """Judge a result by the client's error flag, its exit code and its wording."""
     if result is None:
-        return Outcome(NO_RESULT)
+        return StepOutcome(NO_RESULT)
     if result.cleared:
-        return Outcome(CLEARED, result.failed)
+        return StepOutcome(CLEARED, result.failed)
     output, exit_code = _unwrapped(result.text)
-    sample = ends(output, _LOOKED_AT_CHARS)
-    if exit_code is None and ran_command and (stated := _EXIT_CODE.search(ends(sample, 400))):
+    sample = head_and_tail(output, _LOOKED_AT_CHARS)
+    if exit_code is None and ran_command and (stated := _EXIT_CODE.search(head_and_tail(sample, 400))):
         exit_code = int(stated[1])
     lines = [line for line in map(str.strip, sample.split("\n")) if line and not _WRAPPING.match(line)]
     output = _without_wrapping(output)
     if exit_code == 1 and not lines and not result.failed:
-        return Outcome("exit 1, no output")  # How a search says that it found nothing.
+        return StepOutcome("exit 1, no output")  # How a search says that it found nothing.
     refused = exit_code is None and bool(lines) and _REFUSAL.match(lines[0]) is not None
     refused = refused and not (read_file and len(lines) > 2)  # A file may begin with such words.
     # A pipe hides the exit code of a test run, so its output is believed over a zero.
     broke = ran_command and not read_file and _FAILED_RUN.search(sample) is not None
     if result.failed or exit_code or refused or broke:
-        return Outcome(_error_gist(lines, exit_code), True, output)
+        return StepOutcome(_error_gist(lines, exit_code), True, output)
     if not lines:
-        return Outcome("image" if result.media else "no output", output=output)
+        return StepOutcome("image" if result.media else "no output", output=output)
     length = (result.text if len(result.text) > SCAN_CHARS else output).rstrip().count("\n") + 1
     if len(lines) <= 2 and not read_file:
-        return Outcome(one_line(" ".join(lines), _GIST_CHARS), output=output)
+        return StepOutcome(one_line(" ".join(lines), _GIST_CHARS), output=output)
     # A build or a test run ends with its verdict. A search ends with one match among many.
     verdict = ran_command and not read_file and len(lines[-1]) <= _GIST_CHARS and not _MATCH.match(lines[-1])
     last = f", ending {one_line(lines[-1], _GIST_CHARS)}" if verdict else ""
-    return Outcome(f"{length} line{'s' * (length > 1)}{last}", output=output)
+    return StepOutcome(f"{length} line{'s' * (length > 1)}{last}", output=output)
 
 
 def _unwrapped(text: str) -> tuple[str, int | None]:
+    """The output and exit code inside a JSON envelope, or else the text as it is."""
     if not text.startswith("{") or len(text) > SCAN_CHARS:
-        return ends(text), None
+        return head_and_tail(text), None
     try:
         envelope = jsonio.as_object(jsonio.loads(text))
     except ValueError:

@@ -22,6 +22,8 @@ _NAME_CHARS = 200
 
 @dataclass(frozen=True, slots=True)
 class SkillUse:
+    """One use of a skill in one turn."""
+
     skill: str
     use: Use
     turn: int

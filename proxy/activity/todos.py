@@ -8,7 +8,7 @@ from enum import Enum
 from proxy.activity.actions import Action
 from proxy.activity.invocations import Invocation, plain_keys
 from proxy.jsonio import as_list, as_object
-from proxy.text.lines import ends, one_line, strings_in
+from proxy.text.lines import head_and_tail, one_line, strings_in
 
 _ITEM_CHARS = 200
 _MOST_ITEMS = 100
@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"\d{1,9}")
 
 
 class TodoState(Enum):
-    """The value is the mark in its check box."""
+    """How far an item has come. The value is the mark in its check box."""
 
     PENDING = " "
     IN_PROGRESS = ">"
@@ -40,6 +40,7 @@ _DROPPED = ("cancelled", "canceled", "deleted")
 
 
 def latest_todos(actions: Iterable[Action]) -> list[Todo]:
+    """The to-do list as these actions left it."""
     items: dict[str, Todo] = {}
     for action in actions:
         call = action.call
@@ -53,7 +54,11 @@ def latest_todos(actions: Iterable[Action]) -> list[Todo]:
 
 
 def check_list(text: str) -> list[Todo]:
-    return [Todo(one_line(item, _ITEM_CHARS), _state(mark)) for mark, item in _CHECK_BOX.findall(ends(text))]
+    """The items of the Markdown check lists in a text."""
+    return [
+        Todo(one_line(item, _ITEM_CHARS), _state(mark))
+        for mark, item in _CHECK_BOX.findall(head_and_tail(text))
+    ]
 
 
 def _state(status: str) -> TodoState:
@@ -76,7 +81,7 @@ def _whole_list(call: Invocation) -> list[Todo] | None:
 
 
 def _apply_change(items: dict[str, Todo], call: Invocation, output: str) -> None:
-    """Some agents add and update items one call at a time."""
+    """Apply a call that adds or updates a single item, as some agents make them."""
     if call.is_named(frozenset({"create", "add"})) and (text := call.first(*_TEXT_KEYS)):
         number = _NUMBER.search(output[:100])
         items[number[0] if number else str(len(items) + 1)] = Todo(one_line(text, _ITEM_CHARS), _state(""))

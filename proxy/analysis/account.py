@@ -8,7 +8,6 @@ from functools import cached_property
 
 from proxy.errors import UserError
 from proxy.history.counting import Tokenizer, VocabularyMissing
-from proxy.history.flatten import fenced
 from proxy.history.turn import Turn
 from proxy.model_calls.client import Model, ModelClient
 from proxy.model_calls.endpoints import Endpoint, EndpointResolver
@@ -21,6 +20,7 @@ from proxy.spend.rows import label
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
+from proxy.text.fence import fenced
 from proxy.transcripts import Recorded
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient

@@ -6,7 +6,7 @@ import click
 
 from proxy.cli import output
 from proxy.cli.options import STORE, out_flag, with_settings
-from proxy.handoff.lookup import handoff
+from proxy.handoff import load_handoff
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 
@@ -24,5 +24,5 @@ def command(settings: Settings, conversation: str, out: Path | None) -> None:
     CONVERSATION is a name, the start of one, or last.
     """
     with open_ledger(settings) as store:
-        brief = handoff(settings, store, conversation).encode()
-    output.write([brief], out)
+        document = load_handoff(settings, store, conversation).encode()
+    output.write([document], out)

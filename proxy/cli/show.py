@@ -1,4 +1,4 @@
-"""`pleat show`"""
+"""`pleat show`: one conversation's calls, checkpoints and messages."""
 
 import click
 from rich.console import Console
@@ -36,12 +36,13 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     console.print(output.one_line(found["conversation"]), style="bold")
     console.print(output.one_line(", ".join([period, *labels])), style="dim")
     console.print(output.totals_table(found["totals"]))
-    _print_calls(console, found["calls"])
+    _print_calls(console, found["calls"], found["checkpoints"])
     _print_checkpoints(console, found["checkpoints"])
     return _print_history(console, found)
 
 
-def _print_calls(console: Console, calls: list[JsonObject]) -> None:
+def _print_calls(console: Console, calls: list[JsonObject], checkpoints: list[JsonObject]) -> None:
+    compacting = {found["call_id"] for found in checkpoints if found["method"] != "recall"}
     rows = (
         [
             call["time"][11:19],
@@ -52,7 +53,7 @@ def _print_calls(console: Console, calls: list[JsonObject]) -> None:
             call["cache_read_tokens"],
             call["output_tokens"],
             "-" if call["cost_source"] == "none" else _cost(call),
-            _remark(call),
+            _remark(call, compacted=call["id"] in compacting),
         ]
         for call in calls
     )
@@ -65,14 +66,20 @@ def _cost(call: JsonObject) -> str:
     return "~" * estimated + output.dollars(call["cost_usd"])
 
 
-def _remark(call: JsonObject) -> str:
-    """What was done. The reason is long and mostly the same, so only `--json` has it."""
-    what = (
-        call["compaction"].partition(":")[0].partition(" (")[0]
-        if call["purpose"] == "client"
-        else f"({call['purpose']} call)"
-    )
-    remarks = [] if what in ("", "none") else [what]
+def _what_was_done(call: JsonObject, *, compacted: bool) -> str:
+    """`compacted` says that the call made a checkpoint, which the provider may still have refused."""
+    if call["purpose"] != "client":
+        return f"({call['purpose']} call)"
+    if call["shadow"]:
+        return "shadow" if call["turn"] else ""
+    if not call["checkpoint_id"]:
+        return ""
+    return "compacted" if compacted else "reused"
+
+
+def _remark(call: JsonObject, *, compacted: bool) -> str:
+    """What was done, and what went wrong. The reason for a compaction is long, so only `--json` has it."""
+    remarks = [what] if (what := _what_was_done(call, compacted=compacted)) else []
     if call["outcome"] != "ok":
         cause = f"{call['error_class']} {call['status'] or ''}".strip()
         remarks.append(f"{call['outcome']} ({cause})" if cause else call["outcome"])

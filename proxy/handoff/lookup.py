@@ -1,27 +1,27 @@
-"""Find what a handoff brief can be made from."""
+"""Find what a conversation's handoff can be made from."""
 
 from collections.abc import Iterable
 
 from proxy.errors import UserError
-from proxy.handoff.document import brief_from_checkpoint, brief_from_turns
+from proxy.handoff.document import handoff_from_checkpoint, handoff_from_turns
 from proxy.settings import Settings
 from proxy.store import Store
 from proxy.store.records import CheckpointRecord
 from proxy.transcripts import Transcripts, load_recorded
 
 
-def handoff(settings: Settings, store: Store, typed_name: str) -> str:
-    """Raises UserError."""
+def load_handoff(settings: Settings, store: Store, typed_name: str) -> str:
+    """A conversation's handoff, from its transcript or else its latest checkpoint. Raises UserError."""
     with store.read() as reader:
         name = reader.resolve(typed_name)
         listed = [found for found in reversed(reader.checkpoints(name)) if found.method != "recall"]
     if Transcripts(settings.data_dir).has(name):
         recorded = load_recorded(settings, name)
         # A sub-agent can share the conversation's name, and its summary is of other work.
-        own = (found for found in listed if found.call_id in recorded.call_turns)
-        return brief_from_turns(name, recorded.turns, _first_whole(store, own))
+        of_this_run = (found for found in listed if found.call_id in recorded.call_turns)
+        return handoff_from_turns(name, recorded.turns, _first_whole(store, of_this_run))
     if checkpoint := _first_whole(store, listed):
-        return brief_from_checkpoint(name, checkpoint)
+        return handoff_from_checkpoint(name, checkpoint)
     raise UserError(
         "This conversation has no transcript and no checkpoint, so Pleat holds none of its text; "
         "set transcripts = true to keep future ones."
@@ -29,4 +29,5 @@ def handoff(settings: Settings, store: Store, typed_name: str) -> str:
 
 
 def _first_whole(store: Store, listed: Iterable[CheckpointRecord]) -> CheckpointRecord | None:
+    """The first of the listed checkpoints that is undamaged, with its texts loaded."""
     return next(filter(None, (store.checkpoint(found.id) for found in listed)), None)

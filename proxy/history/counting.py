@@ -22,10 +22,12 @@ _WORD_START = re.compile(r" (?=\S)")
 
 
 class VocabularyMissing(Exception):
-    """Says why Pleat has to estimate."""
+    """The vocabulary could not be loaded. The text says why."""
 
 
 class Tokenizer:
+    """Counts tokens: by estimate at first, and exactly once `load` has succeeded."""
+
     def __init__(self) -> None:
         self._encode: Callable[[str], list[int]] | None = None
 
@@ -34,7 +36,7 @@ class Tokenizer:
         return VOCABULARY if self._encode else "estimate"
 
     def load(self, data_dir: Path, *, download: bool) -> None:
-        """Blocks for half a second, or for a download. Raises VocabularyMissing."""
+        """Load the vocabulary. Blocks for half a second, or for a download. Raises VocabularyMissing."""
         folder = Path(os.environ.get(_CACHE_VARIABLE) or data_dir / "tiktoken")
         if not download and not _holds_vocabulary(folder):
             raise VocabularyMissing(f"{folder} has no copy of it, and download_vocabulary is off")
@@ -53,7 +55,7 @@ class Tokenizer:
                 os.environ.pop(_CACHE_VARIABLE, None)
 
     def count(self, text: str) -> int:
-        """Takes time in proportion to the text, and lets other threads run meanwhile."""
+        """The text's tokens. Takes time in proportion to the text, and lets other threads run meanwhile."""
         encode = self._encode
         if encode is None:
             step = 16 * _PIECE_CHARS

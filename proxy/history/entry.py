@@ -14,6 +14,8 @@ _BYTES_PER_TOKEN = 3.7
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
+    """One message's fingerprint, size and part in its turn."""
+
     role: Role
     fingerprint: bytes
     """Covers what the model reads, apart from the content of results, which clients may clear later."""
@@ -41,10 +43,12 @@ def short_hash(data: bytes) -> bytes:
 
 
 def encoded(text: str) -> bytes:
+    """The text as UTF-8, with any lone surrogates kept."""
     return text.encode("utf-8", "surrogatepass")
 
 
 def counted_text(message: Message) -> str:
+    """All the text of a message that the model reads."""
     pieces = [message.reasoning, message.text]
     pieces += [f"{call.name} {call.arguments}" for call in message.calls]
     pieces += [result.text for result in message.results]
@@ -52,12 +56,16 @@ def counted_text(message: Message) -> str:
 
 
 def overhead_tokens(message: Message) -> int:
+    """The tokens of a message beyond its text: framing, media and hidden reasoning."""
     framing = _MESSAGE_TOKENS * max(1, len(message.results)) + _CALL_TOKENS * len(message.calls)
     return framing + message.hidden_tokens + sum([media.tokens for media in message.media])
 
 
 def describe(message: Message) -> Entry:
-    """The hashes are part of the stored format: a change here makes every stored checkpoint a miss."""
+    """The entry of a message, with a rough size.
+
+    The hashes are part of the stored format: a change here makes every stored checkpoint a miss.
+    """
     text, overhead = counted_text(message), overhead_tokens(message)
     calls, results, media = message.calls, message.results, message.media
     size_bytes = len(text) if text.isascii() else len(encoded(text))
@@ -95,7 +103,7 @@ def describe(message: Message) -> Entry:
 
 
 def _in_key_order(arguments: str) -> object:
-    """Clients that parse a call's arguments write them back with other spacing and key order."""
+    """A call's arguments as a value, since clients write them back with other spacing and key order."""
     try:
         return jsonio.loads_exact(arguments)
     except ValueError:

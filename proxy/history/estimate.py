@@ -10,7 +10,7 @@ from proxy.history.entry import encoded
 
 
 def _class_of(byte: int) -> str:
-    """In ASCII: lower case, upper case, digit, newline, space or punctuation."""
+    """A letter for the byte's class. In ASCII: lower case, upper case, digit, newline, space, punctuation."""
     if byte < 0x80:
         char = chr(byte)
         if char.isalnum():

@@ -46,6 +46,7 @@ class HistoryIndex:
 
 
 def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
+    """The positions from `first` on at which a turn begins. No call is parted from its result."""
     starts: list[int] = []
     unanswered: set[str] = set()
     answered, led = True, False
@@ -82,7 +83,7 @@ class History:
         self.add_up()
 
     def add_up(self) -> None:
-        """Take in the entries' sizes as they are now. Counting changes them."""
+        """Recompute the running totals of the entries' sizes, after counting has changed them."""
         self._sums = list(accumulate(map(_TOKENS, self.entries), initial=0))
 
     def __len__(self) -> int:
@@ -97,22 +98,24 @@ class History:
         return self._decode(self.raw(at))
 
     def tokens(self, start: int = 0, end: int | None = None) -> int:
+        """The size of the messages from `start` up to `end`."""
         return max(0, self._sums[-1 if end is None else end] - self._sums[start])
 
     def has_media(self, end: int | None = None) -> bool:
         return any(map(_HAS_MEDIA, self.entries[:end]))
 
     def key(self, end: int) -> str:
-        """Names the first `end` messages."""
+        """The hash that names the first `end` messages."""
         return self.index.chain[end - 1].hex()
 
     @property
     def opening_end(self) -> int:
+        """The position of the first reply."""
         return self.turn_starts[0] if self.turn_starts else len(self.entries)
 
     @property
     def root_end(self) -> int:
-        """Through the first answer to the first reply: enough to tell runs of one task apart."""
+        """The position after the first answer to the first reply: enough to tell runs of one task apart."""
         later = range(self.opening_end, len(self.entries))
         return next(
             (at + 1 for at in later if self.entries[at].role is not Role.ASSISTANT), len(self.entries)
@@ -120,6 +123,7 @@ class History:
 
     @property
     def newest_start(self) -> int:
+        """The position at which the newest turn begins."""
         return self.turn_starts[-1] if self.turn_starts else len(self.entries)
 
     def turns(self) -> list[Turn]:

@@ -66,11 +66,14 @@ class ToolResult:
 
     @property
     def cancelled(self) -> bool:
+        """Whether it only says that the call was stopped."""
         return len(self.text) < _NOTE_CHARS and _CANCELLED.match(self.text) is not None
 
 
 @dataclass(slots=True)
 class Message:
+    """What a message says and does, with the marks that decide whether it can be folded or rewritten."""
+
     role: Role
     parts: tuple[Part, ...] = ()
     calls: tuple[ToolCall, ...] = ()
@@ -103,7 +106,7 @@ class Message:
 
     @property
     def is_notice(self) -> bool:
-        """A user message that is wholly the client's own note to the model."""
+        """Whether it is wholly the client's own note to the model."""
         text = self.text.rstrip()
         return bool(
             (tag := _NOTICE.match(text)) and text.endswith(f"</{tag[1]}>") and text.count(f"</{tag[1]}>") == 1
@@ -111,4 +114,5 @@ class Message:
 
     @property
     def is_user_words(self) -> bool:
+        """Whether the user wrote it, and not a tool."""
         return self.role is Role.USER and not self.observation and bool(self.parts)

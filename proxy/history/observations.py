@@ -23,6 +23,8 @@ _LOOKED_AT_CHARS = 2000
 
 
 class ObservationRules:
+    """Recognises tool output by how it starts: by built-in patterns, and by those in the settings."""
+
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         self._patterns = [re.compile(pattern) for pattern in patterns]
 

@@ -29,6 +29,7 @@ class Turn:
 
     @cached_property
     def prose(self) -> str:
+        """The text of the reply, without its tool calls."""
         return "\n".join(m.text for m in self.messages if m.role is Role.ASSISTANT and m.text)
 
     @cached_property
@@ -39,6 +40,7 @@ class Turn:
 
     @cached_property
     def all_steps(self) -> list[Step]:
+        """Every call paired with its result, then results without a call, then observations."""
         unclaimed: dict[str, list[ToolResult]] = {}
         for message in self.messages:
             for result in message.results:

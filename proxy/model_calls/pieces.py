@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from proxy.history.counting import Count
-from proxy.history.flatten import fenced, turn_text
+from proxy.history.flatten import turn_text
 from proxy.history.turn import Turn
 from proxy.text.clipping import clip_chars
+from proxy.text.fence import fenced
 
 _OUTPUT_CHARS = (2400, 800, 200)
 """A transcript clips each output to the first of these that lets it fit its budget."""

@@ -12,7 +12,7 @@ from proxy.spend.money import plain_number, usd
 from proxy.store import Conversation, Sums
 from proxy.store.records import CallRecord, CheckpointRecord
 
-_UNPUBLISHED = ("prefix", "result_hashes", "layout", "text", "summary", "digest")
+_UNPUBLISHED = ("prefix", "result_hashes", "layout", "text", "summary", "digest", "details")
 
 
 @cache

@@ -8,7 +8,7 @@ import structlog
 
 from proxy.compaction.call import Call, Plan
 from proxy.faults import contained
-from proxy.handoff.document import brief_from_turns
+from proxy.handoff import handoff_from_turns
 from proxy.history.entry import encoded
 from proxy.jsonio import JsonObject
 from proxy.settings import Settings
@@ -61,7 +61,7 @@ class FollowUps:
 
     def _write_handoff(self, call: Call, plan: Plan) -> None:
         conversation, checkpoint = call.row.conversation, plan.view.checkpoint
-        brief = brief_from_turns(
+        brief = handoff_from_turns(
             conversation, call.request.history.turns(), checkpoint.record if checkpoint else None
         )
         write_privately(path := self._transcripts.handoff_path(conversation), encoded(brief))

@@ -20,7 +20,8 @@ import structlog
 
 from proxy import jsonio
 from proxy.settings import Settings
-from proxy.store.records import Record
+from proxy.store import format1
+from proxy.store.records import CheckpointRecord, Record
 
 _SEGMENT_BYTES = 2**22
 _MEMORY_BYTES = 2**26
@@ -164,9 +165,18 @@ def _decode(data: bytes) -> tuple[list[Record], bool]:
     records: list[Record] = []
     lines = data.split(b"\n")[:-1]
     for line in lines:
-        try:
-            records.append(_DECODER.decode(line))
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            with contextlib.suppress(ValueError):
-                records.append(msgspec.convert(jsonio.loads(line), Record))
+        with contextlib.suppress(ValueError):
+            records.append(_decode_line(line))
     return records, len(records) == len(lines)
+
+
+def _decode_line(line: bytes) -> Record:
+    record: Record
+    try:
+        record = _DECODER.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        record = msgspec.convert(jsonio.loads(line), Record)
+    # Quotes inside a JSON string are escaped, so only the key can match.
+    if isinstance(record, CheckpointRecord) and b'"details":' not in line:
+        record.details = format1.read_details(record.text, record.digest)
+    return record

@@ -4,7 +4,10 @@ import secrets
 import time
 from collections.abc import Callable
 
+import msgspec
+
 from proxy.errors import UserError
+from proxy.store import checkpoints, format1
 from proxy.store.database import Database, Lock, Session
 
 _WAIT_SECONDS = 10
@@ -104,7 +107,27 @@ def first_tables(session: Session) -> None:
     session.run("INSERT INTO secrets VALUES ('caller', ?)", [secrets.token_bytes(32)])
 
 
-MIGRATIONS: list[Callable[[Session], None]] = [first_tables]
+def checkpoint_details(session: Session) -> None:
+    """Give each checkpoint its details as data. Its other columns and their checksum stay as they are."""
+    for column in ("details", "details_checksum"):
+        session.define(f"ALTER TABLE checkpoints ADD COLUMN {column} BLOB")
+    columns = "id, root, key, conversation, length, generation, at_ms, compacts, facts, body, checksum"
+    for (checkpoint_id,) in session.rows("SELECT id FROM checkpoints"):
+        for *content, checksum in session.rows(
+            f"SELECT {columns} FROM checkpoints WHERE id = ?", [checkpoint_id]
+        ):
+            if checksum != checkpoints.checksum(content):
+                continue  # It stays damaged, and is dropped when it is next loaded.
+            body = msgspec.msgpack.decode(content[-1])
+            text, digest = (body[name].decode(errors="surrogatepass") for name in ("text", "digest"))
+            details = checkpoints.encode_details(checkpoint_id, format1.read_details(text, digest))
+            session.run(
+                "UPDATE checkpoints SET details = ?, details_checksum = ? WHERE id = ?",
+                [*details, checkpoint_id],
+            )
+
+
+MIGRATIONS: list[Callable[[Session], None]] = [first_tables, checkpoint_details]
 
 
 def stored_version(database: Database) -> int:

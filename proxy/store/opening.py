@@ -1,6 +1,6 @@
 """Open the database that the settings name, and explain whatever stands in the way."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from proxy.errors import UserError
 from proxy.settings import Settings
@@ -27,6 +27,11 @@ def open_store(settings: Settings, *, create: bool = True) -> Store:
             if not version and not create:
                 return _stand_in(location)
             if version < len(migrations.MIGRATIONS):
+                if isinstance(database, sqlite.Sqlite) and not sqlite.is_writable(settings.data_dir):
+                    # A read-only backup cannot be migrated where it lies.
+                    with closing(database):
+                        database = database.copy_in_memory()
+                    unless_opened.callback(database.close)
                 migrations.migrate(database)
         except StoreUnavailable as fault:
             raise UserError(f"Cannot open {location}: {fault}; {_advice(str(fault), settings)}.") from None

@@ -6,7 +6,9 @@ The fields marked "exact" must come back unchanged whatever they hold.
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from proxy.activity import Facts
 
 Purpose = Literal["client", "attempt", "summary", "analysis"]
 """An `attempt` is a client's call that the provider refused and Pleat sent again in another form."""
@@ -130,6 +132,48 @@ class SummaryRecord(Struct, kw_only=True, tag="summary"):
     text: str  # exact
 
 
+class NameGroup(Struct, frozen=True):
+    """Exact names that a digest lists together."""
+
+    origin: str
+    names: str
+
+
+class Excerpt(Struct, frozen=True):
+    """Lines that a digest quotes from one file, message or output."""
+
+    origin: str
+    turn: int
+    text: str
+    output_of: str = ""
+    """The step that printed them, where they are a tool's output."""
+
+
+class DigestItems(Struct, frozen=True):
+    """What a digest lists: only what fitted its budget, and as shortened there."""
+
+    facts: Facts = field(default_factory=Facts)
+    names: list[NameGroup] = []
+    excerpts: list[Excerpt] = []
+
+
+class QuotedWords(Struct, frozen=True):
+    """The user's own words, as far as a checkpoint repeats them."""
+
+    task: str = ""
+    later: list[str] = []
+    """Later messages and pinned passages, in the checkpoint's order."""
+    left_out: int = 0
+    """How many messages found no room."""
+
+
+class CheckpointDetails(Struct, frozen=True):
+    """What a checkpoint's text says, as data, so that nothing has to read it back from the prose."""
+
+    words: QuotedWords = field(default_factory=QuotedWords)
+    digest: DigestItems = field(default_factory=DigestItems)
+
+
 class CheckpointRecord(Struct, kw_only=True, tag="checkpoint"):
     """What is forwarded in place of a prefix, and the record of the compaction that made it."""
 
@@ -155,6 +199,7 @@ class CheckpointRecord(Struct, kw_only=True, tag="checkpoint"):
     """Everything that Pleat wrote for the model, in order."""
     summary: str  # exact
     digest: str  # exact
+    details: CheckpointDetails = field(default_factory=CheckpointDetails)  # exact
     layout: bytes
     """The forwarded form. Only the compaction engine reads it."""
 

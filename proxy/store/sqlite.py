@@ -117,6 +117,12 @@ class Sqlite(Database):
         finally:
             self._writer.release()
 
+    def copy_in_memory(self) -> "Sqlite":
+        copy = in_memory(self.location)
+        with self.reading() as original, copy.reading() as target:
+            original.connection.backup(target.connection)
+        return copy
+
     def scrub(self) -> bool:
         """Empty the write-ahead log, which still holds the pages of deleted rows."""
         with self.reading() as session:
@@ -164,13 +170,17 @@ def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
     return database
 
 
+def is_writable(data_dir: Path) -> bool:
+    return os.access(data_dir, os.W_OK) and os.access(data_dir / SQLITE_FILE, os.R_OK | os.W_OK)
+
+
 def _create(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Closing any descriptor of a file drops this process's locks on it, so an existing one is not opened.
     with _CREATING:
         if not path.exists():
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))  # the -wal and -shm files inherit this
-    if not (os.access(path.parent, os.W_OK) and os.access(path, os.R_OK | os.W_OK)):
+    if not is_writable(path.parent):
         raise PermissionError(0, "it is read-only")
 
 

@@ -8,7 +8,7 @@ SCAN_CHARS = 100_000
 _LONG_PATH = re.compile(r"(?<![\w/:.~…])(?:/[\w.@-]{1,60}){2,20}(/[\w.@-]{1,60}/[\w.@-]{1,100})")
 
 
-def ends(text: str, limit_chars: int = SCAN_CHARS) -> str:
+def head_and_tail(text: str, limit_chars: int = SCAN_CHARS) -> str:
     """The start and end of a long text, cut between lines or words so that no name is halved."""
     if len(text) <= limit_chars:
         return text
@@ -25,6 +25,7 @@ def ends(text: str, limit_chars: int = SCAN_CHARS) -> str:
 
 
 def one_line(text: str, limit_chars: int) -> str:
+    """The text with its white space collapsed, cut at a word with "…" if it is over the limit."""
     line = " ".join(text[: limit_chars * 4].split())
     if len(line) <= limit_chars and len(text) <= limit_chars * 4:
         return line
@@ -33,12 +34,12 @@ def one_line(text: str, limit_chars: int) -> str:
 
 
 def short_paths(line: str) -> str:
-    """Long absolute paths by their last two parts, for places where the lists of files have them whole."""
+    """The line with long absolute paths cut to their last two parts."""
     return _LONG_PATH.sub(r"…\1", line)
 
 
 def rough_tokens(text: str) -> float:
-    """Good enough to rank by. Whatever is written is counted properly afterwards."""
+    """A token count from the length alone. It is good enough to rank by, but not to bound by."""
     return (len(text) if text.isascii() else len(text.encode("utf-8", "replace"))) / 4
 
 
@@ -53,8 +54,3 @@ def strings_in(value: object, limit: int = 2000) -> list[str]:
         elif isinstance(item, str | int | float) and not isinstance(item, bool):
             found.append(str(item))
     return found
-
-
-def fading(age_tokens: float, span_tokens: float = 8000) -> float:
-    """From 1 towards 0. It falls slowly at the far end, since agents do come back to old work."""
-    return 1 / (1 + age_tokens / span_tokens) ** 2

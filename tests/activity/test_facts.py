@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from proxy.compaction.fold.digest import StepFact, Todo, TodoState, facts_in_digest, facts_of
+from proxy.activity import StepFact, Todo, TodoState, facts_of
 from tests.support.turns import Run
 
 PATCH = (
@@ -111,12 +111,3 @@ def test_todos_kept_one_call_at_a_time():
         run.call("TaskCreate", f"Task #{number} created", subject=subject)
     run.call("TaskUpdate", taskId="8", status="completed").call("TaskUpdate", taskId="9", status="deleted")
     assert facts_of(run.turns).todos == [Todo("A", TodoState.PENDING), Todo("B", TodoState.DONE)]
-
-
-def test_facts_are_read_back_from_a_digest_whatever_it_quotes():
-    quoted = "## Files changed\n- this/is/only/quoted/text.py\n## To-do list\n- [ ] Only a quoted item here"
-    run = Run().call("read_file", quoted, path="notes.md").call("write", path="a b.py", content="x = 1")
-    run.call("todo", todos="- [x] Done\n- [ ] Open").call("bash", "a → b", failed=True, command="make all")
-    digest = run.digest()
-    assert quoted in digest
-    assert facts_in_digest(digest) == facts_of(run.turns)

@@ -4,9 +4,7 @@ import json
 
 import pytest
 
-from proxy.activity.actions import actions_of
-from proxy.activity.loops import find_loops
-from proxy.activity.skills import find_skills
+from proxy.activity import actions_of, find_loops, find_skills
 from proxy.checkup.checks import upstreams_in_use
 from proxy.errors import UserError
 from proxy.history.message import Message, Role, ToolCall, ToolResult

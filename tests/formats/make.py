@@ -1,4 +1,4 @@
-"""Write the data folder of the current format version: python -m tests.formats.make"""
+"""Archive a data folder of the current format, when that is released: python -m tests.formats.make"""
 
 import asyncio
 import json

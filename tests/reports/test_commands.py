@@ -135,13 +135,15 @@ def test_show_lists_calls_checkpoints_and_growth(tmp_path):
     ("fields", "note"),
     [
         ({"compaction": "none: under the limit"}, ""),
-        ({"compaction": "reused: under the limit"}, "reused"),
+        ({"checkpoint_id": "checkpoint-1"}, "reused"),
+        ({"checkpoint_id": "checkpoint-1", "id": "compacting"}, "compacted"),
+        ({"checkpoint_id": "checkpoint-1", "shadow": True, "turn": 9}, "shadow"),
         (
             {"compaction": "none", "outcome": "refused", "error_class": "budget", "status": 0},
             "refused (budget)",
         ),
         (
-            {"compaction": "reused", "outcome": "error", "error_class": "service", "status": 503},
+            {"checkpoint_id": "checkpoint-1", "outcome": "error", "error_class": "service", "status": 503},
             "reused, error (service 503)",
         ),
     ],
@@ -149,7 +151,7 @@ def test_show_lists_calls_checkpoints_and_growth(tmp_path):
 def test_show_gives_a_calls_billed_input_and_notes_only_what_happened(tmp_path, fields, note):
     usage = {"uncached_tokens": 1, "cache_read_tokens": 20, "cache_write_tokens": 300, "output_tokens": 7}
     row = call(tokens_original=900, tokens_forwarded=310, **usage, **fields)
-    lines = pleat(ledger(tmp_path, row), "show").splitlines()
+    lines = pleat(ledger(tmp_path, row, checkpoint(call_id="compacting")), "show").splitlines()
     (cells,) = [line.split() for line in lines if " 900 " in line]
     assert cells[2:7] == ["900", "310", "321", "20", "7"]
     assert " ".join(cells[8:]) == note

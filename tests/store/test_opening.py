@@ -67,10 +67,10 @@ def test_a_migration_applies_whole_or_not_at_all(store, store_settings, monkeypa
         assert upgraded.spent_nanos("total", "", 0) == 1000
 
 
-@pytest.mark.parametrize("version", range(1, len(migrations.MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", sorted(folder.name for folder in FORMATS.iterdir()))
 def test_a_data_folder_of_each_format_still_opens(version, tmp_path):
     """These files are never regenerated: they stand for what users have on disk."""
-    shutil.copytree(FORMATS / str(version), tmp_path / "data")
+    shutil.copytree(FORMATS / version, tmp_path / "data")
     with open_store(Settings(data_dir=tmp_path / "data")) as store:
         store.write([call(cost_nanos=5)])
         assert store.checkpoint("checkpoint-1").text == "what the model was told"
@@ -213,7 +213,8 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path, create):
         open_store(Settings(data_dir=tmp_path / "pleat.db"), create=create)
 
 
-def test_a_read_only_folder_can_be_read_but_not_served_from(tmp_path):
+@pytest.mark.parametrize("older_format", [False, True])
+def test_a_read_only_folder_can_be_read_but_not_served_from(tmp_path, older_format):
     script = """if True:
         import os, sys
         from proxy.settings import Settings
@@ -225,8 +226,11 @@ def test_a_read_only_folder_can_be_read_but_not_served_from(tmp_path):
         print(open_store(settings, create=False).spent_nanos("total", "", 0))
         open_store(settings)"""
     with tempfile.TemporaryDirectory() as folder:
-        with open_store(Settings(data_dir=folder)) as store:
-            store.write([call()])
+        if older_format:
+            shutil.copy(FORMATS / "1" / "pleat.db", folder)
+        else:
+            with open_store(Settings(data_dir=folder)) as store:
+                store.write([call()])
         Path(folder, "pleat.db").chmod(0o444)
         Path(folder).chmod(0o555)
         done = subprocess.run(

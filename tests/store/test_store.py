@@ -83,6 +83,7 @@ def test_all_who_race_to_store_a_checkpoint_adopt_one(store, store_settings):
 @pytest.mark.parametrize("read_first", [True, False])
 def test_a_damaged_checkpoint_is_dropped_and_can_be_rebuilt(store, read_first):
     damage = {"body": b"x", "facts": b"{}", "checksum": b"", "key": "k", "length": 3, "generation": 7}
+    damage |= {"details": b"{}", "details_checksum": None}
     for column, value in damage.items():
         store.add_checkpoint(checkpoint())
         with store.database.reading() as session:

@@ -2,9 +2,10 @@
 
 import json
 
-from proxy.compaction.fold.digest import Digest
+from proxy.compaction.fold.digest import DigestWriter
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.history.turn import Turn
+from proxy.store.records import DigestItems
 
 
 def count(text):
@@ -49,9 +50,12 @@ class Run:
         ]
         return run
 
-    def digest(self, budget_tokens=4000, *, kept=0, visible="", earlier=""):
-        digest = Digest(self.turns, count, earlier)
-        return digest.write(folded=len(self.turns) - kept, visible=visible, budget_tokens=budget_tokens)
+    def write_digest(self, budget_tokens=4000, *, kept=0, visible="", earlier=None):
+        writer = DigestWriter(self.turns, count, earlier.items if earlier else DigestItems())
+        return writer.write(folded=len(self.turns) - kept, visible=visible, budget_tokens=budget_tokens)
+
+    def digest(self, *arguments, **options):
+        return self.write_digest(*arguments, **options).text
 
 
 def _cleared(message):

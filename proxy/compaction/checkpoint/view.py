@@ -65,7 +65,10 @@ class Checkpoint:
     @property
     def size_bytes(self) -> int:
         pieces = sum(len(piece.raw) if isinstance(piece, Written) else 100 for piece in self.layout.pieces)
-        return pieces + sys.getsizeof(self.record.digest) + sys.getsizeof(self.record.summary)
+        record, words = self.record, self.record.details.words
+        # The details hold the digest a second time, as items.
+        texts = [record.summary, record.digest, record.digest, words.task, *words.later]
+        return pieces + sum(map(sys.getsizeof, texts))
 
 
 @dataclass(frozen=True, slots=True)

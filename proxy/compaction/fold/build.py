@@ -14,7 +14,7 @@ from proxy.compaction.summary.text import topics_of
 from proxy.history.counting import Count
 from proxy.settings import Settings
 from proxy.spend.rows import label
-from proxy.store.records import CheckpointRecord, Method, SummaryRecord
+from proxy.store.records import CheckpointRecord, DigestItems, Method, SummaryRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ def compacted(
         call.unscaled(demand.limit_tokens),
         call.unscaled(int(FULL_SHARE * call.window_tokens) if call.window_tokens and call.may_clip else None),
         text,
-        before.record.digest if before else "",
+        before.record.details.digest if before else DigestItems(),
         demand.repair,
     )
     folded = fold(call.request, brief, settings, count)
@@ -72,7 +72,12 @@ def compacted(
     record = new_record(call, view, end, layout, folded.method, demand.reason)
     if folded.method == "summary" and not summary:
         record.method = "digest"
-    record.text, record.summary, record.digest = "\n\n".join(folded.draft.texts), text, folded.shape.digest
+    record.text, record.summary, record.digest = (
+        "\n\n".join(folded.draft.texts),
+        text,
+        folded.spec.digest.text,
+    )
+    record.details = folded.details
     record.topics = [label(topic) for topic in topics_of(text)]
     return record
 

@@ -27,6 +27,7 @@ def untouched_from(turns: Sequence[Turn], first_kept: int, flatten: str) -> int:
 
 
 def _can_stay(turn: Turn, flatten: str, *, newest: bool) -> bool:
+    """Whether a kept turn can be forwarded as it was sent."""
     # Signed thinking is bound to the prompt that produced it, and a compaction changes that prompt.
     if flatten == "everything" or any(message.signed for message in turn.messages):
         return False

@@ -13,10 +13,10 @@ from proxy.compaction.recall.documents import Documents
 from proxy.compaction.recall.passages import Passage, find_passages
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
-from proxy.history.flatten import fenced
 from proxy.settings import Settings
 from proxy.spend.rows import label
 from proxy.store.records import CheckpointRecord
+from proxy.text.fence import fenced
 
 _MOST_OF_WINDOW = 0.08  # more, and in a small window each question would bring on the next compaction
 
@@ -63,6 +63,7 @@ class Recall:
         ]
         if before:
             record.summary, record.digest = before.record.summary, before.record.digest
+            record.details = before.record.details
         return record
 
     def _search(self, call: Call, layout: Layout) -> list[Passage]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from proxy import jsonio
 from proxy.compaction.recall.terms import Term, terms_of
 from proxy.history.turn import Turn
-from proxy.text.lines import ends, one_line, strings_in
+from proxy.text.lines import head_and_tail, one_line, strings_in
 
 _QUESTION_CHARS = 1500
 _MOST_TERMS = 48
@@ -88,7 +88,7 @@ def split_passages(text: str, passage_tokens: int) -> Iterator[str]:
 
 def _queries(question: str) -> list[list[Term]]:
     """The whole message, then each sentence: one of several may be what refers back."""
-    question = ends(question, _QUESTION_CHARS)
+    question = head_and_tail(question, _QUESTION_CHARS)
     terms = terms_of(question)
     if len(terms) > _MOST_TERMS:
         terms = terms[: _MOST_TERMS // 2] + terms[-_MOST_TERMS // 2 :]
@@ -104,7 +104,7 @@ def _history_pieces(turns: Sequence[Turn], passage_tokens: int) -> list[tuple[st
     for at in sorted(range(len(texts)), key=lambda at: (-texts[at][2], -at)):
         if chars > _SEARCHED_CHARS or passages > _MOST_PASSAGES:
             break
-        text = ends(texts[at][1], _TEXT_CHARS)
+        text = head_and_tail(texts[at][1], _TEXT_CHARS)
         kept[at] = list(split_passages(text, passage_tokens))
         chars, passages = chars + len(text), passages + len(kept[at])
     return [

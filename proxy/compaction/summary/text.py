@@ -5,6 +5,7 @@ import re
 from proxy import jsonio
 from proxy.history.counting import Count
 from proxy.settings import Settings
+from proxy.text.summaries import section_of
 
 _INSTRUCTION = """\
 Stop working for a moment, and call no tool. The conversation so far is about to be replaced by your \
@@ -25,11 +26,6 @@ Topics: up to eight keywords, separated by commas"""
 
 _MOST_OF_INPUT = 0.6
 _ECHO_BLOCK_CHARS, _ECHO_SHARE = 200, 0.8
-_HEADING = re.compile(
-    r"^[#* \d.]{0,8}(task|decisions|progress|blockers|open items|context|next steps|topics)"
-    r"[* ]{0,3}(?:[:：][* ]{0,3}|$)",
-    re.IGNORECASE | re.MULTILINE,
-)
 
 
 def instruction(settings: Settings, summary_tokens: int) -> str:
@@ -45,17 +41,6 @@ def objection_to(summary: str, body: bytes, input_tokens: int, earlier: str, cou
     blocks = [summary[at : at + _ECHO_BLOCK_CHARS] for at in range(0, len(summary), _ECHO_BLOCK_CHARS)][:-1]
     echoed = sum(block not in earlier and jsonio.dumps(block)[1:-1] in body for block in blocks[:40])
     return "the summary only repeats its input" if echoed > _ECHO_SHARE * len(blocks[:40]) else ""
-
-
-def section_of(summary: str, heading: str) -> list[str]:
-    """The lines under one of the summary's headings, without their bullets."""
-    parts = _HEADING.split(summary)
-    found = {name.lower(): text for name, text in zip(parts[1::2], parts[2::2], strict=True)}
-    lines = (
-        re.sub(r"^\s*(?:[-*]|\d+[.)])\s+", "", line).strip()
-        for line in found.get(heading.lower(), "").split("\n")
-    )
-    return [line for line in lines if line and line.lower().rstrip(".") != "none"]
 
 
 def topics_of(summary: str) -> list[str]:

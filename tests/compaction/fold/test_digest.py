@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.compaction.fold.digest import facts_in_digest
+from proxy.activity import facts_of
 from tests.support.turns import Run, count, module, numbered
 
 CODE = module("tax", 30)
@@ -48,20 +48,30 @@ def test_ids_survive_five_digests_while_the_client_clears_results(budget_tokens)
         .call("create", "Created:\n" + "\n".join(ids))
         .call("bash", "disk full", failed=True, command="dd")
     )
-    digest = run.busy(5).digest(budget_tokens)
+    digest = run.busy(5).write_digest(budget_tokens)
     for _ in range(5):
         cleared_before = len(run.turns)
-        digest = run.busy(20).cleared(cleared_before).digest(budget_tokens, earlier=digest)
-        assert [name for name in ids if name not in digest] == []
+        digest = run.busy(20).cleared(cleared_before).write_digest(budget_tokens, earlier=digest)
+        assert [name for name in ids if name not in digest.text] == []
 
 
 def test_a_cleared_result_keeps_its_outcome_and_its_lines():
     run = Run().call("read_file", CODE, path="tax.py").call("bash", "disk full", failed=True, command="dd")
-    earlier = run.digest()
+    earlier = run.write_digest()
     run.call("edit", path="tax.py", old_string=OLD, new_string=NEW)
     digest = run.cleared(3).digest(earlier=earlier)
     assert "bash dd → FAILED: disk full" in digest
     assert CODE.replace(OLD, NEW).strip() in digest
+
+
+def test_the_items_are_the_facts_that_found_room():
+    run = Run().call("write", path="a b.py", content="x = 1").call("todo", todos="- [x] Done\n- [ ] Open")
+    run.call("bash", "a → b", failed=True, command="make all").busy(30)
+    assert run.write_digest(30_000).items.facts == facts_of(run.turns)
+    small = run.write_digest(600)
+    listed = [step.turn for step in small.items.facts.steps]
+    assert 0 < len(listed) < 30
+    assert all(f"- turn {turn}: " in small.text for turn in listed)
 
 
 def test_an_id_stands_beside_the_words_that_introduced_it():
@@ -216,9 +226,9 @@ def test_any_history_gives_a_digest_within_its_budget(history, visible, budget_t
     run = Run()
     for tool, prose, output, arguments in history:
         run.observe(prose, output) if tool is None else run.call(tool, output, prose=prose, **arguments)
-    digest = run.digest(budget_tokens, visible=visible)
-    assert count(digest) <= budget_tokens
-    assert all(0 < step.turn <= len(history) for step in facts_in_digest(digest).steps)
+    digest = run.write_digest(budget_tokens, visible=visible)
+    assert count(digest.text) <= budget_tokens
+    assert all(0 < step.turn <= len(history) for step in digest.items.facts.steps)
     assert count(run.cleared(4).digest(budget_tokens, earlier=digest)) <= budget_tokens
 
 

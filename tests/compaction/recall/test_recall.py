@@ -5,6 +5,7 @@ import pytest
 
 from proxy.compaction.recall.documents import Documents
 from proxy.compaction.recall.passages import Passage, find_passages, split_passages
+from proxy.store import open_store
 from tests.compaction.recall.planted import FACTS
 from tests.support.histories import assistant, system, user
 from tests.support.turns import Run
@@ -147,3 +148,7 @@ async def test_planted_facts_are_forwarded_when_asked_about(start_proxy, provide
     assert len([made for made in proxy.checkpoints() if made.method != "recall"]) >= 4
     shown = [fact in await exchange("I see.", question) for fact, question, _ in FACTS]
     assert sum(shown) in answered
+    # A recall hands on the details of the checkpoint that it extends.
+    with open_store(proxy.settings) as store:
+        tasks = {store.checkpoint(made.id).details.words.task for made in proxy.checkpoints()}
+    assert tasks == {"Let us chat."}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from proxy.compaction.fold.digest.sources import Source
+from proxy.compaction.fold.digest.fragments import Fragment
 from proxy.text.lines import GAP
 
 DISTINCT_CHARS = 16
@@ -11,59 +11,59 @@ _MOST_LINES = 6000
 _MOST_PIECES = 40
 
 
-class Content:
+class FileContent:
     """Lines in the file's order as far as that is known. A gap stands wherever two may not be neighbours."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.sources: list[Source] = []
+        self.fragments: list[Fragment] = []
         """For each line, what showed or wrote it last."""
 
-    def learn(self, source: Source) -> None:
-        if source.whole:
-            self.lines, self.sources = [], []
-        if source.replaces:
-            if not self._replace_exactly(source):
-                self._place(source.replaces.split("\n"), source.text, source)
+    def learn(self, fragment: Fragment) -> None:
+        if fragment.whole:
+            self.lines, self.fragments = [], []
+        if fragment.replaces:
+            if not self._replace_exactly(fragment):
+                self._place(fragment.replaces.split("\n"), fragment.text, fragment)
         else:
-            for piece in source.text.split(f"\n{GAP}\n", _MOST_PIECES):
-                if (piece := piece.strip("\n")) and not self._confirm(piece, source):
-                    self._place(piece.split("\n"), piece, source)
+            for piece in fragment.text.split(f"\n{GAP}\n", _MOST_PIECES):
+                if (piece := piece.strip("\n")) and not self._confirm(piece, fragment):
+                    self._place(piece.split("\n"), piece, fragment)
         if len(self.lines) > _MOST_LINES:
-            del self.lines[:-_MOST_LINES], self.sources[:-_MOST_LINES]
+            del self.lines[:-_MOST_LINES], self.fragments[:-_MOST_LINES]
 
-    def _confirm(self, piece: str, source: Source) -> bool:
+    def _confirm(self, piece: str, fragment: Fragment) -> bool:
         """Most views show again what is known already."""
         text = "\n".join(["", *self.lines, ""])
         if (at := text.find(f"\n{piece}\n")) < 0:
             return False
         first, length = text.count("\n", 0, at), piece.count("\n") + 1
-        self.sources[first : first + length] = [source] * length
+        self.fragments[first : first + length] = [fragment] * length
         return True
 
-    def _replace_exactly(self, source: Source) -> bool:
-        text, old = "\n".join(self.lines), source.replaces
+    def _replace_exactly(self, fragment: Fragment) -> bool:
+        text, old = "\n".join(self.lines), fragment.replaces
         if text.count(old) != 1:
             return False
         at = text.index(old)
         first = text.count("\n", 0, at)
         end = first + old.count("\n") + 1
-        region = "\n".join(self.lines[first:end]).replace(old, source.text, 1)
-        self._splice(first, end, region.split("\n"), source)
+        region = "\n".join(self.lines[first:end]).replace(old, fragment.text, 1)
+        self._splice(first, end, region.split("\n"), fragment)
         return True
 
-    def _place(self, old: list[str], text: str, source: Source) -> None:
+    def _place(self, old: list[str], text: str, fragment: Fragment) -> None:
         """Put `text` where the lines `old` stand, or at the end if they are not known."""
         new = text.split("\n")
         anchors = self._anchors(old)
         span = self._span_of(old, anchors)
         if span is None:
-            removed = set(old) - set(new) if source.replaces else set()
+            removed = set(old) - set(new) if fragment.replaces else set()
             self._forget(removed | {old[at] for at in anchors})
-            self._splice(len(self.lines), len(self.lines), [GAP] * bool(self.lines) + new, source)
+            self._splice(len(self.lines), len(self.lines), [GAP] * bool(self.lines) + new, fragment)
             return
         first, end, joins_before, joins_after = span
-        self._splice(first, end, [GAP] * (not joins_before) + new + [GAP] * (not joins_after), source)
+        self._splice(first, end, [GAP] * (not joins_before) + new + [GAP] * (not joins_after), fragment)
 
     def _anchors(self, old: list[str]) -> list[int]:
         """The positions in `old` of the lines that occur exactly once both there and here."""
@@ -93,6 +93,6 @@ class Content:
         if not gone.isdisjoint(self.lines):
             self.lines = [GAP if line in gone else line for line in self.lines]
 
-    def _splice(self, first: int, end: int, lines: list[str], source: Source) -> None:
+    def _splice(self, first: int, end: int, lines: list[str], fragment: Fragment) -> None:
         self.lines[first:end] = lines
-        self.sources[first:end] = [source] * len(lines)
+        self.fragments[first:end] = [fragment] * len(lines)

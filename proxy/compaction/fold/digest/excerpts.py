@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from proxy.compaction.fold.digest import layout
-from proxy.compaction.fold.digest.contents import DISTINCT_CHARS, Content
-from proxy.compaction.fold.digest.sources import Kind, Source, without_line_numbers
+from proxy.compaction.fold.digest.contents import DISTINCT_CHARS, FileContent
+from proxy.compaction.fold.digest.fragments import Fragment, Kind, without_line_numbers
 from proxy.compaction.fold.digest.words import plain_words
+from proxy.store.records import Excerpt
 from proxy.text.lines import GAP, rough_tokens
 
-_MOST_SOURCES = 3000
+_MOST_FRAGMENTS = 3000
 _MOST_LINES = 60_000
 _PARAGRAPH_CHARS = 120
 _STRETCH_CHARS = 320
@@ -22,7 +23,7 @@ _REPEATED_CHARS = 80
 _KIND_WEIGHTS = {Kind.USER: 4.0, Kind.OUTPUT: 0.6}
 _WHOLE_FILE_WEIGHT = 2.5
 """Plans and scripts that the agent wrote in one piece are what it most often copies from."""
-_TOPIC_SOURCES = 8
+_TOPIC_FRAGMENTS = 8
 _TOPIC_CHARS = 3000
 
 
@@ -32,7 +33,7 @@ class _Text:
 
     origin: str
     lines: list[str]
-    sources: list[Source]
+    fragments: list[Fragment]
     weight: float
 
 
@@ -46,22 +47,24 @@ class _Stretch:
 
 
 class Excerpts:
-    def __init__(self, sources: Sequence[Source], attention: Mapping[str, float]) -> None:
+    def __init__(self, fragments: Sequence[Fragment], attention: Mapping[str, float]) -> None:
         """`attention` says how much the agent and the user have lately mentioned each name."""
-        sources = _latest(sources)
+        fragments = _latest(fragments)
         self._typed: Counter[str] = Counter()
-        for source in sources:
-            if source.by_agent:
-                self._typed.update(set(map(str.strip, source.text.split("\n"))))
-        self._topic = _topic(sources)
-        files = _files(sources, attention)
+        for fragment in fragments:
+            if fragment.by_agent:
+                self._typed.update(set(map(str.strip, fragment.text.split("\n"))))
+        self._topic = _topic(fragments)
+        files = _files(fragments, attention)
         current = {line.strip() for text in files for line in text.lines}
-        removed = {line.strip() for source in sources for line in source.replaces.split("\n")}
+        removed = {line.strip() for fragment in fragments for line in fragment.replaces.split("\n")}
         self._superseded = {line for line in removed - current if len(line) >= DISTINCT_CHARS}
-        stretches = [s for text in [*files, *_messages(sources, self._typed)] for s in self._stretches(text)]
+        stretches = [
+            s for text in [*files, *_messages(fragments, self._typed)] for s in self._stretches(text)
+        ]
         self._ranked = sorted(stretches, key=lambda stretch: -stretch.score)
 
-    def lines(self, folded: int, visible: set[str], budget_tokens: float) -> list[str]:
+    def section(self, folded: int, visible: set[str], budget_tokens: float) -> layout.Section[Excerpt]:
         """The best stretches that fit, in order and under their titles."""
         shown = visible | self._superseded
         chosen: dict[_Text, set[int]] = {}
@@ -79,16 +82,19 @@ class Excerpts:
                 chosen.setdefault(text, set()).update(wanted)
                 shown.update(text.lines[at].strip() for at in wanted)
         excerpts = [_excerpt(text, sorted(positions)) for text, positions in chosen.items()]
-        return [line for _, lines in sorted(excerpts, key=lambda excerpt: excerpt[0]) for line in lines]
+        excerpts.sort(key=lambda pair: pair[0].turn)
+        return layout.Section(
+            [item for item, _ in excerpts], [line for _, lines in excerpts for line in lines]
+        )
 
     def _stretches(self, text: _Text) -> list[_Stretch]:
         bare = [line.strip() for line in text.lines]
         stretches = []
         for first, end in _bounds(bare):
             if distinct := [line for line in bare[first:end] if len(line) >= DISTINCT_CHARS]:
-                source = min(text.sources[first:end], key=lambda source: source.age_tokens)
+                fragment = min(text.fragments[first:end], key=lambda fragment: fragment.age_tokens)
                 stretches.append(
-                    _Stretch(text, first, end, distinct, text.weight * self._score(distinct, source))
+                    _Stretch(text, first, end, distinct, text.weight * self._score(distinct, fragment))
                 )
         # What stands beside a region in use is likely to be touched next, and makes it readable.
         own = [stretch.score for stretch in stretches]
@@ -96,21 +102,21 @@ class Excerpts:
             stretch.score += (max(own[max(0, at - 1) : at + 2]) - own[at]) / 2
         return stretches
 
-    def _score(self, distinct: list[str], source: Source) -> float:
+    def _score(self, distinct: list[str], fragment: Fragment) -> float:
         """Recent lines that the agent typed or is talking about come first. Long ones are seldom repeated."""
         times_typed = sum([self._typed.get(line, 0) for line in distinct]) / len(distinct)
         line_chars = max(40, sum(map(len, distinct)) / len(distinct))
-        score = math.sqrt((1 + times_typed) / (4000 + source.age_tokens) / line_chars)
+        score = math.sqrt((1 + times_typed) / (4000 + fragment.age_tokens) / line_chars)
         topical = len(self._topic.intersection(plain_words(" ".join(distinct))))
-        return score * math.pow(1 + topical, 0.25) * (_WHOLE_FILE_WEIGHT if source.whole else 1)
+        return score * math.pow(1 + topical, 0.25) * (_WHOLE_FILE_WEIGHT if fragment.whole else 1)
 
     def _wanted(self, stretch: _Stretch, folded: int, shown: set[str]) -> list[int]:
         """Its positions, without what is superseded and without longer runs that the model sees elsewhere."""
-        lines, sources = stretch.text.lines, stretch.text.sources
+        lines, fragments = stretch.text.lines, stretch.text.fragments
 
         def is_new(at: int) -> bool | None:
             line = lines[at].strip()
-            if sources[at].turn >= folded or line in self._superseded:
+            if fragments[at].turn >= folded or line in self._superseded:
                 return None
             return len(line) >= DISTINCT_CHARS and line not in shown
 
@@ -135,47 +141,47 @@ def bare_lines(text: str) -> set[str]:
     return found
 
 
-def _latest(sources: Sequence[Source]) -> Sequence[Source]:
+def _latest(fragments: Sequence[Fragment]) -> Sequence[Fragment]:
     lines = 0
-    for taken, source in enumerate(reversed(sources)):
-        lines += source.text.count("\n")
-        if taken == _MOST_SOURCES or (taken and lines > _MOST_LINES):
-            return sources[-taken:]
-    return sources
+    for taken, fragment in enumerate(reversed(fragments)):
+        lines += fragment.text.count("\n")
+        if taken == _MOST_FRAGMENTS or (taken and lines > _MOST_LINES):
+            return fragments[-taken:]
+    return fragments
 
 
-def _topic(sources: Sequence[Source]) -> set[bytes]:
+def _topic(fragments: Sequence[Fragment]) -> set[bytes]:
     """The words of the user's latest message and of the agent's latest remarks."""
-    asked = [source.text for source in sources if source.kind is Kind.USER][-1:]
-    said = [source.text for source in sources if source.kind is Kind.PROSE][-_TOPIC_SOURCES:]
+    asked = [fragment.text for fragment in fragments if fragment.kind is Kind.USER][-1:]
+    said = [fragment.text for fragment in fragments if fragment.kind is Kind.PROSE][-_TOPIC_FRAGMENTS:]
     return {word for text in asked + said for word in plain_words(text[-_TOPIC_CHARS:]) if len(word) > 3}
 
 
-def _files(sources: Sequence[Source], attention: Mapping[str, float]) -> list[_Text]:
-    contents: dict[str, Content] = {}
-    for source in sources:
-        if source.is_file:
-            contents.setdefault(source.origin, Content()).learn(source)
+def _files(fragments: Sequence[Fragment], attention: Mapping[str, float]) -> list[_Text]:
+    contents: dict[str, FileContent] = {}
+    for fragment in fragments:
+        if fragment.is_file:
+            contents.setdefault(fragment.origin, FileContent()).learn(fragment)
     texts = []
     for path, content in contents.items():
         mentions = attention.get(path.rpartition("/")[2], 0)
-        texts.append(_Text(path, content.lines, content.sources, math.sqrt(1 + 5 * mentions)))
+        texts.append(_Text(path, content.lines, content.fragments, math.sqrt(1 + 5 * mentions)))
     return texts
 
 
-def _messages(sources: Sequence[Source], typed: Counter[str]) -> Iterator[_Text]:
-    for source in sources:
-        if source.is_file or source.kind in (Kind.LISTED, Kind.CARRIED, Kind.TARGET):
+def _messages(fragments: Sequence[Fragment], typed: Counter[str]) -> Iterator[_Text]:
+    for fragment in fragments:
+        if fragment.is_file or fragment.kind in (Kind.LISTED, Kind.EARLIER_NAMES, Kind.TARGET):
             continue
-        lines, origin = source.text.split("\n"), source.origin
-        if source.kind is Kind.ARGUMENTS:
+        lines, origin = fragment.text.split("\n"), fragment.origin
+        if fragment.kind is Kind.ARGUMENTS:
             # The list of steps has the gist of a brief call. One that is made again and again is worth more.
-            if len(source.text) < _STRETCH_CHARS and typed[lines[0].strip()] < 2:
+            if len(fragment.text) < _STRETCH_CHARS and typed[lines[0].strip()] < 2:
                 continue
             origin = f"call of {origin.partition(' ')[0]}"
-        elif source.kind is Kind.OUTPUT:
+        elif fragment.kind is Kind.OUTPUT:
             origin = layout.OUTPUT_OF + origin
-        yield _Text(origin, lines, [source] * len(lines), _KIND_WEIGHTS.get(source.kind, 1.0))
+        yield _Text(origin, lines, [fragment] * len(lines), _KIND_WEIGHTS.get(fragment.kind, 1.0))
 
 
 def _bounds(bare: Sequence[str]) -> Iterator[tuple[int, int]]:
@@ -197,8 +203,8 @@ def _clipped(line: str) -> str:
     return line if len(line) <= _LINE_CHARS else f"{line[:_LINE_CHARS]}{GAP}"
 
 
-def _excerpt(text: _Text, positions: list[int]) -> tuple[int, list[str]]:
-    """The turn that last showed any of it, and its lines."""
+def _excerpt(text: _Text, positions: list[int]) -> tuple[Excerpt, list[str]]:
+    """The excerpt of these positions, at the turn that last showed any of it, and its lines with a title."""
     lines: list[str] = []
     for previous, at in zip([-1, *positions], positions, strict=False):
         for line in [GAP] * (at != previous + 1) + [_clipped(text.lines[at])]:
@@ -206,5 +212,9 @@ def _excerpt(text: _Text, positions: list[int]) -> tuple[int, list[str]]:
                 lines.append(line)
     if lines[-1] != GAP and any(line.strip() for line in text.lines[positions[-1] + 1 :]):
         lines.append(GAP)
-    turn = max(text.sources[at].turn for at in positions)
-    return turn, [layout.excerpt_title(text.origin, turn), *lines]
+    turn = max(text.fragments[at].turn for at in positions)
+    last = text.fragments[positions[-1]]
+    item = Excerpt(
+        text.origin, turn, "\n".join(lines).strip("\n"), last.origin if last.kind is Kind.OUTPUT else ""
+    )
+    return item, [layout.excerpt_title(text.origin, turn), *lines]

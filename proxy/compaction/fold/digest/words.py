@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.text.lines import SCAN_CHARS, ends
+from proxy.text.lines import SCAN_CHARS, head_and_tail
 
 # Letters of alphabets are kept (UTF-8 lead bytes C3 to D4). Scripts without spaces separate names.
 _KEPT_BYTES = {*b"_.-", *range(0x80, 0xC0), *range(0xC3, 0xD5), *(b for b in range(128) if chr(b).isalnum())}
@@ -64,7 +64,7 @@ def locations(text: str, *, urls_only: bool = False) -> list[str]:
     mark = "://" if urls_only else "/"
     if mark not in text:
         return []
-    spaced = ends(text, 2 * SCAN_CHARS).encode("utf-8", "replace").translate(_LOCATION_BYTES)
+    spaced = head_and_tail(text, 2 * SCAN_CHARS).encode("utf-8", "replace").translate(_LOCATION_BYTES)
     words = spaced.decode("utf-8", "ignore").split()
     marked = (word.rstrip(".:?") for word in dict.fromkeys(words) if mark in word)
     return [word for word in marked if len(word) <= _LONGEST_CHARS and _LOCATION.match(word)]

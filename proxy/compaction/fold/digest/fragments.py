@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proxy.activity.actions import Action
-from proxy.activity.files import path_spellings
+from proxy.activity import Action, path_spellings
 from proxy.history.turn import Turn
-from proxy.text.lines import GAP, SCAN_CHARS, ends, one_line, rough_tokens, short_paths
+from proxy.text.lines import GAP, SCAN_CHARS, head_and_tail, one_line, rough_tokens, short_paths
 
 _HISTORY_CHARS = 2_000_000
 _SHORTEST_CHARS = 300
-_WHOLE_SOURCES = 30
+_WHOLE_FRAGMENTS = 30
 _ORIGIN_CHARS = 60
 _LINE_NUMBER = re.compile(r"\n {0,8}L?(\d{1,7})(?:[\t→]|: ?| ?\| ?|-(?!\d))")
 
@@ -30,12 +29,14 @@ class Kind(Enum):
     OUTPUT = auto()
     LISTED = auto()
     """Good for its names only, such as the receipt for an edit."""
-    CARRIED = auto()
+    EARLIER_NAMES = auto()
     """Names from an earlier digest, the most important first."""
 
 
 @dataclass(slots=True, eq=False)
-class Source:
+class Fragment:
+    """One text of the history: a message, a call's arguments, an output or what an edit wrote."""
+
     turn: int
     kind: Kind
     origin: str
@@ -56,81 +57,87 @@ class Source:
         return self.kind in (Kind.WRITTEN, Kind.READ)
 
 
-def sources_of(turn: Turn, actions: Sequence[Action]) -> Iterator[Source]:
+def fragments_of(turn: Turn, actions: Sequence[Action]) -> Iterator[Fragment]:
     if turn.prose:
-        yield Source(turn.number, Kind.PROSE, "assistant", ends(turn.prose))
+        yield Fragment(turn.number, Kind.PROSE, "assistant", head_and_tail(turn.prose))
     for action in actions:
-        yield from _action_sources(action)
+        yield from _action_fragments(action)
     for message in turn.user_messages:
-        yield Source(turn.number, Kind.USER, "user", ends(message.text))
+        yield Fragment(turn.number, Kind.USER, "user", head_and_tail(message.text))
 
 
-def _action_sources(action: Action) -> Iterator[Source]:
+def _action_fragments(action: Action) -> Iterator[Fragment]:
     turn, call, files, output = action.turn, action.call, action.files, action.outcome.output
     step = one_line(f"{call.tool} {short_paths(action.argument[:300])}", _ORIGIN_CHARS)
     typed = any(edit.after or edit.before for edit in files.edits)
     if action.is_bookkeeping and not action.in_prose:
-        yield Source(turn, Kind.LISTED, call.tool, ends(f"{call.text}\n{output}"))
+        yield Fragment(turn, Kind.LISTED, call.tool, head_and_tail(f"{call.text}\n{output}"))
         return
     if not action.in_prose:
         only_edits = typed and (not call.command or "*** Begin Patch" in call.command)
         about_file = only_edits or (files.printed and not call.command)
         text = action.argument if only_edits else call.text
-        yield Source(turn, Kind.TARGET if about_file else Kind.ARGUMENTS, step, ends(text))
+        yield Fragment(turn, Kind.TARGET if about_file else Kind.ARGUMENTS, step, head_and_tail(text))
     for edit in files.edits:
-        yield Source(turn, Kind.WRITTEN, one_line(edit.path, 500), edit.after, edit.before, edit.whole)
+        yield Fragment(turn, Kind.WRITTEN, one_line(edit.path, 500), edit.after, edit.before, edit.whole)
     if files.printed:
-        yield Source(turn, Kind.READ, one_line(files.printed, 500), output)
+        yield Fragment(turn, Kind.READ, one_line(files.printed, 500), output)
     elif typed and not call.command and _LINE_NUMBER.search(output, 0, 1000):
         # After a line of its own, the tool shows the edited region.
-        yield Source(turn, Kind.READ, one_line(files.edits[0].path, 500), output.partition("\n")[2])
+        yield Fragment(turn, Kind.READ, one_line(files.edits[0].path, 500), output.partition("\n")[2])
     elif output:
-        yield Source(turn, Kind.LISTED if typed and not call.command else Kind.OUTPUT, step, output)
+        yield Fragment(turn, Kind.LISTED if typed and not call.command else Kind.OUTPUT, step, output)
 
 
 def without_line_numbers(text: str) -> str:
     return _LINE_NUMBER.sub("\n", f"\n{text}")[1:]
 
 
-def _listing(source: Source) -> str:
-    """Numbers go stale with the next edit, and would cost a fifth of an excerpt. A jump becomes a gap."""
-    before, *parts = _LINE_NUMBER.split(f"\n{source.text}")
+def _listing(fragment: Fragment) -> str:
+    """A fragment's text without line numbers, and with a gap where they jump.
+
+    Numbers go stale with the next edit, and would cost a fifth of an excerpt.
+    """
+    before, *parts = _LINE_NUMBER.split(f"\n{fragment.text}")
     numbers, lines = parts[::2], parts[1::2]
-    if len(numbers) < 2 or len(numbers) * 2 <= source.text.count("\n"):
-        return source.text
+    if len(numbers) < 2 or len(numbers) * 2 <= fragment.text.count("\n"):
+        return fragment.text
     if int(numbers[-1]) - int(numbers[0]) + 1 != len(numbers):
         for at in range(1, len(numbers)):
             if int(numbers[at]) != int(numbers[at - 1]) + 1:
                 lines[at - 1] = lines[at - 1].removesuffix("\n--") + f"\n{GAP}"
-    if source.kind is Kind.READ:
+    if fragment.kind is Kind.READ:
         # What stands around the numbered lines is the tool's own note, not part of the file.
         before, lines[-1] = "", lines[-1].partition("\n")[0]
     return "\n".join([before, *lines])[1:]
 
 
-def prepared(sources: Sequence[Source]) -> list[Source]:
-    """With their ages set, one spelling for each file, and no more text than can be read in bounded time."""
-    _bound(sources)
-    spellings = path_spellings([source.origin for source in sources if source.is_file])
+def prepared(fragments: Sequence[Fragment]) -> list[Fragment]:
+    """The fragments with their ages set, one spelling for each file, and their total length bounded."""
+    _bound(fragments)
+    spellings = path_spellings([fragment.origin for fragment in fragments if fragment.is_file])
     age_tokens = later_tokens = 0.0
     turn = -1
-    for source in reversed(sources):
-        if source.turn != turn:  # Parallel calls are equally fresh.
-            turn, age_tokens = source.turn, later_tokens
-        source.age_tokens = age_tokens
-        later_tokens += rough_tokens(source.text) + rough_tokens(source.replaces)
-        if source.is_file:
-            source.origin = spellings[source.origin]
-        if source.kind in (Kind.READ, Kind.OUTPUT):
-            source.text = _listing(source)
-    return list(sources)
+    for fragment in reversed(fragments):
+        if fragment.turn != turn:  # Parallel calls are equally fresh.
+            turn, age_tokens = fragment.turn, later_tokens
+        fragment.age_tokens = age_tokens
+        later_tokens += rough_tokens(fragment.text) + rough_tokens(fragment.replaces)
+        if fragment.is_file:
+            fragment.origin = spellings[fragment.origin]
+        if fragment.kind in (Kind.READ, Kind.OUTPUT):
+            fragment.text = _listing(fragment)
+    return list(fragments)
 
 
-def _bound(sources: Sequence[Source]) -> None:
-    sizes = [len(source.text) + len(source.replaces) for source in sources]
+def _bound(fragments: Sequence[Fragment]) -> None:
+    sizes = [len(fragment.text) + len(fragment.replaces) for fragment in fragments]
     limit_chars = SCAN_CHARS
     while limit_chars > _SHORTEST_CHARS and sum(min(size, limit_chars) for size in sizes) > _HISTORY_CHARS:
         limit_chars = limit_chars * 2 // 3
     if limit_chars < SCAN_CHARS:
-        for source in sources[:-_WHOLE_SOURCES]:
-            source.text, source.replaces = ends(source.text, limit_chars), ends(source.replaces, limit_chars)
+        for fragment in fragments[:-_WHOLE_FRAGMENTS]:
+            fragment.text, fragment.replaces = (
+                head_and_tail(fragment.text, limit_chars),
+                head_and_tail(fragment.replaces, limit_chars),
+            )

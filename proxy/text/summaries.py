@@ -1,0 +1,20 @@
+"""Read a model's summary by the headings that it was asked to write under."""
+
+import re
+
+_HEADING = re.compile(
+    r"^[#* \d.]{0,8}(task|decisions|progress|blockers|open items|context|next steps|topics)"
+    r"[* ]{0,3}(?:[:：][* ]{0,3}|$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def section_of(summary: str, heading: str) -> list[str]:
+    """The lines under one of the summary's headings, without their bullets."""
+    parts = _HEADING.split(summary)
+    found = {name.lower(): text for name, text in zip(parts[1::2], parts[2::2], strict=True)}
+    lines = (
+        re.sub(r"^\s*(?:[-*]|\d+[.)])\s+", "", line).strip()
+        for line in found.get(heading.lower(), "").split("\n")
+    )
+    return [line for line in lines if line and line.lower().rstrip(".") != "none"]

@@ -1,0 +1,116 @@
+"""Checkpoints of format 1 gain their details, wherever they come from."""
+
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from proxy import jsonio
+from proxy.activity import StepFact, Todo, TodoState
+from proxy.settings import Settings
+from proxy.store import checkpoints, migrations, open_store
+from proxy.store.format1 import read_details
+from proxy.store.journal import Journal
+from proxy.store.records import CheckpointDetails, Excerpt, NameGroup, QuotedWords
+from tests.support.ledger import checkpoint
+
+TEXT = """Fix the tax. \ud83d
+
+[Pleat: the conversation began as above. To save space, turns 1 to 9 have been replaced by what follows.]
+
+[The user's earlier messages, in order (2 more are left out). Their rules still hold.]
+
+[user, turn 3]
+Never touch vendor/.
+
+<record-0123abcd> A summary of the work so far.
+[user, turn 4]
+Only quoted.
+</record-0123abcd>
+
+[The user's latest message so far, from turn 8.]
+
+Now the fees."""
+QUOTED = "## Files changed\n- only/quoted.py"
+DIGEST = f"""## Steps
+(others not listed)
+- turn 5 (3 times): bash make all → FAILED: a → b
+
+## Files changed
+- a b.py
+
+## To-do list
+- [>] Round
+
+## Exact names, by where they appeared
+- tax.py: rate_of ORD-1234
+
+## Excerpts, as last seen; […] marks a gap
+=== output of bash make all, turn 5
+{QUOTED}"""
+
+
+def test_the_prose_is_read_whatever_it_quotes():
+    details = read_details(TEXT, DIGEST)
+    assert details.words == QuotedWords("Fix the tax. \ud83d", ["Never touch vendor/.", "Now the fees."], 2)
+    facts = details.digest.facts
+    assert facts.steps == [StepFact(5, "bash", "make all", "a → b", failed=True)]
+    assert (facts.files_changed, facts.todos) == (["a b.py"], [Todo("Round", TodoState.IN_PROGRESS)])
+    assert details.digest.names == [NameGroup("tax.py", "rate_of ORD-1234")]
+    assert details.digest.excerpts == [Excerpt("output of bash make all", 5, QUOTED, "bash make all")]
+
+
+@pytest.fixture
+def released_rows(tmp_path):
+    """The columns and rows of the checkpoints that the release of format 1 wrote."""
+    with tarfile.open(Path(__file__).parents[1] / "formats" / "1.tar.gz") as archive:
+        (tmp_path / "old.db").write_bytes(archive.extractfile("./data/pleat.db").read())
+    with closing(sqlite3.connect(tmp_path / "old.db")) as old:
+        cursor = old.execute("SELECT * FROM checkpoints")
+        return [column[0] for column in cursor.description], cursor.fetchall()
+
+
+def test_the_migration_fills_in_sound_rows_and_leaves_damage_to_be_noticed(
+    store_settings, released_rows, monkeypatch
+):
+    columns, rows = released_rows
+    damaged, *sound = [row[0] for row in rows]
+    with monkeypatch.context() as patch:
+        patch.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:1])
+        with open_store(store_settings) as old, old.database.reading() as session:
+            session.insert("checkpoints", columns, rows)
+            session.run("UPDATE checkpoints SET body = ? WHERE id = ?", [b"x", damaged])
+    with open_store(store_settings) as store:
+        monkeypatch.delattr(checkpoints, "format1")  # so that the details can only come from the migration
+        assert store.checkpoint(damaged) is None
+        assert sound
+        for record in map(store.checkpoint, sound):
+            assert record.details == read_details(record.text, record.digest)
+            assert record.details.words.task
+        with store.database.reading() as session:
+            assert set(session.rows(f"SELECT {', '.join(columns)} FROM checkpoints")) == set(rows[1:])
+
+
+def test_a_row_that_an_older_process_adds_after_the_migration_is_read(store, released_rows):
+    columns, rows = released_rows
+    with store.database.reading() as session:
+        session.insert("checkpoints", columns, rows[-1:])
+    assert store.checkpoint(rows[-1][0]).details.digest.facts.last_success
+
+
+@pytest.mark.parametrize("text", [TEXT, TEXT.replace("\ud83d", '"details":')], ids=["surrogate", "plain"])
+def test_checkpoints_of_either_format_leave_the_journal_with_their_details(store, tmp_path, text):
+    old = msgspec.to_builtins(checkpoint(id="old", text=text, digest=DIGEST))
+    del old["details"]
+    (tmp_path / "journal").mkdir()
+    (tmp_path / "journal" / "1.jsonl").write_bytes(jsonio.dumps(old) + b"\n")
+    new = checkpoint(id="new", text=text, details=CheckpointDetails(QuotedWords("Another \0 \ud83d task")))
+    journal = Journal(Settings(data_dir=tmp_path))
+    journal.append(new)
+    journal.seal()
+    journal.drain(store.write)
+    assert store.checkpoint("old").details == read_details(text, DIGEST)
+    assert store.checkpoint("new") == new
