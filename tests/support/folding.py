@@ -4,13 +4,13 @@ import json
 
 from proxy.compaction.checkpoint.view import Kept
 from proxy.settings import Settings
-from proxy.wire import CHAT
+from proxy.wire import WIRES
 from proxy.wire.reader import RequestReader
 
 
 def request_of(messages):
     body = json.dumps({"model": "model", "messages": messages}).encode()
-    return RequestReader(Settings()).read(CHAT, body, b"caller")
+    return RequestReader(Settings()).read(WIRES["chat"], body, b"caller")
 
 
 def forwarded(request, draft):
