@@ -1,58 +1,81 @@
-"""Which conversation a call belongs to, and what this process remembers of it."""
+"""Which calls belong together, and what this process remembers of each conversation."""
 
 import contextlib
 from dataclasses import dataclass
 
+import structlog
+
 from proxy.bounded import BoundedCache
+from proxy.call import CacheState
 from proxy.history.entry import short_hash
 from proxy.history.history import History
 from proxy.history.message import Role
 from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import RunRecord
+from proxy.store.records import CallRecord, RunRecord
+from proxy.wire.request import Request
 
+CACHEABLE_TOKENS = 2000
+"""Providers cache no prompt that is much shorter."""
 _ID_CHARS = 16
 _RECENT_OPENINGS = 20_000
+
+log = structlog.get_logger()
 
 
 @dataclass(slots=True)
 class ConversationState:
-    conversation: str
+    """What one call of a conversation leaves for the next. It is lost with the process."""
+
+    id: str
     last_call_ms: int | None = None
     uncached_calls: int = 0
-    """Calls in a row for which the provider reported no use of a cache."""
-    context_level: str = "normal"
     writes_billed: bool = False
+    context_level: str = "normal"
 
-    @property
-    def provider_caches(self) -> bool:
-        # The first call finds no cache, and nor does the first after a compaction.
-        return self.uncached_calls < 3
+    def cache_state(self, request: Request, now_ms: int, usual_lifetime_seconds: float) -> CacheState:
+        if self.last_call_ms is None:
+            return CacheState()
+        stated = request.wire.cache_lifetime_seconds(request, writes_billed=self.writes_billed)
+        warm = now_ms - self.last_call_ms < 1000 * (stated or usual_lifetime_seconds)
+        return CacheState(warm, self.uncached_calls)
+
+    def observe(self, row: CallRecord) -> None:
+        """Take in a call whose usage the provider reported."""
+        self.last_call_ms = row.at_ms
+        self.writes_billed |= row.cache_write_tokens > 0
+        if row.input_tokens > CACHEABLE_TOKENS:
+            self.uncached_calls = 0 if row.input_tokens > row.uncached_tokens else self.uncached_calls + 1
 
 
 class Conversations:
-    """Runs that open with the same messages are numbered. A first call belongs to the next free number."""
+    """Finds a history's conversation.
 
-    def __init__(self, gateway: StoreGateway, ledger: WriteQueue) -> None:
-        self._gateway, self._ledger = gateway, ledger
+    Runs that open with the same messages are numbered. A first call belongs to the next free number.
+    """
+
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue) -> None:
+        self._gateway, self._queue = gateway, queue
         self._by_root: BoundedCache[str, ConversationState] = BoundedCache(2**24)
         self._next_ordinal: BoundedCache[str, int] = BoundedCache(2**23)
 
-    async def recall_openings(self) -> None:
+    async def load_recent(self) -> None:
+        """Read which numbers are taken, so that a restart does not reuse them."""
         with contextlib.suppress(StoreUnavailable):
             known = await self._gateway.read(lambda store: store.next_ordinals(_RECENT_OPENINGS))
             for opening, ordinal in known.items():
                 self._next_ordinal.put(opening, max(ordinal, self._next_ordinal.get(opening) or 0))
 
     def peek(self, history: History) -> ConversationState:
-        """The session that this process knows, or a new one that it does not keep."""
-        if history.turn_starts and (session := self._by_root.get(history.key(history.root_end))):
-            return session
+        """The conversation that this process knows, or a new one that it does not keep."""
+        if history.turn_starts and (known := self._by_root.get(history.key(history.root_end))):
+            return known
         opening = _opening_key(history)
         return ConversationState(_conversation_id(opening, self._next_ordinal.get(opening) or 0))
 
     async def find(self, history: History, at_ms: int) -> ConversationState:
+        """The history's conversation. One that has had its first reply claims its number."""
         opening, root = _opening_key(history), history.key(history.root_end)
         if not history.turn_starts or self._by_root.get(root):
             return self.peek(history)
@@ -61,15 +84,27 @@ class Conversations:
             ordinal = await self._gateway.write(lambda store: store.claim_run(run))
         except StoreUnavailable:
             ordinal = run.ordinal
-            self._ledger.book(run)
+            self._queue.append(run)
         self._next_ordinal.put(opening, max(ordinal + 1, run.ordinal))
-        session = self._by_root.get(root) or ConversationState(_conversation_id(opening, ordinal))
-        self._by_root.put(root, session, 400)
-        return session
+        state = self._by_root.get(root) or ConversationState(_conversation_id(opening, ordinal))
+        self._by_root.put(root, state, 400)
+        return state
+
+
+class Warnings:
+    """Logs each warning once for a conversation."""
+
+    def __init__(self) -> None:
+        self._logged: BoundedCache[tuple[str, str], bool] = BoundedCache(2**22)
+
+    def once(self, conversation: str, warning: str) -> None:
+        if warning and not self._logged.get(key := (conversation, warning)):
+            self._logged.put(key, True)
+            log.warning(warning, conversation=conversation)
 
 
 def task_id(history: History) -> str:
-    """The same for every run that the user began with the same words, whatever the caller or model."""
+    """An id for every run that the user began with the same words, whatever the caller or model."""
     opening = history.entries[: history.opening_end]
     return short_hash(b"".join([e.fingerprint for e in opening if e.role is Role.USER])).hex()[:_ID_CHARS]
 

@@ -1,4 +1,4 @@
-"""The one place where a fault in Pleat's own work becomes a log line, and the call goes on."""
+"""Turn a fault in Pleat's own work into a log line, so that the call goes on."""
 
 import traceback
 
@@ -8,24 +8,29 @@ log = structlog.get_logger()
 
 
 class contained:
-    """`with contained("recall") as attempt:` logs and swallows any exception, and sets `attempt.failed`."""
+    """Logs and swallows any exception of one stage. The code after the block gives the stage's fallback:
 
-    __slots__ = ("_work", "failed")
+    with contained("compaction"):
+        return await engine.plan(call)
+    return the_original
+    """
 
-    def __init__(self, work: str) -> None:
-        self._work, self.failed = work, False
+    __slots__ = ("_stage",)
 
-    def __enter__(self) -> "contained":
-        return self
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+
+    def __enter__(self) -> None:
+        pass
 
     def __exit__(self, kind: object, fault: BaseException | None, trace: object) -> bool:
-        if fault is not None and isinstance(fault, Exception):
-            self.failed = True
-            log.error(f"{self._work} failed; the call goes on without it", **whereabouts(fault))
-        return self.failed
+        if fault is None or not isinstance(fault, Exception):
+            return False
+        log.error(f"{self._stage} failed; the call goes on without it", **whereabouts(fault))
+        return True
 
 
 def whereabouts(fault: BaseException) -> dict[str, object]:
-    """Without the exception's text, which can quote the user's messages or key."""
+    """An exception's type and frames. Its text is left out, since it can quote the user's messages or key."""
     frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(fault.__traceback__)]
     return {"fault": type(fault).__name__, "at": frames[-8:]}

@@ -27,6 +27,8 @@ OnProgress = Callable[[int, int], None]
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """What the user asked `pleat analyze` for."""
+
     typed_names: Sequence[str]
     all_runs: bool
     asks_model: bool
@@ -44,7 +46,7 @@ class Analysis:
         self._finished = 0
 
     async def run(self, environ: Mapping[str, str]) -> JsonObject:
-        """A run that could not be read has only its metadata. Raises UserError if nothing can start."""
+        """Analyze the runs. An unreadable one has only its metadata. Raises UserError if none can start."""
         with self._store.read() as reader:
             runs = [metadata_of(reader, name) for name in self._names(reader)]
             groups = group_by_task(reader, runs)
@@ -54,10 +56,10 @@ class Analysis:
         self._on_progress(0, len(runs))
         asks = self._options.asks_model and runs
         async with (
-            narrating(self._settings, self._store, environ) if asks else contextlib.nullcontext() as teller
+            narrating(self._settings, self._store, environ) if asks else contextlib.nullcontext() as narrator
         ):
-            await asyncio.gather(*(self._analyze(run, teller, len(runs)) for run in runs))
-        spend = spend_of(teller.books.rows if teller else [])
+            await asyncio.gather(*(self._analyze(run, narrator, len(runs)) for run in runs))
+        spend = spend_of(narrator.rows if narrator else [])
         return {"runs": runs, "tasks": groups, "failures": self._failures, "model_calls": spend}
 
     def _names(self, reader: Reader) -> list[str]:
@@ -73,38 +75,43 @@ class Analysis:
         return list(dict.fromkeys(names))
 
     async def _analyze(self, run: JsonObject, narrator: Narrator | None, total: int) -> None:
-        name, metadata = run["conversation"], dict(run)
         async with self._slots:
-            with contained("an analysis") as attempt:
-                try:
-                    recorded, calls = await asyncio.to_thread(self._trace, run)
-                    if narrator:
-                        await self._add_account(run, narrator, recorded, calls)
-                    if self._options.out:
-                        _keep(run, metadata, self._options.out / file_stem(name))
-                except UserError as fault:
-                    self._fail(name, str(fault))
-                except StoreUnavailable as fault:
-                    self._fail(name, f"Cannot read the ledger: {fault}; try again when that is over.")
-        if attempt.failed:
-            self._fail(name, "Pleat failed to analyze this run; please report the log line above.")
+            if failure := await self._try_to_analyze(run, narrator):
+                self._fail(run["conversation"], failure)
         self._finished += 1
         self._on_progress(self._finished, total)
+
+    async def _try_to_analyze(self, run: JsonObject, narrator: Narrator | None) -> str:
+        """Fill in a run. Returns what went wrong, or nothing."""
+        metadata = dict(run)
+        with contained("an analysis"):
+            try:
+                recorded, calls = await asyncio.to_thread(self._trace, run)
+                if narrator:
+                    await self._add_account(run, narrator, recorded, calls)
+                if self._options.out:
+                    _keep(run, metadata, self._options.out / file_stem(run["conversation"]))
+            except UserError as fault:
+                return str(fault)
+            except StoreUnavailable as fault:
+                return f"Cannot read the ledger: {fault}; try again when that is over."
+            return ""
+        return "Pleat failed to analyze this run; please report the log line above."
 
     def _trace(self, run: JsonObject) -> tuple[Recorded, list[CallRecord]]:
         recorded = load_recorded(self._settings, run["conversation"])
         with self._store.read() as reader:
             calls = reader.calls(Scope(conversation=run["conversation"]))
         run |= trace(recorded, calls, run["call_scores"]) | {"account": None, "account_model": None}
-        own = [call for call in calls if call.id in recorded.call_turns]
+        main = [call for call in calls if call.id in recorded.call_turns]
         # The conversation's latest call may have been for a title, from a smaller model.
-        run["model"] = own[-1].request_model if own else run["model"]
-        return recorded, own or calls
+        run["model"] = main[-1].request_model if main else run["model"]
+        return recorded, main or calls
 
     async def _add_account(
         self, run: JsonObject, narrator: Narrator, recorded: Recorded, calls: Sequence[CallRecord]
     ) -> None:
-        """Without an account, the rest of the analysis still stands."""
+        """Add a model's account. Without one, the rest of the analysis still stands."""
         model = self._options.model or run["model"]
         try:
             run["account"] = await narrator.account(recorded, calls[-1], model, findings.for_model(run))

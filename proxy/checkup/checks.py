@@ -10,13 +10,13 @@ from proxy.checkup.finding import Finding
 from proxy.checkup.model_facts import price_finding, tokenizer_finding, window_findings
 from proxy.checkup.upstream_probe import Probe
 from proxy.errors import UserError
-from proxy.model_calls.endpoints import Endpoint, EndpointResolver
+from proxy.model_calls import Endpoint, EndpointResolver
 from proxy.server.access import check_keys_are_guarded
 from proxy.settings import Settings
-from proxy.spend.prices import Prices
 from proxy.store import SQLITE_FILE, Scope, StoreUnavailable, open_store
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
 from proxy.upstream.client import UpstreamClient
+from proxy.upstream.prices import Prices
 from proxy.upstream.routing import is_loopback
 from proxy.upstream.windows import Windows
 

@@ -5,13 +5,13 @@ from decimal import Decimal
 from pathlib import Path
 
 from proxy.checkup.finding import Finding
-from proxy.compaction.policy.rules import Situation, decide
+from proxy.compaction import hard_limit_tokens
 from proxy.history.counting import VOCABULARY, Tokenizer, VocabularyMissing
 from proxy.reports.periods import now_ms
 from proxy.settings import Settings, Threshold
 from proxy.settings.model import matches
 from proxy.spend.money import plain_number
-from proxy.spend.prices import Prices, Rates
+from proxy.upstream.prices import Prices, Rates
 from proxy.upstream.routing import Upstream
 from proxy.upstream.windows import Window
 from proxy.wire.reply import NANOS_PER_USD
@@ -29,17 +29,7 @@ def window_findings(
         text = f"{window.tokens:,} tokens, from {source}. Usable input: {usable:,}"
         text += "." if usable == window.tokens else ", or the window less a request's own reply limit."
     threshold = for_model.threshold or Threshold()
-    situation = Situation(
-        tokens=0,
-        standing_tokens=0,
-        newest_tokens=0,
-        earlier_tokens=(),
-        window_tokens=usable,
-        threshold=threshold,
-        price=None,
-        buys_summaries=False,
-    )
-    limit = decide(situation, settings).limit_tokens
+    limit = hard_limit_tokens(usable, threshold)
     named = f"{threshold}, from {_table_with('threshold', settings, model, upstream) or 'the defaults'}."
     rule = (
         f"At most {limit:,} tokens are forwarded" if limit else "There is no limit until the window is known"

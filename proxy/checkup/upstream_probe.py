@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from proxy import jsonio
 from proxy.checkup.finding import Finding, Level
-from proxy.model_calls.endpoints import Endpoint
+from proxy.model_calls import Endpoint
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import Failure, classify, describe_exception
 from proxy.upstream.routing import Upstream

@@ -1,23 +1,19 @@
-"""Ask a model about turns that may be too many for it: in pieces, each with its answer so far."""
+"""Ask a model within its window. Turns that are too many for it go in pieces, each with the answer so far."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from proxy import jsonio
 from proxy.history.counting import Count
 from proxy.history.turn import Turn
+from proxy.model_calls.model import Completion, Model
 from proxy.model_calls.pieces import piece_prompt, transcript_pieces
-from proxy.model_calls.sender import Completion, ModelRequest, ModelSender
-from proxy.settings import Settings
-from proxy.spend.prices import Prices
-from proxy.store.records import CallRecord
+from proxy.model_calls.sender import ModelRequest, ModelSender
+from proxy.settings import ModelSettings
 from proxy.text.clipping import clip_chars
-from proxy.upstream.target import Target
 from proxy.upstream.windows import Window, Windows
-from proxy.wire import Wire
 from proxy.wire.reply import NANOS_PER_USD
-from proxy.wire.request import Request
 
 _LEAST_REPLY_TOKENS = 1000
 _UNKNOWN_WINDOW_TOKENS = 32_000
@@ -25,101 +21,86 @@ _LEAST_PIECE_TOKENS, _MOST_PIECE_TOKENS = 300, 100_000
 _COUNTED_SHARE = 0.85  # of the window, since the model may count more tokens than we do
 _QUOTED_CHARS = 4000
 
-Objection = Callable[[str, bytes, int, str], str]
-"""From an answer, the request's body and tokens, and the answer before: why it is of no use, or nothing."""
-
 
 @dataclass(frozen=True, slots=True)
-class Model:
-    target: Target
-    wire: Wire
-    model: str
-    row: CallRecord
-    """The purpose and the labels for the rows of its calls."""
-    ratio: float = 1.0
-    like: Request | None = None
-    """A request that this server has taken, whose dialect ours follow."""
-    objection: Objection = lambda *_: ""
+class TokenLimits:
+    """How a model's window is divided for a request of Pleat's own."""
 
-
-@dataclass(frozen=True, slots=True)
-class Room:
     input_tokens: int | None
-    """None while the model's window is unknown."""
+    """None while the window is unknown."""
     reply_tokens: int
 
 
 class ModelClient:
-    def __init__(
-        self, settings: Settings, windows: Windows, prices: Prices, calls: ModelSender, count: Count
-    ) -> None:
-        self._settings, self._windows, self._prices = settings, windows, prices
-        self._calls, self._count = calls, count
+    """Sizes Pleat's own requests for their model, and sends them."""
 
-    async def discover_window(self, writer: Model) -> None:
-        own = self._settings.for_model(writer.model, writer.target.upstream.name)
-        if probe := self._windows.discover(writer.target, writer.model, own):
+    def __init__(self, windows: Windows, sender: ModelSender, count: Count) -> None:
+        self._windows, self._sender, self._count = windows, sender, count
+
+    async def discover_window(self, model: Model) -> None:
+        if probe := self._windows.discover(model.target, model.name, _settings_of(model)):
             await asyncio.shield(probe)
 
-    def room(self, writer: Model) -> Room:
-        own = self._settings.for_model(writer.model, writer.target.upstream.name)
-        reply = self._settings.summary_max_tokens
-        window = self._windows.find(writer.target, writer.model, own, writer.row.caller, reply)
+    def limits(self, model: Model) -> TokenLimits:
+        reply = model.config.settings.summary_max_tokens
+        window = self._windows.find(model.target, model.name, _settings_of(model), model.labels.caller, reply)
         if window is None:
-            return Room(None, reply)
+            return TokenLimits(None, reply)
         reply = max(_LEAST_REPLY_TOKENS, min(reply, window.tokens // 8))
-        return Room(window.usable(reply), reply)
+        return TokenLimits(window.usable(reply), reply)
 
-    def quoted(self, writer: Model, text: str) -> str:
-        """Short enough to repeat in every piece."""
-        return clip_chars(text, min(_QUOTED_CHARS, self._prompt_tokens(writer) // 4))
+    def quoted(self, model: Model, text: str) -> str:
+        """The text, short enough to repeat in every piece."""
+        return clip_chars(text, min(_QUOTED_CHARS, self._prompt_tokens(model) // 4))
 
-    async def ask(self, writer: Model, body: bytes, tokens: int, earlier: str) -> Completion:
-        sent_tokens, seconds = round(tokens * writer.ratio), self._settings.summary_timeout_seconds
-        reply_tokens = self.room(writer).reply_tokens
-        question = ModelRequest(
-            writer.target, writer.wire, body, writer.row, sent_tokens, reply_tokens, seconds
-        )
-        answer = await self._calls.ask(question, lambda text: writer.objection(text, body, tokens, earlier))
-        if answer.overflow:
-            self._windows.learn(
-                writer.target, writer.model, writer.row.caller, Window.after(answer.overflow, sent_tokens)
-            )
-        return answer
+    async def ask(self, model: Model, body: bytes, tokens: int, earlier: str) -> Completion:
+        """Send a body of `tokens` in Pleat's count. An overflow corrects the window for the next try."""
+        request = ModelRequest(model, body, tokens, self.limits(model).reply_tokens, earlier)
+        completion = await self._sender.send(request)
+        if completion.overflow:
+            window = Window.after(completion.overflow, request.input_tokens)
+            self._windows.learn(model.target, model.name, model.labels.caller, window)
+        return completion
 
     async def ask_in_pieces(
         self,
-        writer: Model,
+        model: Model,
         opening: Turn,
         turns: Sequence[Turn],
-        asked: str,
+        instruction: str,
         earlier: str = "",
         unfinished: str = "",
     ) -> Completion:
-        """`unfinished` is added to what is asked of every piece but the last."""
-        task = self.quoted(writer, "\n\n".join(message.text for message in opening.user_messages))
-        pieces = await asyncio.to_thread(self._pieces, writer, turns, task + asked, earlier)
-        answer = Completion(earlier)
+        """Ask about a transcript of the turns. `unfinished` is added to every instruction but the last."""
+        task = self.quoted(model, "\n\n".join(message.text for message in opening.user_messages))
+        pieces = await asyncio.to_thread(self._pieces, model, turns, task + instruction, earlier)
+        completion = Completion(earlier)
         for number, piece in enumerate(pieces or ["The model never replied."], 1):
-            prompt = piece_prompt(task, answer.text, piece, asked + unfinished * (number < len(pieces)))
-            reply_tokens = self.room(writer).reply_tokens
-            body = jsonio.dumps(writer.wire.plain_request(writer.model, prompt, reply_tokens, writer.like))
-            answer = await self.ask(writer, body, await asyncio.to_thread(self._count, prompt), answer.text)
-            if not answer.ok:
+            asked = instruction + unfinished * (number < len(pieces))
+            prompt = piece_prompt(task, completion.text, piece, asked)
+            reply_tokens = self.limits(model).reply_tokens
+            body = jsonio.dumps(model.wire.plain_request(model.name, prompt, reply_tokens, model.like))
+            tokens = await asyncio.to_thread(self._count, prompt)
+            completion = await self.ask(model, body, tokens, completion.text)
+            if not completion.ok:
                 break
-        return answer
+        return completion
 
-    def _prompt_tokens(self, writer: Model) -> int:
-        input_tokens = self.room(writer).input_tokens or _UNKNOWN_WINDOW_TOKENS
-        return int(_COUNTED_SHARE * input_tokens / max(1, writer.ratio))
+    def _prompt_tokens(self, model: Model) -> int:
+        input_tokens = self.limits(model).input_tokens or _UNKNOWN_WINDOW_TOKENS
+        return int(_COUNTED_SHARE * input_tokens / max(1, model.ratio))
 
-    def _pieces(self, writer: Model, turns: Sequence[Turn], repeated: str, earlier: str) -> list[str]:
-        room = self._prompt_tokens(writer)
+    def _pieces(self, model: Model, turns: Sequence[Turn], repeated: str, earlier: str) -> list[str]:
+        settings, room = model.config.settings, self._prompt_tokens(model)
         carried = self._count(repeated) + max(self._count(earlier), min(room // 4, _LEAST_REPLY_TOKENS))
         piece_tokens = max(_LEAST_PIECE_TOKENS, min(_MOST_PIECE_TOKENS, room - carried))
-        total_tokens = piece_tokens * self._settings.summary_max_pieces
-        price = self._prices.find(writer.target.upstream.name, writer.model, writer.row.at_ms)
+        total_tokens = piece_tokens * settings.summary_max_pieces
+        price = model.config.prices.find(model.target.upstream.name, model.name, model.labels.at_ms)
         if price and price.base.input:
-            affordable = int(self._settings.summary_max_usd * NANOS_PER_USD / price.base.input)
+            affordable = int(settings.summary_max_usd * NANOS_PER_USD / price.base.input)
             total_tokens = min(total_tokens, max(_LEAST_PIECE_TOKENS, affordable))
         return transcript_pieces(turns, piece_tokens, total_tokens, self._count)
+
+
+def _settings_of(model: Model) -> ModelSettings:
+    return model.config.for_model(model.name, model.target.upstream.name)

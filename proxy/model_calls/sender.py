@@ -1,138 +1,132 @@
-"""The calls that Pleat makes itself: booked, classified, and retried where that can help."""
+"""Send one request of Pleat's own: within the budgets, booked, and retried where that can help."""
 
 import asyncio
+import dataclasses
 import random
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from proxy import jsonio
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
 from proxy.history.message import Message
+from proxy.model_calls.model import Completion, Model
 from proxy.spend.accounting import Accounting
 from proxy.spend.budgets import BudgetRefusal
-from proxy.spend.rows import enter_reply, enter_usage, new_call_id
-from proxy.store.records import CallRecord
+from proxy.spend.labels import new_call_id
+from proxy.spend.rows import Result, SentPrompt, build_row
 from proxy.upstream.client import TransportError, UpstreamClient
-from proxy.upstream.failures import Failure, classify, classify_exception, retry_delay_seconds
-from proxy.upstream.target import Target
+from proxy.upstream.failures import classify, classify_exception, retry_delay_seconds
 from proxy.wire import Wire
-from proxy.wire.errors import Overflow, read_error
+from proxy.wire.errors import read_error
 from proxy.wire.reply import Reply, Usage
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class ModelRequest:
-    target: Target
-    wire: Wire
+    """A body that is ready to be sent to a model."""
+
+    model: Model
     body: bytes
-    row: CallRecord
-    """The purpose, conversation, caller, tag and model for the rows of its calls."""
-    input_tokens: int
+    counted_tokens: int
+    """Its input, in Pleat's count."""
     reply_tokens: int
-    timeout_seconds: float
-
-
-@dataclass(slots=True)
-class Completion:
-    text: str = ""
-    failure: Failure | None = None
-    overflow: Overflow | None = None
-    objection: str = ""
-    """Why a reply that did come is of no use."""
-    headers: Mapping[str, str] = field(default_factory=dict)
-    over_budget: bool = False
-    out_of_time: bool = False
-    """It used all its time. Another try would too, and would hold a small server's only slot meanwhile."""
+    earlier: str = ""
+    """The model's answer so far, which this one may repeat."""
 
     @property
-    def ok(self) -> bool:
-        return not (self.failure or self.objection)
+    def input_tokens(self) -> int:
+        return round(self.counted_tokens * self.model.ratio)
 
-    @property
-    def problem(self) -> str:
-        return f"{self.failure}: {self.failure.advice}" if self.failure else self.objection
+
+@dataclass(frozen=True, slots=True)
+class _Try:
+    completion: Completion
+    result: Result
+    estimate: Usage | None = None
 
 
 class ModelSender:
-    def __init__(self, client: UpstreamClient, books: Accounting, count: Count) -> None:
-        self._client, self._books, self._count = client, books, count
+    """Sends Pleat's own requests. Every try is a ledger row."""
 
-    async def ask(
-        self, question: ModelRequest, objection_to: Callable[[str], str] = lambda text: ""
-    ) -> Completion:
-        """Every try is a row."""
+    def __init__(self, client: UpstreamClient, accounting: Accounting, count: Count) -> None:
+        self._client, self._accounting, self._count = client, accounting, count
+
+    async def send(self, request: ModelRequest) -> Completion:
         retries = 0
         while True:
-            answer = await self._try(question, objection_to)
-            if not (answer.failure and answer.failure.retryable) or answer.out_of_time:
-                return answer
-            delay = retry_delay_seconds(retries, answer.headers, time.time(), random.random())
+            completion = await self._booked_try(request)
+            if not (completion.failure and completion.failure.retryable) or completion.out_of_time:
+                return completion
+            delay = retry_delay_seconds(retries, completion.headers, time.time(), random.random())
             if delay is None:
-                return answer
+                return completion
             await asyncio.sleep(delay)
             retries += 1
 
-    async def _try(self, question: ModelRequest, objection_to: Callable[[str], str]) -> Completion:
-        at_ms, started = self._books.now_ms(), time.monotonic()
-        row = msgspec.structs.replace(
-            question.row,
+    async def _booked_try(self, request: ModelRequest) -> Completion:
+        model, tokens = request.model, request.input_tokens
+        at_ms, started = self._accounting.now_ms(), time.monotonic()
+        labels = replace(
+            model.labels,
             id=new_call_id(at_ms),
             at_ms=at_ms,
-            upstream=question.target.upstream.name,
-            api=question.wire.name,
+            upstream=model.target.upstream.name,
+            api=model.wire.name,
         )
-        row.tokens_original = row.tokens_forwarded = question.input_tokens
         try:
-            reservation = await self._books.budgets.reserve(row, question.input_tokens, question.reply_tokens)
+            budgets = self._accounting.budgets
+            reservation = await budgets.reserve(model.config, labels, tokens, request.reply_tokens)
         except BudgetRefusal as refusal:
-            return Completion(objection=str(refusal), over_budget=True)
-        answer = Completion(failure=Failure.NETWORK)
-        deadline = asyncio.timeout(question.timeout_seconds or None)
+            return Completion(rejection=str(refusal), over_budget=True)
+        tried = _Try(Completion(), Result("partial"), Usage(tokens))  # if it is cancelled
         try:
-            async with deadline:
-                answer = await self._exchange(question, row)
-            answer.objection = answer.objection or ("" if answer.failure else objection_to(answer.text))
-            row.outcome = "error" if answer.failure else "rejected" if answer.objection else "ok"
-        except TransportError as fault:
-            answer = Completion(failure=classify_exception(fault), out_of_time=deadline.expired())
-            row.outcome = "error"
-            if answer.out_of_time:  # the provider may well have read it, and will bill it
-                enter_usage(row, Usage(question.input_tokens), reported=False)
-        except asyncio.CancelledError:
-            answer, row.outcome = Completion(), "partial"
-            enter_usage(row, Usage(question.input_tokens), reported=False)
-            raise
+            tried = await self._try(request)
         finally:
-            row.error_class = str(answer.failure or "")
-            row.latency_ms = int((time.monotonic() - started) * 1000)
-            self._books.record(row, reservation)
-        return answer
+            prompt = SentPrompt(tokens_original=tokens, tokens_forwarded=tokens)
+            latency_ms = int((time.monotonic() - started) * 1000)
+            row = build_row(labels, prompt, tried.result, estimate=tried.estimate, latency_ms=latency_ms)
+            self._accounting.record(row, model.config.prices, reservation)
+        return tried.completion
 
-    async def _exchange(self, question: ModelRequest, row: CallRecord) -> Completion:
-        target = question.target.for_internal_call(row.purpose)
-        async with await self._client.send(target, question.body) as response:
-            row.status, body = response.status, await response.read()
-        reply = (
-            _read(question.wire, body, response.content_type)
-            if row.status == 200
-            else Reply(error=body or b"?")
-        )
-        enter_reply(row, reply)
-        if reply.error:
-            error = read_error(reply.error)
-            return Completion(
-                failure=classify(row.status, error), overflow=error.overflow, headers=response.headers
+    async def _try(self, request: ModelRequest) -> _Try:
+        model, status = request.model, 0
+        target = model.target.for_internal_call(model.labels.purpose)
+        deadline = asyncio.timeout(model.config.settings.summary_timeout_seconds or None)
+        try:
+            async with deadline, await self._client.send(target, request.body) as response:
+                status = response.status
+                body = await response.read()
+        except TransportError as fault:
+            failure, late = classify_exception(fault), deadline.expired()
+            # After that long the provider may well have read it, and will bill it.
+            estimate = Usage(request.input_tokens) if late else None
+            return _Try(
+                Completion(failure=failure, out_of_time=late), Result("error", status, str(failure)), estimate
             )
-        said = [question.wire.decode(item) for item in reply.items]
-        if not reply.usage:
-            output = sum(self._count(counted_text(message)) for message in said)
-            enter_usage(row, Usage(question.input_tokens, output_tokens=output), reported=False)
-        text = "\n".join(message.text for message in said if message.text)
-        return Completion(_without_thinking(text), objection=_objection(reply, said))
+        reply = _read(model.wire, body, response.content_type) if status == 200 else Reply(error=body or b"?")
+        if not reply.error:
+            return self._judged(request, reply)
+        error = read_error(reply.error)
+        failure = classify(status, error)
+        completion = Completion(failure=failure, overflow=error.overflow, headers=response.headers)
+        return _Try(completion, Result("error", status, str(failure), reply))
+
+    def _judged(self, request: ModelRequest, reply: Reply) -> _Try:
+        said = [request.model.wire.decode(item) for item in reply.items]
+        text = _without_thinking("\n".join(message.text for message in said if message.text))
+        rejection = _why_unfinished(reply, said) or request.model.validate(
+            text, request.body, request.counted_tokens, request.earlier
+        )
+        tried = _Try(
+            Completion(text, rejection=rejection), Result("rejected" if rejection else "ok", 200, "", reply)
+        )
+        if reply.usage:
+            return tried
+        output = sum(self._count(counted_text(message)) for message in said)
+        return dataclasses.replace(tried, estimate=Usage(request.input_tokens, output_tokens=output))
 
 
 def _read(wire: Wire, body: bytes, content_type: str) -> Reply:
@@ -144,7 +138,7 @@ def _read(wire: Wire, body: bytes, content_type: str) -> Reply:
         return Reply(error=body or b"?")
 
 
-def _objection(reply: Reply, said: list[Message]) -> str:
+def _why_unfinished(reply: Reply, said: list[Message]) -> str:
     if any(message.calls for message in said):
         return "the model called a tool"
     if not reply.finished:
@@ -153,5 +147,5 @@ def _objection(reply: Reply, said: list[Message]) -> str:
 
 
 def _without_thinking(text: str) -> str:
-    """Local servers often leave a model's thinking in its answer."""
+    """The answer without the thinking that local servers often leave in it."""
     return (text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text).strip()

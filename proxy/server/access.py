@@ -11,7 +11,7 @@ from proxy.errors import UserError
 from proxy.history.entry import encoded
 from proxy.server.refusal import Refusal
 from proxy.settings import Settings
-from proxy.spend.rows import label
+from proxy.spend.labels import label
 from proxy.upstream.routing import Router, is_loopback
 from proxy.wire import headers as names
 
@@ -20,21 +20,23 @@ _NAME_CHARS = 12
 _RELAYED = ("forwarded", "x-forwarded-for", "x-real-ip")  # a reverse proxy on this machine brought it
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Caller:
+    """Who sent a request."""
+
     name: str
     seed: bytes
     """Keeps this caller's histories apart from everyone else's."""
     withheld: tuple[str, ...] = ()
     """The headers that held a key of Pleat's own."""
-    own_key: str = ""
+    client_key: str = ""
 
     def __repr__(self) -> str:
         return f"Caller({self.name})"
 
 
 def check_keys_are_guarded(settings: Settings, router: Router) -> None:
-    """Whoever reaches the port could otherwise spend with a key that Pleat holds."""
+    """Raise UserError if whoever reaches the port could spend with a key that Pleat holds."""
     upstreams = router.upstreams
     if router.summarizer and not is_loopback(settings.host):
         upstreams.append(router.summarizer)
@@ -46,6 +48,8 @@ def check_keys_are_guarded(settings: Settings, router: Router) -> None:
 
 
 class Access:
+    """Identifies callers, and guards Pleat's own routes."""
+
     def __init__(self, settings: Settings, secret: bytes) -> None:
         self._settings, self._secret = settings, secret
         self._client_keys = {name: self._hash("key", key) for name, key in settings.client_keys.items()}
@@ -74,7 +78,7 @@ class Access:
                 offered = self._hash("key", value)
                 # No early exit, so that the time says nothing about which key was near.
                 for name in [
-                    name for name, own in self._client_keys.items() if hmac.compare_digest(offered, own)
+                    name for name, known in self._client_keys.items() if hmac.compare_digest(offered, known)
                 ]:
                     holder, key = name, value
                     withheld.append(header)
@@ -87,7 +91,7 @@ class Access:
         return Caller(label(holder), self._hash("holder", holder) + self._scope, tuple(withheld), key)
 
     def check_admin(self, http: web.Request) -> None:
-        """For everything under /pleat/, and /metrics. The page holds no data, and asks for the token."""
+        """Guard /metrics and /pleat/, but for the page, which holds no data and asks for the token."""
         if self._admin_token is None:
             self._check_local(http)
         elif http.path not in ("/pleat", "/pleat/") and not http.path.startswith("/pleat/static/"):

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from proxy import __version__, dashboard
 from proxy.server.calls import handle_call
-from proxy.server.exchange import Exchange
+from proxy.server.inbound import Inbound
 from proxy.server.passing import pass_through
 from proxy.server.refusal import Refusal, over_limit
 from proxy.server.runtime.connections import accepting
@@ -40,8 +40,10 @@ async def serving(
 
 
 class _Proxy:
+    """The request handlers."""
+
     def __init__(self, services: Services) -> None:
-        self._services, self._settings = services, services.settings
+        self._services, self._settings = services, services.config.settings
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
@@ -53,7 +55,7 @@ class _Proxy:
 
     def shortcut(self, request: web.Request) -> Awaitable[web.StreamResponse] | None:
         """Forward a request without the router, unless it is for Pleat or waits for `100 Continue`."""
-        if _is_own(request.path) or "expect" in request.headers:
+        if _is_pleat_route(request.path) or "expect" in request.headers:
             return None
         return self._guard(request, self._upstream)
 
@@ -62,7 +64,7 @@ class _Proxy:
         try:
             if sum(map(len, chain.from_iterable(request.raw_headers))) > self._settings.max_header_bytes:
                 raise over_limit(431, "max_header_bytes", self._settings.max_header_bytes)
-            if _is_own(request.path) and request.path != "/healthz":
+            if _is_pleat_route(request.path) and request.path != "/healthz":
                 self._services.access.check_admin(request)
             return await handler(request)
         except Refusal as refusal:
@@ -71,8 +73,8 @@ class _Proxy:
             return refusal.response(error_wire(request.path, request.headers))
 
     async def _upstream(self, http: web.Request) -> web.StreamResponse:
-        services = self._services
-        if _is_own(http.path):
+        services, started = self._services, time.perf_counter()
+        if _is_pleat_route(http.path):
             raise Refusal(
                 404, "not_found", "Pleat has no such route of its own; the dashboard is at /pleat/."
             )
@@ -96,32 +98,37 @@ class _Proxy:
             route = parse_route(http.rel_url.raw_path)
         except BadRoute as fault:
             raise Refusal(400, "bad_path", str(fault)) from None
+        config, at_ms = services.config, services.accounting.now_ms()
         if route.wire and http.method == "POST":
-            return await handle_call(Exchange(services, http, route, caller, route.wire))
-        return await pass_through(Exchange(services, http, route.unread(), caller, UNKNOWN_ROUTE_WIRE))
+            return await handle_call(
+                services, Inbound(http, route, caller, route.wire, config, at_ms, started)
+            )
+        return await pass_through(
+            services, Inbound(http, route.unread(), caller, UNKNOWN_ROUTE_WIRE, config, at_ms, started)
+        )
 
     async def _health(self, http: web.Request) -> web.Response:
-        """200 even when degraded: calls still go through, so a restart would only do harm."""
-        services, ledger = self._services, self._services.books.ledger
+        """Answer 200 even when degraded: calls still go through, so a restart would only do harm."""
+        services, queue = self._services, self._services.accounting.queue
         return web.json_response(
             {
                 "service": "pleat",
-                "status": "degraded" if ledger.outage or ledger.disk_failing else "ok",
+                "status": "degraded" if queue.outage or queue.disk_failing else "ok",
                 "version": __version__,
-                "database": "unavailable; rows are waiting" if ledger.outage else "ok",
-                "journal": "unwritable; rows are waiting in memory" if ledger.disk_failing else "ok",
+                "database": "unavailable; rows are waiting" if queue.outage else "ok",
+                "journal": "unwritable; rows are waiting in memory" if queue.disk_failing else "ok",
                 "tokenizer": services.tokenizer.name,
                 "loaded": services.loaded.is_set(),
             }
         )
 
     async def _metrics(self, http: web.Request) -> web.Response:
-        self._services.books.tell()
+        self._services.accounting.publish()
         content_type = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(
-            body=self._services.books.metrics.render(), headers={"content-type": content_type}
+            body=self._services.accounting.metrics.render(), headers={"content-type": content_type}
         )
 
 
-def _is_own(path: str) -> bool:
+def _is_pleat_route(path: str) -> bool:
     return path in ("/healthz", "/metrics", "/pleat") or path.startswith("/pleat/")

@@ -29,7 +29,7 @@ class Inflight:
 
 
 class Body:
-    """Counts against the bytes in flight until it is released."""
+    """A request's body. Inside its `with` block, it counts against the bytes in flight."""
 
     __slots__ = ("_held_bytes", "_inflight", "_settings", "plain", "sent")
 
@@ -51,7 +51,10 @@ class Body:
         if (encoding := http.headers.get("content-encoding", "identity").lower()) != "identity":
             self.plain = await self._decode(encoding)
 
-    def release(self) -> None:
+    def __enter__(self) -> "Body":
+        return self
+
+    def __exit__(self, *fault: object) -> None:
         self._inflight.held_bytes -= self._held_bytes
         self._held_bytes = 0
 
@@ -66,7 +69,7 @@ class Body:
         return b"".join(chunks)
 
     async def _decode(self, encoding: str) -> bytes:
-        """In steps, each of which counts at once, so that many bombs together stay within the limits too."""
+        """Decompress in steps that each count at once, so that many bombs together stay within the limits."""
         steps, chunks = _decoded(self.sent, encoding), []
         try:
             while (chunk := await asyncio.to_thread(next, steps, None)) is not None:
@@ -87,7 +90,7 @@ class Body:
 
 
 def _decoded(data: bytes, encoding: str) -> Iterator[bytes]:
-    """About _STEP_BYTES at a time, however well the data is compressed."""
+    """The data decompressed, about _STEP_BYTES at a time, however well the data is compressed."""
     if encoding == "br":
         decoder: Any = brotli.Decompressor()
         while chunk := decoder.process(data, output_buffer_limit=_STEP_BYTES):

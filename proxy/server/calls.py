@@ -1,117 +1,137 @@
-"""A call's path: read, fingerprint, find a checkpoint, decide, render, forward, relay, record."""
+"""A call's path. Each stage returns a value for the next, and has a fallback for a fault of Pleat's."""
 
 import asyncio
 
 from aiohttp import web
+from msgspec.structs import replace
 
-from proxy.compaction.call import Call, CompactMode, Plan
-from proxy.compaction.checkpoint.view import View
+from proxy.call import Call
+from proxy.compaction import Plan, View
 from proxy.conversations import ConversationState, task_id
 from proxy.faults import contained
+from proxy.server.account import CallAccount
+from proxy.server.admission import admit
+from proxy.server.attempt import Unread
 from proxy.server.bodies import Body
-from proxy.server.exchange import Exchange
 from proxy.server.forwarding import forward
+from proxy.server.inbound import Inbound, compact_mode, route_upstream
 from proxy.server.passing import pass_bytes
-from proxy.server.refusal import Refusal, over_limit
+from proxy.server.refusal import over_limit
 from proxy.server.relay import relay
+from proxy.server.services import Services
+from proxy.spend.labels import Labels
+from proxy.upstream.target import Target
 from proxy.wire.reader import OverLimit
 from proxy.wire.request import Request
 from proxy.wire.spans import Unreadable, model_named_in
 
 _THREAD_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
-_WISHES: dict[str, CompactMode] = {"": "", "auto": "", "off": "off", "force": "force"}
 
 
-async def handle_call(exchange: Exchange) -> web.StreamResponse:
-    body = Body(exchange.services.inflight, exchange.services.settings)
-    try:
-        await body.read(exchange.http)
-        request = exchange.request = await _fingerprint(exchange, body)
-        exchange.aim(request.model if request else model_named_in(body.plain))
-        if exchange.route.counts_tokens:
-            return await _count_tokens(exchange, request, body)
-        if request:
-            await _decide(exchange, request)
-        await exchange.reserve(request.reply_limit if request else 0)
-        incoming = await forward(exchange, body)
-        return await relay(exchange, incoming)
-    finally:
-        body.release()
-        exchange.abandon()
+async def handle_call(services: Services, inbound: Inbound) -> web.StreamResponse:
+    with Body(services.inflight, inbound.config.settings) as body:
+        await body.read(inbound.http)
+        request = await _parse(services, inbound, body.plain)
+        target, labels = route_upstream(inbound, request.model, services.instance)
+        if inbound.route.counts_tokens:
+            return await _count_tokens(services, inbound, request, body.sent, target, labels)
+
+        plan: Plan | Unread
+        if isinstance(request, Unread):
+            plan, account = request, CallAccount(services, inbound.config, labels, inbound.started)
+        else:
+            call = Call(request, target, labels, inbound.config, compact_mode(inbound))
+            call, conversation = await _identify(services, call)
+            plan, shadow = (
+                await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
+            )
+            account = CallAccount(
+                services, inbound.config, call.labels, inbound.started, conversation, shadow
+            )
+
+        with account:
+            await admit(services, account, plan)
+            attempt, response = await forward(services, account, inbound.wire, target, body.sent, plan)
+            return await relay(inbound, account, attempt, response)
 
 
-async def _fingerprint(exchange: Exchange, body: Body) -> Request | None:
-    """None for a body that Pleat cannot read. That is forwarded as it is, so that the provider answers."""
-    services, why = exchange.services, "Pleat failed to read the request"
-    if len(body.plain) > _EARLY_BYTES and not services.loaded.is_set():
+async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request | Unread:
+    """Locate and hash the messages. Fallback: the body goes as it is, so that the provider answers."""
+    if len(body) > _EARLY_BYTES and not services.loaded.is_set():
         await services.loaded.wait()
-    setting, arguments = None, (exchange.wire, body.plain, exchange.caller.seed, exchange.route.info)
+    why, limit = "Pleat failed to read the request", None
     with contained("reading the request"):
         try:
-            if len(body.plain) > _THREAD_BYTES:
-                return await asyncio.to_thread(services.reader.read, *arguments)
-            return services.reader.read(*arguments)
+            if len(body) > _THREAD_BYTES:
+                return await asyncio.to_thread(
+                    services.reader.read, inbound.wire, body, inbound.caller.seed, inbound.route.info
+                )
+            return services.reader.read(inbound.wire, body, inbound.caller.seed, inbound.route.info)
         except Unreadable as unreadable:
             why = str(unreadable)
         except OverLimit as over:
-            setting = over.setting
-    if setting:
-        raise over_limit(400, setting, getattr(services.settings, setting))
-    exchange.row.compaction = f"none: {why}"
-    exchange.row.tokens_original = exchange.row.tokens_forwarded = len(body.plain) // 4
-    return None
+            limit = over.setting
+    if limit:
+        raise over_limit(400, limit, getattr(inbound.config.settings, limit))
+    return Unread(model_named_in(body), len(body) // 4, why)
 
 
-async def _decide(exchange: Exchange, request: Request) -> None:
-    services, row, history = exchange.services, exchange.row, request.history
-    wish = _wish(exchange)
+async def _identify(services: Services, call: Call) -> tuple[Call, ConversationState | None]:
+    """Find the call's conversation. Fallback: it has none, unless a header names one."""
     with contained("finding the conversation"):
-        session = await services.sessions.find(history, row.at_ms)
-        row.task, row.turn = task_id(history), len(history.turn_starts) + 1
-        call = exchange.call = _call(exchange, request, session, wish)
-        if row.shadow:
-            exchange.plan = Plan.unchanged(View(request), "shadow mode")
-            await services.engine.measuring.count_for_budgets(call)
-            exchange.shadow_plan = asyncio.create_task(_plan(exchange, call))
-        else:
-            exchange.plan = await _plan(exchange, call)
+        conversation = await services.conversations.find(call.request.history, call.labels.at_ms)
+        return _within(conversation, call), conversation
+    return call, None
 
 
-def _call(exchange: Exchange, request: Request, session: ConversationState, wish: CompactMode) -> Call:
-    row = exchange.row
-    row.conversation = row.conversation or session.conversation
-    own = exchange.services.model_settings(row.request_model, row.upstream)
-    return Call(request, exchange.target, row, own, session, wish)
-
-
-async def _plan(exchange: Exchange, call: Call) -> Plan:
-    with contained("compaction"):
-        return await exchange.services.engine.plan(call)
-    exchange.services.books.events.raise_once(
-        "compaction_fallback", call.row.id, call.row, method="none", reason="a fault"
+def _within(conversation: ConversationState, call: Call) -> Call:
+    request, labels = call.request, call.labels
+    labels = replace(
+        labels,
+        conversation=labels.conversation or conversation.id,
+        task=task_id(request.history),
+        turn=len(request.history.turn_starts) + 1,
     )
-    return Plan.unchanged(View(call.request), "compaction failed; see Pleat's log")
+    cache = conversation.cache_state(request, labels.at_ms, call.settings.cache_lifetime_seconds)
+    return replace(call, labels=labels, cache=cache)
 
 
-async def _count_tokens(exchange: Exchange, request: Request | None, body: Body) -> web.StreamResponse:
-    """Have the provider count what would be forwarded."""
-    services, data, wish = exchange.services, body.sent, _wish(exchange)
-    if request:
-        with contained("compaction"):
-            view = await services.engine.preview(
-                _call(exchange, request, services.sessions.peek(request.history), wish)
-            )
-            if view.checkpoint:
-                data = view.body()
-                exchange.target.headers.popall("content-encoding", None)
-    return await pass_bytes(exchange, data)
-
-
-def _wish(exchange: Exchange) -> CompactMode:
-    wish = _WISHES.get(exchange.http.headers.get("x-pleat-compact", "").strip().lower())
-    if wish is None:
-        raise Refusal(
-            400, "x-pleat-compact", "The header x-pleat-compact must be off or force, or be left out."
+async def _plan(services: Services, call: Call) -> Plan:
+    """Measure the call, and decide what to forward. Fallback: the original."""
+    with contained("compaction"):
+        call = await services.sizer.measure(call)
+        return await services.engine.plan(call)
+    with contained("the books"):
+        services.accounting.events.raise_once(
+            "compaction_fallback", call.labels.id, call.labels, method="none", reason="a fault"
         )
-    return wish
+    return Plan(call, View(call.request), "none: compaction failed; see Pleat's log")
+
+
+async def _shadow(services: Services, call: Call) -> tuple[Plan, asyncio.Task[Plan]]:
+    """Forward the original, and plan beside the call for its row alone."""
+    with contained("counting"):
+        call = await services.sizer.estimate(call)
+    return Plan(call, View(call.request), "none: shadow mode"), asyncio.create_task(_plan(services, call))
+
+
+async def _count_tokens(
+    services: Services,
+    inbound: Inbound,
+    request: Request | Unread,
+    data: bytes,
+    target: Target,
+    labels: Labels,
+) -> web.StreamResponse:
+    """Have the provider count what would be forwarded. Fallback: it counts the original."""
+    mode = compact_mode(inbound)
+    if isinstance(request, Request):
+        with contained("compaction"):
+            call = Call(request, target, labels, inbound.config, mode)
+            call = _within(services.conversations.peek(request.history), call)
+            view = await services.engine.preview(await services.sizer.measure(call))
+            if view.checkpoint:
+                data, target = view.body(), target.unencoded()
+    with CallAccount(services, inbound.config, labels, inbound.started) as account:
+        return await pass_bytes(services, inbound, account, target, data)

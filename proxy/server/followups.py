@@ -3,67 +3,71 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import structlog
 
-from proxy.compaction.call import Call, Plan
+from proxy.call import Call
+from proxy.compaction import Plan
+from proxy.conversations import ConversationState
 from proxy.faults import contained
-from proxy.handoff import handoff_from_turns
 from proxy.history.entry import encoded
-from proxy.jsonio import JsonObject
-from proxy.settings import Settings
-from proxy.spend.accounting import Accounting
+from proxy.spend.events import Events
+from proxy.store.records import CallRecord
 from proxy.textfile import write_privately
 from proxy.transcripts import Transcriber, Transcripts
+from proxy.handoff import handoff_from_turns
+from proxy.wire.reply import Reply
 
 _WAITING_BYTES = 2**28
 log = structlog.get_logger()
 
 
 class FollowUps:
-    def __init__(self, settings: Settings, books: Accounting) -> None:
-        self._settings, self._books = settings, books
-        self._transcripts = Transcripts(settings.data_dir)
+    """Raises a conversation's context events, and writes its files in a thread."""
+
+    def __init__(self, data_dir: Path, events: Events) -> None:
+        self._events = events
+        self._transcripts = Transcripts(data_dir)
         self._transcriber = Transcriber(self._transcripts)
         self._thread = ThreadPoolExecutor(1, "pleat-files")
         self._waiting_bytes = 0
 
-    def follow(self, call: Call, plan: Plan, reply_items: list[JsonObject]) -> None:
-        if self._settings.transcripts:
-            made = plan.compaction
-            self._later(
-                call,
-                "the transcript",
-                lambda: self._transcriber.append(
-                    call.request, call.row, reply_items, made, call.target.upstream.base_url
-                ),
-            )
-        if self._entered_level(call) == "critical" and self._settings.handoff_on_critical:
-            self._later(call, "the handoff brief", lambda: self._write_handoff(call, plan))
+    def start(
+        self, plan: Plan, conversation: ConversationState, row: CallRecord, reply: Reply | None
+    ) -> None:
+        call = plan.call
+        if call.settings.transcripts:
+            items, url = reply.items if reply else [], call.target.upstream.base_url
+            append = partial(self._transcriber.append, call.request, row, items, plan.compaction, url)
+            self._later(call, "the transcript", append)
+        if self._entered_level(call, conversation, row) == "critical" and call.settings.handoff_on_critical:
+            self._later(call, "the handoff brief", lambda: self._write_handoff(plan))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
 
-    def _entered_level(self, call: Call) -> str | None:
-        """Levels go by the client's own history, which is what would be sent without Pleat."""
-        row, settings = call.row, self._settings
+    def _entered_level(self, call: Call, conversation: ConversationState, row: CallRecord) -> str | None:
+        """The context level that the client's own history has newly reached, which is raised as an event."""
         share = row.tokens_original / row.window_tokens if row.window_tokens else 0
-        level = "warning" if share >= settings.context_warning_at else "normal"
-        level = "critical" if share >= settings.context_critical_at else level
-        if level == call.session.context_level:
+        level = "warning" if share >= call.settings.context_warning_at else "normal"
+        level = "critical" if share >= call.settings.context_critical_at else level
+        if level == conversation.context_level:
             return None
-        call.session.context_level = level
+        conversation.context_level = level
         sizes = {"tokens": row.tokens_original, "window_tokens": row.window_tokens}
-        is_new = self._books.events.raise_once(
-            "context_level", (row.conversation, level), row, level=level, **sizes
+        identity = (row.conversation, level)
+        return (
+            level
+            if self._events.raise_once("context_level", identity, call.labels, level=level, **sizes)
+            else None
         )
-        return level if is_new else None
 
-    def _write_handoff(self, call: Call, plan: Plan) -> None:
-        conversation, checkpoint = call.row.conversation, plan.view.checkpoint
-        brief = handoff_from_turns(
-            conversation, call.request.history.turns(), checkpoint.record if checkpoint else None
-        )
+    def _write_handoff(self, plan: Plan) -> None:
+        conversation, checkpoint = plan.call.labels.conversation, plan.view.checkpoint
+        turns = plan.call.request.history.turns()
+        brief = handoff_from_turns(conversation, turns, checkpoint.record if checkpoint else None)
         write_privately(path := self._transcripts.handoff_path(conversation), encoded(brief))
         log.info("a handoff brief was written", conversation=conversation, file=str(path))
 
@@ -73,7 +77,7 @@ class FollowUps:
             # The next call brings the same messages again.
             log.warning(
                 f"{what} is skipped for one call, since the disk is behind",
-                conversation=call.row.conversation,
+                conversation=call.labels.conversation,
             )
             return
 

@@ -1,17 +1,18 @@
 """Send a call upstream, and again in another form where the provider's refusal is Pleat's to mend."""
 
-import time
-
-from proxy.compaction.call import Call, Plan
-from proxy.compaction.checkpoint.view import View
+from proxy.compaction import Plan
 from proxy.faults import contained
-from proxy.server.bodies import Body
-from proxy.server.exchange import Exchange
-from proxy.server.relay import Incoming, receive
-from proxy.store.records import CallRecord
-from proxy.upstream.client import TransportError, Watched
+from proxy.server.account import CallAccount
+from proxy.server.attempt import Attempt, Rendered, Unread, describe, render
+from proxy.server.receiving import Response, receive
+from proxy.server.recovery import recover
+from proxy.server.refusal import unreachable
+from proxy.server.services import Services
+from proxy.spend.rows import Result, SentPrompt
+from proxy.upstream.client import NotifyingBody, TransportError
+from proxy.upstream.failures import classify_exception
 from proxy.upstream.target import Target
-from proxy.wire.errors import ProviderError
+from proxy.wire import Wire
 
 _MOST_ATTEMPTS = 6
 _SMALL_TOKENS, _LARGE_TOKENS = 1000, 16_000
@@ -19,78 +20,80 @@ _SHORT_PEEK_SECONDS, _LONG_PEEK_SECONDS = 2, 30
 _REFUSALS = (200, 400, 413, 422, 500)  # chat templates fail with 500, and streams with 200
 
 
-async def forward(exchange: Exchange, body: Body) -> Incoming:
-    """Returns before the client has seen a byte. Raises Refusal if the upstream cannot be reached."""
-    exchange.row.added_us = int((time.perf_counter() - exchange.started) * 1e6)
-    services = exchange.services
-    may_ask, tried = exchange.row.upstream not in services.without_usage_option, set[str]()
+async def forward(
+    services: Services, account: CallAccount, wire: Wire, target: Target, original: bytes, plan: Plan | Unread
+) -> tuple[Attempt, Response]:
+    """The last attempt and its response, of which the client has seen nothing. Raises Refusal."""
+    account.mark_forwarded()
+    upstream = account.labels.upstream
+    may_ask, repaired = upstream not in services.without_usage_option, False
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-        incoming, asked_for_usage = await _send(exchange, body, may_ask and "usage" not in tried)
-        error, call, plan = incoming.error, exchange.call, exchange.plan
-        if not (error and attempts_left and call and plan and exchange.row.status in _REFUSALS):
+        rendered = render(plan, original, may_ask_for_usage=may_ask)
+        sent_to = target if rendered.body is original else target.unencoded()
+        attempt, response = await _send(services, account, wire, sent_to, rendered)
+        error = response.error
+        if not (error and attempts_left and attempt.plan and response.http.status in _REFUSALS):
             break
-        if asked_for_usage and error.refuses_usage_option:
-            tried.add("usage")
-        elif (plan := await _mended(exchange, call, plan, error, tried)) is None:
-            break
-        incoming.response.close()
-        exchange.book_attempt()
-        exchange.change_plan(plan)
+        refused = Result("error", response.http.status, response.error_class)
+        if rendered.asks_for_usage and error.refuses_usage_option:
+            may_ask = False
+        else:
+            try:
+                recovery = await recover(services, attempt, attempt.plan, error, may_repair=not repaired)
+            except BaseException:  # the client has left
+                response.http.close()
+                account.close(attempt, refused)
+                raise
+            if recovery is None:
+                break
+            plan, repaired = recovery.plan, repaired or recovery.tried_repair
+        response.http.close()
+        account.record_refused(attempt, refused)
+
     # An error can quote the request or mean something else, so only a cure that worked is remembered.
-    if call and not incoming.error:
+    if attempt.plan and not response.error and attempts_left < _MOST_ATTEMPTS - 1:
         with contained("learning the window"):
-            services.engine.measuring.keep_lesson(call)
-        if "usage" in tried:
-            services.without_usage_option.add(exchange.row.upstream)
-    return incoming
+            services.sizer.remember_window(attempt.plan.call)
+        if not may_ask:
+            services.without_usage_option.add(upstream)
+    return attempt, response
 
 
-async def _send(exchange: Exchange, body: Body, may_ask_for_usage: bool) -> tuple[Incoming, bool]:
-    services, request, plan, target = exchange.services, exchange.request, exchange.plan, exchange.target
-    data, changes = body.sent, {}
-    if request:
-        with contained("rendering"):
-            changes = request.wire.usage_changes(request) if may_ask_for_usage else {}
-            view = plan.view if plan else View(request)
-            data = view.body(changes) if changes or view.checkpoint else data
-    if data is not body.sent and "content-encoding" in target.headers:
-        target = Target(target.upstream, target.url, target.headers.copy())
-        del target.headers["content-encoding"]
-    exchange.sending = True
+async def _send(
+    services: Services, account: CallAccount, wire: Wire, target: Target, rendered: Rendered
+) -> tuple[Attempt, Response]:
+    """Send one attempt. If it gets no whole answer, the call is booked here."""
+    plan, status = rendered.plan, 0
+    described: list[Attempt] = []
+
+    def attempt() -> Attempt:
+        """Describe it once the body has gone, so that the counting is done while the provider works."""
+        if not (described and described[-1].counted):
+            described.append(describe(plan, services.counter))
+        return described[-1]
+
     try:
-        response = await services.client.send(target, Watched(data, exchange.enter_sizes))
-        exchange.enter_sizes()
-        streamed, asked = bool(request and request.stream), bool(changes)
-        peek = _peek_seconds(exchange.row)
-        return await receive(
-            exchange, response, streamed=streamed, hide_usage=asked, peek_seconds=peek
-        ), asked
+        http = await services.client.send(target, NotifyingBody(rendered.body, attempt))
+        status, sent = http.status, attempt()
+        return sent, await receive(
+            wire,
+            http,
+            streamed=isinstance(plan, Plan) and plan.call.request.stream,
+            hide_usage=rendered.asks_for_usage,
+            peek_seconds=_peek_seconds(sent.prompt),
+        )
     except TransportError as fault:
-        exchange.enter_sizes()
-        raise exchange.unreachable(fault) from None
+        failure = str(classify_exception(fault))
+        account.close(attempt(), Result("incomplete" if status == 200 else "error", status, failure))
+        raise unreachable(target, fault, account.reply_headers(attempt())) from None
+    except BaseException:  # the client has left
+        account.close(attempt(), Result("partial", status))
+        raise
 
 
-def _peek_seconds(row: CallRecord) -> float:
-    """The likelier an overflow, the longer it is worth holding a stream back to catch one."""
-    if row.tokens_forwarded <= _SMALL_TOKENS:
+def _peek_seconds(prompt: SentPrompt) -> float:
+    """How long to hold a stream back to catch an overflow: the longer, the likelier one is."""
+    if prompt.tokens_forwarded <= _SMALL_TOKENS:
         return 0
-    likely = row.tokens_forwarded > max(_LARGE_TOKENS, 0.7 * row.window_tokens)
+    likely = prompt.tokens_forwarded > max(_LARGE_TOKENS, 0.7 * prompt.window_tokens)
     return _LONG_PEEK_SECONDS if likely else _SHORT_PEEK_SECONDS
-
-
-async def _mended(
-    exchange: Exchange, call: Call, plan: Plan, error: ProviderError, tried: set[str]
-) -> Plan | None:
-    engine, ours = exchange.services.engine, plan.view.checkpoint and error.about_history
-    exchange.sending = False
-    with contained("recovering from a refusal"):
-        if error.overflow:
-            return await engine.after_overflow(call, plan, error.overflow)
-        if "repair" not in tried and (error.unbound_thinking or (ours and plan.switched)):
-            tried.add("repair")
-            if repaired := await engine.repaired(call, plan):
-                return repaired
-        fits = not call.window_tokens or exchange.row.tokens_original <= call.window_tokens
-        if ours and fits:
-            return Plan.unchanged(View(call.request), "the provider refused the compacted form")
-    return None

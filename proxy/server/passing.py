@@ -7,45 +7,55 @@ from collections.abc import AsyncIterator
 import aiohttp
 from aiohttp import web
 
-from proxy.server.exchange import Exchange
-from proxy.server.relay import break_off, passed_headers, receive, relay
+from proxy.server.account import CallAccount
+from proxy.server.admission import admit_tokens
+from proxy.server.attempt import Attempt
+from proxy.server.inbound import Inbound, route_upstream
+from proxy.server.receiving import receive
+from proxy.server.refusal import unreachable
+from proxy.server.relay import break_off, gets_row, passed_headers, relay
+from proxy.server.services import Services
+from proxy.spend.rows import Result
 from proxy.upstream.client import TransportError
+from proxy.upstream.failures import classify_exception
+from proxy.upstream.target import Target
 from proxy.wire.spans import model_named_in
 
 _SNIFFED_BYTES = 2**22
 
 
-async def pass_through(exchange: Exchange) -> web.StreamResponse:
-    http = exchange.http
-    start = await _start_of_json(exchange)
-    exchange.aim(model_named_in(start))
+async def pass_through(services: Services, inbound: Inbound) -> web.StreamResponse:
+    http = inbound.http
+    start = await _start_of_json(inbound)
+    target, labels = route_upstream(inbound, model_named_in(start), services.instance)
     if http.content_length is not None:
-        exchange.target.headers["content-length"] = str(http.content_length)
-    try:
-        if exchange.row.request_model:
-            await exchange.reserve(reply_limit=1, unread_tokens=(http.content_length or len(start)) // 4)
-        return await pass_bytes(exchange, _upload(exchange, start) if http.body_exists else None)
-    finally:
-        exchange.abandon()
+        target.headers["content-length"] = str(http.content_length)
+    with CallAccount(services, inbound.config, labels, inbound.started) as account:
+        if labels.request_model:
+            await admit_tokens(account, Attempt(), (http.content_length or len(start)) // 4, reply_limit=1)
+        data = _upload(inbound, start) if http.body_exists else None
+        return await pass_bytes(services, inbound, account, target, data)
 
 
-async def pass_bytes(exchange: Exchange, data: object) -> web.StreamResponse:
-    http = exchange.http
+async def pass_bytes(
+    services: Services, inbound: Inbound, account: CallAccount, target: Target, data: object
+) -> web.StreamResponse:
+    """Send a body as it is, and relay the response."""
+    http, route, status = inbound.http, inbound.route, 0
     # Only a POST can cost anything; a GET that shows usage shows an earlier call's.
-    may_cost = http.method == "POST" and not exchange.route.counts_tokens
+    may_cost = http.method == "POST" and not route.counts_tokens
     try:
-        upstream = await exchange.services.client.send(
-            exchange.target, data, method=http.method, decode=may_cost
-        )
-        kind = upstream.headers.get("content-type", "")
+        upstream = await services.client.send(target, data, method=http.method, decode=may_cost)
+        status, kind = upstream.status, upstream.headers.get("content-type", "")
         if may_cost and ("json" in kind or "event-stream" in kind):
-            incoming = await receive(exchange, upstream, streamed=False, hide_usage=False, peek_seconds=0)
-            return await relay(exchange, incoming)
+            return await relay(inbound, account, Attempt(), await receive(inbound.wire, upstream))
     except TransportError as fault:
-        raise exchange.unreachable(fault) from None
-    exchange.row.status = upstream.status
-    if may_cost and exchange.is_billed:
-        exchange.book("ok" if upstream.ok else "error")
+        if account.labels.request_model and not route.counts_tokens:
+            failure = str(classify_exception(fault))
+            account.close(Attempt(), Result("incomplete" if status == 200 else "error", status, failure))
+        raise unreachable(target, fault, account.reply_headers(Attempt())) from None
+    if may_cost and gets_row(route, status):
+        account.close(Attempt(), Result("ok" if upstream.ok else "error", status))
     return await _download(http, upstream, decoded=may_cost and "content-encoding" in upstream.headers)
 
 
@@ -65,12 +75,12 @@ async def _download(
     return response
 
 
-async def _start_of_json(exchange: Exchange) -> bytes:
+async def _start_of_json(inbound: Inbound) -> bytes:
     """Enough of a JSON body to find its model, which decides the upstream and the price."""
-    http, start = exchange.http, bytearray()
+    http, start = inbound.http, bytearray()
     if http.method == "POST" and "json" in http.headers.get("content-type", ""):
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(exchange.services.settings.client_timeout_seconds or None):
+            async with asyncio.timeout(inbound.config.settings.client_timeout_seconds or None):
                 while len(start) < _SNIFFED_BYTES and (chunk := await http.content.readany()):
                     start += chunk
                     if model_named_in(bytes(start[-len(chunk) - 300 :])):
@@ -78,13 +88,13 @@ async def _start_of_json(exchange: Exchange) -> bytes:
     return bytes(start)
 
 
-async def _upload(exchange: Exchange, start: bytes) -> AsyncIterator[bytes]:
-    """An upload may take any time, as long as it keeps coming."""
+async def _upload(inbound: Inbound, start: bytes) -> AsyncIterator[bytes]:
+    """The client's body, chunk by chunk. It may take any time, as long as it keeps coming."""
     if start:
         yield start
     while True:
-        async with asyncio.timeout(exchange.services.settings.client_timeout_seconds or None):
-            chunk = await exchange.http.content.readany()
+        async with asyncio.timeout(inbound.config.settings.client_timeout_seconds or None):
+            chunk = await inbound.http.content.readany()
         if not chunk:
             return
         yield chunk

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from proxy import jsonio
+from proxy.upstream.failures import classify_exception, describe_exception
+from proxy.upstream.target import Target
 from proxy.wire import Wire
 
 
 class Refusal(Exception):
-    """`message` says what happened and what to do. It never quotes the request."""
+    """An error response of Pleat's. Its message says what to do, and never quotes the request."""
 
     def __init__(
         self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
@@ -32,3 +34,13 @@ class Refusal(Exception):
 def over_limit(status: int, setting: str, limit: float) -> Refusal:
     message = f"The request exceeds Pleat's limit {setting} = {limit:.0f}. Send less, or raise that setting."
     return Refusal(status, setting, message)
+
+
+def unreachable(target: Target, fault: BaseException, headers: Mapping[str, str]) -> Refusal:
+    """The refusal for a call that got no whole answer from its upstream."""
+    failure = classify_exception(fault)
+    message = (
+        f"Pleat got no answer from its upstream {target.upstream.base_url}: "
+        f"{describe_exception(fault)}; {failure.advice}."
+    )
+    return Refusal(504 if isinstance(fault, TimeoutError) else 502, f"upstream_{failure}", message, headers)

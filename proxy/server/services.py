@@ -11,28 +11,23 @@ from typing import Any
 
 import structlog
 
-from proxy.compaction.checkpoint.repository import CheckpointRepository
-from proxy.compaction.engine import Engine
-from proxy.compaction.summary.jobs import Jobs
-from proxy.compaction.summary.summarizer import Summarizer
-from proxy.conversations import Conversations
+from proxy.compaction import Engine
+from proxy.config import Config
+from proxy.conversations import Conversations, Warnings
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
-from proxy.model_calls.client import ModelClient
-from proxy.model_calls.sender import ModelSender
+from proxy.model_calls import ModelClient, ModelSender
 from proxy.retention import forget_before
 from proxy.server.access import Access, check_keys_are_guarded
 from proxy.server.bodies import Inflight
 from proxy.server.followups import FollowUps
 from proxy.settings import Settings
-from proxy.sizing.sizer import Sizer
+from proxy.sizing import Sizer, TokenCounter
 from proxy.spend.accounting import Accounting, Clock
-from proxy.spend.prices import Prices
 from proxy.store import DAY_MS, Store, open_store
 from proxy.store.gateway import StoreGateway
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
-from proxy.upstream.routing import Router
 from proxy.upstream.windows import Windows
 from proxy.wire.reader import RequestReader
 
@@ -43,31 +38,24 @@ log = structlog.get_logger()
 
 
 class Services:
-    def __init__(
-        self, settings: Settings, router: Router, store: Store, client: UpstreamClient, clock: Clock
-    ) -> None:
-        self.settings, self.router, self.store, self.client = settings, router, store, client
-        self.access = Access(settings, store.secret())
+    """The long-lived state of a running proxy, and the settings that new calls are to use."""
+
+    def __init__(self, config: Config, store: Store, client: UpstreamClient, clock: Clock) -> None:
+        settings = config.settings
+        self.config, self.access = config, Access(settings, store.secret())
+        """A request takes these two as it arrives, and nothing else on its path holds on to them."""
+        self.store, self.client, self.gateway = store, client, StoreGateway(store)
         self.inflight = Inflight()
-        self.tokenizer = Tokenizer()
         self.reader = RequestReader(settings)
-        self.catalogue = Catalogue(settings.data_dir)
-        self.gateway = gateway = StoreGateway(store)
-        self.books = books = Accounting(settings, gateway, Prices(settings, self.catalogue), client, clock)
-        self.sessions = Conversations(gateway, books.ledger)
-        self.windows = windows = Windows(settings, client, self.catalogue)
-        shelf, count = (
-            CheckpointRepository(gateway, books.ledger, settings.cache_bytes // 4),
-            self.tokenizer.count,
-        )
-        writers = ModelClient(settings, windows, books.prices, ModelSender(client, books, count), count)
-        summarizer = Summarizer(settings, router, writers, books.prices, count)
-        self.jobs = Jobs(settings, gateway, shelf, summarizer)
-        self.engine = Engine(
-            settings, self.tokenizer, Sizer(settings, self.tokenizer, windows), shelf, self.jobs, books
-        )
-        self.aftermath = FollowUps(settings, books)
-        self.model_settings = functools.lru_cache(maxsize=1024)(settings.for_model)
+        self.accounting = accounting = Accounting(config, self.gateway, client, clock)
+        self.conversations, warnings = Conversations(self.gateway, accounting.queue), Warnings()
+        self.tokenizer = tokenizer = Tokenizer()
+        self.counter = TokenCounter(tokenizer)
+        self.windows = Windows(settings, client, config.prices.catalogue)
+        self.sizer = Sizer(self.counter, self.windows, warnings)
+        models = ModelClient(self.windows, ModelSender(client, accounting, tokenizer.count), tokenizer.count)
+        self.engine = Engine(self.gateway, accounting, models, tokenizer, warnings, settings.cache_bytes // 4)
+        self.follow_ups = FollowUps(settings.data_dir, accounting.events)
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""
         self.instance = f"pleat-{os.urandom(6).hex()}"
@@ -78,7 +66,7 @@ class Services:
         vocabulary = _in_daemon_thread(self._load_vocabulary)
         vocabulary.add_done_callback(lambda _: self.reader.forget_counts())
         with contained("loading the prices"):
-            await asyncio.to_thread(self.catalogue.load)
+            await asyncio.to_thread(self.config.prices.catalogue.load)
         await asyncio.wait([vocabulary], timeout=_VOCABULARY_WAIT_SECONDS)
         _spare_from_collections()
         self.loaded.set()
@@ -86,44 +74,51 @@ class Services:
     def _load_vocabulary(self) -> None:
         with contained("loading the vocabulary"):
             try:
-                self.tokenizer.load(self.settings.data_dir, download=self.settings.download_vocabulary)
+                self.tokenizer.load(
+                    self.config.settings.data_dir, download=self.config.settings.download_vocabulary
+                )
             except VocabularyMissing as missing:
                 log.warning(
                     "token counts are estimates, for want of tiktoken's vocabulary", cause=str(missing)
                 )
 
     async def keep_forgetting(self) -> None:
-        while days := self.settings.retention_days:
+        while days := self.config.settings.retention_days:
             with contained("deleting old records"):
-                before_ms = self.books.now_ms() - days * DAY_MS
-                await asyncio.to_thread(forget_before, self.store, self.settings.data_dir, before_ms)
+                before_ms = self.accounting.now_ms() - days * DAY_MS
+                await asyncio.to_thread(forget_before, self.store, self.config.settings.data_dir, before_ms)
             await asyncio.sleep(_RETENTION_EVERY_SECONDS)
 
 
 @contextlib.asynccontextmanager
 async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Services]:
-    """Raises UserError for settings that cannot work."""
-    router = Router(settings, os.environ)
-    check_keys_are_guarded(settings, router)
+    """Start the services and their background work. Raises UserError for settings that cannot work."""
+    config = Config.of(settings, Catalogue(settings.data_dir), os.environ)
+    check_keys_are_guarded(settings, config.router)
     async with contextlib.AsyncExitStack() as stack:
         store = stack.enter_context(open_store(settings))
         client = UpstreamClient(settings)
         stack.push_async_callback(client.close)
-        services = Services(settings, router, store, client, clock)
-        books = services.books
+        services = Services(config, store, client, clock)
+        accounting = services.accounting
         stack.callback(services.gateway.close)
-        await services.sessions.recall_openings()
-        work = (services.load(), books.keep_up(), books.events.keep_posting(), services.keep_forgetting())
+        await services.conversations.load_recent()
+        work = (
+            services.load(),
+            accounting.run(),
+            accounting.events.keep_posting(),
+            services.keep_forgetting(),
+        )
         await stack.enter_async_context(_in_background(*work))
         try:
             yield services
         finally:
-            await services.jobs.close(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
+            await services.engine.close(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
             await services.windows.close()
-            await services.aftermath.close()
-            services.engine.measuring.close()
-            await books.close()
-            await books.events.finish_posting(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
+            await services.follow_ups.close()
+            services.counter.close()
+            await accounting.close()
+            await accounting.events.finish_posting(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
 
 
 @contextlib.asynccontextmanager
@@ -139,12 +134,12 @@ async def _in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None
 
 @functools.cache
 def _spare_from_collections() -> None:
-    """What has loaded stays for good. Every full collection would walk it, with all calls paused."""
+    """Hide what has loaded from the garbage collector, which would walk it with all calls paused."""
     gc.freeze()
 
 
 def _in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:
-    """For work that may hang on the network, and must not hold up the exit."""
+    """Run work that may hang on the network, and must not hold up the exit."""
     loop = asyncio.get_running_loop()
     done: asyncio.Future[None] = loop.create_future()
 

@@ -1,76 +1,95 @@
-"""Everything that hears of a finished call: the ledger, the budgets, the metrics and the log."""
+"""Record finished calls: in the ledger, the budgets, the metrics and the log."""
 
 import asyncio
 from collections.abc import Callable
 
 import structlog
 
-from proxy.settings import Settings
+from proxy.config import Config
 from proxy.spend.budgets import Budgets, Reservation
+from proxy.spend.costs import priced
 from proxy.spend.events import Events
 from proxy.spend.metrics import Metrics
 from proxy.spend.money import usd
-from proxy.spend.prices import Prices
 from proxy.spend.write_queue import WriteQueue
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
+from proxy.upstream.prices import Prices
 from proxy.upstream.routing import base_urls
 
 Clock = Callable[[], float]
-_TELL_EVERY_SECONDS = 0.02
+_PUBLISH_EVERY_SECONDS = 0.02
+_PRICES_POLL_SECONDS = 0.2
 
 
 class Accounting:
+    """The long-lived parts that keep the books, and the one way for a row to reach them all."""
+
     def __init__(
-        self, settings: Settings, gateway: StoreGateway, prices: Prices, client: UpstreamClient, clock: Clock
-    ):
-        self.prices, self._clock = prices, clock
-        self.ledger = WriteQueue(settings, gateway, prices)
-        self.events = Events(self.ledger, client, settings.webhook_url)
-        self.budgets = Budgets(settings, gateway, self.ledger, prices, self.events)
-        self.metrics = Metrics(base_urls(settings))
+        self,
+        config: Config,
+        gateway: StoreGateway,
+        client: UpstreamClient,
+        clock: Clock,
+        on_recorded: Callable[[CallRecord], None] | None = None,
+    ) -> None:
+        self.queue = WriteQueue(config.settings, gateway, config.prices)
+        self.events = Events(self.queue, client, config.settings.webhook_url)
+        self.budgets = Budgets(gateway, self.queue, self.events)
+        self.metrics = Metrics(base_urls(config.settings))
+        self.queue.on_stored = self.events.announce
+        self._clock, self._on_recorded = clock, on_recorded
         self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
-        self._untold: list[CallRecord] = []
-        self.ledger.on_stored = self.events.announce
+        self._unpublished: list[tuple[CallRecord, Prices]] = []
 
     def now_ms(self) -> int:
         return int(self._clock() * 1000)
 
-    async def keep_up(self) -> None:
-        await asyncio.gather(self.ledger.keep_writing(), self._keep_tallying())
+    async def run(self) -> None:
+        """Keep the database and the metrics up to date, until cancelled."""
+        await asyncio.gather(self.queue.keep_writing(), self._keep_tallying())
+
+    def record(self, row: CallRecord, prices: Prices, reservation: Reservation | None = None) -> CallRecord:
+        """Price a row and book it. It is on disk when this returns; the log and metrics follow."""
+        row = priced(row, prices)
+        self.queue.append(row)
+        if reservation:
+            self.budgets.settle(reservation, row.cost_nanos or 0)
+        if not self._unpublished:
+            asyncio.get_running_loop().call_later(_PUBLISH_EVERY_SECONDS, self.publish)
+        self._unpublished.append((row, prices))
+        if self._on_recorded:
+            self._on_recorded(row)
+        return row
+
+    def publish(self) -> None:
+        """Log and count the latest calls. Done together, that takes a fraction of the time."""
+        latest, self._unpublished = self._unpublished, []
+        for row, prices in latest:
+            self._count(row, prices)
+            self._log_call(row)
+
+    async def close(self) -> None:
+        self.publish()
+        await self.queue.close()
 
     async def _keep_tallying(self) -> None:
-        """A scrape reaches one worker, and must find the others' figures up to date."""
+        # A scrape reaches one worker, and must find the others' figures up to date.
         while True:
             await asyncio.sleep(1)
             self.metrics.tally()
 
-    def record(self, row: CallRecord, reservation: Reservation | None = None) -> None:
-        """The row is on disk when this returns. What can wait happens after the caller has gone on."""
-        self.ledger.book(row)
-        if reservation:
-            self.budgets.settle(reservation, row)
-        if not self._untold:
-            asyncio.get_running_loop().call_later(_TELL_EVERY_SECONDS, self.tell)
-        self._untold.append(row)
-
-    def tell(self) -> None:
-        """Log and count the latest calls. Done together, that takes a fraction of the time."""
-        rows, self._untold = self._untold, []
-        for row in rows:
-            self._tell(row)
-
-    async def close(self) -> None:
-        self.tell()
-        await self.ledger.close()
-
-    def _tell(self, row: CallRecord) -> None:
-        if row.cost_source == "pending":
-            asyncio.get_running_loop().call_later(0.2, self._count_when_priced, row)
-        else:
+    def _count(self, row: CallRecord, prices: Prices) -> None:
+        if row.cost_source != "pending":
             self.metrics.count_call(row)
+        elif prices.catalogue.loaded:
+            self.metrics.count_call(priced(row, prices))
+        else:
+            asyncio.get_running_loop().call_later(_PRICES_POLL_SECONDS, self._count, row, prices)
+
+    def _log_call(self, row: CallRecord) -> None:
         line = {
             "id": row.id,
             "purpose": row.purpose,
@@ -92,10 +111,3 @@ class Accounting:
             self._log.warning("call", **line, error=row.error_class, advice=Failure(row.error_class).advice)
         else:
             self._log.info("call", **line)
-
-    def _count_when_priced(self, row: CallRecord) -> None:
-        if self.prices.catalogue.loaded:
-            self.ledger.price(row)
-            self.metrics.count_call(row)
-        else:
-            asyncio.get_running_loop().call_later(0.2, self._count_when_priced, row)

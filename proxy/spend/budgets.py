@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 
 from proxy.bounded import BoundedCache
+from proxy.config import Config
 from proxy.settings import Budget, Settings
 from proxy.settings.model import matches
 from proxy.spend.events import Events
+from proxy.spend.labels import Labels
 from proxy.spend.money import plain_number, usd
-from proxy.spend.prices import Prices
 from proxy.spend.write_queue import WriteQueue
 from proxy.store import Cap, StoreUnavailable
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import CallRecord, EventKind
+from proxy.store.records import EventKind
 from proxy.wire.reply import NANOS_PER_USD, Usage
 
 _REFRESH_SECONDS = 1.0
@@ -25,7 +27,7 @@ _AMPLE_CALLS = 2000
 
 
 class BudgetRefusal(Exception):
-    """Its text names the budget, and is meant for the client."""
+    """A budget does not admit a call. The text names the budget, and is meant for the client."""
 
 
 def budget_period_start_ms(period: str, now_ms: int) -> int:
@@ -59,80 +61,87 @@ class _Meter:
         return Cap(self.budget.per, self.subject, self.since_ms, self.limit_nanos)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Reservation:
-    meters: list[_Meter] = field(default_factory=list)
+    """Money set aside for one call in flight."""
+
+    labels: Labels
+    meters: Sequence[_Meter] = ()
     nanos: int = 0
     shared: bool = False
     """It is in the database too, until the call's row takes its place."""
 
 
 class Budgets:
-    def __init__(
-        self, settings: Settings, gateway: StoreGateway, ledger: WriteQueue, prices: Prices, events: Events
-    ):
-        self._settings, self._gateway, self._ledger = settings, gateway, ledger
-        self._prices, self._events = prices, events
-        self._meters: BoundedCache[tuple[str, str, int], _Meter] = BoundedCache(2**25)
+    """Admits calls against the budgets, and keeps a meter for each budget, subject and period."""
 
-    async def reserve(self, row: CallRecord, input_tokens: int, reply_limit: int) -> Reservation:
-        """Raises BudgetRefusal. Whatever is reserved must be settled."""
-        meters = self._meters_for(row)
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue, events: Events) -> None:
+        self._gateway, self._queue, self._events = gateway, queue, events
+        self._meters: BoundedCache[tuple[str, Budget, str, int], _Meter] = BoundedCache(2**25)
+
+    async def reserve(
+        self, config: Config, labels: Labels, input_tokens: int, reply_limit: int
+    ) -> Reservation:
+        """Set aside the most that a call can cost, until it is settled or released. Raises BudgetRefusal."""
+        settings, prices = config.settings, config.prices
+        meters = self._meters_for(settings, labels)
         if not meters:
-            return Reservation()
-        if not self._prices.catalogue.loaded:
-            await asyncio.to_thread(self._prices.catalogue.load)
+            return Reservation(labels)
+        if not prices.catalogue.loaded:
+            await asyncio.to_thread(prices.catalogue.load)
         for meter in meters:
             await self._refresh(meter)
         refusing = [meter for meter in meters if meter.budget.action == "refuse"]
-        price = self._prices.find(row.upstream, row.request_model, row.at_ms, tier=row.service_tier)
-        if price is None and refusing and row.request_model and self._settings.budget_unpriced == "refuse":
+        price = prices.find(labels.upstream, labels.request_model, labels.at_ms)
+        if price is None and refusing and labels.request_model and settings.budget_unpriced == "refuse":
             raise BudgetRefusal(
                 f"Pleat's budget '{refusing[0].name}' refuses models without a price. "
                 "Give this model a price in Pleat's settings, or set budget_unpriced to allow."
             )
         most = Usage(
-            cache_write_tokens=input_tokens, output_tokens=reply_limit or self._settings.budget_reply_tokens
+            cache_write_tokens=input_tokens, output_tokens=reply_limit or settings.budget_reply_tokens
         )
-        reservation = Reservation(meters, price.cost(most).total_nanos if price else 0)
-        self._refuse_if_full(row, [(meter, meter.spent_nanos + meter.held_nanos) for meter in refusing])
-        tight = [m for m in refusing if m.limit_nanos - m.spent_nanos < _AMPLE_CALLS * reservation.nanos]
+        nanos = price.cost(most).total_nanos if price else 0
+        self._refuse_if_full(labels, [(meter, meter.spent_nanos + meter.held_nanos) for meter in refusing])
+        tight = [m for m in refusing if m.limit_nanos - m.spent_nanos < _AMPLE_CALLS * nanos]
+        reservation = Reservation(labels, meters, nanos, shared=bool(tight))
         for meter in meters:
             meter.held_nanos += reservation.nanos
         try:
             if tight:
-                reservation.shared = True
-                await self._share(row, tight, reservation.nanos)
+                await self._share(labels, tight, reservation.nanos)
         except BaseException:
-            self.release(reservation, row.id)
+            self.release(reservation)
             raise
         return reservation
 
-    def settle(self, reservation: Reservation, row: CallRecord) -> None:
+    def settle(self, reservation: Reservation, cost_nanos: int) -> None:
+        """Replace a reservation with the call's cost."""
+        labels = reservation.labels
         for meter in reservation.meters:
             meter.held_nanos -= reservation.nanos
-            meter.spent_nanos += row.cost_nanos or 0
+            meter.spent_nanos += cost_nanos
             if meter.spent_nanos >= meter.limit_nanos * meter.budget.warn_at:
-                self._tell("budget_warning", meter, row)
+                self._raise_event("budget_warning", meter, labels)
             if meter.spent_nanos >= meter.limit_nanos:
-                self._tell("budget_reached", meter, row)
+                self._raise_event("budget_reached", meter, labels)
 
-    def release(self, reservation: Reservation, call_id: str) -> None:
-        """For a call that gets no row."""
+    def release(self, reservation: Reservation) -> None:
+        """Give back the reservation of a call that gets no row."""
         for meter in reservation.meters:
             meter.held_nanos -= reservation.nanos
         if reservation.shared:
-            self._gateway.write_later(lambda store: store.release_hold(call_id))
+            self._gateway.write_later(lambda store: store.release_hold(reservation.labels.id))
 
-    def _meters_for(self, row: CallRecord) -> list[_Meter]:
+    def _meters_for(self, settings: Settings, labels: Labels) -> list[_Meter]:
         meters = []
-        for name, budget in self._settings.budgets.items():
-            subject = "" if budget.per == "total" else getattr(row, budget.per)
+        for name, budget in settings.budgets.items():
+            subject = "" if budget.per == "total" else getattr(labels, budget.per)
             if not covers(budget, subject):
                 continue
-            key = (name, subject, budget_period_start_ms(budget.period, row.at_ms))
+            key = (name, budget, subject, budget_period_start_ms(budget.period, labels.at_ms))
             if (meter := self._meters.get(key)) is None:
-                meter = _Meter(name, budget, subject, key[2], int(budget.usd * NANOS_PER_USD))
+                meter = _Meter(name, budget, subject, key[-1], int(budget.usd * NANOS_PER_USD))
                 self._meters.put(key, meter)
             meters.append(meter)
         return meters
@@ -148,15 +157,15 @@ class Budgets:
             stored = await self._gateway.read_inline(lambda store: store.spent_nanos(per, subject, since_ms))
             meter.spent_nanos, meter.read_at = max(meter.spent_nanos, stored), time.monotonic()
 
-    async def _share(self, row: CallRecord, meters: list[_Meter], nanos: int) -> None:
+    async def _share(self, labels: Labels, meters: list[_Meter], nanos: int) -> None:
         """Reserve in the database too, so that processes near one cap do not each spend what is left."""
 
         async def taken() -> list[tuple[_Meter, int]]:
-            scope = {"conversation": row.conversation, "tag": row.tag, "caller": row.caller}
-            caps, until_ms = [meter.cap for meter in meters], row.at_ms + _HOLD_MS
+            scope = {"conversation": labels.conversation, "tag": labels.tag, "caller": labels.caller}
+            caps, until_ms = [meter.cap for meter in meters], labels.at_ms + _HOLD_MS
             figures = await self._gateway.write(
                 lambda store: store.hold(
-                    row.id, nanos=nanos, now_ms=row.at_ms, expires_at_ms=until_ms, caps=caps, **scope
+                    labels.id, nanos=nanos, now_ms=labels.at_ms, expires_at_ms=until_ms, caps=caps, **scope
                 )
             )
             return list(zip(meters, figures, strict=True))
@@ -164,14 +173,14 @@ class Budgets:
         with contextlib.suppress(StoreUnavailable):
             if any(figure >= meter.limit_nanos for meter, figure in await taken()):
                 # A finished call's reservation stands until its row is written.
-                await self._ledger.flush()
-                self._refuse_if_full(row, await taken())
+                await self._queue.flush()
+                self._refuse_if_full(labels, await taken())
 
-    def _refuse_if_full(self, row: CallRecord, figures: list[tuple[_Meter, int]]) -> None:
+    def _refuse_if_full(self, labels: Labels, figures: list[tuple[_Meter, int]]) -> None:
         for meter, taken_nanos in figures:
             if taken_nanos < meter.limit_nanos:
                 continue
-            self._tell("budget_reached", meter, row)
+            self._raise_event("budget_reached", meter, labels)
             budget = meter.budget
             scope = "in total" if budget.per == "total" else f"for each {budget.per}"
             when = {"day": " a day", "month": " a month", "lifetime": ""}[budget.period]
@@ -181,11 +190,11 @@ class Budgets:
                 f"${_usd(taken_nanos)} is spent or reserved. Raise it in Pleat's settings{wait}."
             )
 
-    def _tell(self, kind: EventKind, meter: _Meter, row: CallRecord) -> None:
+    def _raise_event(self, kind: EventKind, meter: _Meter, labels: Labels) -> None:
         self._events.raise_once(
             kind,
             (meter.name, meter.subject, meter.since_ms, meter.limit_nanos),
-            row,
+            labels,
             budget=meter.name,
             subject=meter.subject,
             spent_usd=_usd(meter.spent_nanos),

@@ -1,4 +1,4 @@
-"""Things worth telling: each is stored once, logged once, and posted to the webhook."""
+"""Events: each is stored once, logged once, and posted to the webhook."""
 
 import asyncio
 import hashlib
@@ -11,8 +11,9 @@ from yarl import URL
 
 from proxy import jsonio
 from proxy.bounded import BoundedCache
+from proxy.spend.labels import Labels
 from proxy.spend.write_queue import WriteQueue
-from proxy.store.records import CallRecord, EventKind, EventRecord, Record
+from proxy.store.records import EventKind, EventRecord, Record
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import BACKOFF_SECONDS
 
@@ -24,19 +25,21 @@ log = structlog.get_logger()
 
 
 class Events:
-    def __init__(self, ledger: WriteQueue, client: UpstreamClient, webhook_url: str | None) -> None:
-        self._ledger, self._client, self._webhook_url = ledger, client, webhook_url
+    """Raises events, and announces those that this process was the first to store."""
+
+    def __init__(self, queue: WriteQueue, client: UpstreamClient, webhook_url: str | None) -> None:
+        self._queue, self._client, self._webhook_url = queue, client, webhook_url
         self._raised: BoundedCache[str, bool] = BoundedCache(2**23)
         self._to_post: asyncio.Queue[EventRecord] = asyncio.Queue(_WAITING_EVENTS)
 
-    def raise_once(self, kind: EventKind, identity: object, call: CallRecord, **detail: object) -> bool:
-        """Events of one kind and `identity` are the same event. Returns whether it is new to this process."""
+    def raise_once(self, kind: EventKind, identity: object, labels: Labels, **detail: object) -> bool:
+        """Raise an event, unless this process has one of that kind and `identity`. Returns whether it did."""
         event_id = hashlib.sha256(repr((kind, identity)).encode()).hexdigest()[:32]
         if self._raised.get(event_id):
             return False
         self._raised.put(event_id, True)
-        scope = {"conversation": call.conversation, "caller": call.caller, "tag": call.tag}
-        self._ledger.book(EventRecord(id=event_id, at_ms=call.at_ms, kind=kind, detail=detail, **scope))
+        scope = {"conversation": labels.conversation, "caller": labels.caller, "tag": labels.tag}
+        self._queue.append(EventRecord(id=event_id, at_ms=labels.at_ms, kind=kind, detail=detail, **scope))
         return True
 
     def announce(self, stored: Sequence[Record]) -> None:

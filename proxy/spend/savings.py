@@ -7,7 +7,7 @@ found its cache, and the compacted prompt does not.
 
 from dataclasses import dataclass
 
-from proxy.store.records import CallRecord
+from proxy.wire.reply import Usage
 
 # A summary from the cache reads the prompt that is folded, which is about this many times the new one.
 _FOLDED_RATIO = 3
@@ -15,7 +15,7 @@ _FOLDED_RATIO = 3
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """Sizes in Pleat's own count."""
+    """The original and the compacted prompt side by side, in Pleat's own count."""
 
     original_tokens: int
     compacted_tokens: int
@@ -29,36 +29,35 @@ class Comparison:
     """The previous call was lately, and the provider was caching."""
     summary_tokens: int = 0
     """In shadow mode, the summary that would have been bought for this call."""
+    shadow: bool = False
+    """The original was sent, so the call that was not made is the compacted one."""
 
 
-def enter_comparison(row: CallRecord, sizes: Comparison) -> None:
-    billed = row.input_tokens
+def counterfactual(usage: Usage, sizes: Comparison) -> Usage | None:
+    """The input that the other prompt would have been billed, and any output beyond this call's."""
+    billed = usage.input_tokens
     sent, other = sizes.compacted_tokens, sizes.original_tokens
-    if row.shadow:
+    if sizes.shadow:
         sent, other = other, sent
     if not billed or sent == other:
-        return
+        return None
     scale = billed / sent
     other_tokens, fixed = round(other * scale), round(sizes.fixed_tokens * scale)
-    found_cache = row.cache_read_tokens > (fixed + billed - sizes.new_tokens * scale) / 2
-    if sizes.switched and row.shadow:
-        read = min(row.cache_read_tokens, fixed)
+    found_cache = usage.cache_read_tokens > (fixed + billed - sizes.new_tokens * scale) / 2
+    if sizes.switched and sizes.shadow:
+        read = min(usage.cache_read_tokens, fixed)
     elif sizes.switched and sizes.cache_warm:
         read = other_tokens - round(sizes.new_tokens * scale)
     elif found_cache:
-        read = row.cache_read_tokens + other_tokens - billed
+        read = usage.cache_read_tokens + other_tokens - billed
     else:
-        read = row.cache_read_tokens
-    row.other_cache_read_tokens = read = max(0, min(read, other_tokens))
+        read = usage.cache_read_tokens
+    read = max(0, min(read, other_tokens))
     fresh = other_tokens - read
-    if row.cache_write_tokens:
-        row.other_uncached_tokens = min(fresh, row.uncached_tokens)
-        row.other_cache_write_tokens = fresh - row.other_uncached_tokens
-    else:
-        row.other_uncached_tokens = fresh
-    if sizes.summary_tokens:
-        row.other_output_tokens = sizes.summary_tokens
-        if found_cache:
-            row.other_cache_read_tokens += _FOLDED_RATIO * other_tokens
-        else:
-            row.other_uncached_tokens += other_tokens
+    uncached = min(fresh, usage.uncached_tokens) if usage.cache_write_tokens else fresh
+    written = fresh - uncached
+    if sizes.summary_tokens and found_cache:
+        read += _FOLDED_RATIO * other_tokens
+    elif sizes.summary_tokens:
+        uncached += other_tokens
+    return Usage(uncached, read, written, output_tokens=sizes.summary_tokens)

@@ -1,4 +1,4 @@
-"""The books. A record is in the journal at once, and in the database a moment later."""
+"""The write-behind queue: a record is in the journal at once, and in the database a moment later."""
 
 import asyncio
 import contextlib
@@ -7,15 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
-from proxy.faults import contained
 from proxy.settings import Settings
-from proxy.spend.prices import Prices
-from proxy.spend.rows import enter_cost
+from proxy.spend.costs import priced
 from proxy.store import Store, StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.journal import Journal
-from proxy.store.records import CallRecord, EventRecord, Record
-from proxy.upstream.catalogue import Catalogue
+from proxy.store.records import CallRecord, Record
+from proxy.upstream.prices import Prices
 
 _WRITE_EVERY_SECONDS = 0.25
 _LOOK_EVERY_SECONDS = 2.0  # for what a dead process left, and for the database's return
@@ -24,6 +22,8 @@ log = structlog.get_logger()
 
 
 class WriteQueue:
+    """Takes records without waiting for the database, and writes them there in batches."""
+
     def __init__(self, settings: Settings, gateway: StoreGateway, prices: Prices) -> None:
         self.outage: str | None = None
         """Why the database is not taking records, while it is not."""
@@ -37,14 +37,10 @@ class WriteQueue:
     def disk_failing(self) -> bool:
         return self._journal.disk_failing
 
-    def book(self, record: Record) -> None:
-        if isinstance(record, CallRecord):
-            self.price(record)
+    def append(self, record: Record) -> None:
+        """Queue a record. It is on disk when this returns."""
         self._journal.append(record)
         self._unwritten.set()
-
-    def price(self, row: CallRecord) -> None:
-        _price(row, self._prices)
 
     async def keep_writing(self) -> None:
         while True:
@@ -67,7 +63,7 @@ class WriteQueue:
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
         def write(records: Sequence[Record]) -> None:
             for at in range(0, len(records), _BATCH):
-                stored = _write(records[at : at + _BATCH], self._gateway.store, self._prices)
+                stored = write_priced(records[at : at + _BATCH], self._gateway.store, self._prices)
                 loop.call_soon_threadsafe(self.on_stored, stored)
 
         try:
@@ -90,32 +86,13 @@ class WriteQueue:
             self.outage = None
 
 
-def catch_up(settings: Settings, store: Store) -> None:
-    """Write what still waits in the journal, so that a report is whole even right after a crash."""
-    journal, prices = Journal(settings), Prices(settings, Catalogue(settings.data_dir))
+def write_priced(records: Sequence[Record], store: Store, prices: Prices) -> list[Record]:
+    """Store records, pricing the rows that are still pending. Returns those that were new."""
 
-    def write(records: Sequence[Record]) -> None:
-        if records:
-            _write(records, store, prices)
+    def complete(record: Record) -> Record:
+        if not isinstance(record, CallRecord) or record.cost_source != "pending":
+            return record
+        prices.catalogue.load()
+        return priced(record, prices)
 
-    try:
-        journal.drain(write)
-        # A running server announces the events that it is the first to store.
-        write([record for record in journal.waiting() if not isinstance(record, EventRecord)])
-    except (StoreUnavailable, OSError) as fault:
-        log.warning("some rows still wait in the journal, and are not shown", cause=str(fault))
-
-
-def _write(records: Sequence[Record], store: Store, prices: Prices) -> list[Record]:
-    for record in records:
-        if isinstance(record, CallRecord) and record.cost_source == "pending":
-            prices.catalogue.load()
-            _price(record, prices)
-    return store.write(records)
-
-
-def _price(row: CallRecord, prices: Prices) -> None:
-    with contained("pricing") as attempt:
-        enter_cost(row, prices)
-    if attempt.failed:
-        row.cost_source = "unknown" if row.cost_nanos is None else "provider"
+    return store.write([complete(record) for record in records])

@@ -25,7 +25,7 @@ Method = Literal["summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` adds passages to the one before it, and is not a compaction."""
 
 
-class CallRecord(Struct, kw_only=True, omit_defaults=True, tag="call"):
+class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="call"):
     """One upstream call."""
 
     id: str

@@ -18,3 +18,12 @@ def section_of(summary: str, heading: str) -> list[str]:
         for line in found.get(heading.lower(), "").split("\n")
     )
     return [line for line in lines if line and line.lower().rstrip(".") != "none"]
+
+
+def topics_of(summary: str) -> list[str]:
+    topics = (
+        topic.strip(" *.`")[:60]
+        for line in section_of(summary, "Topics")
+        for topic in re.split("[,;、，]", line)
+    )
+    return [topic for topic in topics if topic][:8]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from proxy.compaction.summary.jobs import TASK_NAME
+from proxy.compaction import SUMMARY_TASK_NAME
 from proxy.settings import Settings
 from proxy.simulator import Client, Received, Reply, Simulator
 from proxy.spend.ledger import open_ledger
@@ -128,7 +128,7 @@ class Playback:
 
 async def _summaries_written() -> None:
     """Wait for the summaries being written, so that the result does not depend on the machine's speed."""
-    while jobs := [task for task in asyncio.all_tasks() if task.get_name() == TASK_NAME]:
+    while jobs := [task for task in asyncio.all_tasks() if task.get_name() == SUMMARY_TASK_NAME]:
         await asyncio.wait(jobs)
 
 

@@ -9,8 +9,8 @@ from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.settings import Settings
 from proxy.settings.model import matches
 from proxy.simulator import Received
-from proxy.spend.prices import Price, Prices
 from proxy.upstream.catalogue import Catalogue
+from proxy.upstream.prices import Price, Prices
 from proxy.wire.reply import Usage
 
 

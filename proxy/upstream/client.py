@@ -20,21 +20,28 @@ TransportError = (aiohttp.ClientError, OSError, TimeoutError)
 _REPLY_HEADER_BYTES = 2**16
 
 
-class Watched(aiohttp.BytesPayload):
-    """A body that says when it has been written, so that work can be done while the provider does its own."""
+class NotifyingBody(aiohttp.Payload):
+    """A body that says when it has been written, so that Pleat can work while the provider does."""
 
-    def __init__(self, data: bytes, on_sent: Callable[[], None]) -> None:
-        super().__init__(b"")
-        self._value, self._size, self._on_sent = data, len(data), on_sent
+    def __init__(self, data: bytes, on_written: Callable[[], object]) -> None:
+        super().__init__(data, content_type="application/octet-stream")
+        self._data, self._on_written = data, on_written
 
-    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
-        await writer.write(self._value)
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return self._data.decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        await writer.write(self._data)
         # Not at once: calls that are ready together are written together, which wakes the kernel less.
-        asyncio.get_running_loop().call_soon(self._on_sent)
+        asyncio.get_running_loop().call_soon(self._on_written)
 
 
 class UpstreamClient:
-    """Adds no header, keeps no cookie, follows no redirect and never queues for a connection."""
+    """An HTTP client that adds no header, keeps no cookie, follows no redirect and never queues."""
 
     def __init__(self, settings: Settings) -> None:
         self._proxies = getproxies_environment()
@@ -54,7 +61,7 @@ class UpstreamClient:
     async def send(
         self, target: Target, body: Any, *, method: str = "POST", decode: bool = True
     ) -> aiohttp.ClientResponse:
-        """Returns once the headers are in. With `decode`, the reply's content encoding is undone."""
+        """Send a request, and return at its headers. With `decode`, the content encoding is undone."""
         url, proxy = self._locate(target.url)
         return await self.session.request(
             method,
@@ -67,7 +74,7 @@ class UpstreamClient:
         )
 
     def proxy_for(self, url: URL) -> str | None:
-        """Resolved here because aiohttp's own `trust_env` costs a thread a call, and reads ~/.netrc."""
+        """The proxy that the environment names. aiohttp's `trust_env` costs a thread, and reads ~/.netrc."""
         proxy: str | None = self._proxies.get(url.scheme) or self._proxies.get("all")
         if url.scheme == "http" and is_loopback(url.host):
             return None  # a proxy cannot reach this machine's loopback, and would see the key in the clear

@@ -28,6 +28,14 @@ class Target:
     url: str
     headers: CIMultiDict[str]
 
+    def unencoded(self) -> "Target":
+        """The target for a body that Pleat has rewritten, and so no longer has a content encoding."""
+        if "content-encoding" not in self.headers:
+            return self
+        headers = self.headers.copy()
+        del headers["content-encoding"]
+        return Target(self.upstream, self.url, headers)
+
     def for_internal_call(self, purpose: str) -> "Target":
         """A copy for a call that Pleat makes itself, without the headers that belong to a single call."""
         headers = self.headers.copy()

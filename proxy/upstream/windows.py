@@ -27,6 +27,8 @@ _PROMPT_PROBES = 5
 
 @dataclass(frozen=True, slots=True)
 class Window:
+    """A model's limit on tokens, with where it came from and how the reply counts against it."""
+
     tokens: int
     source: str
     counts_reply: bool = False
@@ -68,6 +70,8 @@ class _Finding:
 
 
 class Windows:
+    """Finds a model's window, and remembers what servers and overflow errors have said of it."""
+
     def __init__(self, settings: Settings, client: UpstreamClient, catalogue: Catalogue) -> None:
         self._settings, self._client, self._catalogue = settings, client, catalogue
         self._learned: BoundedCache[tuple[str, str, str], _Finding] = BoundedCache(2**21)
@@ -75,29 +79,35 @@ class Windows:
         self._probes: set[asyncio.Task[None]] = set()
 
     def find(
-        self, target: Target, model: str, own: ModelSettings, caller: str, reply_limit: int
+        self, target: Target, model: str, model_settings: ModelSettings, caller: str, reply_limit: int
     ) -> Window | None:
         """The window as far as it is known now."""
         name = target.upstream.name
         findings = (self._learned.get((name, model, "")), self._learned.get((name, model, caller)))
         known = [window for finding in findings if finding and (window := finding.current)]
-        if own.context_window:
-            known.append(Window(own.context_window, "the settings"))
+        if model_settings.context_window:
+            known.append(Window(model_settings.context_window, "the settings"))
         if known:
             return min(known, key=lambda window: window.usable(reply_limit))
         listed = self._listed.get((name, model))
         return (listed and listed.window) or self._from_catalogue(
-            own.price_as or model, target.upstream.base_url
+            model_settings.price_as or model, target.upstream.base_url
         )
 
     def learn(self, target: Target, model: str, caller: str, window: Window) -> None:
-        """A stated limit holds for everyone. A guess holds only for the caller who met it."""
+        """Remember a window: a stated limit for everyone, and a guess for the caller who met it."""
         key = (target.upstream.name, model, caller if window.guessed else "")
         self._learned.put(key, _Finding(window, time.monotonic() + _KNOWN_SECONDS))
 
-    def discover(self, target: Target, model: str, own: ModelSettings) -> asyncio.Task[None] | None:
+    def discover(
+        self, target: Target, model: str, model_settings: ModelSettings
+    ) -> asyncio.Task[None] | None:
         """Ask the server in the background when that is due. Returns the task while no answer is known."""
-        if own.context_window or not self._settings.discover_window or target.upstream.base_url == OPENAI_URL:
+        if (
+            model_settings.context_window
+            or not self._settings.discover_window
+            or target.upstream.base_url == OPENAI_URL
+        ):
             return None
         key = (target.upstream.name, model)
         finding = self._listed.get(key)

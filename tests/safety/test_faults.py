@@ -12,7 +12,8 @@ from tests.support.histories import agent_run, user
 
 OWN_WORK = (
     *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded"),
-    *("proxy.activity", "proxy.text", "proxy.conversations", "proxy.sizing"),
+    *("proxy.activity", "proxy.text", "proxy.conversations", "proxy.sizing", "proxy.call"),
+    *("proxy.server.usage", "proxy.upstream.prices"),
     *("proxy.sizing.calibration", "proxy.upstream.catalogue", "proxy.upstream.windows"),
     *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.sse"),
     *(

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from proxy.settings import Settings
 from proxy.simulator import APIS, Client, Prices, Simulator, coding_run
-from proxy.spend import prices
 from proxy.store import Scope
+from proxy.upstream import prices
 from proxy.upstream.catalogue import Catalogue
 from proxy.wire.reply import Usage
 from tests.support.histories import agent_run, compactions, play, tool_turn, user

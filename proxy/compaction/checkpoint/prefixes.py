@@ -17,7 +17,7 @@ def end_of(history: History, prefix: Prefix) -> int:
 
 
 def begins_with(history: History, prefix: Prefix) -> bool:
-    """Apart from the content of results. A prefix that ends inside a turn does not count."""
+    """Whether the history begins so, the content of results apart. The prefix must end between turns."""
     end = end_of(history, prefix)
     if end > len(history) or history.key(end) != prefix.key:
         return False
@@ -41,5 +41,5 @@ def has_results(history: History, end: int, hashes: bytes) -> bool:
 
 
 def record_id(prefix: Prefix, hashes: bytes, generation: int = 0, window_tokens: int = 0) -> str:
-    """The same in every process, so that those who race to store one agree on the winner."""
+    """A record's id. It is the same in every process, so that those who race agree on the winner."""
     return short_hash(f"{prefix.key}/{generation}/{window_tokens or ''}".encode() + hashes).hex()

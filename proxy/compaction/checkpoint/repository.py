@@ -1,11 +1,12 @@
 """Find and keep checkpoints and summaries. While the database is away, this process's memory serves."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from proxy.bounded import BoundedCache
+from proxy.call import Call
 from proxy.compaction.checkpoint.prefixes import begins_with, end_of, has_results
 from proxy.compaction.checkpoint.view import Checkpoint
 from proxy.history.history import History
@@ -19,19 +20,35 @@ _REMEMBERED_ANCHORS = 64  # for each root
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """What is stored for the longest prefixes of a history."""
+
     checkpoint: Checkpoint | None = None
     summary: SummaryRecord | None = None
     """The farthest-reaching one, if it is newer than the checkpoint's own."""
 
 
 class CheckpointRepository:
-    def __init__(self, gateway: StoreGateway, ledger: WriteQueue, cache_bytes: int) -> None:
-        self._gateway, self._ledger = gateway, ledger
+    """The stored checkpoints and summaries, behind a cache."""
+
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue, cache_bytes: int) -> None:
+        self._gateway, self._queue = gateway, queue
         self._records: BoundedCache[str, Checkpoint | SummaryRecord] = BoundedCache(cache_bytes)
         self._anchors: BoundedCache[str, list[Anchor]] = BoundedCache(2**24)
 
-    async def find(self, history: History, root_end: int, window_tokens: int | None) -> Match:
-        """The longest prefix wins, and for one prefix the latest generation."""
+    async def find(self, call: Call) -> Match:
+        """The checkpoint and the summary that a call's history begins with."""
+        history, window = call.request.history, call.sizes.window_tokens
+        match = await self._find(history, history.root_end, window) if history.turn_starts else Match()
+        if match.checkpoint or history.opening_end <= history.leading:
+            return match
+        # A first call has a checkpoint only if it was clipped, or had documents attached.
+        crowded = window and call.sizes.scaled(call.request.standing_tokens) > window // 2
+        if not (crowded or call.settings.recall_folder):
+            return match
+        return replace(match, checkpoint=(await self._find(history, history.opening_end, window)).checkpoint)
+
+    async def _find(self, history: History, root_end: int, window_tokens: int | None) -> Match:
+        """Look under one root. The longest prefix wins, and for one prefix the latest generation."""
         anchors = [
             a for a in await self._list(history.key(root_end), len(history)) if begins_with(history, a.prefix)
         ]
@@ -46,12 +63,12 @@ class CheckpointRepository:
         return Match(checkpoint, summary)
 
     async def add_checkpoint(self, record: CheckpointRecord) -> Checkpoint:
-        """Returns the stored one, which is another process's if that was first."""
+        """Store a checkpoint. Returns the stored one, which is another process's if that was first."""
         ours = record
         try:
             record = await self._gateway.write(lambda store: store.add_checkpoint(ours))
         except StoreUnavailable:
-            self._ledger.book(record)
+            self._queue.append(record)
         checkpoint = Checkpoint.of(record)
         self._remember(Anchor("checkpoint", record.id, record.prefix, record.generation), checkpoint)
         return checkpoint
@@ -61,10 +78,10 @@ class CheckpointRepository:
         try:
             await self._gateway.write(lambda store: store.add_summary(record))
         except StoreUnavailable:
-            self._ledger.book(record)
+            self._queue.append(record)
 
     async def _list(self, root: str, max_length: int) -> list[Anchor]:
-        """The database is asked on every call, since another process may have compacted the last one."""
+        """A root's anchors. The database is asked on every call: another process may have compacted."""
         anchors = self._anchors.get(root) or []
         with contextlib.suppress(StoreUnavailable):
             stored = await self._gateway.read_inline(lambda store: store.anchors(root, max_length))
@@ -84,7 +101,7 @@ class CheckpointRepository:
         return None
 
     async def _load(self, anchor: Anchor) -> Checkpoint | SummaryRecord | None:
-        """A damaged record is as good as none: it is made again."""
+        """Read a record from the database. A damaged one is as good as none: it is made again."""
         found: Checkpoint | SummaryRecord | None = None
         with contextlib.suppress(StoreUnavailable, msgspec.DecodeError):
             if anchor.kind == "summary":

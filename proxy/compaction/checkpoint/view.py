@@ -44,7 +44,7 @@ class Layout(msgspec.Struct, frozen=True):
     """The window for which it had to give up more than usual, if any."""
 
     def suits(self, window_tokens: int | None) -> bool:
-        """What was clipped for a small model should be whole again for a large one."""
+        """Whether it serves this window. What was clipped for a small one is made anew for a large one."""
         return not self.squeezed_for_tokens or (window_tokens or math.inf) < 1.5 * self.squeezed_for_tokens
 
     def encode(self) -> bytes:
@@ -53,12 +53,14 @@ class Layout(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    """A stored checkpoint, with its layout decoded."""
+
     record: CheckpointRecord
     layout: Layout
 
     @classmethod
     def of(cls, record: CheckpointRecord) -> "Checkpoint":
-        """Without the record's text and encoded layout, which would double what is held in memory."""
+        """Decode a record. Its text and encoded layout are dropped, since they would double the memory."""
         layout = msgspec.msgpack.decode(record.layout, type=Layout)
         return cls(msgspec.structs.replace(record, text="", layout=b""), layout)
 
@@ -73,8 +75,14 @@ class Checkpoint:
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """A request with the checkpoint, if any, that stands for the start of its history."""
+
     request: Request
     checkpoint: Checkpoint | None = None
+
+    @property
+    def checkpoint_id(self) -> str:
+        return self.checkpoint.record.id if self.checkpoint else ""
 
     @property
     def end(self) -> int:
@@ -96,17 +104,22 @@ class View:
     def pieces(self, end: int | None = None) -> list[Piece]:
         history = self.request.history
         rest = Kept(self.end - history.leading, (len(history) if end is None else end) - history.leading)
-        own = self.checkpoint.layout.pieces if self.checkpoint else []
-        return [*own, rest] if rest.end > rest.start else list(own)
+        stored = self.checkpoint.layout.pieces if self.checkpoint else []
+        return [*stored, rest] if rest.end > rest.start else list(stored)
 
     def tokens(self, end: int | None = None) -> int:
         if self.checkpoint is None:
             return self.request.tokens_before(end)
         return self.checkpoint.layout.unseen_tokens + tokens_of(self.request, self.pieces(end))
 
+    def can_be_summarized(self, end: int) -> bool:
+        """Whether a summarizer may see this prompt as it is. Images and cancelled calls are kept from one."""
+        history = self.request.history
+        return not history.has_media(end) and not any(e.cancelled for e in history.entries[self.end : end])
+
     def message_count(self) -> int:
-        own = sum(piece.end - piece.start if isinstance(piece, Kept) else 1 for piece in self.pieces())
-        return self.request.history.leading + own
+        count = sum(piece.end - piece.start if isinstance(piece, Kept) else 1 for piece in self.pieces())
+        return self.request.history.leading + count
 
     def items(self, end: int | None = None) -> list[Item]:
         history = self.request.history

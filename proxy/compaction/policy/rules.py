@@ -5,26 +5,16 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import pairwise
 
-from proxy.compaction.policy.allowance import SUMMARY_TOKENS, checkpoint_tokens
+from proxy.compaction.policy import tuning
+from proxy.compaction.policy.allowance import checkpoint_tokens
 from proxy.settings import Settings, Threshold
-from proxy.spend.prices import Price
-
-AUTO_SHARE = 0.92
-FULL_SHARE = 0.985
-"""Counts are never exact, so the last of a window is left empty."""
-_PREPARE_SHARE = 0.75
-_EARLIEST_SHARE = 0.5
-"""A summary begun before this share of a limit would miss too much of what it is to replace."""
-_MOST_STAKED_SHARE = 0.135
-"""A run may end right after its first compaction, which must then be a small part of its bill."""
-_TRANSCRIPT_SHARE = 0.4  # of a prompt, once its long results are clipped
-_LEAD_CALLS = 10
-"""About how many calls an agent makes while a summary is being written."""
-# With less than this share of a limit left for the conversation, meeting it would take a compaction a call.
-_LEAST_ROOM_SHARE = 0.1
+from proxy.sizing import AUTO_SHARE, FULL_SHARE
+from proxy.upstream.prices import Price
 
 
 class Urgency(IntEnum):
+    """How soon a compaction is due."""
+
     NONE = 0
     PREPARE = 1
     """Have a summary written in the background."""
@@ -38,6 +28,8 @@ class Urgency(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Situation:
+    """A call in the numbers that the policy decides on."""
+
     tokens: int
     """What would be forwarded without a new checkpoint."""
     standing_tokens: int
@@ -64,7 +56,7 @@ class Situation:
         """What to expect by the time that a summary begun now is ready."""
         earlier = self.earlier_tokens
         step = max(0, self.tokens - earlier[0]) // len(earlier) if earlier else 0
-        *sizes, tokens = (self.tokens + step * calls for calls in range(_LEAD_CALLS + 1))
+        *sizes, tokens = (self.tokens + step * calls for calls in range(tuning.LEAD_CALLS + 1))
         return replace(
             self, tokens=tokens, earlier_tokens=[*self.earlier_tokens, *sizes], cache_expired=False
         )
@@ -72,6 +64,8 @@ class Situation:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """What the policy wants done, and why."""
+
     urgency: Urgency
     reason: str
     limit_tokens: int | None
@@ -80,7 +74,7 @@ class Decision:
 
 
 def decide(now: Situation, settings: Settings) -> Decision:
-    limit, name, warning = _hard_limit(now)
+    limit, name, warning = _hard_limit(now.window_tokens, now.threshold, now.standing_tokens)
     if limit is None:
         options = [(Urgency.NONE, "the window is unknown")]
     elif now.tokens > limit:
@@ -108,48 +102,58 @@ def _savings(
     )
     options = []
     if now.tokens >= floor:
-        options += [_price_tier(now, price, kept), _payback(now, price, kept, settings.saving_patience)]
-    if _payback(soon, price, kept_soon, settings.saving_patience)[0]:
+        options += [_price_tier(now, price, kept), _ski_rental(now, price, kept, settings.saving_patience)]
+    if _ski_rental(soon, price, kept_soon, settings.saving_patience)[0]:
         options.append((Urgency.PREPARE, "a compaction will soon pay"))
     return options
 
 
 def _is_near(now: Situation, limit_tokens: int) -> bool:
-    if now.tokens <= _EARLIEST_SHARE * limit_tokens:
+    if now.tokens <= tuning.EARLIEST_SHARE * limit_tokens:
         return False
     # Agents read in bursts, so two more steps like the largest so far must fit as well.
     burst = max((after - before for before, after in pairwise([*now.earlier_tokens, now.tokens])), default=0)
     coming = max(now.ahead().tokens, now.tokens + 2 * burst)
-    return coming > limit_tokens or now.tokens > _PREPARE_SHARE * limit_tokens
+    return coming > limit_tokens or now.tokens > tuning.PREPARE_SHARE * limit_tokens
 
 
-def _hard_limit(now: Situation) -> tuple[int | None, str, str]:
-    window, threshold = now.window_tokens, now.threshold
+def hard_limit_tokens(window_tokens: int | None, threshold: Threshold) -> int | None:
+    """The most that is forwarded, for a prompt whose system text leaves room."""
+    return _hard_limit(window_tokens, threshold, 0)[0]
+
+
+def _hard_limit(
+    window: int | None, threshold: Threshold, standing_tokens: int
+) -> tuple[int | None, str, str]:
+    """The limit, its name, and a warning where the threshold cannot be met."""
     full = int(FULL_SHARE * window) if window else None
     asked = threshold.tokens or (int(threshold.share * window) if threshold.share and window else None)
     warning = ""
     if asked and (full is None or asked <= full):
-        if now.standing_tokens < (1 - _LEAST_ROOM_SHARE) * asked:
+        if standing_tokens < (1 - tuning.LEAST_ROOM_SHARE) * asked:
             return asked, "the threshold", ""
         warning = "the system prompt, tools and task alone fill the threshold; raise it, or shorten them"
     if not window:
         return None, "", warning
     usual = int(AUTO_SHARE * window)
-    crowded = now.standing_tokens >= (1 - _LEAST_ROOM_SHARE) * usual
+    crowded = standing_tokens >= (1 - tuning.LEAST_ROOM_SHARE) * usual
     return full if crowded or (asked and not warning) else usual, "the window's limit", warning
 
 
 def _price_tier(now: Situation, price: Price, kept_tokens: int) -> tuple[Urgency, str]:
     after = now.standing_tokens + kept_tokens + now.newest_tokens
-    start = next((start for start in price.tiers if after < _PREPARE_SHARE * start < now.tokens), None)
+    start = next((start for start in price.tiers if after < tuning.PREPARE_SHARE * start < now.tokens), None)
     if start is None:
         return Urgency.NONE, ""
     close = Urgency.WHEN_READY if now.tokens > AUTO_SHARE * start else Urgency.PREPARE
     return Urgency.NOW if now.tokens > start else close, f"prices rise above {start:,} tokens"
 
 
-def _payback(now: Situation, price: Price, kept_tokens: int, patience: float) -> tuple[Urgency, str]:
-    """Nobody knows how long a run will go on. Paying once the rent has reached the price is never far off."""
+def _ski_rental(now: Situation, price: Price, kept_tokens: int, patience: float) -> tuple[Urgency, str]:
+    """Ski rental: compact once the rent paid on old turns has passed the price of a compaction.
+
+    Nobody knows how long a run will go on, and this rule is never far from the best choice in hindsight.
+    """
     rates = price.rates(now.tokens)
     read = float(rates.cache_read if now.provider_caches else rates.input)
     write = float(rates.cache_write if now.provider_caches else rates.input)
@@ -162,12 +166,12 @@ def _payback(now: Situation, price: Price, kept_tokens: int, patience: float) ->
         if spent + (now.removable_tokens - kept_tokens) * write > patience * after * write:
             return Urgency.NOW, "the provider's cache has expired, so a shorter prompt is cheaper at once"
         return Urgency.NONE, ""
-    asking = read if now.summary_from_cache else _TRANSCRIPT_SHARE * float(rates.input)
-    summary = (now.tokens * asking + SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
+    asking = read if now.summary_from_cache else tuning.TRANSCRIPT_SHARE * float(rates.input)
+    summary = (now.tokens * asking + tuning.SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
     stake = kept_tokens * (write - read) + summary
     if now.replied_tokens is not None:
         bill = now.tokens * write + sum(now.earlier_tokens) * read + now.replied_tokens * float(rates.output)
-        if stake > _MOST_STAKED_SHARE * bill:
+        if stake > tuning.MOST_STAKED_SHARE * bill:
             return Urgency.NONE, ""
     if spent > patience * stake:
         return Urgency.WHEN_READY, "carrying old turns has cost more than a compaction costs"

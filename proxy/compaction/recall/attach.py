@@ -3,18 +3,20 @@
 The attachment is stored as a checkpoint that extends the current one, so later calls repeat it exactly.
 """
 
+from functools import lru_cache
+
 import msgspec
 
 from proxy import jsonio
-from proxy.compaction.call import Call, Plan
+from proxy.call import Call
+from proxy.compaction.checkpoint.records import new_record
 from proxy.compaction.checkpoint.view import Layout, View, Written
-from proxy.compaction.fold.build import new_record
+from proxy.compaction.plan import Plan
 from proxy.compaction.recall.documents import Documents
 from proxy.compaction.recall.passages import Passage, find_passages
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
-from proxy.settings import Settings
-from proxy.spend.rows import label
+from proxy.spend.labels import label
 from proxy.store.records import CheckpointRecord
 from proxy.text.fence import fenced
 
@@ -22,23 +24,24 @@ _MOST_OF_WINDOW = 0.08  # more, and in a small window each question would bring 
 
 
 class Recall:
-    def __init__(self, settings: Settings, count: Count) -> None:
-        self._settings, self._count = settings, count
-        folder = settings.recall_folder
-        self._documents = Documents(folder, settings.recall_passage_tokens) if folder else None
+    """Searches the folded turns and the user's documents, and makes a checkpoint with its finds."""
 
-    def applies(self, call: Call, plan: Plan) -> bool:
-        """Only to a user's message that the provider has not seen yet."""
-        history, view = call.request.history, plan.view
+    def __init__(self, count: Count) -> None:
+        self._count = count
+        self._documents = lru_cache(maxsize=1)(Documents)
+
+    def applies(self, plan: Plan) -> bool:
+        """Whether the plan ends in a user's message that the provider has not seen yet."""
+        history, view, settings = plan.call.request.history, plan.view, plan.call.settings
         return bool(
-            self._settings.recall_passages
+            settings.recall_passages
             and history.entries[-1].is_user_words
-            and (view.checkpoint or self._documents)
+            and (view.checkpoint or settings.recall_folder)
             and (view.end < len(history) or (plan.switched and view.ends_in_writing))
         )
 
     def attached(self, call: Call, view: View) -> CheckpointRecord | None:
-        """Reads the whole history, so it belongs in a thread."""
+        """The view's checkpoint with passages attached. It reads the whole history, so use a thread."""
         history, before = call.request.history, view.checkpoint
         layout = before.layout if before else Layout([], 0, 0, 0)
         passages = self._search(call, layout)
@@ -67,19 +70,20 @@ class Recall:
         return record
 
     def _search(self, call: Call, layout: Layout) -> list[Passage]:
-        history, settings = call.request.history, self._settings
+        history, settings = call.request.history, call.settings
         turns, folded_end = history.turns(), history.leading + layout.folded_end
         in_view = [m for turn in turns if not turn.number or turn.end > folded_end for m in turn.messages]
         in_view += [
             call.request.wire.decode(jsonio.loads(p.raw)) for p in layout.pieces if isinstance(p, Written)
         ]
-        room_tokens = int(_MOST_OF_WINDOW * call.window_tokens) if call.window_tokens else 10**9
+        folder = settings.recall_folder
+        room_tokens = int(_MOST_OF_WINDOW * call.sizes.window_tokens) if call.sizes.window_tokens else 10**9
         passage_tokens = min(settings.recall_passage_tokens, max(1, room_tokens))
         return find_passages(
             turns[-1].messages[-1].text,
             [turn for turn in turns[1:] if turn.end <= folded_end],
             visible="\n".join(map(counted_text, in_view)),
-            documents=self._documents.passages() if self._documents else (),
+            documents=self._documents(folder, settings.recall_passage_tokens).passages() if folder else (),
             limit=min(settings.recall_passages, max(1, room_tokens // passage_tokens)),
             min_score=settings.recall_min_score,
             passage_tokens=passage_tokens,

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 import structlog
 
 from proxy.bounded import BoundedCache
-from proxy.compaction.call import Call
+from proxy.call import Call
 from proxy.compaction.checkpoint.prefixes import begins_with, end_of, prefix_of, record_id, result_hashes
 from proxy.compaction.checkpoint.repository import CheckpointRepository
-from proxy.compaction.summary.summarizer import Summarizer, SummaryTask
+from proxy.compaction.summary.summarizer import Summarizer
+from proxy.compaction.summary.task import SummaryTask
 from proxy.faults import contained
 from proxy.history.history import History
-from proxy.settings import Settings
-from proxy.sizing.sizer import HEAD_START_SECONDS
+from proxy.sizing import HEAD_START_SECONDS
 from proxy.store import Store, StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import JobLease, Prefix, SummaryRecord
@@ -36,17 +36,21 @@ class _Health:
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """A summary that this process is writing, or waiting for another process to write."""
+
     prefix: Prefix
     worth_waiting: bool
     """False once a call has waited for it in vain, or when the last one failed."""
-    task: asyncio.Task[None] = field(init=False)
+    future: asyncio.Task[None] = field(init=False)
 
 
 class Jobs:
+    """Runs summary tasks in the background, and rests a summarizer that keeps failing."""
+
     def __init__(
-        self, settings: Settings, gateway: StoreGateway, shelf: CheckpointRepository, summarizer: Summarizer
+        self, gateway: StoreGateway, checkpoints: CheckpointRepository, summarizer: Summarizer
     ) -> None:
-        self._settings, self._gateway, self._shelf, self._summarizer = settings, gateway, shelf, summarizer
+        self._gateway, self._checkpoints, self._summarizer = gateway, checkpoints, summarizer
         self._running: dict[str, list[Job]] = {}
         self._health: BoundedCache[tuple[str, str, str], _Health] = BoundedCache(2**22)
 
@@ -57,41 +61,41 @@ class Jobs:
     def resting(self, call: Call) -> bool:
         return time.monotonic() < self._health_of(call).rest_until
 
-    def start(self, order: SummaryTask, *, urgent: bool) -> Job:
-        job = Job(prefix_of(order.call.request.history, order.end), not self._health_of(order.call).failures)
-        job.task = asyncio.create_task(self._run(job, order, urgent), name=TASK_NAME)
+    def start(self, task: SummaryTask, *, urgent: bool) -> Job:
+        job = Job(prefix_of(task.call.request.history, task.end), not self._health_of(task.call).failures)
+        job.future = asyncio.create_task(self._run(job, task, urgent), name=TASK_NAME)
         self._running.setdefault(job.prefix.root, []).append(job)
         return job
 
     async def wait(self, job: Job, seconds: float) -> None:
-        """The job outlives a caller that gives up."""
+        """Wait up to `seconds` for a job. It outlives a caller that gives up."""
         if job.worth_waiting:
-            await asyncio.wait([job.task], timeout=seconds)
-            job.worth_waiting = job.task.done()
+            await asyncio.wait([job.future], timeout=seconds)
+            job.worth_waiting = job.future.done()
 
     async def close(self, grace_seconds: float) -> None:
-        if tasks := [job.task for jobs in self._running.values() for job in jobs]:
-            await asyncio.wait(tasks, timeout=grace_seconds)
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        if futures := [job.future for jobs in self._running.values() for job in jobs]:
+            await asyncio.wait(futures, timeout=grace_seconds)
+            for future in futures:
+                future.cancel()
+            await asyncio.wait(futures)
 
     def _health_of(self, call: Call) -> _Health:
         # By caller too: one user's bad key must not stop everyone's summaries.
-        key = (call.row.upstream, call.row.request_model, call.row.caller)
+        key = (call.labels.upstream, call.labels.request_model, call.labels.caller)
         if (health := self._health.get(key)) is None:
             self._health.put(key, health := _Health())
         return health
 
-    async def _run(self, job: Job, order: SummaryTask, urgent: bool) -> None:
+    async def _run(self, job: Job, task: SummaryTask, urgent: bool) -> None:
         lease_id = os.urandom(12).hex()
         try:
             await asyncio.sleep(0 if urgent else HEAD_START_SECONDS)
-            with contained("a summary") as attempt:
-                if await self._claim(lease_id, job.prefix, order):
-                    await self._write_under_lease(lease_id, job.prefix, order)
-            if attempt.failed:
-                self._rest(order.call, "a fault in Pleat")
+            with contained("a summary"):
+                if await self._claim(lease_id, job.prefix, task):
+                    await self._write_under_lease(lease_id, job.prefix, task)
+                return
+            self._rest(task.call, "a fault in Pleat")
         finally:
             self._running[job.prefix.root].remove(job)
             if not self._running[job.prefix.root]:
@@ -99,9 +103,9 @@ class Jobs:
             with contextlib.suppress(StoreUnavailable):
                 await self._gateway.write(lambda store: store.release_job(lease_id))
 
-    async def _claim(self, lease_id: str, prefix: Prefix, order: SummaryTask) -> bool:
+    async def _claim(self, lease_id: str, prefix: Prefix, task: SummaryTask) -> bool:
         """Wait until no other process is summarizing this history. False if one has done the work."""
-        history = order.call.request.history
+        history = task.call.request.history
 
         def claim(store: Store) -> bool:
             lease = JobLease(lease_id, prefix, _in_ms(_LEASE_SECONDS))
@@ -110,32 +114,32 @@ class Jobs:
         with contextlib.suppress(StoreUnavailable):
             while not await self._gateway.write(claim):  # noqa: ASYNC110 (the holder is another process)
                 await asyncio.sleep(_POLL_SECONDS)
-        found = await self._shelf.find(history, history.root_end, order.call.window_tokens)
-        ends = [end_of(history, found.summary.prefix)] if found.summary else []
-        ends += [history.leading + found.checkpoint.layout.summary_end] if found.checkpoint else []
-        return max(ends, default=0) <= order.earlier_end
+        match = await self._checkpoints.find(task.call)
+        ends = [end_of(history, match.summary.prefix)] if match.summary else []
+        ends += [history.leading + match.checkpoint.layout.summary_end] if match.checkpoint else []
+        return max(ends, default=0) <= task.earlier_end
 
-    async def _write_under_lease(self, lease_id: str, prefix: Prefix, order: SummaryTask) -> None:
+    async def _write_under_lease(self, lease_id: str, prefix: Prefix, task: SummaryTask) -> None:
         renewing = asyncio.create_task(self._keep_renewing(lease_id))
         try:
-            answer = await self._summarizer.write(order)
+            completion = await self._summarizer.write(task)
         finally:
             renewing.cancel()
-        if answer.over_budget:
+        if completion.over_budget:
             return  # no fault of the summarizer's, and other conversations may have money left
-        if not answer.ok:
-            self._rest(order.call, answer.problem)
+        if not completion.ok:
+            self._rest(task.call, completion.problem)
             return
-        self._health_of(order.call).failures = 0
-        row, hashes = order.call.row, result_hashes(order.call.request.history, order.end)
-        await self._shelf.add_summary(
+        self._health_of(task.call).failures = 0
+        labels, hashes = task.call.labels, result_hashes(task.call.request.history, task.end)
+        await self._checkpoints.add_summary(
             SummaryRecord(
                 id=record_id(prefix, hashes),
-                at_ms=row.at_ms,
-                conversation=row.conversation,
+                at_ms=labels.at_ms,
+                conversation=labels.conversation,
                 prefix=prefix,
                 result_hashes=hashes,
-                text=answer.text,
+                text=completion.text,
             )
         )
 
@@ -147,11 +151,11 @@ class Jobs:
 
     def _rest(self, call: Call, problem: str) -> None:
         health = self._health_of(call)
-        seconds = self._settings.summarizer_rest_seconds * min(_LONGEST_REST, 2**health.failures)
+        seconds = call.settings.summarizer_rest_seconds * min(_LONGEST_REST, 2**health.failures)
         health.failures, health.rest_until = health.failures + 1, time.monotonic() + seconds
         log.warning(
             "no summary; compaction goes on with the digest while the summarizer rests",
-            conversation=call.row.conversation,
+            conversation=call.labels.conversation,
             cause=problem,
             rest_seconds=seconds,
         )

@@ -20,7 +20,7 @@ class _Trace:
 
 
 class Misses:
-    """Such a history changes its hashes, so it is followed by its latest replies, which stay the same."""
+    """Counts a history's misses. Its hashes change, so it is followed by its latest replies, which do not."""
 
     def __init__(self) -> None:
         self._traces: BoundedCache[bytes, _Trace] = BoundedCache(2**24)
@@ -43,7 +43,7 @@ class Misses:
 
 
 def _reply_keys(history: History) -> list[bytes]:
-    """The latest first."""
+    """A key for each recent reply, the latest first."""
     recent = reversed(history.entries[-_LOOKED_BACK_MESSAGES:])
     return [history.index.seed + e.fingerprint for e in recent if e.role is Role.ASSISTANT and not e.leads]
 

@@ -5,125 +5,108 @@ The other sends a flattened, clipped transcript without tools, in pieces if need
 """
 
 import asyncio
-from dataclasses import dataclass
 
-from proxy.compaction.call import Call
-from proxy.compaction.checkpoint.view import View, Written
-from proxy.compaction.summary.text import instruction, objection_to
+from msgspec.structs import replace
+
+from proxy.compaction.checkpoint.view import Written
+from proxy.compaction.summary.task import SummaryTask
+from proxy.compaction.summary.text import instruction, why_no_summary
 from proxy.history.counting import Count
-from proxy.model_calls.client import Model, ModelClient
-from proxy.model_calls.pieces import OUTPUT_TOKENS
-from proxy.model_calls.sender import Completion
-from proxy.settings import Settings
-from proxy.spend.prices import Prices
-from proxy.spend.rows import label
-from proxy.store.records import CallRecord
+from proxy.model_calls import OUTPUT_TOKENS, Completion, Model, ModelClient
+from proxy.spend.labels import label
 from proxy.upstream.failures import Failure
-from proxy.upstream.routing import Router
 from proxy.upstream.target import Target, internal_target
 from proxy.wire import SUMMARIZER_WIRE
 from proxy.wire.headers import CREDENTIALS, key_in
 
 
-@dataclass(frozen=True, slots=True)
-class SummaryTask:
-    call: Call
-    view: View
-    end: int
-    """The summary is to cover the history up to this position."""
-    earlier: str
-    earlier_end: int
-    summary_tokens: int
-
-
-def fit_to_summarize(view: View, end: int) -> bool:
-    """Images and cancelled calls are kept from a summarizer, which the prompt as it was sent cannot do."""
-    history = view.request.history
-    return not history.has_media(end) and not any(e.cancelled for e in history.entries[view.end : end])
-
-
 class Summarizer:
-    def __init__(
-        self, settings: Settings, router: Router, writers: ModelClient, prices: Prices, count: Count
-    ) -> None:
-        self._settings, self._router, self._writers = settings, router, writers
-        self._prices, self._count = prices, count
+    """Writes a summary task's text."""
 
-    async def write(self, order: SummaryTask) -> Completion:
-        """A reply that is of no use, or a refusal of the request's form, gets one more try."""
-        writer, asked = self._writer(order), instruction(self._settings, order.summary_tokens)
-        await self._writers.discover_window(writer)
-        cached = self._cached_is_better(order, writer, asked)
-        answer = await (self._from_cache if cached else self._from_transcript)(order, writer, asked)
-        refused_form = answer.failure is Failure.OVERFLOW or (cached and answer.failure is Failure.VALIDATION)
-        if answer.objection or refused_form:
-            answer = await self._from_transcript(order, writer, asked)
-        return answer
+    def __init__(self, models: ModelClient, count: Count) -> None:
+        self._models, self._count = models, count
 
-    def _writer(self, order: SummaryTask) -> Model:
-        call, asker = order.call, order.call.row
-        name, requested = self._settings.summarizer, call.request.model or asker.request_model
-        model = requested if name.lower() == "same" else name
-        row = CallRecord(
-            id="", at_ms=asker.at_ms, purpose="summary", request_model=label(model), turn=asker.turn
+    async def write(self, task: SummaryTask) -> Completion:
+        """Ask for the summary. A useless reply, or a refusal of the request's form, gets one more try."""
+        model, asked = self._model(task), instruction(task.call.settings, task.summary_tokens)
+        await self._models.discover_window(model)
+        cached = self._cached_is_better(task, model, asked)
+        completion = await (self._from_cache if cached else self._from_transcript)(task, model, asked)
+        refused_form = completion.failure is Failure.OVERFLOW or (
+            cached and completion.failure is Failure.VALIDATION
         )
-        row.conversation, row.task = asker.conversation, asker.task
-        row.caller, row.tag = asker.caller, asker.tag
-        covered_tokens = call.request.history.tokens(order.earlier_end, order.end)
+        if completion.rejection or refused_form:
+            completion = await self._from_transcript(task, model, asked)
+        return completion
 
-        def objection(text: str, body: bytes, tokens: int, earlier: str) -> str:
+    def _model(self, task: SummaryTask) -> Model:
+        call, config = task.call, task.call.config
+        chosen, requested = call.settings.summarizer, call.request.model or call.labels.request_model
+        name = requested if chosen.lower() == "same" else chosen
+        labels = replace(call.labels, purpose="summary", request_model=label(name))
+        covered_tokens = call.request.history.tokens(task.earlier_end, task.end)
+
+        def validate(text: str, body: bytes, tokens: int, earlier: str) -> str:
             # A transcript is already clipped, so it stands for more than its own size.
-            return objection_to(
+            return why_no_summary(
                 text, body, min(max(tokens, covered_tokens), 2 * tokens), earlier, self._count
             )
 
-        other = self._router.summarizer or (self._router.serving(model) if model != requested else None)
+        other = config.router.summarizer or (config.router.serving(name) if name != requested else None)
         if other is None or other == call.target.upstream:
             url = (
                 call.target.url
-                if model == requested
-                else call.request.wire.url_for_model(call.target.url, model)
+                if name == requested
+                else call.request.wire.url_for_model(call.target.url, name)
             )
             target = Target(call.target.upstream, url, call.target.headers)
-            return Model(target, call.request.wire, model, row, call.ratio, call.request, objection)
-        table, headers = self._settings.upstreams.get(other.name), call.target.headers
+            return Model(
+                name, target, call.request.wire, config, labels, call.sizes.ratio, call.request, validate
+            )
+        table, headers = call.settings.upstreams.get(other.name), call.target.headers
         shared = table and table.forward_credential and not call.target.upstream.key
         key = (
             next((key_in(headers[name]) for name in CREDENTIALS if name in headers), None) if shared else None
         )
-        target = internal_target(other, SUMMARIZER_WIRE, model, key)
-        return Model(target, SUMMARIZER_WIRE, model, row, objection=objection)
+        return Model(
+            name,
+            internal_target(other, SUMMARIZER_WIRE, name, key),
+            SUMMARIZER_WIRE,
+            config,
+            labels,
+            validate=validate,
+        )
 
-    def _cached_is_better(self, order: SummaryTask, writer: Model, asked: str) -> bool:
-        call, view, request = order.call, order.view, order.call.request
+    def _cached_is_better(self, task: SummaryTask, model: Model, asked: str) -> bool:
+        call, view, request = task.call, task.view, task.call.request
         if (
-            (writer.row.request_model, writer.target.url) != (call.row.request_model, call.target.url)
-            or not call.cache_warm
-            or order.end < view.end
-            or (order.end == view.end and not isinstance(view.pieces(view.end)[-1], Written))
-            or order.earlier_end > view.summary_end
+            (model.labels.request_model, model.target.url) != (call.labels.request_model, call.target.url)
+            or not call.cache.warm
+            or task.end < view.end
+            or (task.end == view.end and not isinstance(view.pieces(view.end)[-1], Written))
+            or task.earlier_end > view.summary_end
             or not request.wire.can_answer_freely(request)
-            or not fit_to_summarize(view, order.end)
+            or not view.can_be_summarized(task.end)
         ):
             return False
-        tokens = call.scaled(view.tokens(order.end) + self._count(asked))
-        limit = self._writers.room(writer).input_tokens
+        tokens = call.sizes.scaled(view.tokens(task.end) + self._count(asked))
+        limit = self._models.limits(model).input_tokens
         if limit and tokens > 0.98 * limit:
             return False
-        price = self._prices.find(call.row.upstream, writer.model, call.row.at_ms)
+        price = call.config.prices.find(call.labels.upstream, model.name, call.labels.at_ms)
         if price is None:
             return True  # a local server: its cache saves time
-        rates, covered = price.rates(tokens), request.history.entries[order.earlier_end : order.end]
-        clipped = sum(min(entry.tokens, OUTPUT_TOKENS) for entry in covered) + self._count(order.earlier)
-        return tokens * rates.cache_read <= call.scaled(clipped) * rates.input
+        rates, covered = price.rates(tokens), request.history.entries[task.earlier_end : task.end]
+        clipped = sum(min(entry.tokens, OUTPUT_TOKENS) for entry in covered) + self._count(task.earlier)
+        return tokens * rates.cache_read <= call.sizes.scaled(clipped) * rates.input
 
-    async def _from_cache(self, order: SummaryTask, writer: Model, asked: str) -> Completion:
-        request = order.call.request
-        changes = request.wire.reply_limit_changes(request, self._writers.room(writer).reply_tokens)
-        body = order.view.body_with_instruction(order.end, asked, changes)
-        return await self._writers.ask(writer, body, order.view.tokens(order.end), order.earlier)
+    async def _from_cache(self, task: SummaryTask, model: Model, asked: str) -> Completion:
+        request = task.call.request
+        changes = request.wire.reply_limit_changes(request, self._models.limits(model).reply_tokens)
+        body = task.view.body_with_instruction(task.end, asked, changes)
+        return await self._models.ask(model, body, task.view.tokens(task.end), task.earlier)
 
-    async def _from_transcript(self, order: SummaryTask, writer: Model, asked: str) -> Completion:
-        opening, *turns = await asyncio.to_thread(order.call.request.history.turns)
-        covered = [turn for turn in turns if order.earlier_end <= turn.start < order.end]
-        return await self._writers.ask_in_pieces(writer, opening, covered, asked, order.earlier)
+    async def _from_transcript(self, task: SummaryTask, model: Model, asked: str) -> Completion:
+        opening, *turns = await asyncio.to_thread(task.call.request.history.turns)
+        covered = [turn for turn in turns if task.earlier_end <= turn.start < task.end]
+        return await self._models.ask_in_pieces(model, opening, covered, asked, task.earlier)

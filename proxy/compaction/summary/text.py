@@ -30,11 +30,11 @@ _ECHO_BLOCK_CHARS, _ECHO_SHARE = 200, 0.8
 
 def instruction(settings: Settings, summary_tokens: int) -> str:
     words = max(80, min(550, summary_tokens * 6 // 10))
-    own = settings.summary_prompt or _INSTRUCTION.format(words=words)
-    return f"{own}\n\n{settings.summary_prompt_extra}" if settings.summary_prompt_extra else own
+    text = settings.summary_prompt or _INSTRUCTION.format(words=words)
+    return f"{text}\n\n{settings.summary_prompt_extra}" if settings.summary_prompt_extra else text
 
 
-def objection_to(summary: str, body: bytes, input_tokens: int, earlier: str, count: Count) -> str:
+def why_no_summary(summary: str, body: bytes, input_tokens: int, earlier: str, count: Count) -> str:
     """Why this is no summary of the request in `body`, or nothing."""
     if count(summary) > _MOST_OF_INPUT * input_tokens:
         return "the summary is not much smaller than its input"
@@ -43,10 +43,3 @@ def objection_to(summary: str, body: bytes, input_tokens: int, earlier: str, cou
     return "the summary only repeats its input" if echoed > _ECHO_SHARE * len(blocks[:40]) else ""
 
 
-def topics_of(summary: str) -> list[str]:
-    topics = (
-        topic.strip(" *.`")[:60]
-        for line in section_of(summary, "Topics")
-        for topic in re.split("[,;、，]", line)
-    )
-    return [topic for topic in topics if topic][:8]

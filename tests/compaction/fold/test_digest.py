@@ -177,7 +177,7 @@ def test_a_huge_history_keeps_its_early_ids_and_latest_edit():
 
 def test_another_process_writes_the_same_bytes():
     script = "from tests.support.turns import Run; print(ascii(Run().busy(30).digest(3000, kept=2)))"
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     for seed in "1", "2":
         environment = os.environ | {"PYTHONHASHSEED": seed}
         written = subprocess.check_output(

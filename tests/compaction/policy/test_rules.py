@@ -10,7 +10,7 @@ import pytest
 from proxy.compaction.policy.allowance import checkpoint_tokens
 from proxy.compaction.policy.rules import Situation, Urgency, decide
 from proxy.settings import Settings, Threshold
-from proxy.spend.prices import Price, Rates
+from proxy.upstream.prices import Price, Rates
 
 RATES = Rates(*map(Decimal, (1000, 100, 1000, 1000, 8000, 0, 0)))
 PRICE = Price("settings", RATES)

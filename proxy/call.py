@@ -1,0 +1,77 @@
+"""A client's call, as the stages on its path hand it on."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.config import Config
+from proxy.settings import ModelSettings, Settings
+from proxy.spend.labels import Labels
+from proxy.upstream.prices import Price
+from proxy.upstream.target import Target
+from proxy.upstream.windows import Window
+from proxy.wire.request import Request
+
+CompactMode = Literal["auto", "off", "force"]
+"""What the header x-pleat-compact asks for."""
+
+
+class Sizes(Struct, frozen=True):
+    """How Pleat's counts convert to the provider's, and how large the prompt may be."""
+
+    ratio: float = 1.0
+    """The provider's tokens for each of Pleat's."""
+    window_tokens: int | None = None
+    """The usable window, in the provider's tokens."""
+    near_limit: bool = False
+    """By its rough size, the prompt could be over a hard limit."""
+    may_clip: bool = False
+    """The window and the counts are sure enough to clip on, without the provider's refusal."""
+    overflow_window: Window | None = None
+    """The window that an overflow on this call implies. Other calls use it only once a resend has worked."""
+
+    def scaled(self, pleat_tokens: int) -> int:
+        """Pleat's count as the provider's."""
+        return round(pleat_tokens * self.ratio)
+
+    def unscaled(self, provider_tokens: int | None) -> int | None:
+        """The provider's count as Pleat's."""
+        return None if provider_tokens is None else int(provider_tokens / self.ratio)
+
+
+class CacheState(Struct, frozen=True):
+    """What the conversation's earlier calls say of the provider's prompt cache."""
+
+    warm: bool | None = None
+    """The previous prompt should still be cached. None when this process has not seen that call."""
+    uncached_calls: int = 0
+    """Calls in a row for which the provider reported no use of a cache."""
+
+    @property
+    def provider_caches(self) -> bool:
+        # The first call finds no cache, and nor does the first after a compaction.
+        return self.uncached_calls < 3
+
+
+class Call(Struct, frozen=True):
+    """A request that Pleat could read, with where it goes and what is known of it."""
+
+    request: Request
+    target: Target
+    labels: Labels
+    config: Config
+    mode: CompactMode = "auto"
+    cache: CacheState = CacheState()
+    sizes: Sizes = Sizes()
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        return self.config.for_model(self.labels.request_model, self.labels.upstream)
+
+    @property
+    def price(self) -> Price | None:
+        return self.config.prices.find(self.labels.upstream, self.labels.request_model, self.labels.at_ms)

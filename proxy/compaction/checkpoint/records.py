@@ -1,0 +1,39 @@
+"""Start the record of a new checkpoint."""
+
+from proxy.call import Call
+from proxy.compaction.checkpoint.prefixes import prefix_of, record_id, result_hashes
+from proxy.compaction.checkpoint.view import Checkpoint, Layout, View
+from proxy.store.records import CheckpointRecord, Method
+
+
+def new_record(
+    call: Call, view: View, end: int, layout: Layout, method: Method, reason: str
+) -> CheckpointRecord:
+    """The checkpoint after the view's own, covering the history up to `end`. Its texts are still empty."""
+    history, labels = call.request.history, call.labels
+    prefix, hashes = prefix_of(history, end), result_hashes(history, end)
+    generation = view.checkpoint.record.generation + 1 if view.checkpoint else 0
+    record = CheckpointRecord(
+        id=record_id(prefix, hashes, generation, layout.squeezed_for_tokens),
+        at_ms=labels.at_ms,
+        conversation=labels.conversation,
+        call_id=labels.id,
+        turn=labels.turn,
+        prefix=prefix,
+        generation=generation,
+        result_hashes=hashes,
+        method=method,
+        reason=reason,
+        shadow=labels.shadow,
+        messages_before=view.message_count(),
+        messages_after=0,
+        tokens_before=call.sizes.scaled(view.tokens()),
+        tokens_after=0,
+        text="",
+        summary="",
+        digest="",
+        layout=layout.encode(),
+    )
+    after = View(call.request, Checkpoint(record, layout))
+    record.messages_after, record.tokens_after = after.message_count(), call.sizes.scaled(after.tokens())
+    return record

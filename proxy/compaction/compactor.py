@@ -1,0 +1,95 @@
+"""Make a new checkpoint and store it, once for calls that race."""
+
+import asyncio
+from weakref import WeakValueDictionary
+
+from proxy.call import Call
+from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
+from proxy.compaction.checkpoint.view import Checkpoint, View
+from proxy.compaction.fold.build import CompactionRequest, compacted
+from proxy.compaction.plan import Plan
+from proxy.compaction.policy import tuning
+from proxy.history.counting import Tokenizer
+from proxy.sizing import FULL_SHARE
+from proxy.spend.accounting import Accounting
+from proxy.store.records import CheckpointRecord
+
+
+class Compactor:
+    """Runs the fold in a thread, stores its checkpoint and raises the event."""
+
+    def __init__(
+        self, checkpoints: CheckpointRepository, accounting: Accounting, tokenizer: Tokenizer
+    ) -> None:
+        self._checkpoints, self._accounting, self._tokenizer = checkpoints, accounting, tokenizer
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def compact(self, call: Call, view: View, wanted: CompactionRequest) -> Plan | None:
+        """A plan with a checkpoint that is newer than the view's. None where that would not be smaller."""
+        history = call.request.history
+        async with self._locks.setdefault(history.key(history.root_end), asyncio.Lock()):
+            match = await self._checkpoints.find(call)
+            latest = View(call.request, match.checkpoint)
+            if (
+                latest.checkpoint_id != view.checkpoint_id
+                and _fits(call, latest, wanted)
+                and not wanted.repair
+            ):
+                return Plan.unchanged(call, latest, "another call has just compacted this history")
+            # Another process may store its own first, and that one may be too large for this call.
+            for _ in range(2):
+                record = await self.build(call, latest, match, wanted)
+                if record is None:
+                    return None
+                stored = await self.store(record)
+                latest = View(call.request, stored)
+                if stored.record.call_id == call.labels.id or _fits(call, latest, wanted):
+                    break
+        record = stored.record
+        if record.call_id == call.labels.id:
+            self._raise_event(call, record, wanted)
+        sizes = f"{record.tokens_before:,} to {record.tokens_after:,} tokens"
+        return Plan(call, latest, f"compacted ({record.method}, {sizes}): {wanted.reason}", record)
+
+    async def build(
+        self, call: Call, view: View, match: Match, wanted: CompactionRequest
+    ) -> CheckpointRecord | None:
+        """The next checkpoint, not yet stored. None where it would not be smaller."""
+
+        def build() -> CheckpointRecord:
+            call.request.count(self._tokenizer)
+            return compacted(call, view, match.summary, wanted, self._tokenizer.count)
+
+        window = call.sizes.window_tokens
+        over_window = window and call.sizes.scaled(view.tokens()) > FULL_SHARE * window
+        if len(call.request.history.turn_starts) < 2 and not over_window and not wanted.repair:
+            return None
+        record = await asyncio.to_thread(build)
+        worth = record.tokens_before * (1 if over_window else tuning.WORTH_COMPACTING_SHARE)
+        return record if wanted.repair or wanted.forced or record.tokens_after < worth else None
+
+    async def store(self, record: CheckpointRecord) -> Checkpoint:
+        """Store a checkpoint. Returns the stored one, which is another process's if that was first."""
+        stored = await self._checkpoints.add_checkpoint(record)
+        if stored.record.call_id == record.call_id:
+            self._accounting.metrics.count_checkpoint(record)
+        return stored
+
+    def _raise_event(self, call: Call, record: CheckpointRecord, wanted: CompactionRequest) -> None:
+        planned = record.method == "summary" or (record.method == "digest" and not wanted.wants_summary)
+        self._accounting.events.raise_once(
+            "compaction_done" if planned or record.shadow else "compaction_fallback",
+            record.id,
+            call.labels,
+            method=record.method,
+            reason=record.reason,
+            tokens_before=record.tokens_before,
+            tokens_after=record.tokens_after,
+            shadow=record.shadow,
+        )
+
+
+def _fits(call: Call, view: View, wanted: CompactionRequest) -> bool:
+    made_for_this_history = view.made_at == len(call.request.history)
+    limit = call.sizes.window_tokens if made_for_this_history else wanted.limit_tokens
+    return limit is None or call.sizes.scaled(view.tokens()) <= limit

@@ -1,0 +1,29 @@
+"""The engine's answer for one call."""
+
+from msgspec import Struct
+
+from proxy.call import Call
+from proxy.compaction.checkpoint.view import View
+from proxy.store.records import CheckpointRecord
+
+
+class Plan(Struct, frozen=True):
+    """What a call is to forward, and why."""
+
+    call: Call
+    """With the sizes that this plan was made for."""
+    view: View
+    note: str
+    """What was done, or why nothing."""
+    compaction: CheckpointRecord | None = None
+    """The compaction that happened on this call."""
+
+    @property
+    def switched(self) -> bool:
+        """Whether this call is the first on its checkpoint."""
+        return self.compaction is not None
+
+    @classmethod
+    def unchanged(cls, call: Call, view: View, why: str) -> "Plan":
+        """A plan that makes no new checkpoint."""
+        return cls(call, view, f"{'reused' if view.checkpoint else 'none'}: {why}")

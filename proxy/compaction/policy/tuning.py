@@ -1,0 +1,45 @@
+"""The policy's fitted constants, each with its reason. docs/savings.md says how they are measured."""
+
+# When to start a summary
+PREPARE_SHARE = 0.75
+"""Of a limit. From here on a summary is written, so that it is ready when the limit is reached."""
+EARLIEST_SHARE = 0.5
+"""Of a limit. A summary begun before this would miss too much of what it is to replace."""
+LEAD_CALLS = 10
+"""About how many calls an agent makes while a summary is being written."""
+WORTH_SUMMARIZING_TOKENS = 400
+"""A summary of less new history than this would be about as long as that history."""
+STALE_SUMMARY_SHARE = 2 / 3
+"""Of the prompt. Up to this, the digest covers what a ready summary does not."""
+
+# When to compact
+LEAST_ROOM_SHARE = 0.1
+"""Of a limit. With less left for the conversation, meeting the limit would take a compaction a call."""
+MOST_STAKED_SHARE = 0.135
+"""Of the bill so far. A run may end right after its first compaction, which must then have cost little."""
+WORTH_COMPACTING_SHARE = 0.97
+"""Of the prompt. A checkpoint that is no smaller is not worth the loss of the cache."""
+SHORT_HISTORY_TOKENS = 2000
+"""Below this, even a forced compaction would make the prompt longer."""
+SMALL_PROMPT_TOKENS = 1000
+"""Below this, neither prices nor growth have any bearing."""
+
+# What a summary costs
+SUMMARY_TOKENS = 1000
+"""What a summary usually takes."""
+TRANSCRIPT_SHARE = 0.4
+"""Of a prompt. What is left of it as a transcript, once its long results are clipped."""
+
+# How large a checkpoint is
+LEAST_CHECKPOINT_TOKENS = 500
+"""A smaller one holds nothing of use."""
+MOST_CHECKPOINT_TOKENS = 40_000
+"""More than this costs on every later call, and keeps little more of what is needed."""
+MOST_OF_ROOM = 0.4
+"""Of the room below the limit. A checkpoint that filled more would soon need another."""
+
+# The parts of a checkpoint, as shares of it. They overlap, since few histories fill them all.
+USER_WORDS_SHARE = 0.4
+SUMMARY_SHARE = 0.5
+KEPT_TURNS_SHARE = 0.4
+LEAST_DIGEST_SHARE = 0.35

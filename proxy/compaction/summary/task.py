@@ -1,0 +1,46 @@
+"""Which summary to buy for a call, if any."""
+
+from dataclasses import dataclass
+
+from proxy.call import Call
+from proxy.compaction.checkpoint.prefixes import end_of
+from proxy.compaction.checkpoint.view import View
+from proxy.compaction.fold.cuts import summary_end
+from proxy.compaction.policy import tuning
+from proxy.compaction.policy.rules import Decision, Urgency
+from proxy.compaction.policy.situation import allowed_tokens
+from proxy.store.records import SummaryRecord
+
+
+@dataclass(frozen=True, slots=True)
+class SummaryTask:
+    """A summary that is to be written."""
+
+    call: Call
+    view: View
+    end: int
+    """It covers the history up to this position."""
+    earlier: str
+    """The summary that it continues."""
+    earlier_end: int
+    summary_tokens: int
+
+
+def summary_task(
+    call: Call, view: View, ready: SummaryRecord | None, decision: Decision
+) -> SummaryTask | None:
+    """The summary to buy, unless a recent one is `ready` or there is too little that is new."""
+    settings, history = call.settings, call.request.history
+    if not settings.buys_summaries or settings.shadow or decision.urgency is Urgency.NOW:
+        return None
+    end, earlier_end = summary_end(history, settings.keep_turns), view.summary_end
+    earlier = view.checkpoint.record.summary if view.checkpoint else ""
+    if ready:
+        earlier, earlier_end = ready.text, end_of(history, ready.prefix)
+    uncovered = history.tokens(max(earlier_end, history.opening_end), end)
+    if uncovered < max(tuning.WORTH_SUMMARIZING_TOKENS, len(earlier) // 2):  # twice its tokens
+        return None
+    if ready and uncovered < tuning.STALE_SUMMARY_SHARE * view.tokens():
+        return None
+    summary_tokens = allowed_tokens(call, view, decision.limit_tokens) // 3
+    return SummaryTask(call, view, end, earlier, earlier_end, summary_tokens)

@@ -1,0 +1,149 @@
+"""The accounts of one client's call: its reservation, its row, and what later calls learn from it."""
+
+import asyncio
+import time
+from typing import Self
+from urllib.parse import quote
+
+from msgspec.structs import replace
+
+from proxy.compaction import Plan
+from proxy.config import Config
+from proxy.conversations import ConversationState
+from proxy.faults import contained
+from proxy.server.attempt import Attempt, describe
+from proxy.server.services import Services
+from proxy.server.usage import counterfactual_usage, estimated_usage
+from proxy.spend.budgets import BudgetRefusal, Reservation
+from proxy.spend.labels import Labels, new_call_id
+from proxy.spend.rows import Result, build_row
+from proxy.store.records import CallRecord
+from proxy.wire import WIRES
+from proxy.wire.errors import Overflow
+from proxy.wire.reply import Usage
+
+_HEADER_SAFE = " !\"#$&'()*+,/:;<=>?@[]^`{|}"
+
+
+class CallAccount:
+    """Books a call once, from its last attempt and its result.
+
+    It is a context manager: a call that ends without a row gives its reservation back.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        config: Config,
+        labels: Labels,
+        started: float,
+        conversation: ConversationState | None = None,
+        shadow_plan: asyncio.Task[Plan] | None = None,
+    ) -> None:
+        self.config, self.labels, self.closed = config, labels, False
+        self._services, self._conversation, self._shadow_plan = services, conversation, shadow_plan
+        self._started, self._added_us = started, 0
+        self._reservation: Reservation | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *fault: object) -> None:
+        if self._shadow_plan:
+            self._shadow_plan.cancel()
+        if self._reservation and not self.closed:
+            with contained("the budgets"):
+                self._services.accounting.budgets.release(self._reservation)
+
+    async def reserve(self, input_tokens: int, reply_limit: int) -> str:
+        """Set aside the most that the call can cost. Returns why a budget refuses it. Fallback: it passes."""
+        with contained("the budgets"):
+            budgets = self._services.accounting.budgets
+            try:
+                self._reservation = await budgets.reserve(self.config, self.labels, input_tokens, reply_limit)
+            except BudgetRefusal as refusal:
+                return str(refusal)
+        return ""
+
+    def mark_forwarded(self) -> None:
+        """Note how long the call has spent in Pleat."""
+        self._added_us = int((time.perf_counter() - self._started) * 1e6)
+
+    def reply_headers(self, attempt: Attempt) -> dict[str, str]:
+        name, prompt = self.labels.conversation, attempt.prompt
+        return {
+            "x-pleat-call-id": self.labels.id,
+            "x-pleat-conversation": name if name.isascii() and name.isalnum() else quote(name, _HEADER_SAFE),
+            "x-pleat-compaction": prompt.compaction,
+            "x-pleat-tokens-original": str(prompt.tokens_original),
+            "x-pleat-tokens-forwarded": str(prompt.tokens_forwarded),
+        }
+
+    def record_refused(self, attempt: Attempt, result: Result) -> None:
+        """Book an attempt that the provider refused, and that another will follow."""
+        with contained("the books"):
+            labels = replace(self.labels, id=new_call_id(self.labels.at_ms), purpose="attempt")
+            row = build_row(labels, attempt.prompt, result, added_us=self._added_us)
+            self._services.accounting.record(row, self.config.prices)
+
+    async def finish(self, attempt: Attempt, result: Result, late_overflow: Overflow | None = None) -> None:
+        """Like `close`, but in shadow mode it waits for the plan that the row is to show."""
+        try:
+            if self._shadow_plan and not self.closed:
+                plan = await self._shadow_plan
+                attempt = describe(replace(plan, note=f"shadow: {plan.note}"), self._services.counter)
+        finally:
+            self.close(attempt, result, late_overflow)
+
+    def close(self, attempt: Attempt, result: Result, late_overflow: Overflow | None = None) -> None:
+        """Book the call. Only the first time counts. The row is on disk when this returns."""
+        if self.closed:
+            return
+        self.closed = True
+        estimate, counterfactual = self._unreported_usage(attempt, result)
+        with contained("the books"):
+            row = build_row(
+                self.labels,
+                attempt.prompt,
+                result,
+                estimate=estimate,
+                counterfactual=counterfactual,
+                latency_ms=int((time.perf_counter() - self._started) * 1000),
+                added_us=self._added_us,
+            )
+            row = self._services.accounting.record(row, self.config.prices, self._reservation)
+            if attempt.plan and self._conversation:
+                self._learn(attempt, attempt.plan, self._conversation, row, late_overflow)
+                self._services.follow_ups.start(attempt.plan, self._conversation, row, result.reply)
+
+    def _unreported_usage(self, attempt: Attempt, result: Result) -> tuple[Usage | None, Usage | None]:
+        """The estimate and the counterfactual. Fallback: the row has only what the provider reported."""
+        with contained("estimating the usage"):
+            wire, count = WIRES.get(self.labels.api), self._services.tokenizer.count
+            estimate = estimated_usage(wire, attempt, result, count) if wire else None
+            usage = estimate or (result.reply.usage if result.reply else None)
+            return estimate, counterfactual_usage(attempt.plan, usage) if attempt.plan and usage else None
+        return None, None
+
+    def _learn(
+        self,
+        attempt: Attempt,
+        plan: Plan,
+        conversation: ConversationState,
+        row: CallRecord,
+        late_overflow: Overflow | None,
+    ) -> None:
+        """Keep what the reply says of the cache, the counts and the window, for the client's next call."""
+        call, sizer = plan.call, self._services.sizer
+        sent_tokens = call.request.tokens if row.shadow else plan.view.tokens()
+        if row.usage_source == "reported":
+            conversation.observe(row)
+            if attempt.counted:
+                sizer.calibrate(call, sent_tokens, row)
+        resent = call.sizes.overflow_window
+        if (
+            late_overflow
+            and not resent
+            and (resized := sizer.after_overflow(call, sent_tokens, late_overflow))
+        ):
+            sizer.remember_window(resized)

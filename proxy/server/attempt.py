@@ -1,0 +1,84 @@
+"""One try at sending a call: the bytes that a plan comes to, and the record of what was really sent."""
+
+from msgspec import Struct
+
+from proxy.compaction import Plan, View
+from proxy.faults import contained
+from proxy.history.message import Role
+from proxy.sizing import TokenCounter
+from proxy.spend.rows import SentPrompt
+
+
+class Unread(Struct, frozen=True):
+    """A body that Pleat could not read. It stands in for both the request and the plan."""
+
+    model: str
+    tokens: int
+    why: str
+
+
+class Rendered(Struct, frozen=True):
+    """A body, and the plan that it really follows."""
+
+    body: bytes
+    plan: Plan | Unread
+    asks_for_usage: bool = False
+    """Pleat has asked the stream for a usage that the client did not want."""
+
+
+class Attempt(Struct, frozen=True):
+    """What was sent on one try."""
+
+    prompt: SentPrompt = SentPrompt()
+    plan: Plan | None = None
+    counted: bool = False
+    """The prompt's sizes are counted ones, not rough."""
+
+
+def render(plan: Plan | Unread, original: bytes, *, may_ask_for_usage: bool) -> Rendered:
+    """Write the body for a plan. Fallback: the client's own bytes, under a plan that says so."""
+    if isinstance(plan, Unread):
+        return Rendered(original, plan)
+    request = plan.call.request
+    with contained("rendering"):
+        changes = request.wire.usage_changes(request) if may_ask_for_usage else {}
+        return Rendered(
+            plan.view.body(changes) if changes or plan.view.checkpoint else original, plan, bool(changes)
+        )
+    return Rendered(original, Plan(plan.call, View(request), "none: rendering failed; see Pleat's log"))
+
+
+def describe(plan: Plan | Unread, counter: TokenCounter) -> Attempt:
+    """Count and size what a plan sends. Fallback: no sizes."""
+    if isinstance(plan, Unread):
+        note = f"none: {plan.why}"
+        return Attempt(SentPrompt(tokens_original=plan.tokens, tokens_forwarded=plan.tokens, compaction=note))
+    with contained("counting"):
+        counted = counter.count_if_short(plan.call.request)
+        return Attempt(_sent_prompt(plan), plan, counted)
+    checkpoint_id = plan.view.checkpoint.record.id if plan.view.checkpoint else ""
+    return Attempt(SentPrompt(compaction=plan.note, checkpoint_id=checkpoint_id), plan)
+
+
+def _sent_prompt(plan: Plan) -> SentPrompt:
+    request, sizes, view = plan.call.request, plan.call.sizes, plan.view
+    system, results = request.system.tokens if request.system else 0, 0
+    for entry in request.history.entries:
+        if entry.is_tool_output:
+            results += entry.tokens
+        elif entry.role is Role.SYSTEM:
+            system += entry.tokens
+    original, system, results = sizes.scaled(request.tokens), sizes.scaled(system), sizes.scaled(results)
+    tools = sizes.scaled(request.tools.tokens) if request.tools else 0
+    compacted = view.checkpoint and not plan.call.labels.shadow
+    return SentPrompt(
+        tokens_original=original,
+        tokens_forwarded=sizes.scaled(view.tokens()) if compacted else original,
+        window_tokens=sizes.window_tokens or 0,
+        system_tokens=system,
+        tool_schema_tokens=tools,
+        result_tokens=results,
+        dialogue_tokens=max(0, original - system - tools - results),
+        compaction=plan.note,
+        checkpoint_id=view.checkpoint_id,
+    )

@@ -1,0 +1,73 @@
+"""A request that has been admitted: who sent it, where it goes, and what it is booked under."""
+
+from urllib.parse import quote
+
+from aiohttp import web
+from msgspec import Struct
+
+from proxy.call import CompactMode
+from proxy.config import Config
+from proxy.server.access import Caller
+from proxy.server.refusal import Refusal
+from proxy.spend.labels import Labels, label, new_call_id
+from proxy.upstream.routing import BadRoute, Route
+from proxy.upstream.target import Target, client_target
+from proxy.wire import Wire
+from proxy.wire import headers as names
+
+_MODES: dict[str, CompactMode] = {"": "auto", "auto": "auto", "off": "off", "force": "force"}
+
+
+class Inbound(Struct, frozen=True):
+    """What is known of a request before its body is read."""
+
+    http: web.Request
+    route: Route
+    caller: Caller
+    wire: Wire
+    """On a route of no known format, the one that errors and usage most likely have."""
+    config: Config
+    at_ms: int
+    started: float
+    """By `time.perf_counter`."""
+
+
+def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target, Labels]:
+    """Where a request for this model goes, and its labels as far as the headers give them."""
+    http, route, model = inbound.http, inbound.route, model or inbound.route.info.model
+    target = _target(inbound, model)
+    if target.upstream.base_url.startswith("http:"):  # Pleat speaks no TLS, so only this can be a loop
+        target.headers["via"] = ", ".join([*target.headers.popall("via", []), f"1.1 {instance}"])
+    return target, Labels(
+        id=new_call_id(inbound.at_ms),
+        at_ms=inbound.at_ms,
+        conversation=label(http.headers.get("x-pleat-conversation") or names.session_name(http.headers)),
+        caller=inbound.caller.name,
+        tag=label(http.headers.get("x-pleat-tag") or route.tag),
+        upstream=target.upstream.name,
+        api=route.wire.name if route.wire else "other",
+        request_model=label(model),
+        shadow=inbound.config.settings.shadow,
+    )
+
+
+def compact_mode(inbound: Inbound) -> CompactMode:
+    mode = _MODES.get(inbound.http.headers.get("x-pleat-compact", "").strip().lower())
+    if mode is None:
+        message = "The header x-pleat-compact must be off or force, or be left out."
+        raise Refusal(400, "x-pleat-compact", message)
+    return mode
+
+
+def _target(inbound: Inbound, model: str) -> Target:
+    http, caller = inbound.http, inbound.caller
+    try:
+        upstream, credential = inbound.config.router.choose(inbound.route, model, http.headers)
+    except BadRoute as fault:
+        raise Refusal(404, "unknown_upstream", str(fault)) from None
+    query = http.rel_url.raw_query_string
+    if key := caller.client_key:
+        query = "&".join(pair for pair in query.split("&") if quote(key, "") not in pair and key not in pair)
+    return client_target(
+        upstream, inbound.route, query, http.headers, with_credential=credential, withheld=caller.withheld
+    )

@@ -1,0 +1,97 @@
+"""Read a provider's response as far as it takes to tell a reply from a refusal."""
+
+import asyncio
+import contextlib
+
+import aiohttp
+from msgspec import Struct
+
+from proxy import jsonio
+from proxy.faults import contained
+from proxy.upstream.client import TransportError
+from proxy.upstream.failures import classify
+from proxy.wire import Wire
+from proxy.wire.errors import ProviderError, read_error
+from proxy.wire.reply import Reply
+from proxy.wire.stream import StreamTap
+
+_OPENING_BYTES = 2**22
+
+
+class Response(Struct, frozen=True):
+    """A provider's response, of which the client has seen nothing yet."""
+
+    http: aiohttp.ClientResponse
+    head: bytes
+    """What has been read: all of it, unless it is a stream."""
+    error: ProviderError | None = None
+    reply: Reply | None = None
+    tap: StreamTap | None = None
+    """Reads the rest of a stream as it passes."""
+
+    @property
+    def error_class(self) -> str:
+        return str(classify(self.http.status, self.error)) if self.error else ""
+
+
+async def receive(
+    wire: Wire,
+    http: aiohttp.ClientResponse,
+    *,
+    streamed: bool = False,
+    hide_usage: bool = False,
+    peek_seconds: float = 0,
+) -> Response:
+    """Read a plain response whole, and a stream for `peek_seconds` up to its first real event."""
+    kind = http.headers.get("content-type", "")
+    try:
+        if http.status == 200 and ("event-stream" in kind or (streamed and "json" not in kind)):
+            tap = StreamTap(wire, hide_usage=hide_usage)
+            head, error = await _peek(wire, http, tap, peek_seconds) if peek_seconds else (b"", None)
+            return Response(http, head, error, tap=tap)
+        body = await http.read()
+    except BaseException:
+        http.close()
+        raise
+    reply, error = _read_whole(wire, http.status, body)
+    return Response(http, body, error, reply)
+
+
+def tapped(tap: StreamTap, chunk: bytes) -> bytes:
+    """The bytes to pass on for a chunk. Fallback: the chunk."""
+    with contained("reading the stream"):
+        return tap.feed(chunk)
+    return chunk
+
+
+def read_stream(tap: StreamTap, *, whole: bool) -> tuple[Reply, ProviderError | None]:
+    """What a stream has said so far. Fallback: nothing."""
+    with contained("reading the stream"):
+        reply = tap.reply(whole=whole)
+        return reply, read_error(reply.error) if reply.error else None
+    return Reply(), None
+
+
+def _read_whole(wire: Wire, status: int, body: bytes) -> tuple[Reply, ProviderError | None]:
+    with contained("reading the reply"), contextlib.suppress(ValueError):
+        if status >= 300:
+            return Reply(), read_error(body or b"{}")
+        reply = wire.read_reply(jsonio.as_object(jsonio.loads(body)))
+        return reply, read_error(reply.error) if reply.error else None
+    return Reply(closed=False), ProviderError() if status >= 300 else None
+
+
+async def _peek(
+    wire: Wire, http: aiohttp.ClientResponse, tap: StreamTap, seconds: float
+) -> tuple[bytes, ProviderError | None]:
+    opening, error, chunks, size_bytes = None, None, [], 0
+    # A break in the stream is met again when it is relayed.
+    with contained("reading the stream"), contextlib.suppress(*TransportError):
+        async with asyncio.timeout(seconds):
+            while opening is None and size_bytes < _OPENING_BYTES and (chunk := await http.content.readany()):
+                chunks.append(tapped(tap, chunk))
+                size_bytes += len(chunk)
+                opening = tap.opening()
+        if payload := opening and wire.error_in(opening):
+            error = read_error(payload)
+    return b"".join(chunks), error

@@ -1,0 +1,69 @@
+"""Give a ledger row its cost and its savings."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from proxy.faults import contained
+from proxy.spend.rows import usage_of
+from proxy.store.records import CallRecord
+from proxy.upstream.prices import Price, Prices
+from proxy.wire.reply import Usage
+
+
+def priced(row: CallRecord, prices: Prices) -> CallRecord:
+    """The row with its cost. The provider's own figure wins. It stays pending while the catalogue loads."""
+    with contained("pricing"):
+        return _priced(row, prices)
+    return replace(row, cost_source="unknown" if row.cost_nanos is None else "provider")
+
+
+def _priced(row: CallRecord, prices: Prices) -> CallRecord:
+    if row.usage_source == "none" and row.cost_nanos is None:
+        if row.outcome == "ok":
+            return replace(row, cost_source="unknown")
+        return replace(row, cost_source="none", cost_nanos=0)
+    price = prices.find(
+        row.upstream, row.request_model, row.at_ms, row.response_model, row.service_tier, row.region
+    )
+    if price is None and not prices.catalogue.loaded:
+        return row
+    source = "provider" if row.cost_nanos is not None else price.source if price else "unknown"
+    row = replace(row, cost_source=source, **(_cost_columns(row, price) if price else {}))
+    return replace(row, saved_nanos=-(row.cost_nanos or 0)) if row.purpose == "summary" else row
+
+
+def _cost_columns(row: CallRecord, price: Price) -> dict[str, int]:
+    usage = usage_of(row)
+    cost = price.cost(usage)
+    listed = cost.total_nanos
+    billed = listed if row.cost_nanos is None else row.cost_nanos
+
+    def as_billed(nanos: int) -> int:
+        """A listed amount's share of the cost, which the provider may have stated itself."""
+        return nanos * billed // listed if listed else 0
+
+    uncached, read, written = cost[:3] if billed == listed else map(as_billed, cost[:3])
+    columns = {
+        "cost_nanos": billed,
+        "uncached_nanos": uncached,
+        "cache_read_nanos": read,
+        "cache_write_nanos": written,
+        "output_nanos": as_billed(listed - cost.fee_nanos) - uncached - read - written,
+    }
+    if row.other_uncached_tokens or row.other_cache_read_tokens or row.other_cache_write_tokens:
+        difference = as_billed(price.cost(_counterfactual(row, usage)).total_nanos - listed)
+        columns |= {"shadow_saved_nanos": -difference} if row.shadow else {"saved_nanos": difference}
+    return columns
+
+
+def _counterfactual(row: CallRecord, usage: Usage) -> Usage:
+    long_lived = usage.long_cache_write_tokens * 2 > usage.cache_write_tokens
+    return dataclasses.replace(
+        usage,
+        uncached_tokens=row.other_uncached_tokens,
+        cache_read_tokens=row.other_cache_read_tokens,
+        cache_write_tokens=row.other_cache_write_tokens,
+        long_cache_write_tokens=row.other_cache_write_tokens if long_lived else 0,
+        output_tokens=usage.output_tokens + row.other_output_tokens,
+    )

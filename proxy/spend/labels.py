@@ -1,0 +1,44 @@
+"""What names a call: in its row, its budgets and its events."""
+
+import os
+import random
+import re
+
+from msgspec import Struct
+
+from proxy.store.records import Purpose
+
+# Quicker than the system's source, and apart from the one that a program around Pleat may seed.
+_RANDOM = random.Random()
+os.register_at_fork(after_in_child=_RANDOM.seed)
+_LABEL_CHARS = 128
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+class Labels(Struct, frozen=True, kw_only=True):
+    """The columns of a row that are known before the call is sent. `CallRecord` describes them."""
+
+    id: str
+    at_ms: int
+    purpose: Purpose = "client"
+    conversation: str = ""
+    task: str = ""
+    turn: int = 0
+    caller: str = ""
+    tag: str = ""
+    upstream: str = ""
+    api: str = ""
+    request_model: str = ""
+    shadow: bool = False
+
+
+def new_call_id(at_ms: int) -> str:
+    """A unique id. Ids sort by time, which keeps inserts at the end of the index."""
+    return f"{at_ms:011x}{_RANDOM.getrandbits(56):014x}"
+
+
+def label(text: str) -> str:
+    """A name chosen by a client or provider, made fit for a row, a header and a log line."""
+    if len(text) <= _LABEL_CHARS and text.isprintable():
+        return text
+    return _UNPRINTABLE.sub("?", text[:_LABEL_CHARS])
