@@ -12,12 +12,12 @@ from proxy.call import Call
 from proxy.compaction import Plan
 from proxy.conversations import ConversationState
 from proxy.faults import contained
+from proxy.handoff import handoff_from_turns
 from proxy.history.entry import encoded
 from proxy.spend.events import Events
 from proxy.store.records import CallRecord
 from proxy.textfile import write_privately
 from proxy.transcripts import Transcriber, Transcripts
-from proxy.handoff import handoff_from_turns
 from proxy.wire.reply import Reply
 
 _WAITING_BYTES = 2**28

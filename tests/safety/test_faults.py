@@ -1,4 +1,4 @@
-"""A fault in Pleat's own counting, compaction or books never fails a call."""
+"""A fault in Pleat's own counting, compaction or books never fails a call, or makes its row untrue."""
 
 import contextlib
 import inspect
@@ -11,10 +11,9 @@ from proxy.settings import Budget
 from tests.support.histories import agent_run, user
 
 OWN_WORK = (
-    *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded"),
-    *("proxy.activity", "proxy.text", "proxy.conversations", "proxy.sizing", "proxy.call"),
-    *("proxy.server.usage", "proxy.upstream.prices"),
-    *("proxy.sizing.calibration", "proxy.upstream.catalogue", "proxy.upstream.windows"),
+    *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded", "proxy.activity"),
+    *("proxy.text", "proxy.conversations", "proxy.sizing", "proxy.call", "proxy.upstream.prices"),
+    *("proxy.upstream.catalogue", "proxy.upstream.windows", "proxy.server.usage", "proxy.server.followups"),
     *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.sse"),
     *(
         "proxy.wire.base",
@@ -22,7 +21,6 @@ OWN_WORK = (
         "proxy.wire.stream",
         "proxy.wire.framing",
         "proxy.wire.content",
-        "proxy.server.followups",
     ),
 )
 # A call cannot be admitted, named or relayed without these few lines.
@@ -72,9 +70,11 @@ def noting_calls():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_call_goes_through_whichever_function_fails(start_proxy, stream):
+async def test_a_call_goes_through_whichever_function_fails(start_proxy, provider, stream):
     budgets = {"tight": Budget(usd=5, per="conversation")}
     proxy = await start_proxy(threshold=1500, summarizer="none", budgets=budgets, faults=True)
+
+    compacted = {}
 
     async def failure(name):
         history = agent_run(6, task=f"Mend {name}.")
@@ -85,6 +85,7 @@ async def test_a_call_goes_through_whichever_function_fails(start_proxy, stream)
                 return "the reply broke off"
             if reply.status != 200 or not reply.data.endswith(b"[DONE]\n\n" if stream else b"}"):
                 return reply.status
+            compacted[reply.headers["x-pleat-call-id"]] = provider.calls[-1].body["messages"] != messages
         return None
 
     with noting_calls() as called:
@@ -98,3 +99,9 @@ async def test_a_call_goes_through_whichever_function_fails(start_proxy, stream)
     assert len(functions) > 150
     assert {name: status for name, status in failed.items() if status} == {}
     assert "secret words" not in proxy.log.getvalue()
+
+    rows = proxy.rows("client")
+    assert len(rows) > 0.9 * len(compacted) and set(compacted.values()) == {True, False}
+    for row in rows:
+        assert bool(row.checkpoint_id) == compacted[row.id] != row.compaction.startswith("none")
+        assert compacted[row.id] or (row.saved_nanos, row.tokens_forwarded) == (0, row.tokens_original)

@@ -123,7 +123,7 @@ def test_an_ambiguous_time_is_not_guessed(read):
         (json.dumps(ITEMS[:2]), "no reply of a model"),
         (lines(ITEMS[:2]) + "{oops}\n" + lines(ITEMS[2:]), "line 3: this is not JSON"),
         (json.dumps(ITEMS)[:-40], "line 1: this is not JSON"),
-        (gzip.compress(lines(ITEMS).encode())[:-20], "damaged gzip"),
+        (gzip.compress(lines(ITEMS).encode(), mtime=0)[:-20], "damaged gzip"),
         (lines(ITEMS[:2]).replace("文件", "").encode("latin-1"), "line 2: this is not UTF-8"),
         ("[" * 100_000, "nested too deeply"),
     ],

@@ -12,11 +12,11 @@ from proxy.compaction.fold.ladder import FoldLimits, fold
 from proxy.compaction.policy.allowance import share_out
 from proxy.compaction.policy.situation import allowed_tokens
 from proxy.compaction.policy.tuning import SUMMARY_TOKENS
-from proxy.text.summaries import topics_of
 from proxy.history.counting import Count
 from proxy.sizing import AUTO_SHARE, FULL_SHARE
 from proxy.spend.labels import label
 from proxy.store.records import CheckpointRecord, DigestItems, SummaryRecord
+from proxy.text.summaries import topics_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +49,7 @@ def compacted(
     limits = FoldLimits(
         share_out(max(total // 2, total - unseen)),
         call.sizes.unscaled(wanted.limit_tokens),
-        call.sizes.unscaled(
-            int(FULL_SHARE * window)
-            if window and call.sizes.may_clip
-            else None
-        ),
+        call.sizes.unscaled(int(FULL_SHARE * window) if window and call.sizes.may_clip else None),
         text,
         before.record.details.digest if before else DigestItems(),
         wanted.repair,
@@ -70,12 +66,8 @@ def compacted(
         unseen,
     )
     if folded.method in ("clip", "window") and window and wanted.limit_tokens:
-        by_window = (
-            wanted.limit_tokens >= int(AUTO_SHARE * window) or folded.method == "clip"
-        )
-        layout = msgspec.structs.replace(
-            layout, squeezed_for_tokens=window if by_window else 0
-        )
+        by_window = wanted.limit_tokens >= int(AUTO_SHARE * window) or folded.method == "clip"
+        layout = msgspec.structs.replace(layout, squeezed_for_tokens=window if by_window else 0)
     record = new_record(call, view, end, layout, folded.method, wanted.reason)
     if folded.method == "summary" and not summary:
         record.method = "digest"

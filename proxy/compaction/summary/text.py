@@ -1,11 +1,8 @@
 """What a summarizer is asked, and what counts as an answer."""
 
-import re
-
 from proxy import jsonio
 from proxy.history.counting import Count
 from proxy.settings import Settings
-from proxy.text.summaries import section_of
 
 _INSTRUCTION = """\
 Stop working for a moment, and call no tool. The conversation so far is about to be replaced by your \
@@ -41,5 +38,3 @@ def why_no_summary(summary: str, body: bytes, input_tokens: int, earlier: str, c
     blocks = [summary[at : at + _ECHO_BLOCK_CHARS] for at in range(0, len(summary), _ECHO_BLOCK_CHARS)][:-1]
     echoed = sum(block not in earlier and jsonio.dumps(block)[1:-1] in body for block in blocks[:40])
     return "the summary only repeats its input" if echoed > _ECHO_SHARE * len(blocks[:40]) else ""
-
-
