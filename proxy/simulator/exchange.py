@@ -30,13 +30,16 @@ class Block:
     """The unit of counting and caching."""
 
     role: str
-    kind: Literal["tool", "text", "media", "call", "result", "thinking", "other"]
+    kind: Literal["tool", "loaded", "text", "media", "call", "result", "thinking", "other"]
+    """A tool's definition is `tool` at the prompt's head, and `loaded` where the history brings it in."""
     text: str
     label: str = ""
     """What tells it from another with the same text: a call id, an image's data, a signature."""
     fixed_tokens: int = 0
     marker_seconds: int = 0
     """The lifetime of the cache marker on it, or 0."""
+    expired: bool = False
+    """The model no longer reads it and nobody pays for it, but signatures still cover it."""
 
     def digest(self) -> bytes:
         return digest_of(f"{self.role}\0{self.kind}\0{self.label}\0{self.text}")
@@ -51,13 +54,15 @@ class Prompt:
     """Why a strict provider would refuse it, in that provider's words."""
     reply_limit_tokens: int | None = None
     custom_tools: set[str] = field(default_factory=set)
-    """The tools that take free text in place of JSON arguments."""
+    """On Chat, the tools that take free text in place of JSON arguments."""
+    hidden_tools: set[str] = field(default_factory=set)
+    """The declared tools that the model cannot call: deferred and not loaded, or removed."""
     must_think: bool = False
 
     @cached_property
     def text(self) -> str:
         """Everything that the model reads."""
-        return "\n".join(block.text for block in self.blocks)
+        return "\n".join(block.text for block in self.blocks if not block.expired)
 
     def add_message(self, blocks: list[Block]) -> None:
         if blocks:
@@ -74,6 +79,8 @@ class Reply:
     thinking: str = ""
     cut_short: bool = False
     """It stopped at the reply limit."""
+    found_tools: tuple[str, ...] = ()
+    """The deferred tools that it first loads through the provider's own tool search."""
 
 
 @dataclass
@@ -157,8 +164,8 @@ def result_block(call_id: object, content: Any) -> Block:
     return Block("tool", "result", text, label, sum(part.fixed_tokens for part in parts))
 
 
-def tool_blocks(tools: object) -> list[Block]:
-    return [Block("system", "tool", canonical(without_marker(tool))) for tool in objects(tools)]
+def tool_blocks(tools: object, kind: Literal["tool", "loaded"] = "tool") -> list[Block]:
+    return [Block("system", kind, canonical(without_marker(tool))) for tool in objects(tools)]
 
 
 def reply_limit(body: JsonObject, *names: str) -> int | None:

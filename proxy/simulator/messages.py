@@ -8,20 +8,26 @@ from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.simulator import exchange, signatures
 from proxy.simulator.billing import Usage
 from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, objects
+from proxy.simulator.messages_tools import Toolbox
 
 _MAX_MARKERS = 4
 _NO_SAMPLING_VERSION = "2026-10-21"
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 _Turn = tuple[object, list[JsonObject]]
 
 
 def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
     thinking = as_object(body.get("thinking"))
-    prompt = Prompt(blocks_of(body), must_think=thinking.get("type") == "enabled")
+    prompt = _prompt_of(body)
+    prompt.must_think = thinking.get("type") == "enabled"
     prompt.reply_limit_tokens = exchange.reply_limit(body, "max_tokens")
     _check_markers(prompt, body)
-    # Adjacent messages of one role count as one.
-    grouped = groupby(objects(body.get("messages")), lambda message: message.get("role"))
+    sent = objects(body.get("messages"))
+    prompt.faults += [f"messages.{at}: {fault}" for at, m in enumerate(sent) for fault in _message_faults(m)]
+    # A system message that only changes a setting may stand between any two. Those of one role count as one.
+    placed = [m for at, m in enumerate(sent) if not at or m.get("role") != "system" or _parts(m)]
+    grouped = groupby(placed, lambda message: message.get("role"))
     turns = [(role, [part for message in group for part in _parts(message)]) for role, group in grouped]
     on_server = bool(as_object(body.get("thread")).get("previous_message_id"))
     prompt.faults += _order_faults(turns)
@@ -43,12 +49,26 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
 
 
 def blocks_of(body: JsonObject) -> list[Block]:
+    return _prompt_of(body).blocks
+
+
+def _prompt_of(body: JsonObject) -> Prompt:
     tools = objects(body.get("tools"))
-    prompt = Prompt(list(map(_marked, exchange.tool_blocks(tools), tools)))
-    for message in [{"role": "system", "content": body.get("system") or []}, *objects(body.get("messages"))]:
-        role = as_text(message.get("role"))
-        prompt.add_message([_marked(_block(role, part), part) for part in _parts(message)])
-    return prompt.blocks
+    toolbox = Toolbox(tools)
+    shown = [tool for tool in tools if not tool.get("defer_loading")]
+    prompt = Prompt(list(map(_marked, exchange.tool_blocks(shown), shown)))
+    sent = [{"role": "system", "content": body.get("system") or []}, *objects(body.get("messages"))]
+    last_user = max((at for at, message in enumerate(sent) if message.get("role") == "user"), default=0)
+    for at, message in enumerate(sent):
+        blocks = []
+        for part in _parts(message):
+            blocks += [*toolbox.read(part), _marked(_block(as_text(message.get("role")), part), part)]
+        for block in blocks:
+            block.expired = at < last_user and message.get("clear_at") == "next_user_message"
+        prompt.add_message(blocks)
+    prompt.faults += toolbox.faults
+    prompt.hidden_tools = toolbox.hidden
+    return prompt
 
 
 def _parts(message: JsonObject) -> list[JsonObject]:
@@ -93,6 +113,28 @@ def _check_markers(prompt: Prompt, body: JsonObject) -> None:
         prompt.faults.append("thinking.cache_control: Extra inputs are not permitted.")
 
 
+def _message_faults(message: JsonObject) -> Iterator[str]:
+    role, parts = message.get("role"), _parts(message)
+    kinds = {as_text(part.get("type")) for part in parts}
+    if "tool_reference" in kinds:
+        yield "Input tag 'tool_reference' is only permitted in the content of a `tool_result`."
+    if role != "assistant" and kinds & {"server_tool_use", "tool_search_tool_result"}:
+        yield "server tool blocks can only be in `assistant` messages."
+    if role != "system":
+        misplaced = [name for name in ("clear_at", "output_config") if message.get(name) is not None]
+        for name in [*misplaced, *kinds.intersection(_TOOL_CHANGES)]:
+            yield f"{name} is only permitted on role 'system' messages."
+    elif not kinds <= {"text", *_TOOL_CHANGES}:
+        yield "a system message can hold only text, tool_addition and tool_removal blocks."
+    elif not parts and not message.get("output_config"):
+        yield "a system message needs content or output_config."
+    elif message.get("clear_at") == "next_user_message":
+        if kinds != {"text"} or message.get("output_config") or any(map(_marker_seconds, parts)):
+            yield "a turn-scoped system message holds text only, with no cache_control or output_config."
+    elif message.get("clear_at") not in (None, "never"):
+        yield "clear_at: Input should be 'next_user_message' or 'never'."
+
+
 def _order_faults(turns: list[_Turn]) -> Iterator[str]:
     roles = [role for role, _ in turns]
     compacted = bool(turns) and [part.get("type") for part in turns[0][1][:1]] == ["compaction"]
@@ -104,6 +146,10 @@ def _order_faults(turns: list[_Turn]) -> Iterator[str]:
         yield "messages: Unexpected role."
     if ("system", "user") in pairwise(roles):
         yield "messages: a system message must be followed by an assistant turn or by nothing."
+    for (before, parts), (role, _) in pairwise(turns):
+        paused = bool(parts) and as_text(parts[-1].get("type")).endswith("_tool_result")
+        if (before, role) == ("assistant", "system") and not paused:
+            yield "messages: a system message must follow a user turn, or a server tool's result."
     if any(not parts and role != "system" for role, parts in turns):
         yield "messages: all messages must have non-empty content."
 
@@ -122,6 +168,10 @@ def _pairing_faults(turns: list[_Turn]) -> Iterator[str]:
         if used.intersection(waiting):
             yield f"messages.{at}: `tool_use` ids must be unique."
         used.update(waiting)
+        used.update(str(part.get("id")) for part in parts if part.get("type") == "server_tool_use")
+        for part in parts:
+            if part.get("type") == "tool_search_tool_result" and part.get("tool_use_id") not in used:
+                yield f"messages.{at}: a `tool_search_tool_result` must have a `server_tool_use` before it."
 
 
 def _opens_with_thinking(turns: list[_Turn]) -> bool:
@@ -163,15 +213,27 @@ def token_count(tokens: int) -> JsonObject:
     return {"input_tokens": tokens}
 
 
-def output_parts(reply: Reply, signature: str) -> list[JsonObject]:
+def output_parts(reply: Reply, signature: str, name: str = "") -> list[JsonObject]:
     parts: list[JsonObject] = []
     if reply.thinking:
         parts.append({"type": "thinking", "thinking": reply.thinking, "signature": signature})
+    if reply.found_tools:
+        parts += _server_search(reply.found_tools, f"srvtoolu_{name}")
     if reply.text.strip():
         parts.append({"type": "text", "text": reply.text})
     for call in reply.calls:
         parts.append({"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call.arguments)})
     return parts
+
+
+def _server_search(names: tuple[str, ...], call_id: str) -> list[JsonObject]:
+    query = {"query": "|".join(names)}
+    references = [{"type": "tool_reference", "tool_name": name} for name in names]
+    found = {"type": "tool_search_tool_search_result", "tool_references": references}
+    return [
+        {"type": "server_tool_use", "id": call_id, "name": "tool_search_tool_regex", "input": query},
+        {"type": "tool_search_tool_result", "tool_use_id": call_id, "content": found},
+    ]
 
 
 def _input(arguments: str) -> JsonObject:
@@ -189,7 +251,7 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
         "type": "message",
         "role": "assistant",
         "model": received.model,
-        "content": output_parts(reply, signature),
+        "content": output_parts(reply, signature, str(received.number)),
         "stop_reason": "max_tokens" if reply.cut_short else "tool_use" if reply.calls else "end_turn",
         "stop_sequence": None,
         "usage": {
@@ -228,7 +290,9 @@ def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
 
 def _deltas(part: JsonObject) -> list[JsonObject]:
     kind = part["type"]
-    if kind == "tool_use":
+    if kind == "tool_search_tool_result":
+        return []
+    if kind in ("tool_use", "server_tool_use"):
         text = jsonio.dumps(part["input"]).decode()
         return [{"type": "input_json_delta", "partial_json": piece} for piece in exchange.pieces(text)]
     deltas = [{"type": f"{kind}_delta", kind: piece} for piece in exchange.pieces(part[kind])]

@@ -185,6 +185,9 @@ class Simulator:
         usage = self._input_usage(received)
         written = (self.summary_script if received.purpose else self.script)(received)
         reply = await written if inspect.isawaitable(written) else written
+        hidden = received.prompt.hidden_tools.difference(reply.found_tools)
+        if missing := [call.name for call in reply.calls if call.name in hidden]:
+            reply = Reply(f"I have no tool named {missing[0]}.")
         if received.prompt.must_think and not reply.thinking:
             reply = replace(reply, thinking=f"Considering request {received.number}.")
         said = [reply.thinking, reply.text, *(f"{call.name} {call.arguments}" for call in reply.calls)]
@@ -210,6 +213,8 @@ class Simulator:
         return self._cache.automatic(prefixes, self.clock(), lifetime_seconds, self.bills_cache_writes)
 
     def _block_tokens(self, block: Block, digest: bytes) -> int:
+        if block.expired:
+            return 0
         if digest not in self._counts:
             self._counts[digest] = self.count(block.text)
         return math.ceil((self._counts[digest] + block.fixed_tokens) * self.count_factor)

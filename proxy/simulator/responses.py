@@ -1,12 +1,16 @@
 """The Responses API, from the provider's side."""
 
 import base64
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
+from proxy import jsonio
+from proxy.history.message import ToolCall
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.simulator import exchange
 from proxy.simulator.billing import Usage
 from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, objects
+from proxy.simulator.responses_tools import Declared, Toolbox, without_deferred
 
 error = exchange.openai_error
 
@@ -29,25 +33,22 @@ _OVERFLOW = "Your input exceeds the context window of this model. Please adjust 
 
 
 def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
-    given = body.get("input")
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
-    tools = objects(body.get("tools"))
-    prompt = Prompt(exchange.tool_blocks(tools))
+    items, toolbox = _items(body), _toolbox(body)
+    prompt = Prompt(exchange.tool_blocks(without_deferred(body.get("tools"))), toolbox.faults)
     prompt.reply_limit_tokens = exchange.reply_limit(body, "max_output_tokens")
     prompt.add_message(exchange.content_blocks("system", body.get("instructions")))
     for item in items:
         prompt.add_message(_blocks(item))
-        if item.get("type") == "additional_tools":
-            tools = tools + objects(item.get("tools"))
-    tools += [inner for namespace in tools for inner in objects(namespace.get("tools"))]
-    prompt.custom_tools = {as_text(tool.get("name")) for tool in tools if tool.get("type") == "custom"}
+    prompt.hidden_tools = toolbox.hidden
     on_server = bool(body.get("previous_response_id") or body.get("conversation"))
     if not items and not on_server:
         prompt.faults.append("One of 'input', 'previous_response_id' or 'conversation' must be provided.")
     prompt.faults += _pairing_faults(items, on_server)
     prompt.faults += _reasoning_faults(items, stored=body.get("store") is not False)
     effort = as_object(body.get("reasoning")).get("effort")
-    prompt.faults += exchange.openai_parameter_faults(body, effort, bool(tools))
+    prompt.faults += exchange.openai_parameter_faults(body, effort, bool(toolbox.declared))
+    if ("configuration_update", "configuration_update") in pairwise(item.get("type") for item in items):
+        prompt.faults.append("Two 'configuration_update' items cannot be adjacent.")
     if any(item.get("type") == "compaction_trigger" for item in items[:-1]):
         prompt.faults.append("A 'compaction_trigger' item must be the last item of the input.")
     for name in ("max_tokens", "max_completion_tokens", "messages"):
@@ -57,6 +58,18 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
         prompt.faults.append("Unknown parameter: 'stream_options.include_usage'.")
     prompt.faults += _part_faults(items)
     return prompt
+
+
+def _items(body: JsonObject) -> list[JsonObject]:
+    given = body.get("input")
+    return [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
+
+
+def _toolbox(body: JsonObject) -> Toolbox:
+    toolbox = Toolbox(body.get("tools"))
+    for item in _items(body):
+        toolbox.read(item)
+    return toolbox
 
 
 def _blocks(item: JsonObject) -> list[Block]:
@@ -71,7 +84,7 @@ def _blocks(item: JsonObject) -> list[Block]:
     if kind in ("function_call_output", "custom_tool_call_output", "computer_call_output"):
         return [exchange.result_block(item.get("call_id"), item.get("output"))]
     if kind == "additional_tools":
-        return exchange.tool_blocks(item.get("tools"))
+        return exchange.tool_blocks(without_deferred(item.get("tools")))
     if kind in _CALLS:
         return [Block("assistant", "call", canonical(item))]
     return [
@@ -155,7 +168,7 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     return _envelope(received) | {
         "status": "incomplete" if reply.cut_short else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if reply.cut_short else None,
-        "output": output_items(reply, str(received.number), received.prompt.custom_tools),
+        "output": output_items(reply, str(received.number), _toolbox(received.body).declared),
         "usage": {
             "input_tokens": usage.input_tokens,
             "input_tokens_details": {
@@ -169,23 +182,39 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     }
 
 
-def output_items(reply: Reply, name: str, custom_tools: Collection[str] = ()) -> list[JsonObject]:
+def output_items(reply: Reply, name: str, tools: Mapping[str, Declared] | None = None) -> list[JsonObject]:
+    tools = tools or {}
     items: list[JsonObject] = []
     if reply.thinking:
         name = "rs_" + exchange.digest_of(name + reply.thinking).hex()[:24]
         sealed = _SEALED + base64.b64encode(reply.thinking.encode("utf-8", "surrogatepass")).decode()
         items.append({"type": "reasoning", "id": name, "summary": [], "encrypted_content": sealed})
+    if reply.found_tools:
+        search = {"call_id": None, "execution": "server", "status": "completed"}
+        paths, found = {"paths": list(reply.found_tools)}, [tools[n].definition for n in reply.found_tools]
+        items.append({"type": "tool_search_call", "id": f"tsc_{name}", **search, "arguments": paths})
+        items.append({"type": "tool_search_output", "id": f"tso_{name}", **search, "tools": found})
     if reply.text or not reply.calls:
         content = [{"type": "output_text", "text": reply.text, "annotations": []}]
         message = {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": "completed"}
         items.append(message | {"content": content})
     for at, call in enumerate(reply.calls):
-        item = {"id": f"fc_{at}_{name}", "call_id": call.id, "name": call.name, "status": "completed"}
-        if call.name in custom_tools:
-            items.append({"type": "custom_tool_call", **item, "input": call.arguments})
-        else:
-            items.append({"type": "function_call", **item, "arguments": call.arguments})
+        items.append(_call_item(call, f"fc_{at}_{name}", tools.get(call.name, Declared({}))))
     return items
+
+
+def _call_item(call: ToolCall, item_id: str, tool: Declared) -> JsonObject:
+    item = {"id": item_id, "call_id": call.id, "name": call.name, "status": "completed"}
+    if tool.namespace:
+        item["namespace"] = tool.namespace
+    match tool.definition.get("type"):
+        case "custom":
+            return {"type": "custom_tool_call", **item, "input": call.arguments}
+        case "tool_search":
+            del item["name"]
+            arguments = jsonio.loads_exact(call.arguments)
+            return {"type": "tool_search_call", **item, "execution": "client", "arguments": arguments}
+    return {"type": "function_call", **item, "arguments": call.arguments}
 
 
 def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
@@ -199,7 +228,7 @@ def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
 
 
 def _item_events(item: JsonObject) -> Iterator[JsonObject]:
-    blank = {name: item[name][:0] for name in ("content", "arguments", "input") if name in item}
+    blank = {name: type(item[name])() for name in ("content", "arguments", "input") if name in item}
     yield {"type": "response.output_item.added", "item": item | blank}
     where: JsonObject = {"item_id": item["id"]}
     if item["type"] == "message":

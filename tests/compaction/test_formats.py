@@ -73,7 +73,7 @@ async def test_a_long_run_stays_cached_and_the_ledger_equals_the_bill(start_prox
 async def test_responses_carries_tools_settings_and_unknown_items(start_proxy, provider):
     proxy = await start_proxy(threshold=5000)
     leading = [
-        {"type": "additional_tools", "tools": [{"type": "custom", "name": "shell"}]},
+        {"type": "additional_tools", "role": "developer", "tools": [{"type": "custom", "name": "shell"}]},
         said("developer", "Be good."),
     ]
     opening = [said("user", "<environment_context>"), said("user", "Fix it.")]
