@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -27,6 +27,9 @@ class RequestData(Protocol):
 
     def field(self, name: str) -> Any:
         """The value of a top-level field of the body, or None."""
+
+    def other_fields(self) -> JsonObject:
+        """A copy of every top-level field but the history."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +137,10 @@ class Wire(ABC):
 
     @abstractmethod
     def can_answer_freely(self, request: RequestData) -> bool:
-        """Whether an instruction added to this request can be answered in plain prose."""
+        """Whether an instruction added to this request can be answered in plain prose.
+
+        False too if the provider could run a tool for it, and `reply_limit_changes` cannot prevent that.
+        """
 
     # Writing requests
 
@@ -164,19 +170,39 @@ class Wire(ABC):
         """The items of a compacted history as they are forwarded, with any cache marker that it needs."""
         return [item.raw for item in items]
 
+    def with_question(self, request: RequestData, items: list[Item], text: str) -> list[bytes]:
+        """A prompt that was sent before, then these words, marked so that the prompt is read from the cache.
+
+        The last item is a single message.
+        """
+        *before, asking = self.continued(items[-1].raw, text)
+        kept = [Item(raw, items[-1].cache_markers) for raw in before]
+        return self.arrange(request, [*items[:-1], *kept, Item(asking, written=True)])
+
     def usage_changes(self, request: RequestData) -> JsonObject:
         """The top-level fields to change so that the reply reports its usage."""
         return {}
 
     @abstractmethod
     def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
-        """The top-level fields to change for a reply of up to `tokens`, leaving the prompt cache valid."""
+        """The top-level fields to change for a reply of up to `tokens`, with no tool run by the provider.
+
+        They leave the prompt cache valid, and stay within any cap that the request itself is within.
+        """
 
     @abstractmethod
     def plain_request(
         self, model: str, prompt: str, reply_tokens: int, like: RequestData | None
     ) -> JsonObject:
-        """The body of a one-prompt request without tools, in the dialect of `like` where there is one."""
+        """The body of a one-prompt request for prose, without tools.
+
+        It starts from `like.other_fields()`, so that fields unknown to Pleat still hold, and leaves out only
+        tools, forced output formats and, if `model` is not `like.model`, the settings of that one model.
+        """
+
+    def system_value(self, text: str) -> object:
+        """The value of `system_field` for this text."""
+        return text
 
     # Replies
 
@@ -196,6 +222,10 @@ class Wire(ABC):
         """Whether an event in which `last_event` matched really closes the stream."""
         return True
 
+    def keep_alive(self, client_headers: Mapping[str, str]) -> bytes:
+        """Bytes that clients skip before a stream's first event. Empty if the format has none."""
+        return b""
+
     # Errors
 
     @abstractmethod
@@ -205,6 +235,10 @@ class Wire(ABC):
     @abstractmethod
     def error_body(self, status: int, code: str, message: str) -> JsonObject:
         """An error from Pleat, in the provider's shape. Status 402 stands for an exhausted quota."""
+
+    def error_event(self, status: int, body: bytes) -> bytes:
+        """An error response as the event on which a client fails a stream. Needed with a `keep_alive`."""
+        return b""
 
     def quota_error(self, message: str) -> JsonObject:
         """The error that tells a client to stop, because a budget is spent."""

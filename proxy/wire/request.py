@@ -42,6 +42,11 @@ class Request:
         except ValueError:
             return None
 
+    def other_fields(self) -> jsonio.JsonObject:
+        """A copy of every top-level field but the history."""
+        spans = (item for item in self.fields.items() if item[0] != self.wire.history_field)
+        return {name: jsonio.loads_exact(self.body[start:end]) for name, (start, end) in spans}
+
     @property
     def entries(self) -> list[Entry]:
         return [*filter(None, (self.tools, self.system)), *self.history.entries]

@@ -145,13 +145,11 @@ class View:
         """The prompt as it was sent when the history ended at `end`, with a question added."""
         request = self.request
         if end > self.end:
-            items, last = self.items(end - 1), request.history.raw(end - 1)
+            markers = request.history.entries[end - 1].cache_markers
+            items = [*self.items(end - 1), Item(request.history.raw(end - 1), markers)]
         else:
             items = self.items(end)
-            last = items.pop().raw
-        *before, asking = request.wire.continued(last, instruction)
-        items += [*map(Item, before), Item(asking, written=True)]
-        return request.compose(request.wire.arrange(request, items), changes)
+        return request.compose(request.wire.with_question(request, items, instruction), changes)
 
 
 def tokens_of(request: Request, pieces: list[Piece]) -> int:

@@ -103,6 +103,7 @@ class Summarizer:
     async def _from_cache(self, task: SummaryTask, model: Model, asked: str) -> Completion:
         request = task.call.request
         changes = request.wire.reply_limit_changes(request, self._models.limits(model).reply_tokens)
+        changes |= request.wire.usage_changes(request)
         body = task.view.body_with_instruction(task.end, asked, changes)
         return await self._models.ask(model, body, task.view.tokens(task.end), task.earlier)
 

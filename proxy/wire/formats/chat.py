@@ -9,11 +9,14 @@ from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import RequestData, UsageEvent
 from proxy.wire.content import read_parts, read_result, text_of
 from proxy.wire.formats.openai import OpenAIWire, openai_reply
-from proxy.wire.formats.role_content import unknown_item
+from proxy.wire.formats.role_content import limit_with_thinking, unknown_item
 from proxy.wire.reply import Reply
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _REFUSES_MAX_TOKENS = re.compile(r"(^|/)(o\d|gpt-[5-9])")
+_CLIENT_TOOLS = (None, "function", "custom")
+# The fields with which OpenAI, xAI, Qwen and Azure have the server search.
+_SEARCH_FIELDS = ("web_search_options", "search_parameters", "enable_search", "data_sources")
 _NORMAL_ENDS = ("stop", "tool_calls", "function_call", "eos", "end_turn")
 
 
@@ -30,7 +33,16 @@ class Chat(OpenAIWire):
             not event.get("choices") and bool(event.get("usage")) and not event.get("error")
         ),
     )
-    output_shaping_fields = ("response_format", "n", "stop", "audio", "prediction", "function_call")
+    output_shaping_fields = (
+        *("response_format", "n", "stop", "audio", "prediction", "function_call", "logit_bias"),
+        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),  # vLLM
+        *("grammar", "json_schema"),  # llama.cpp
+    )
+    unplain_fields = (
+        *("functions", "parallel_tool_calls", "modalities", "logprobs", "top_logprobs"),
+        *("continue_final_message", "add_generation_prompt", *_SEARCH_FIELDS),
+    )
+    tuning_fields = ("reasoning_effort", "verbosity", "frequency_penalty", "presence_penalty")
 
     def _decode(self, item: Any) -> Message:
         role = as_text(as_object(item).get("role"))
@@ -66,17 +78,20 @@ class Chat(OpenAIWire):
         options = as_object(request.field("stream_options"))
         return {} if options.get("include_usage") else {"stream_options": options | {"include_usage": True}}
 
+    def can_answer_freely(self, request: RequestData) -> bool:
+        kinds = (as_object(tool).get("type") for tool in as_list(request.field("tools")))
+        searches = any(request.field(name) not in (None, False) for name in _SEARCH_FIELDS)
+        return not searches and all(k in _CLIENT_TOOLS for k in kinds) and super().can_answer_freely(request)
+
     def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
-        return {_limit_field(request.model, request): tokens} | self.usage_changes(request)
+        return {_limit_field(request.model, request): limit_with_thinking(request, tokens)}
 
     def plain_request(
         self, model: str, prompt: str, reply_tokens: int, like: RequestData | None
     ) -> JsonObject:
-        return {
-            "model": model,
-            "messages": [self.user_message([prompt])],
-            _limit_field(model, like): reply_tokens,
-        }
+        limit = limit_with_thinking(like, reply_tokens) if like and like.model == model else reply_tokens
+        own = {"messages": [self.user_message([prompt])], _limit_field(model, like): limit}
+        return self.plain_fields(model, like) | own
 
     def read_reply(self, whole: JsonObject) -> Reply:
         reply = openai_reply(whole, _counts(whole))

@@ -1,7 +1,7 @@
 """Anthropic Messages."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from proxy import jsonio
@@ -9,7 +9,13 @@ from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import Item, RequestData
 from proxy.wire.content import read_part, read_parts, read_result, text_of, unmarked
-from proxy.wire.formats.role_content import RoleContentWire, reported_cost_nanos, unknown_item
+from proxy.wire.formats.role_content import (
+    RoleContentWire,
+    limit_with_thinking,
+    reported_cost_nanos,
+    sse_event,
+    unknown_item,
+)
 from proxy.wire.reply import Reply, Usage
 from proxy.wire.vendor import Vendor
 
@@ -38,7 +44,10 @@ _ERROR_TYPES = {
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
 }
+_CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_2")  # any other is the provider's
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
 
 
@@ -54,6 +63,9 @@ class Messages(RoleContentWire):
     closing_types = frozenset({"message_stop", "error"})
     system_follows_user = True
     output_shaping_fields = ("stop_sequences", "output_format")
+    unplain_fields = ("container", "context_management", "compaction", "thread", "fallback_credit_token")
+    tuning_fields = ("output_config", "speed")
+    error_event_name = "error"
 
     def _decode(self, item: Any) -> Message:
         role = _ROLES.get(as_text(as_object(item).get("role")))
@@ -137,15 +149,28 @@ class Messages(RoleContentWire):
 
     def can_answer_freely(self, request: RequestData) -> bool:
         shaped = as_object(request.field("output_config")).get("format")
-        return not shaped and super().can_answer_freely(request)
+        # A `tool_choice` of none would stop the provider's tools, but changing it voids the cache.
+        kinds = (as_text(as_object(tool).get("type")) or "custom" for tool in as_list(request.field("tools")))
+        runs_tools = not all(kind.startswith(_CLIENT_TOOLS) for kind in kinds)
+        return not shaped and not runs_tools and super().can_answer_freely(request)
 
     def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
-        return {"max_tokens": tokens + as_count(as_object(request.field("thinking")).get("budget_tokens"))}
+        return {"max_tokens": limit_with_thinking(request, tokens)}
 
     def plain_request(
         self, model: str, prompt: str, reply_tokens: int, like: RequestData | None
     ) -> JsonObject:
-        return {"model": model, "max_tokens": reply_tokens, "messages": [self.user_message([prompt])]}
+        body = self.plain_fields(model, like)
+        if "system" in body:
+            body["system"] = self.without_markers(body["system"])
+        if config := as_object(body.pop("output_config", None)):
+            config.pop("format", None)
+            body |= {"output_config": config} if config else {}
+        limit = limit_with_thinking(like, reply_tokens) if like and "thinking" in body else reply_tokens
+        return body | {"max_tokens": limit, "messages": [self.user_message([prompt])]}
+
+    def keep_alive(self, client_headers: Mapping[str, str]) -> bytes:
+        return sse_event("ping", {"type": "ping"})
 
     def read_reply(self, whole: JsonObject) -> Reply:
         counts = as_object(whole.get("usage"))

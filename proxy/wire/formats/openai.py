@@ -1,10 +1,12 @@
 """What OpenAI's two formats share: the vendor, tool definitions, cache lifetimes, usage and errors."""
 
+import re
 from typing import Any
 
+from proxy import jsonio
 from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
-from proxy.wire.base import RequestData
+from proxy.wire.base import Item, RequestData
 from proxy.wire.formats.role_content import RoleContentWire, reported_cost_nanos
 from proxy.wire.reply import Reply, Usage
 from proxy.wire.schemas import schema_text
@@ -32,6 +34,10 @@ OPENAI = Vendor(
 )
 _ERROR_TYPES = {401: "authentication_error", 402: "insufficient_quota"}
 _CACHE_SECONDS = {"24h": 86_400, "12h": 43_200, "30m": 1800}
+_CACHES_FOR_A_DAY = re.compile(r"(^|/)gpt-5\.5")
+_MARKER = re.compile(rb'"(cache_control|prompt_cache_breakpoint)"\s*:\s*(\{[^{}]*\})')
+_MOST_MARKERS = 4
+_MARKED_MESSAGES = 4  # clients keep their moving markers on the newest few
 
 
 class OpenAIWire(RoleContentWire):
@@ -47,7 +53,31 @@ class OpenAIWire(RoleContentWire):
             request.field("prompt_cache_options")
         ).get("ttl")
         usual = 1800 if writes_billed else None  # OpenAI's models that charge for writes keep them this long
+        usual = _CACHE_SECONDS["24h"] if _CACHES_FOR_A_DAY.search(request.model) else usual
         return _CACHE_SECONDS.get(as_text(lifetime), usual)
+
+    def with_question(self, request: RequestData, items: list[Item], text: str) -> list[bytes]:
+        """Where the client marks its newest message, put that marker where it stood when this was sent."""
+        history, raws = request.history, [item.raw for item in items]
+        newest = map(history.raw, reversed(range(len(history))[-_MARKED_MESSAGES:]))
+        found = next(filter(None, map(_MARKER.search, newest)), None)
+        tools = jsonio.dumps(request.field("tools"))
+        if not found or sum(len(_MARKER.findall(raw)) for raw in [tools, *raws[:-1]]) >= _MOST_MARKERS:
+            return super().with_question(request, items, text)
+        name, marker = found[1].decode(), jsonio.loads(found[2])
+        last = self.without_markers(jsonio.loads_exact(raws[-1]))
+        field = "output" if "output" in last else "content"
+        if isinstance(last.get(field), str) and last[field]:
+            last[field] = [self.text_part(last[field])]
+        parts = as_list(last.get(field))
+        if name in as_object(jsonio.loads(found.string)):
+            last[name] = marker
+        elif parts:
+            as_object(parts[-1])[name] = marker
+        if last.get("role") == "user" and parts:
+            parts.append(self.text_part(text))
+            return [*raws[:-1], jsonio.dumps(last)]
+        return [*raws[:-1], jsonio.dumps(last), jsonio.dumps(self.user_message([text]))]
 
     def error_body(self, status: int, code: str, message: str) -> JsonObject:
         kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")

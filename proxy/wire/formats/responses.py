@@ -1,15 +1,16 @@
 """OpenAI Responses."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from proxy import jsonio
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import RequestData
 from proxy.wire.content import read_parts, read_result, text_of
 from proxy.wire.formats.openai import OpenAIWire, openai_reply
-from proxy.wire.formats.role_content import unknown_item
+from proxy.wire.formats.role_content import sse_event, unknown_item
 from proxy.wire.media import media
 from proxy.wire.reply import Reply
 from proxy.wire.schemas import schema_text
@@ -23,6 +24,10 @@ _SERVER_RUN = (
     "code_interpreter_call",
     "image_generation_call",
     "mcp_call",
+)
+_CLIENT_TOOLS = (
+    *("function", "custom", "namespace", "apply_patch", "local_shell"),
+    *("computer", "computer_use_preview"),
 )
 _ENVELOPE = ("type", "id", "call_id", "status", "name", "approval_request_id")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -39,6 +44,12 @@ class Responses(OpenAIWire):
     last_event = re.compile(rb'"type"\s*:\s*"(?:response\.(?:completed|incomplete|failed)|error)"')
     preamble_types = frozenset({"response.created", "response.in_progress", "response.queued", "keepalive"})
     closing_types = frozenset({*_LAST_EVENTS, "error"})
+    error_event_name = "response.failed"
+    unplain_fields = (
+        *("max_tool_calls", "top_logprobs", "prompt", "context_management"),
+        *("previous_response_id", "conversation", "background", "background_options"),
+    )
+    tuning_fields = ("text", "include")
 
     def _decode(self, item: Any) -> Message:
         if isinstance(item, str):
@@ -82,16 +93,37 @@ class Responses(OpenAIWire):
 
     def can_answer_freely(self, request: RequestData) -> bool:
         shape = as_object(as_object(request.field("text")).get("format")).get("type", "text")
-        return shape == "text" and not request.field("background") and super().can_answer_freely(request)
+        # An MCP server is reached whatever the `tool_choice`: to list its tools, or to run an approved call.
+        elsewhere = request.field("background") or "mcp" in _provider_tools(request)
+        return shape == "text" and not elsewhere and super().can_answer_freely(request)
 
     def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
-        return {"store": False} | ({"max_output_tokens": tokens} if _takes_limit(request) else {})
+        changes: JsonObject = {"store": False}
+        if _provider_tools(request) or request.field("prompt"):  # a saved prompt can bring tools too
+            changes["tool_choice"] = "none"
+        return changes | ({"max_output_tokens": tokens} if _takes_limit(request) else {})
 
     def plain_request(
         self, model: str, prompt: str, reply_tokens: int, like: RequestData | None
     ) -> JsonObject:
-        body = {"model": model, "input": [self.user_message([prompt])], "store": False}
-        return body | ({"max_output_tokens": reply_tokens} if _takes_limit(like) else {"stream": True})
+        body = self.plain_fields(model, like) | {"input": [self.user_message([prompt])], "store": False}
+        as_object(body.get("text")).pop("format", None)
+        if like and (context := as_object(like.field("reasoning")).get("context")):
+            body.setdefault("reasoning", {"context": context})  # Codex's "lite" header needs it of any model
+        return body | ({"max_output_tokens": reply_tokens} if _takes_limit(like) else {})
+
+    def keep_alive(self, client_headers: Mapping[str, str]) -> bytes:
+        # Codex hears only events, while the SDKs' helpers refuse any before `response.created`.
+        if client_headers.get("originator", "").startswith("codex"):
+            return sse_event("keepalive", {"type": "keepalive"})
+        return super().keep_alive(client_headers)
+
+    def error_payload(self, status: int, body: bytes) -> JsonObject:
+        """The SDKs raise on an event's own `error`, and Codex reads that of the response."""
+        error = super().error_payload(status, body)["error"]
+        error["code"] = str(error["code"])
+        response = {"id": "", "object": "response", "status": "failed", "output": [], "error": error}
+        return {"type": self.error_event_name, "sequence_number": 0, "response": response, "error": error}
 
     def read_reply(self, whole: JsonObject) -> Reply:
         reply = openai_reply(whole, as_object(whole.get("usage")))
@@ -127,6 +159,16 @@ RESPONSES = Responses()
 def _takes_limit(request: RequestData | None) -> bool:
     """Whether the server takes a reply limit. The ChatGPT backend refuses one, and serves only streams."""
     return request is None or not request.stream or bool(request.reply_limit)
+
+
+def _provider_tools(request: RequestData) -> set[str]:
+    """The types of the tools on offer that the provider runs. Items of the history can add some."""
+    history, tools = request.history, as_list(request.field("tools"))
+    for at, entry in enumerate(history.entries):
+        if entry.role is Role.SYSTEM and b'"additional_tools"' in (raw := history.raw(at)):
+            tools += as_list(as_object(jsonio.loads(raw)).get("tools"))
+    offered = (tool for tool in map(as_object, tools) if tool.get("execution") != "client")
+    return {as_text(tool.get("type")) for tool in offered}.difference(_CLIENT_TOOLS)
 
 
 def _payload(item: JsonObject) -> JsonObject:

@@ -1,14 +1,14 @@
 """What OpenAI's and Anthropic's formats share: fixed paths, options in the body, `role` and `content`."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, ClassVar
 from urllib.parse import quote, unquote
 
 from proxy import jsonio
 from proxy.history.message import Media, Message, Part, Role
-from proxy.jsonio import JsonObject, as_object
+from proxy.jsonio import JsonObject, as_count, as_list, as_object
 from proxy.wire.base import PathInfo, RequestData, Wire
 from proxy.wire.content import unmarked
 from proxy.wire.reply import NANOS_PER_USD
@@ -18,7 +18,12 @@ from proxy.wire.sse import SSE
 _GATEWAY_PREFIX = re.compile(r"^/openai(/v1|/deployments/[^/]+)?|^/(api|anthropic)/v1")
 _AZURE_DEPLOYMENT = re.compile(r"(?<=/deployments/)[^/]+(?=/)")
 _TEXT_KEYS = frozenset({"content", "text", "output", "stdout", "stderr", "reasoning_content", "diff"})
+_TOOL_FIELDS = ("tools", "tool_choice", "mcp_servers")
+_TUNING_FIELDS = ("temperature", "top_p", "top_k", "thinking", "reasoning", "models", "fallbacks")
+_ONLINE = ":online"  # OpenRouter searches the web for a model with this suffix, or with the plugin "web"
+_SEARCH_PLUGIN = "web"
 _TICKS_PER_NANO = 10
+_QUOTED_ERROR_BYTES = 2000
 _LARGEST_COST_USD = 10**6
 
 
@@ -32,8 +37,13 @@ class RoleContentWire(Wire):
     """The fields that can limit the reply. The first that is set counts."""
     output_shaping_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that force the reply into a shape, so that it cannot be a summary."""
+    unplain_fields: ClassVar[tuple[str, ...]] = ()
+    """The other fields that a `plain_request` leaves out: they are about tools, or about the history."""
+    tuning_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that one model takes and the next may refuse."""
     preamble_types: ClassVar[frozenset[str]] = frozenset()
     closing_types: ClassVar[frozenset[str]] = frozenset()
+    error_event_name: ClassVar[str] = ""
 
     history_field = "messages"
     tools_field = "tools"
@@ -107,7 +117,40 @@ class RoleContentWire(Wire):
         shaped = any(
             request.field(name) not in (None, 1, [], {"type": "text"}) for name in self.output_shaping_fields
         )
-        return not forced and not shaped
+        plugins = [as_object(plugin).get("id") for plugin in as_list(request.field("plugins"))]
+        searches = _ONLINE in request.model or _SEARCH_PLUGIN in plugins
+        return not (forced or shaped or searches or request.field("mcp_servers"))
+
+    def plain_fields(self, model: str, like: RequestData | None) -> JsonObject:
+        """The fields that a `plain_request` takes over from the client's, with its model."""
+        dropped = {*_TOOL_FIELDS, *self.output_shaping_fields, *self.unplain_fields, *self.reply_limit_fields}
+        dropped.add("cache_control")  # writing the cache costs extra, and this prompt is sent once
+        if like and like.model != model:
+            dropped.update(_TUNING_FIELDS, self.tuning_fields)
+        given = like.other_fields() if like else {}
+        fields = {name: value for name, value in given.items() if name not in dropped}
+        if plugins := as_list(fields.get("plugins")):
+            fields["plugins"] = [p for p in plugins if as_object(p).get("id") != _SEARCH_PLUGIN]
+        return fields | {"model": model.replace(_ONLINE, "")}
+
+    def keep_alive(self, client_headers: Mapping[str, str]) -> bytes:
+        return b": keep-alive\n\n"
+
+    def error_event(self, status: int, body: bytes) -> bytes:
+        return sse_event(self.error_event_name, self.error_payload(status, body))
+
+    def error_payload(self, status: int, body: bytes) -> JsonObject:
+        """An error response in this format's shape, with whatever the provider said in it."""
+        try:
+            said = jsonio.loads(body)
+        except ValueError:
+            said = None
+        said = said[0] if isinstance(said, list) and said else said
+        error = as_object(as_object(said).get("error"))
+        text = body[:_QUOTED_ERROR_BYTES].decode(errors="replace").strip()
+        code = "rate_limit_exceeded" if status == 429 else f"http_{status}"
+        shaped = self.error_body(status, code, f"HTTP {status}: {text}")
+        return shaped | {"error": shaped["error"] | {k: v for k, v in error.items() if v is not None}}
 
     def is_preamble(self, event: JsonObject) -> bool:
         return jsonio.as_text(event.get("type")) in self.preamble_types
@@ -117,6 +160,21 @@ class RoleContentWire(Wire):
 
     def error_in(self, payload: JsonObject) -> object:
         return payload if payload.get("error") or payload.get("type") == "error" else None
+
+
+def sse_event(name: str, payload: JsonObject) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: %s\n\n" % jsonio.dumps(payload)
+
+
+def limit_with_thinking(request: RequestData, tokens: int) -> int:
+    """A reply limit with room for `tokens` after the request's thinking budget.
+
+    The model's cap is unknown, so this stays within the request's own limit, which is over the budget.
+    """
+    budget = as_count(as_object(request.field("thinking")).get("budget_tokens")) or as_count(
+        as_object(request.field("reasoning")).get("max_tokens")
+    )
+    return max(tokens, min(tokens + budget, request.reply_limit or tokens + budget))
 
 
 def unknown_item(item: Any) -> Message:
