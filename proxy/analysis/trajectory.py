@@ -62,7 +62,7 @@ def _turn(
         "said": one_line(turn.prose, _SAID_CHARS),
         "steps": [{k: v for k, v in asdict(step).items() if k != "turn"} for step in steps],
         "cancelled_steps": len(turn.all_steps) - len(turn.steps),
-        "user_said": one_line(" ".join(message.text for message in turn.user_messages), _SAID_CHARS),
+        "user_said": one_line(turn.user_text, _SAID_CHARS),
         "call_ids": [call.id for call in calls],
         "score": next((call_scores[call.id] for call in reversed(calls) if call.id in call_scores), None),
     } | spend_of(calls)

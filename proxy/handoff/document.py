@@ -16,10 +16,8 @@ _REPLY_CHARS = 4000
 
 def handoff_from_turns(conversation: str, turns: Sequence[Turn], checkpoint: CheckpointRecord | None) -> str:
     """The handoff of a whole history. A checkpoint adds its summary."""
-    texts = [message.text for turn in turns for message in turn.user_messages if message.text.strip()]
-    opening = max(1, sum(bool(message.text.strip()) for message in turns[0].user_messages))
-    earlier, latest = texts[opening:-1], texts[opening:][-1:]
-    words = QuotedWords("\n\n".join(texts[:opening]), _clipped_to_fit(earlier) + latest)
+    task, *later = [turn.user_text for turn in turns if turn.user_text.strip()] or [""]
+    words = QuotedWords(task, _clipped_to_fit(later[:-1]) + later[-1:])
     lead = f"Made from the whole conversation, up to turn {turns[-1].number}."
     if checkpoint and checkpoint.summary:
         lead += f" The summary is that of the checkpoint at turn {checkpoint.turn}."

@@ -5,12 +5,14 @@ from hashlib import sha256
 import msgspec
 
 from proxy import jsonio
+from proxy.history.attribution import Conventions
 from proxy.history.message import Media, Message, Role
 
 HASH_BYTES = 16
 _MESSAGE_TOKENS = 4
 _CALL_TOKENS = 7
 _BYTES_PER_TOKEN = 3.7
+_NO_CONVENTIONS = Conventions()
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
@@ -22,8 +24,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     has_media: bool
     call_ids: tuple[str, ...]
     result_ids: tuple[str, ...]
-    is_user_words: bool
     is_tool_output: bool
+    """As far as the message alone shows. It is for sizes only: `attribution` decides whose text it is."""
     leads: bool
     server_side: bool
     cache_markers: tuple[str, ...]
@@ -61,7 +63,7 @@ def overhead_tokens(message: Message) -> int:
     return framing + message.hidden_tokens + sum([media.tokens for media in message.media])
 
 
-def describe(message: Message) -> Entry:
+def describe(message: Message, conventions: Conventions = _NO_CONVENTIONS) -> Entry:
     """The entry of a message, with a rough size.
 
     The hashes are part of the stored format: a change here makes every stored checkpoint a miss.
@@ -83,8 +85,8 @@ def describe(message: Message) -> Entry:
         has_media=bool(media),
         call_ids=tuple([call.id for call in calls]) if calls else (),
         result_ids=result_ids,
-        is_user_words=message.is_user_words,
-        is_tool_output=bool(results) or message.observation,
+        is_tool_output=bool(results)
+        or (message.role is Role.USER and conventions.opens_as_output(message.text)),
         leads=message.leads,
         server_side=message.server_side,
         cache_markers=message.cache_markers,
@@ -97,7 +99,7 @@ def describe(message: Message) -> Entry:
         for result in results:
             outputs.append((result.text, [media.part for media in result.media]))
             entry.cleared |= result.cleared
-            entry.cancelled |= result.cancelled
+            entry.cancelled |= conventions.is_interruption(result)
         entry.results_hash = short_hash(jsonio.dumps(outputs, sort_keys=True))
     return entry
 

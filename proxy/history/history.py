@@ -3,15 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from operator import attrgetter
 
+from proxy.history.attribution import Conventions, read_turn
 from proxy.history.entry import Entry, short_hash
 from proxy.history.message import Message, Role
 from proxy.history.turn import Turn
 
 Span = tuple[int, int]
-_TOKENS, _HAS_MEDIA = attrgetter("tokens"), attrgetter("has_media")
+_TOKENS, _HAS_MEDIA, _CALL_IDS = attrgetter("tokens"), attrgetter("has_media"), attrgetter("call_ids")
 # Bounds on how long a turn is held together, so that an odd history can still be cut somewhere.
 _UNANSWERED_MESSAGES = 64
 _LED_MESSAGES = 16
@@ -75,10 +76,16 @@ def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
 class History:
     """An index together with the request body that it describes. Content is decoded only on demand."""
 
-    __slots__ = ("_decode", "_sums", "body", "entries", "index", "leading", "turn_starts")
+    __slots__ = ("_conventions", "_decode", "_sums", "body", "entries", "index", "leading", "turn_starts")
 
-    def __init__(self, body: bytes, index: HistoryIndex, decode: Callable[[bytes], Message]) -> None:
-        self.body, self.index, self._decode = body, index, decode
+    def __init__(
+        self,
+        body: bytes,
+        index: HistoryIndex,
+        decode: Callable[[bytes], Message],
+        conventions: Callable[["History"], Conventions],
+    ) -> None:
+        self.body, self.index, self._decode, self._conventions = body, index, decode, conventions
         self.entries, self.turn_starts, self.leading = index.entries, index.turn_starts, index.leading
         self.add_up()
 
@@ -126,7 +133,21 @@ class History:
         """The position at which the newest turn begins."""
         return self.turn_starts[-1] if self.turn_starts else len(self.entries)
 
-    def turns(self) -> list[Turn]:
-        """The opening and every turn, decoded. This reads the whole history."""
-        bounds = pairwise([0, *self.turn_starts, len(self.entries)])
-        return [Turn(n, a, [self.message(at) for at in range(a, b)]) for n, (a, b) in enumerate(bounds)]
+    def turns(self, first: int = 0, end: int | None = None) -> list[Turn]:
+        """The turns with these numbers, decoded and attributed. Turn 0 is the opening."""
+        starts, conventions = self.turn_starts, self._conventions(self)
+        has_calls = any(map(_CALL_IDS, self.entries))
+        turns = []
+        for number in range(len(starts) + 1)[first:end]:
+            start, stop = starts[number - 1] if number else 0, self.turn_end(number)
+            messages = [self.message(at) for at in range(start, stop)]
+            turns.append(read_turn(number, start, messages, conventions, has_calls=has_calls))
+        return turns
+
+    def turn_end(self, number: int) -> int:
+        """The position after a turn's last message."""
+        return self.turn_starts[number] if number < len(self.turn_starts) else len(self.entries)
+
+    def turns_before(self, end: int) -> int:
+        """How many turns begin before this position, the opening apart."""
+        return bisect_left(self.turn_starts, end)

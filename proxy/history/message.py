@@ -12,18 +12,11 @@ _CLEARED = re.compile(
     r"(?:cleared|pruned|removed|omitted|elided|compacted)\b|\W+cleared\W+$",
     re.IGNORECASE,
 )
-_CANCELLED = re.compile(
-    r"\W*(?:error\W+)?(?:(?:the|this|tool|call|use|execution|request|operation|command|was|has|been)\W+){0,5}"
-    r"(?:cancell?ed|aborted|interrupted)(?:\W*$|\W+(?:by|before)\W+(?:the\W+)?(?:user|execution)|\])"
-    r"|\W*(?:the\W+)?user\W+(?:cancell?ed|aborted|interrupted)",
-    re.IGNORECASE,
-)
-_NOTICE = re.compile(r"\s*<(system-reminder|environment_context|environment_details|turn_aborted)>")
 
 
 class Role(StrEnum):
     SYSTEM = "system"
-    """System and developer text, tool definitions and settings. Never folded."""
+    """System and developer text, tool definitions and settings."""
     USER = "user"
     ASSISTANT = "assistant"
     TOOL = "tool"
@@ -64,11 +57,6 @@ class ToolResult:
         """Whether the client has put a short note in place of the output."""
         return len(self.text) < _NOTE_CHARS and _CLEARED.match(self.text) is not None
 
-    @property
-    def cancelled(self) -> bool:
-        """Whether it only says that the call was stopped."""
-        return len(self.text) < _NOTE_CHARS and _CANCELLED.match(self.text) is not None
-
 
 @dataclass(slots=True)
 class Message:
@@ -86,8 +74,12 @@ class Message:
     """It holds thinking that is valid only after the exact prompt that produced it."""
     leads: bool = False
     """The items generated after it are invalid without it."""
-    observation: bool = False
-    """A user message that is really a tool's output."""
+    name: str = ""
+    """Its speaker, in a conversation of several."""
+    setting: str = ""
+    """It changes settings or tools, and is of this kind."""
+    expires: bool = False
+    """The provider stops showing it at the next user message."""
     server_side: bool = False
     """It stands for history that only the provider has."""
     cache_markers: tuple[str, ...] = ()
@@ -103,16 +95,3 @@ class Message:
         for result in self.results:
             found += result.media
         return found
-
-    @property
-    def is_notice(self) -> bool:
-        """Whether it is wholly the client's own note to the model."""
-        text = self.text.rstrip()
-        return bool(
-            (tag := _NOTICE.match(text)) and text.endswith(f"</{tag[1]}>") and text.count(f"</{tag[1]}>") == 1
-        )
-
-    @property
-    def is_user_words(self) -> bool:
-        """Whether the user wrote it, and not a tool."""
-        return self.role is Role.USER and not self.observation and bool(self.parts)

@@ -5,23 +5,33 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from proxy.history.message import Message, Role, ToolCall, ToolResult
+from proxy.history.sources import Segment, Source
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Step:
-    """A tool call with its result. An observation has no call: its command is in the turn's prose."""
+    """A tool call with its result. Where output came as a user's message, the call is in the turn's prose."""
 
     call: ToolCall | None
     result: ToolResult | None
+    output: str = ""
+    """The result's text, without the wrappers that the client added at its end."""
+    source: Source = Source.OUTPUT
+    says: str = ""
+    """See `Rule.says`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Turn:
+    """A turn as `attribution.read_turn` has read it."""
+
     number: int
     """From 1. Turn 0 is the opening: everything before the first reply."""
     start: int
     """The position of its first message in the history."""
     messages: Sequence[Message]
+    all_steps: Sequence[Step]
+    segments: Sequence[Segment]
 
     @property
     def end(self) -> int:
@@ -33,28 +43,21 @@ class Turn:
         return "\n".join(m.text for m in self.messages if m.role is Role.ASSISTANT and m.text)
 
     @cached_property
-    def user_messages(self) -> list[Message]:
-        """The user's own words. In the opening, that is every user message."""
-        opening = self.number == 0
-        return [m for m in self.messages if m.is_user_words or (opening and m.role is Role.USER)]
-
-    @cached_property
-    def all_steps(self) -> list[Step]:
-        """Every call paired with its result, then results without a call, then observations."""
-        unclaimed: dict[str, list[ToolResult]] = {}
-        for message in self.messages:
-            for result in message.results:
-                unclaimed.setdefault(result.call_id, []).append(result)
-        steps = [
-            Step(call, unclaimed[call.id].pop(0) if unclaimed.get(call.id) else None)
-            for message in self.messages
-            for call in message.calls
-        ]
-        steps += [Step(None, result) for results in unclaimed.values() for result in results]
-        observations = (m for m in self.messages if m.observation and self.number)
-        return steps + [Step(None, ToolResult("", m.text, media=tuple(m.media))) for m in observations]
-
-    @cached_property
     def steps(self) -> list[Step]:
-        """The steps that were not cancelled."""
-        return [step for step in self.all_steps if not (step.result and step.result.cancelled)]
+        """The steps that the client did not interrupt."""
+        return [step for step in self.all_steps if step.says != "interrupted"]
+
+    @cached_property
+    def user_words(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.source is Source.USER]
+
+    @property
+    def user_text(self) -> str:
+        """All that the user said in this turn, with the questions that it answers."""
+        return "\n".join(text for said in self.user_words for text in (said.question, said.text) if text)
+
+    @cached_property
+    def user_messages(self) -> list[Message]:
+        """The messages in the user's role that hold the user's words."""
+        spoken = {said.at for said in self.user_words if not said.tool}
+        return [message for at, message in enumerate(self.messages, self.start) if at in spoken]

@@ -43,5 +43,5 @@ def piece_prompt(task: str, summary_so_far: str, piece: str, asked: str) -> str:
 
 
 def _turn_with_words(turn: Turn, output_chars: int) -> str:
-    said = [f"The user wrote: {clip_chars(message.text, _WORDS_CHARS)}" for message in turn.user_messages]
+    said = [f"The user wrote: {clip_chars(turn.user_text, _WORDS_CHARS)}"] if turn.user_text else []
     return "\n".join([turn_text(turn, lambda text: clip_chars(text, output_chars)), *said])

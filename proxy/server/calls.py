@@ -63,11 +63,10 @@ async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request |
     why, limit = "Pleat failed to read the request", None
     with contained("reading the request"):
         try:
+            reading = inbound.wire, body, inbound.caller.seed, inbound.route.info, inbound.http.headers
             if len(body) > _THREAD_BYTES:
-                return await asyncio.to_thread(
-                    services.reader.read, inbound.wire, body, inbound.caller.seed, inbound.route.info
-                )
-            return services.reader.read(inbound.wire, body, inbound.caller.seed, inbound.route.info)
+                return await asyncio.to_thread(services.reader.read, *reading)
+            return services.reader.read(*reading)
         except Unreadable as unreadable:
             why = str(unreadable)
         except OverLimit as over:

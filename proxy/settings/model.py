@@ -163,6 +163,12 @@ class Settings(Table):
     """Regular expressions. What they match in a user's message is always kept word for word."""
     observation_patterns: Patterns = ()
     """Regular expressions for user messages that are really tool output, beside the built-in ones."""
+    note_patterns: Patterns = ()
+    """Regular expressions for the start of user or system text that your agent adds for one turn only."""
+    user_answer_tools: Names = ()
+    """Your agent's tools whose result is the user's own answer. It is kept with its question."""
+    instruction_tools: Names = ()
+    """Your agent's tools whose result is a standing instruction, such as a skill or a policy."""
 
     # Summaries
     summarizer: str = Field("same", min_length=1)

@@ -21,8 +21,7 @@ from typing import Any
 
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.history.message import Message, Role
-from proxy.history.observations import ObservationRules
+from proxy.history.message import Message
 from proxy.jsonio import JsonObject
 from proxy.textfile import decode_text
 from proxy.wire import WIRES, Wire
@@ -84,10 +83,7 @@ class Transcript:
     @property
     def messages(self) -> list[Message]:
         """The main history with its last reply, in neutral form."""
-        rules, messages = ObservationRules(), [self.wire.decode(item) for item in self.items()]
-        for message in messages:
-            message.observation = message.role is Role.USER and rules.is_observation(message.text)
-        return messages
+        return [self.wire.decode(item) for item in self.items()]
 
     def request_body(self, before_compaction: int | None = None) -> bytes:
         """The latest request, or the one at which a compaction (counted from 1) happened."""

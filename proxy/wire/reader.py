@@ -1,6 +1,6 @@
 """Turn a request's bytes into a Request, with work that follows what is new in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_digest
 
 from proxy import jsonio
+from proxy.agents import agent_by_headers, agent_by_system_text, conventions_for, rules_in
 from proxy.bounded import BoundedCache
+from proxy.history.attribution import Conventions
 from proxy.history.entry import Entry, describe, short_hash
 from proxy.history.history import History, HistoryIndex, Span
-from proxy.history.message import Message, Role
-from proxy.history.observations import ObservationRules
+from proxy.history.message import Message
 from proxy.settings import Settings
 from proxy.wire.base import PathInfo, Wire
 from proxy.wire.request import Request
@@ -50,7 +51,8 @@ class RequestReader:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._observations = ObservationRules(settings.observation_patterns)
+        self._own_rules = rules_in(settings), tuple(settings.observation_patterns)
+        self._of_any_agent = conventions_for(None, *self._own_rules)
         # Single messages, by their bytes: for histories whose early bytes have changed.
         self._entries: BoundedCache[bytes, Entry] = BoundedCache(settings.cache_bytes // 8)
         # Whole requests, by a hash of their start. Most calls continue one of these.
@@ -73,7 +75,14 @@ class RequestReader:
         self._fresh, self._fresh_bytes = fresh, size_bytes
         self._sweep_at_bytes = 2 * size_bytes + _SWEEP_BYTES
 
-    def read(self, wire: Wire, body: bytes, caller: bytes, path: PathInfo = _PLAIN_PATH) -> Request:
+    def read(
+        self,
+        wire: Wire,
+        body: bytes,
+        caller: bytes,
+        path: PathInfo = _PLAIN_PATH,
+        headers: Mapping[str, str] | None = None,
+    ) -> Request:
         """Parse a body, or raise Unreadable or OverLimit. Nothing cached is shared between callers."""
         if self._fresh_bytes > self._sweep_at_bytes:
             self._limit_uncounted_text()
@@ -91,18 +100,22 @@ class RequestReader:
             raise OverLimit("max_messages") from None
         if not index.entries:
             raise Unreadable("the request has no messages")
-        request = Request(wire, fields, History(body, index, partial(self.decode, wire)), tools, system)
+        conventions = partial(self._conventions, wire, headers or {}, fields.get(wire.system_field))
+        request = Request(
+            wire, fields, History(body, index, partial(_decode, wire), conventions), tools, system
+        )
         request.model, request.stream, request.reply_limit = wire.read_options(request, path)
         return request
 
-    def decode(self, wire: Wire, raw: bytes) -> Message:
-        return self._message(wire, jsonio.loads_exact(raw))
-
-    def _message(self, wire: Wire, item: Any) -> Message:
-        message = wire.decode(item)
-        if message.role is Role.USER and not message.results:
-            message.observation = self._observations.is_observation(message.text)
-        return message
+    def _conventions(
+        self, wire: Wire, headers: Mapping[str, str], system: Span | None, history: History
+    ) -> Conventions:
+        """The conventions of the agent that sent a history. Most calls never need them."""
+        if not (agent := agent_by_headers(headers)):
+            messages = [wire.decode_system(jsonio.loads(history.body[slice(*system)]))] if system else []
+            messages += map(history.message, range(history.leading))
+            agent = agent_by_system_text("\n".join(m.text for m in messages if not m.setting))
+        return conventions_for(agent, *self._own_rules)
 
     def _read_whole(
         self, wire: Wire, body: bytes, seed: bytes, prefixes: PrefixHashes
@@ -117,8 +130,9 @@ class RequestReader:
     ) -> HistoryIndex:
         if keep + len(spans) > self._settings.max_messages:
             raise OverLimit("max_messages")
-        decode = partial(self._message, wire)
-        return index.extended(keep, spans, [self._entry(body[a:b], index.seed, decode) for a, b in spans])
+        return index.extended(
+            keep, spans, [self._entry(body[a:b], index.seed, wire.decode) for a, b in spans]
+        )
 
     def _field_entry(
         self, body: bytes, span: Span | None, scope: bytes, decode: Callable[[Any], Message]
@@ -140,7 +154,7 @@ class RequestReader:
                 raise Unreadable("a message is not valid JSON") from None
             if raw.count(b"[") + raw.count(b"{") > room and nesting(item) > room:
                 raise TooDeep
-            entry = describe(decode(item))
+            entry = describe(decode(item), self._of_any_agent)
             self._entries.put(key, entry, _ENTRY_BYTES)
             self._fresh.append(entry)
             self._fresh_bytes += len(raw) + _ENTRY_BYTES
@@ -181,6 +195,10 @@ class RequestReader:
             cached.stops.append((count, hasher.digest()))
         prefix_hash = next(prefix_hash for end, prefix_hash in prefixes if end <= offset)
         self._requests.put(prefix_hash, cached, _ENTRY_BYTES * len(spans))
+
+
+def _decode(wire: Wire, raw: bytes) -> Message:
+    return wire.decode(jsonio.loads_exact(raw))
 
 
 def _prefix_hashes(body: bytes, seed: bytes) -> PrefixHashes:

@@ -8,11 +8,11 @@ from proxy.activity import actions_of, find_loops, find_skills
 from proxy.checkup.checks import upstreams_in_use
 from proxy.errors import UserError
 from proxy.history.message import Message, Role, ToolCall, ToolResult
-from proxy.history.turn import Turn
 from proxy.model_calls.endpoints import EndpointResolver
 from proxy.settings import Settings
 from proxy.wire.formats.chat import CHAT
 from proxy.wire.formats.messages import MESSAGES
+from tests.support.turns import turn_of
 
 KEYS = {"OPENAI_API_KEY": "openai-key", "ANTHROPIC_API_KEY": "anthropic-key"}
 LOCAL = "http://127.0.0.1:9/v1"
@@ -22,7 +22,9 @@ def actions(*steps):
     found = []
     for number, (tool, arguments, output) in enumerate(steps, 1):
         reply = Message(Role.ASSISTANT, calls=(ToolCall("c", tool, json.dumps(arguments)),))
-        found += actions_of(Turn(number, 0, [reply, Message(Role.TOOL, results=(ToolResult("c", output),))]))
+        found += actions_of(
+            turn_of(number, 0, [reply, Message(Role.TOOL, results=(ToolResult("c", output),))])
+        )
     return found
 
 

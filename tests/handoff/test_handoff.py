@@ -56,7 +56,7 @@ async def test_a_brief_after_compactions_says_what_it_was_made_from(
     await play(proxy, run, "job")
     await proxy.stop()
     brief = (await pleat("handoff", "job")).stdout
-    found, (task, *later) = sections(brief), [m.text for m in run.messages if m.is_user_words]
+    found, (task, *later) = sections(brief), [m.text for m in run.messages if m.role == "user"]
     assert ("There is no transcript" in brief) is not transcripts
     assert task in found["Task"] and SUMMARY in found["Summary"]
     assert later and all(words in found["What the user said later"] for words in later)

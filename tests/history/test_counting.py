@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from proxy.agents import conventions_for
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.history.estimate import estimate_tokens
-from proxy.history.observations import ObservationRules
 from proxy.wire.media import media
 from tests.support.histories import agent_run, user
 
@@ -104,4 +104,4 @@ def test_an_image_counts_by_its_pixels(head, tokens):
     ],
 )
 def test_observations_are_told_from_the_users_words(text, expected):
-    assert ObservationRules(["^>>> "]).is_observation(text) is expected
+    assert conventions_for(None, (), ("^>>> ",)).opens_as_output(text) is expected

@@ -2,9 +2,10 @@
 
 import json
 
+from proxy.agents import conventions_for
 from proxy.compaction.fold.digest import DigestWriter
+from proxy.history.attribution import read_turn
 from proxy.history.message import Message, Role, ToolCall, ToolResult
-from proxy.history.turn import Turn
 from proxy.store.records import DigestItems
 
 
@@ -12,12 +13,17 @@ def count(text):
     return (len(text.encode("utf-8", "replace")) + 2) // 3
 
 
+def turn_of(number, start, messages):
+    has_calls = any(message.calls for message in messages)
+    return read_turn(number, start, messages, conventions_for(), has_calls=has_calls)
+
+
 class Run:
     def __init__(self, task="Fix the billing bug."):
-        self.turns = [Turn(0, 0, [Message(Role.USER, (task,))])]
+        self.turns = [turn_of(0, 0, [Message(Role.USER, (task,))])]
 
     def add(self, *messages):
-        self.turns.append(Turn(len(self.turns), self.turns[-1].end, messages))
+        self.turns.append(turn_of(len(self.turns), self.turns[-1].end, messages))
         return self
 
     def call(self, tool, output="ok", *, failed=False, prose="", **arguments):
@@ -28,7 +34,7 @@ class Run:
         )
 
     def observe(self, prose, output):
-        return self.add(Message(Role.ASSISTANT, (prose,)), Message(Role.USER, (output,), observation=True))
+        return self.add(Message(Role.ASSISTANT, (prose,)), Message(Role.USER, (output,)))
 
     def say(self, reply, user):
         return self.add(Message(Role.ASSISTANT, (reply,)), Message(Role.USER, (user,)))
@@ -45,7 +51,9 @@ class Run:
         """The same history after the client has cleared its older results."""
         run = Run()
         run.turns = [
-            Turn(turn.number, turn.start, [_cleared(m) if turn.number < before else m for m in turn.messages])
+            turn_of(
+                turn.number, turn.start, [_cleared(m) if turn.number < before else m for m in turn.messages]
+            )
             for turn in self.turns
         ]
         return run

@@ -158,7 +158,7 @@ class _DraftWriter:
                 if message.role is Role.ASSISTANT:
                     self._keep(at, message)
         for at, message in positions:
-            if message.is_user_words:
+            if any(message is spoken for spoken in turn.user_messages):
                 self._user(at, message)
 
     def _user(self, at: int, message: Message) -> None:
@@ -206,7 +206,11 @@ class _DraftWriter:
 
     def _keep(self, at: int, message: Message) -> None:
         """Add one of the client's messages as it was sent, or clipped if it is over its cap."""
-        is_protected = message.role is Role.SYSTEM or message.is_user_words or at < self._turns[0].end
+        is_protected = message.role is not Role.ASSISTANT and (
+            at < self._turns[0].end
+            or not self._history.entries[at].is_tool_output
+            or bool(message.results and message.parts)
+        )
         cap = (
             self._spec.words_cap_tokens
             if is_protected and not message.results

@@ -140,7 +140,7 @@ class _Ladder:
         """Choose a checkpoint's contents within the budgets."""
         turns, count = self._turns, self._count
         first_kept = max(1, len(turns) - 1 - budgets.kept_turns)
-        superseded = any(not m.is_notice for turn in turns[first_kept:] for m in turn.user_messages)
+        superseded = any(turn.user_messages for turn in turns[first_kept:])
         words = choose_words(
             turns[:first_kept], budgets.words_tokens, count, self._settings, superseded=superseded
         )

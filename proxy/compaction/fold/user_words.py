@@ -48,7 +48,7 @@ def choose_words(
     messages = [UserMessage(turn.number, m, m.text) for turn in folded[1:] for m in turn.user_messages]
     task = [] if folded[0].user_messages else messages[:1]
     messages = messages[len(task) :]
-    latest = [] if superseded else [one for one in messages if not one.message.is_notice][-1:]
+    latest = [] if superseded else messages[-1:]
     messages = [one for one in messages if not latest or one is not latest[0]]
     chosen = _fitting(messages, budget_tokens, count)
     shortened = [one for at, one in enumerate(messages) if chosen.get(at) is not one.text]

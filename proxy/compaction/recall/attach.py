@@ -16,6 +16,7 @@ from proxy.compaction.recall.documents import Documents
 from proxy.compaction.recall.passages import Passage, find_passages
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
+from proxy.history.message import Role
 from proxy.spend.labels import label
 from proxy.store.records import CheckpointRecord
 from proxy.text.fence import fenced
@@ -35,7 +36,8 @@ class Recall:
         history, view, settings = plan.call.request.history, plan.view, plan.call.settings
         return bool(
             settings.recall_passages
-            and history.entries[-1].is_user_words
+            and history.entries[-1].role is Role.USER
+            and not history.entries[-1].is_tool_output
             and (view.checkpoint or settings.recall_folder)
             and (view.end < len(history) or (plan.switched and view.ends_in_writing))
         )

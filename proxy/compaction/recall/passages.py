@@ -127,8 +127,7 @@ def _texts(turn: Turn) -> Iterator[tuple[str, str, float]]:
             yield f"turn {turn.number}, call of {tool}", _argument_text(step.call.arguments), _TOOL_WEIGHT
         if step.result and not step.result.cleared:
             yield f"turn {turn.number}, output of {tool}", step.result.text, _TOOL_WEIGHT
-    for message in turn.user_messages:
-        yield f"turn {turn.number}, user", message.text, 1.0
+    yield f"turn {turn.number}, user", turn.user_text, 1.0
 
 
 def _argument_text(arguments: str) -> str:

@@ -1,9 +1,8 @@
 from proxy.compaction.fold.user_words import choose_words, pinned
 from proxy.history.message import Message, Role
-from proxy.history.turn import Turn
 from proxy.settings import Settings
 from tests.support.histories import prose
-from tests.support.turns import Run, count
+from tests.support.turns import Run, count, turn_of
 
 PIN = Settings().pin_marker
 
@@ -32,7 +31,7 @@ def test_a_clients_notice_is_not_the_latest_message():
 
 def test_where_the_assistant_spoke_first_the_first_answer_is_the_task():
     run = Run()
-    run.turns = [Turn(0, 0, [Message(Role.SYSTEM, ("Greet the user.",))])]
+    run.turns = [turn_of(0, 0, [Message(Role.SYSTEM, ("Greet the user.",))])]
     words = choose("Book a flight.", "To Oslo.", budget_tokens=0, run=run)
     assert (texts(words.task), texts(words.latest)) == (["Book a flight."], ["To Oslo."])
 

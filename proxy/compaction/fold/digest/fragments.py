@@ -62,8 +62,8 @@ def fragments_of(turn: Turn, actions: Sequence[Action]) -> Iterator[Fragment]:
         yield Fragment(turn.number, Kind.PROSE, "assistant", head_and_tail(turn.prose))
     for action in actions:
         yield from _action_fragments(action)
-    for message in turn.user_messages:
-        yield Fragment(turn.number, Kind.USER, "user", head_and_tail(message.text))
+    if turn.user_text:
+        yield Fragment(turn.number, Kind.USER, "user", head_and_tail(turn.user_text))
 
 
 def _action_fragments(action: Action) -> Iterator[Fragment]:

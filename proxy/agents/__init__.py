@@ -1,0 +1,7 @@
+"""What Pleat knows about particular agents. Each module here that has an `AGENT` describes one."""
+
+from proxy.agents.agent import Agent
+from proxy.agents.general import rules_in
+from proxy.agents.registry import AGENTS, agent_by_headers, agent_by_system_text, conventions_for
+
+__all__ = ["AGENTS", "Agent", "agent_by_headers", "agent_by_system_text", "conventions_for", "rules_in"]

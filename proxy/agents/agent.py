@@ -1,0 +1,24 @@
+"""The description of one agent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from proxy.history.sources import Rule
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Agent:
+    """An agent's marks and conventions, as data."""
+
+    name: str
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """It is recognised by any one of these headers, whose value the regular expression matches."""
+    system_text: str = ""
+    """Or by this regular expression, found near the start of its system text."""
+
+    wrappers: tuple[str, ...] = ()
+    """Tags that it puts around text of its own."""
+    rules: tuple[Rule, ...] = ()
+    """These are tried for an unrecognised client too, which may be a fork or sit behind a gateway."""
+    rules_if_recognised: tuple[Rule, ...] = ()
+    """Rules that would misread another client. They are tried last."""

@@ -1,0 +1,243 @@
+"""Read a turn's messages into steps and segments. This is the one place that decides whose text is whose."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from proxy import jsonio
+from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
+from proxy.history.sources import Place, Rule, Segment, Source
+from proxy.history.turn import Step, Turn
+from proxy.text.lines import one_line
+
+_MOST_WRAPPERS = 64  # at each end of a text
+_OPENING_CHARS = 2000
+_ARGUMENT_CHARS = 2000
+_NAME_CHARS = 200
+_NOTICE_CHARS = 300
+_FOREIGN_TEXT = re.compile(r"\b(?:curl|wget|https?|gh|cat|bat|head|tail|less|sed|echo|printf|Get-Content)\b")
+"""A command whose output ends in a page, a file or whatever else it was told to print."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Block:
+    """A stretch of text, with the name of the wrapper that was around it."""
+
+    text: str
+    wrapper: str = ""
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How a client marks the text that it adds: its wrappers, and its rules in order."""
+
+    wrappers: tuple[str, ...] = ()
+    """Tags that it puts around text of its own. What no rule claims in one is a note."""
+    rules: tuple[Rule, ...] = ()
+    output_patterns: tuple[str, ...] = ()
+    """From the settings: a user's message in whose opening one of these is found is a tool's output."""
+
+    def rule_for(
+        self, place: Place, block: _Block, call: ToolCall | None = None, *, failed: bool = False
+    ) -> tuple[Rule, dict[str, str]] | None:
+        """The first rule that fits, with the groups that it matched."""
+        arguments = call.arguments[:_ARGUMENT_CHARS] if call else ""
+        for rule, pattern in self._compiled[place]:
+            if (
+                (rule.wrapper and not re.fullmatch(rule.wrapper, block.wrapper))
+                or (rule.tools and not (call and re.fullmatch(rule.tools, call.name)))
+                or (rule.failed and not failed)
+            ):
+                continue
+            if (found := pattern.match(block.text)) and (given := re.search(rule.arguments, arguments)):
+                groups = [*given.groupdict().items(), *found.groupdict().items()]
+                return rule, {"arguments": arguments} | {name: text for name, text in groups if text}
+        return None
+
+    def opens_as_output(self, text: str, *, has_calls: bool = False) -> bool:
+        """Whether a user's message is a tool's output. Clients that make real calls get real results."""
+        opening = text[:_OPENING_CHARS]
+        if any(re.search(pattern, opening) for pattern in self.output_patterns):
+            return True
+        if has_calls or not self._any_output.match(opening := opening.lstrip()):
+            return False
+        found = self.rule_for(Place.USER, _Block(opening))
+        return bool(found and found[0].source is Source.OUTPUT)
+
+    def is_interruption(self, result: ToolResult) -> bool:
+        """Whether a result, whatever its tool, only says that the client stopped the call."""
+        short = len(result.text) < _NOTICE_CHARS
+        found = short and self.rule_for(Place.RESULT, _Block(result.text.strip()), failed=result.failed)
+        return bool(found and found[0].says == "interrupted")
+
+    def blocks(self, text: str) -> list[_Block]:
+        """A text as the wrappers at its start, what lies between, and the wrappers at its end."""
+        before: list[_Block] = []
+        text = text.strip()
+        while len(before) < _MOST_WRAPPERS and (tag := self._opening_tag.match(text)):
+            closing = f"</{tag[1]}>"
+            # A wrapped file may hold a closing tag of its own, and what follows that is not the user's.
+            stray = text.count(closing) > text.count(f"<{tag[1]}")
+            if (end := text.rfind(closing) if stray else text.find(closing)) < 0:
+                break
+            before.append(_Block(text[tag.end() : end].strip(), tag[1]))
+            text = text[end + len(closing) :].lstrip()
+        text, after = self.without_end(text)
+        return [*before, *([_Block(text)] if text else []), *after]
+
+    def without_end(self, text: str) -> tuple[str, list[_Block]]:
+        """A text without the wrappers at its end, and those."""
+        after: list[_Block] = []
+        while len(after) < _MOST_WRAPPERS and (bare := text.rstrip()).endswith(">"):
+            name = bare[bare.rfind("</", -100) + 2 : -1]
+            start = max(bare.rfind(f"<{name}>"), bare.rfind(f"<{name} ")) if name in self.wrappers else -1
+            if start < 0 or not (tag := self._opening_tag.match(bare, start)):
+                break
+            after.append(_Block(bare[tag.end() : -len(name) - 3].strip(), name))
+            text = bare[:start].rstrip()
+        return text, after[::-1]
+
+    @cached_property
+    def _compiled(self) -> dict[Place, list[tuple[Rule, re.Pattern[str]]]]:
+        return {
+            place: [(rule, re.compile(rule.pattern, re.DOTALL)) for rule in self.rules if place in rule.place]
+            for place in Place
+        }
+
+    @cached_property
+    def _any_output(self) -> re.Pattern[str]:
+        rules = [rule for rule, _ in self._compiled[Place.USER] if rule.source is Source.OUTPUT]
+        return re.compile("|".join(f"(?:{rule.pattern})" for rule in rules) or "(?!)", re.DOTALL)
+
+    @cached_property
+    def _opening_tag(self) -> re.Pattern[str]:
+        return re.compile(rf"<({'|'.join(map(re.escape, self.wrappers)) or '(?!)'})(?: [^<>]{{0,500}})?>")
+
+
+def read_turn(
+    number: int, start: int, messages: Sequence[Message], conventions: Conventions, *, has_calls: bool
+) -> Turn:
+    """A turn with a source for all of its text. `has_calls`: the history has real tool calls."""
+    steps = [Step(call, None) for message in messages for call in message.calls]
+    waiting: dict[str, list[int]] = {}
+    for index, step in enumerate(steps):
+        waiting.setdefault(step.call.id if step.call else "", []).append(index)
+    segments: list[Segment] = []
+    for at, message in enumerate(messages, start):
+        blank = Segment(Source.NOTE, "", at, number)
+        for result in message.results:
+            indexes = waiting.get(result.call_id)
+            step, found = _read_result(
+                steps[indexes[0]].call if indexes else None, result, blank, conventions
+            )
+            segments += found
+            if indexes:
+                steps[indexes.pop(0)] = step
+            else:
+                steps.append(step)
+        if message.role is Role.USER:
+            if (
+                number
+                and not message.results
+                and conventions.opens_as_output(message.text, has_calls=has_calls)
+            ):
+                output, _ = conventions.without_end(message.text)
+                steps.append(Step(None, ToolResult("", message.text, media=tuple(message.media)), output))
+            else:
+                segments += _user_segments(message, blank, conventions)
+        elif message.role in (Role.SYSTEM, Role.OTHER):
+            segments += _system_segments(message, blank, conventions)
+    return Turn(number, start, messages, steps, segments)
+
+
+def _read_result(
+    call: ToolCall | None, result: ToolResult, blank: Segment, conventions: Conventions
+) -> tuple[Step, list[Segment]]:
+    """A result's step, and whatever in it is not output."""
+    blank = replace(blank, tool=one_line(call.name, _NAME_CHARS) if call else "")
+    output, wrapped = conventions.without_end(result.text)
+    segments: list[Segment] = []
+    step = Step(call, result, output)
+    block = _Block(output.strip())
+    if not result.cleared and (
+        found := conventions.rule_for(Place.RESULT, block, call, failed=result.failed)
+    ):
+        rule = found[0]
+        if rule.source is Source.NOTE or rule.failed or not result.failed:
+            step = Step(call, result, output, rule.source, rule.says)
+            if rule.source is not Source.OUTPUT:
+                segments.append(_segment(blank, block, *found, call))
+    for block in wrapped:
+        found = conventions.rule_for(Place.RESULT_END, block, call, failed=result.failed)
+        if found and call and not _FOREIGN_TEXT.search(_texts_under(call, ("command", "cmd"))):
+            segments.append(_segment(blank, block, *found, call))
+    return step, segments
+
+
+def _user_segments(message: Message, blank: Segment, conventions: Conventions) -> Iterator[Segment]:
+    blank = replace(blank, speaker=one_line(message.name, _NAME_CHARS))
+    for part in message.parts:
+        if isinstance(part, Media):
+            yield replace(blank, source=Source.USER, media=(part,))
+            continue
+        for block in conventions.blocks(part):
+            found = conventions.rule_for(Place.USER, block)
+            if found and found[0].source is not Source.OUTPUT:
+                yield replace(_segment(blank, block, *found), part=part)
+            else:
+                source = Source.NOTE if block.wrapper else Source.USER
+                yield replace(blank, source=source, text=block.text, part=part)
+
+
+def _system_segments(message: Message, blank: Segment, conventions: Conventions) -> Iterator[Segment]:
+    if message.expires:
+        yield replace(blank, text=message.text, form="item")
+    elif message.role is Role.OTHER or message.setting or message.media:
+        yield replace(blank, source=Source.INSTRUCTION, text=message.text, form="item", slot=message.setting)
+    else:
+        blank = replace(blank, form="system")
+        for part in message.parts:
+            for block in conventions.blocks(part) if isinstance(part, str) else ():
+                if found := conventions.rule_for(Place.SYSTEM, block):
+                    yield _segment(blank, block, *found)
+                elif block.wrapper:
+                    yield replace(blank, text=block.text)
+                else:
+                    yield replace(blank, source=Source.INSTRUCTION, text=block.text, presumed=True)
+
+
+def _segment(
+    blank: Segment, block: _Block, rule: Rule, groups: dict[str, str], call: ToolCall | None = None
+) -> Segment:
+    text = groups.get("text", block.text).strip()
+    names = {"name": one_line(groups.get("name", ""), _NAME_CHARS), "arguments": groups["arguments"]}
+    origin = rule.origin.format_map(names).strip()
+    question = _texts_under(call, rule.asked_in) if call and rule.asked_in else ""
+    return replace(
+        blank,
+        source=rule.source,
+        text=text,
+        origin=origin,
+        slot=rule.slot.format_map(names) or (origin if rule.source is Source.INSTRUCTION else ""),
+        ends=rule.ends,
+        question="" if all(line in text for line in question.split("\n")) else question,
+    )
+
+
+def _texts_under(call: ToolCall, keys: Sequence[str]) -> str:
+    """The texts that a call's arguments hold under these keys, at any depth."""
+    try:
+        pending: list[tuple[object, bool]] = [(jsonio.loads(call.arguments), False)]
+    except ValueError:
+        return call.arguments
+    texts = []
+    while pending:
+        value, wanted = pending.pop()
+        if isinstance(value, dict):
+            pending += [(inner, key in keys) for key, inner in reversed(value.items())]
+        elif isinstance(value, list):
+            pending += [(inner, wanted) for inner in reversed(value)]
+        elif wanted and isinstance(value, str):
+            texts.append(value.strip())
+    return "\n".join(texts)
