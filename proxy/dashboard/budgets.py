@@ -8,7 +8,7 @@ from proxy.jsonio import JsonObject
 from proxy.settings import Budget
 from proxy.spend.budgets import budget_period_start_ms, covers
 from proxy.spend.money import usd
-from proxy.store import Reader, Scope
+from proxy.store import Reader
 
 _SUBJECTS = 3
 _FIRST_PAGE = 200
@@ -19,20 +19,20 @@ def budget_states(reader: Reader, budgets: Mapping[str, Budget], now_ms: int) ->
     states = []
     for name, budget in budgets.items():
         since_ms = budget_period_start_ms(budget.period, now_ms)
-        nearest = islice(_spenders(reader, budget, Scope(since_ms)), _SUBJECTS)
+        nearest = islice(_spenders(reader, budget, since_ms), _SUBJECTS)
         subjects = [_state(budget, subject, usd(nanos)) for subject, nanos in nearest]
         states.append({"name": name, **dict(budget), "since_ms": since_ms, "subjects": subjects})
     return states
 
 
-def _spenders(reader: Reader, budget: Budget, scope: Scope) -> Iterator[tuple[str, int]]:
+def _spenders(reader: Reader, budget: Budget, since_ms: int) -> Iterator[tuple[str, int]]:
     if budget.per == "total":
-        yield "", reader.totals(scope).cost_nanos
+        yield "", sum(nanos for _, nanos in reader.spenders("total", since_ms))
         return
-    first = reader.costliest(budget.per, scope, _FIRST_PAGE)
+    first = reader.spenders(budget.per, since_ms, _FIRST_PAGE)
     yield from (found for found in first if covers(budget, found[0]))
     if len(first) == _FIRST_PAGE:
-        rest = reader.costliest(budget.per, scope, offset=_FIRST_PAGE)
+        rest = reader.spenders(budget.per, since_ms, offset=_FIRST_PAGE)
         yield from (found for found in rest if covers(budget, found[0]))
 
 

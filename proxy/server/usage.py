@@ -35,14 +35,16 @@ def counterfactual_usage(plan: Plan, usage: Usage) -> Usage | None:
     call, checkpoint = plan.call, plan.view.checkpoint
     if checkpoint is None:
         return None
-    history = call.request.history
+    history, warm = call.request.history, call.cache.warm
+    if warm is None:  # any earlier call went through another process, so only this one's usage can tell
+        warm = bool(history.turn_starts and usage.cache_read_tokens)
     sizes = Comparison(
         call.request.tokens,
         plan.view.tokens(),
         call.request.fixed_tokens,
         history.tokens(history.newest_start),
         plan.switched,
-        cache_warm=call.cache.warm is not False and call.cache.provider_caches,
+        cache_warm=warm and call.cache.provider_caches,
         summary_tokens=checkpoint.layout.unseen_tokens if plan.switched else 0,
         shadow=call.labels.shadow,
     )

@@ -1,16 +1,20 @@
 """Record finished calls: in the ledger, the budgets, the metrics and the log."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable
 
 import structlog
 
+from proxy.bounded import BoundedCache
 from proxy.config import Config
 from proxy.spend.budgets import Budgets, Reservation
 from proxy.spend.costs import priced
 from proxy.spend.events import Events
 from proxy.spend.metrics import Metrics
 from proxy.spend.money import usd
+from proxy.spend.rows import extra_row
+from proxy.spend.unpriced import no_price_notice
 from proxy.spend.write_queue import WriteQueue
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
@@ -18,6 +22,7 @@ from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
 from proxy.upstream.prices import Prices
 from proxy.upstream.routing import base_urls
+from proxy.wire.reply import Reply
 
 Clock = Callable[[], float]
 _PUBLISH_EVERY_SECONDS = 0.02
@@ -43,6 +48,7 @@ class Accounting:
         self._clock, self._on_recorded = clock, on_recorded
         self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
         self._unpublished: list[tuple[CallRecord, Prices]] = []
+        self._warned_of: BoundedCache[str, bool] = BoundedCache(2**18)
 
     def now_ms(self) -> int:
         return int(self._clock() * 1000)
@@ -56,13 +62,21 @@ class Accounting:
         row = priced(row, prices)
         self.queue.append(row)
         if reservation:
-            self.budgets.settle(reservation, row.cost_nanos or 0)
+            self.budgets.settle(reservation, row.budget_nanos)
         if not self._unpublished:
             asyncio.get_running_loop().call_later(_PUBLISH_EVERY_SECONDS, self.publish)
         self._unpublished.append((row, prices))
         if self._on_recorded:
             self._on_recorded(row)
         return row
+
+    def record_extras(
+        self, call: CallRecord, reply: Reply, prices: Prices, reservation: Reservation | None
+    ) -> None:
+        """Book what other models did for a call, against the same budgets."""
+        spent = reservation and dataclasses.replace(reservation, nanos=0)
+        for number, work in enumerate(reply.extras, 1):
+            self.record(extra_row(call, f"{call.id}-{number}", work, call.at_ms), prices, spent)
 
     def publish(self) -> None:
         """Log and count the latest calls. Done together, that takes a fraction of the time."""
@@ -82,12 +96,19 @@ class Accounting:
             self.metrics.tally()
 
     def _count(self, row: CallRecord, prices: Prices) -> None:
-        if row.cost_source != "pending":
-            self.metrics.count_call(row)
-        elif prices.catalogue.loaded:
-            self.metrics.count_call(priced(row, prices))
-        else:
-            asyncio.get_running_loop().call_later(_PRICES_POLL_SECONDS, self._count, row, prices)
+        if row.cost_source == "pending":
+            if not prices.catalogue.loaded:
+                asyncio.get_running_loop().call_later(_PRICES_POLL_SECONDS, self._count, row, prices)
+                return
+            row = priced(row, prices)
+        self.metrics.count_call(row)
+        if row.cost_nanos is None and row.usage_source != "none":
+            self._warn_of_no_price(row.request_model or row.response_model, row.stand_in_model)
+
+    def _warn_of_no_price(self, model: str, stand_in: str) -> None:
+        if model and not self._warned_of.get(model):
+            self._warned_of.put(model, True)
+            self._log.warning(no_price_notice(model, stand_in), model=model, stand_in=stand_in)
 
     def _log_call(self, row: CallRecord) -> None:
         line = {

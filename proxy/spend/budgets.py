@@ -57,6 +57,10 @@ class _Meter:
     read_at: float | None = None
 
     @property
+    def is_spent(self) -> bool:
+        return self.spent_nanos >= self.limit_nanos
+
+    @property
     def cap(self) -> Cap:
         return Cap(self.budget.per, self.subject, self.since_ms, self.limit_nanos)
 
@@ -70,6 +74,8 @@ class Reservation:
     nanos: int = 0
     shared: bool = False
     """It is in the database too, until the call's row takes its place."""
+    stand_in: str = ""
+    """The model whose prices count, where the call's own has none."""
 
 
 class Budgets:
@@ -92,7 +98,7 @@ class Budgets:
         for meter in meters:
             await self._refresh(meter)
         refusing = [meter for meter in meters if meter.budget.action == "refuse"]
-        price = prices.find(labels.upstream, labels.request_model, labels.at_ms)
+        price = prices.likely(labels.upstream, labels.request_model, labels.at_ms)
         if price is None and refusing and labels.request_model and settings.budget_unpriced == "refuse":
             raise BudgetRefusal(
                 f"Pleat's budget '{refusing[0].name}' refuses models without a price. "
@@ -102,29 +108,37 @@ class Budgets:
             cache_write_tokens=input_tokens, output_tokens=reply_limit or settings.budget_reply_tokens
         )
         nanos = price.cost(most).total_nanos if price else 0
-        self._refuse_if_full(labels, [(meter, meter.spent_nanos + meter.held_nanos) for meter in refusing])
+        stand_in = price.stand_in if price else ""
+        self._refuse_if_full(labels, stand_in, [(m, m.spent_nanos + m.held_nanos) for m in refusing])
         tight = [m for m in refusing if m.limit_nanos - m.spent_nanos < _AMPLE_CALLS * nanos]
-        reservation = Reservation(labels, meters, nanos, shared=bool(tight))
+        reservation = Reservation(labels, meters, nanos, bool(tight), stand_in)
         for meter in meters:
             meter.held_nanos += reservation.nanos
         try:
             if tight:
-                await self._share(labels, tight, reservation.nanos)
+                await self._share(reservation, tight)
         except BaseException:
             self.release(reservation)
             raise
         return reservation
 
+    async def watching(self, settings: Settings, labels: Labels) -> Reservation:
+        """An empty reservation, with which to settle the cost of work that is already done."""
+        meters = self._meters_for(settings, labels)
+        for meter in meters:
+            await self._refresh(meter)
+        return Reservation(labels, meters)
+
     def settle(self, reservation: Reservation, cost_nanos: int) -> None:
         """Replace a reservation with the call's cost."""
-        labels = reservation.labels
+        labels, stand_in = reservation.labels, reservation.stand_in
         for meter in reservation.meters:
             meter.held_nanos -= reservation.nanos
             meter.spent_nanos += cost_nanos
             if meter.spent_nanos >= meter.limit_nanos * meter.budget.warn_at:
-                self._raise_event("budget_warning", meter, labels)
-            if meter.spent_nanos >= meter.limit_nanos:
-                self._raise_event("budget_reached", meter, labels)
+                self._raise_event("budget_warning", meter, labels, stand_in)
+            if meter.is_spent:
+                self._raise_event("budget_reached", meter, labels, stand_in)
 
     def release(self, reservation: Reservation) -> None:
         """Give back the reservation of a call that gets no row."""
@@ -157,8 +171,9 @@ class Budgets:
             stored = await self._gateway.read_inline(lambda store: store.spent_nanos(per, subject, since_ms))
             meter.spent_nanos, meter.read_at = max(meter.spent_nanos, stored), time.monotonic()
 
-    async def _share(self, labels: Labels, meters: list[_Meter], nanos: int) -> None:
+    async def _share(self, reservation: Reservation, meters: list[_Meter]) -> None:
         """Reserve in the database too, so that processes near one cap do not each spend what is left."""
+        labels, nanos = reservation.labels, reservation.nanos
 
         async def taken() -> list[tuple[_Meter, int]]:
             scope = {"conversation": labels.conversation, "tag": labels.tag, "caller": labels.caller}
@@ -174,23 +189,24 @@ class Budgets:
             if any(figure >= meter.limit_nanos for meter, figure in await taken()):
                 # A finished call's reservation stands until its row is written.
                 await self._queue.flush()
-                self._refuse_if_full(labels, await taken())
+                figures = await taken()
+                for meter in meters:
+                    meter.read_at = None  # to tell what is spent from what others have reserved
+                    await self._refresh(meter)
+                self._refuse_if_full(labels, reservation.stand_in, figures)
 
-    def _refuse_if_full(self, labels: Labels, figures: list[tuple[_Meter, int]]) -> None:
-        for meter, taken_nanos in figures:
-            if taken_nanos < meter.limit_nanos:
-                continue
-            self._raise_event("budget_reached", meter, labels)
-            budget = meter.budget
-            scope = "in total" if budget.per == "total" else f"for each {budget.per}"
-            when = {"day": " a day", "month": " a month", "lifetime": ""}[budget.period]
-            wait = "" if budget.period == "lifetime" else f", or wait for the next {budget.period}"
-            raise BudgetRefusal(
-                f"Pleat's budget '{meter.name}' (${budget.usd}{when} {scope}) is used up: "
-                f"${_usd(taken_nanos)} is spent or reserved. Raise it in Pleat's settings{wait}."
-            )
+    def _refuse_if_full(self, labels: Labels, stand_in: str, figures: list[tuple[_Meter, int]]) -> None:
+        """Raise BudgetRefusal if spend and reservations together fill a cap. Only spend is an event."""
+        full = [(meter, taken_nanos) for meter, taken_nanos in figures if taken_nanos >= meter.limit_nanos]
+        if not full:
+            return
+        meter, taken_nanos = max(full, key=lambda found: found[0].is_spent)
+        if meter.is_spent:
+            self._raise_event("budget_reached", meter, labels, stand_in)
+        note = f" {labels.request_model} has no price, so it counts at the prices of {stand_in}."
+        raise BudgetRefusal(_why_full(meter, taken_nanos) + note * bool(stand_in))
 
-    def _raise_event(self, kind: EventKind, meter: _Meter, labels: Labels) -> None:
+    def _raise_event(self, kind: EventKind, meter: _Meter, labels: Labels, stand_in: str) -> None:
         self._events.raise_once(
             kind,
             (meter.name, meter.subject, meter.since_ms, meter.limit_nanos),
@@ -199,7 +215,22 @@ class Budgets:
             subject=meter.subject,
             spent_usd=_usd(meter.spent_nanos),
             limit_usd=_usd(meter.limit_nanos),
+            **({"stand_in_model": stand_in} if stand_in else {}),
         )
+
+
+def _why_full(meter: _Meter, taken_nanos: int) -> str:
+    budget, spent = meter.budget, f"${_usd(meter.spent_nanos)} is spent"
+    scope = "in total" if budget.per == "total" else f"for each {budget.per}"
+    when = {"day": " a day", "month": " a month", "lifetime": ""}[budget.period]
+    name = f"Pleat's budget '{meter.name}' (${budget.usd}{when} {scope})"
+    if meter.is_spent:
+        wait = "" if budget.period == "lifetime" else f", or wait for the next {budget.period}"
+        return f"{name} is used up: {spent}. Raise it in Pleat's settings{wait}."
+    return (
+        f"{name} has no room just now: {spent}, and ${_usd(taken_nanos - meter.spent_nanos)} is reserved by "
+        "calls in flight. Try again when they have ended, lower their reply limits, or raise it."
+    )
 
 
 def _usd(nanos: int) -> str:

@@ -20,21 +20,30 @@ def priced(row: CallRecord, prices: Prices) -> CallRecord:
 
 def _priced(row: CallRecord, prices: Prices) -> CallRecord:
     if row.usage_source == "none" and row.cost_nanos is None:
-        if row.outcome == "ok":
-            return replace(row, cost_source="unknown")
-        return replace(row, cost_source="none", cost_nanos=0)
-    price = prices.find(
+        if row.outcome in ("error", "refused"):
+            return replace(row, cost_source="none", cost_nanos=0)
+        return replace(row, cost_source="unknown")
+    price = prices.likely(
         row.upstream, row.request_model, row.at_ms, row.response_model, row.service_tier, row.region
     )
     if price is None and not prices.catalogue.loaded:
         return row
-    source = "provider" if row.cost_nanos is not None else price.source if price else "unknown"
-    row = replace(row, cost_source=source, **(_cost_columns(row, price) if price else {}))
+    usage = usage_of(row)
+    if row.cost_nanos is not None:
+        columns = _cost_columns(row, usage, price) if price and not price.stand_in else {}
+        row = replace(row, cost_source="provider", cost_omits="", **columns)
+    elif price is None:
+        return replace(row, cost_source="unknown")
+    elif price.stand_in:
+        nanos = price.cost(usage).total_nanos
+        return replace(row, cost_source="unknown", stand_in_model=price.stand_in, stand_in_nanos=nanos)
+    else:
+        omits = " ".join([*row.cost_omits.split(), *price.omits(usage)])
+        row = replace(row, cost_source=price.source, cost_omits=omits, **_cost_columns(row, usage, price))
     return replace(row, saved_nanos=-(row.cost_nanos or 0)) if row.purpose == "summary" else row
 
 
-def _cost_columns(row: CallRecord, price: Price) -> dict[str, int]:
-    usage = usage_of(row)
+def _cost_columns(row: CallRecord, usage: Usage, price: Price) -> dict[str, int]:
     cost = price.cost(usage)
     listed = cost.total_nanos
     billed = listed if row.cost_nanos is None else row.cost_nanos

@@ -24,7 +24,7 @@ _TOTALS = {
     "pleat_cost_usd": ("The cost of the calls that have a price.", NANOS_PER_USD),
     "pleat_saved_usd": ("Savings on the calls that were cheaper for compaction.", NANOS_PER_USD),
     "pleat_extra_usd": ("Summaries and cache rewrites. Net savings are saved less extra.", NANOS_PER_USD),
-    "pleat_unpriced_calls": ("Calls whose cost is unknown.", 1),
+    "pleat_unpriced_calls": ("Calls whose cost is unknown, wholly or in part.", 1),
     "pleat_calls": ("Upstream calls, and calls that a budget refused.", 1),
 }
 _PROVIDERS = {
@@ -128,6 +128,6 @@ def _figures(row: CallRecord) -> tuple[int, ...]:
         row.cost_nanos or 0,
         max(0, row.saved_nanos),
         max(0, -row.saved_nanos),
-        row.cost_source == "unknown",
+        row.is_unpriced,
         1,
     )

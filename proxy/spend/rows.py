@@ -3,18 +3,14 @@
 A new column is a field of `CallRecord`, a migration, and a field of the value here that knows it.
 """
 
-from dataclasses import fields
-from operator import attrgetter
+import hashlib
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from proxy.spend.labels import Labels, label
 from proxy.store.records import CallRecord, Outcome
-from proxy.wire.reply import Reply, Usage
-
-_USAGE_FIELDS = tuple(field.name for field in fields(Usage))
-_USAGE_VALUES = attrgetter(*_USAGE_FIELDS)
+from proxy.wire.reply import USAGE_FIELDS, Reply, Usage, usage_values
 
 
 class SentPrompt(Struct, frozen=True, kw_only=True):
@@ -55,8 +51,10 @@ def build_row(
     if reply := result.reply:
         columns["response_model"], columns["cost_nanos"] = label(reply.model), reply.cost_nanos
         columns["service_tier"], columns["region"] = label(reply.service_tier), label(reply.region)
+        if reply.job or reply.cost_omits:
+            columns["job"], columns["cost_omits"] = job_key(reply.job), " ".join(reply.cost_omits)
     if usage := estimate or (reply and reply.usage):
-        columns.update(zip(_USAGE_FIELDS, _USAGE_VALUES(usage), strict=True))
+        columns.update(zip(USAGE_FIELDS, usage_values(usage), strict=True))
         columns["usage_source"] = "estimated" if estimate else "reported"
     if counterfactual:
         columns["other_uncached_tokens"] = counterfactual.uncached_tokens
@@ -73,5 +71,21 @@ def build_row(
     )
 
 
+def extra_row(call: CallRecord, row_id: str, work: Reply, at_ms: int) -> CallRecord:
+    """The row for work that the provider reported apart from the call that asked for it."""
+    model = label(work.model) or call.request_model
+    labels = replace(labels_of(call), id=row_id, at_ms=at_ms, purpose="extra", request_model=model)
+    return build_row(labels, SentPrompt(), Result("ok", 200, reply=work))
+
+
+def job_key(provider_id: str) -> str:
+    """What the ledger knows a job by. The provider's own id would lead to its content."""
+    return provider_id and hashlib.sha256(provider_id.encode(errors="replace")).hexdigest()[:24]
+
+
+def labels_of(row: CallRecord) -> Labels:
+    return Labels(**{name: getattr(row, name) for name in Labels.__struct_fields__})
+
+
 def usage_of(row: CallRecord) -> Usage:
-    return Usage(*_USAGE_VALUES(row))
+    return Usage(*usage_values(row))

@@ -48,7 +48,7 @@ def counterfactual(usage: Usage, sizes: Comparison) -> Usage | None:
         read = min(usage.cache_read_tokens, fixed)
     elif sizes.switched and sizes.cache_warm:
         read = other_tokens - round(sizes.new_tokens * scale)
-    elif found_cache:
+    elif found_cache and not sizes.switched:
         read = usage.cache_read_tokens + other_tokens - billed
     else:
         read = usage.cache_read_tokens

@@ -8,9 +8,9 @@ from proxy.store.claims import Cap
 from proxy.store.copying import adopt_secret, copy_records
 from proxy.store.database import StoreUnavailable, storable
 from proxy.store.forgetting import Forgotten
-from proxy.store.opening import open_store
+from proxy.store.opening import inspect_store, open_store
 from proxy.store.reader import ALL, Conversation, Reader, Scope
-from proxy.store.rollups import DAY_MS, FOREVER_MS, QUARTER_MS, Per, Sums
+from proxy.store.rollups import DAY_MS, FOREVER_MS, QUARTER_MS, Carry, Per, Sums
 from proxy.store.sqlite import SQLITE_FILE
 from proxy.store.store import Store
 
@@ -21,6 +21,7 @@ __all__ = [
     "QUARTER_MS",
     "SQLITE_FILE",
     "Cap",
+    "Carry",
     "Conversation",
     "Forgotten",
     "Per",
@@ -31,6 +32,7 @@ __all__ = [
     "Sums",
     "adopt_secret",
     "copy_records",
+    "inspect_store",
     "open_store",
     "storable",
 ]

@@ -10,6 +10,9 @@ from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, EventRecord, ScoreRecord
 
 COLUMNS: tuple[str, ...] = CallRecord.__struct_fields__
+_COST_COLUMNS = [
+    name for name in COLUMNS if name.endswith("_nanos") or name.startswith(("cost_", "stand_in_"))
+]
 _IDS_PER_QUERY = 1024
 # The `|| ''` keeps SQLite from grouping along the index of all conversations.
 _NOTE_CONVERSATIONS = """
@@ -43,7 +46,27 @@ def add_calls(session: Session, calls: Sequence[CallRecord]) -> list[CallRecord]
         added = [last_seq, last_seq + len(new)]
         rollups.add(session, "seq > ? AND seq <= ?", added)
         session.run(_NOTE_CONVERSATIONS, added)
+        for job in {call.job for call in new if call.job and call.purpose == "extra"}:
+            _close_job(session, job)
     return new
+
+
+def _close_job(session: Session, job: str) -> None:
+    """The calls that began a job have no cost of their own, once its usage has a row."""
+    awaiting = "job = ? AND job <> '' AND usage_source = 'none' AND cost_nanos IS NULL"
+    for (call_id,) in session.select("id", f"calls WHERE {awaiting}", [job]):
+        set_costs(session, [CallRecord(id=call_id, at_ms=0, cost_source="none", cost_nanos=0)])
+
+
+def set_costs(session: Session, calls: Sequence[CallRecord]) -> None:
+    """Give stored rows the costs that these have. The caller holds the ledger's lock."""
+    ids = _padded([call.id for call in calls])
+    which, changes = f"id IN ({marks(len(ids))})", ", ".join(f"{name} = ?" for name in _COST_COLUMNS)
+    rollups.subtract(session, which, ids)
+    for call in calls:
+        costs = [getattr(call, name) for name in _COST_COLUMNS]
+        session.run(f"UPDATE calls SET {changes} WHERE id = ?", [*costs, call.id])
+    rollups.add(session, which, ids)
 
 
 def _padded(ids: list[str]) -> list[str]:

@@ -41,7 +41,19 @@ def copy_records(source: Store, target: Store, on_progress: Callable[[int], None
             new.update(str(record.__struct_config__.tag) for record in target.write(batch))
             seen += len(batch)
             on_progress(seen)
+    _copy_carried_spend(source, target)
     return Copied(new, seen - new.total())
+
+
+def _copy_carried_spend(source: Store, target: Store) -> None:
+    columns = "per, subject, month_ms, last_ms, nanos"
+    with source.database.reading() as session:
+        rows = session.select(columns, "carried_spend")
+    with target.database.writing(Lock.LEDGER, 10) as session:
+        for row in rows:
+            session.run(
+                f"INSERT INTO carried_spend ({columns}) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", row
+            )
 
 
 def _rows(source: Store) -> Iterator[Record]:

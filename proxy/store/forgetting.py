@@ -9,6 +9,7 @@ from proxy.store.database import Database, Lock, Session, marks
 _CALLS_PER_BATCH = 500
 _ROWS_PER_BATCH = 100
 _WAIT_SECONDS = 10
+_CARRIED_KEY = "per, subject, month_ms"
 _KEYS = {"checkpoints": "id", "summaries": "id", "events": "id", "scores": "conversation, call_id"}
 
 
@@ -27,22 +28,25 @@ def forget_conversation(database: Database, conversation: str) -> Forgotten:
         f"SELECT root FROM {table} WHERE conversation = ?" for table in ("checkpoints", "summaries")
     )
     _delete(database, "runs", "root", f"root IN ({roots})", [conversation] * 2)
+    _delete(database, "carried_spend", _CARRIED_KEY, "per = 'conversation' AND subject = ?", [conversation])
     return _forget(database, "conversation = ?", conversation)
 
 
-def forget_before(database: Database, before_ms: int) -> Forgotten:
+def forget_before(database: Database, before_ms: int, carry: rollups.Carry | None) -> Forgotten:
+    if carry is None:
+        _delete(database, "carried_spend", _CARRIED_KEY, "last_ms < ?", [before_ms])
     _delete(database, "runs", "root", "at_ms < ?", [before_ms])
-    return _forget(database, "at_ms < ?", before_ms)
+    return _forget(database, "at_ms < ?", before_ms, carry)
 
 
-def _forget(database: Database, which: str, value: object) -> Forgotten:
+def _forget(database: Database, which: str, value: object, carry: rollups.Carry | None = None) -> Forgotten:
     # The calls go last: while one is left, an interrupted command can find the conversation again.
     deleted = {table: _delete(database, table, key, which, [value]) for table, key in _KEYS.items()}
     calls = 0
     while True:
         started = time.monotonic()
         with database.writing(Lock.LEDGER, _WAIT_SECONDS) as session:
-            count = _delete_calls(session, which, value)
+            count = _delete_calls(session, which, value, carry)
         calls += count
         if count < _CALLS_PER_BATCH:
             break
@@ -65,13 +69,15 @@ def _delete(database: Database, table: str, key: str, which: str, values: list[o
         _give_way(started)
 
 
-def _delete_calls(session: Session, which: str, value: object) -> int:
+def _delete_calls(session: Session, which: str, value: object, carry: rollups.Carry | None) -> int:
     oldest = f"SELECT seq, conversation FROM calls WHERE {which} ORDER BY at_ms LIMIT {_CALLS_PER_BATCH}"
     rows = session.select("seq, conversation", f"({oldest}) AS oldest", [value])
     if not rows:
         return 0
     seqs, names = [row[0] for row in rows], list({row[1] for row in rows})
     batch, touched = f"seq IN ({marks(len(seqs))})", f"name IN ({marks(len(names))})"
+    if carry:
+        rollups.carry_over(session, batch, seqs, carry)
     rollups.subtract(session, batch, seqs)
     session.run(f"DELETE FROM calls WHERE {batch}", seqs)
     left = "FROM calls WHERE conversation = conversations.name"

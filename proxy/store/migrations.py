@@ -127,7 +127,34 @@ def checkpoint_details(session: Session) -> None:
             )
 
 
-MIGRATIONS: list[Callable[[Session], None]] = [first_tables, checkpoint_details]
+def costs_of_every_kind(session: Session) -> None:
+    """Add stand-in and partial costs, more kinds of usage, jobs, and the spend that outlives its rows."""
+    counts = "input_image_tokens output_image_tokens audio_seconds file_searches stand_in_nanos"
+    for table, names, kind, default in (
+        ("calls", counts, "INTEGER", "0"),
+        ("calls", "requests", "INTEGER", "1"),
+        ("calls", "cost_omits stand_in_model job", "TEXT", "''"),
+        ("rollups", "stand_in_nanos extras", "INTEGER", "0"),
+    ):
+        for name in names.split():
+            session.define(f"ALTER TABLE {table} ADD COLUMN {name} {kind} NOT NULL DEFAULT {default}")
+    session.define("CREATE INDEX calls_by_job ON calls (job) WHERE job <> ''")
+    session.define(
+        """CREATE INDEX calls_without_price
+        ON calls ((coalesce(nullif(request_model, ''), response_model)), at_ms)
+        WHERE usage_source <> 'none' AND cost_nanos IS NULL"""
+    )
+    session.define(
+        f"""CREATE TABLE carried_spend ({_text("per subject")}, {_integers("month_ms last_ms nanos")},
+        PRIMARY KEY (per, subject, month_ms))"""
+    )
+
+
+MIGRATIONS: list[Callable[[Session], None]] = [
+    first_tables,
+    checkpoint_details,
+    costs_of_every_kind,
+]
 
 
 def stored_version(database: Database) -> int:

@@ -1,12 +1,23 @@
 """Open the database that the settings name, and explain whatever stands in the way."""
 
 from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.store import migrations, sqlite
+from proxy.store import migrations, rollups, sqlite
 from proxy.store.database import Database, StoreUnavailable
 from proxy.store.store import Store
+
+
+class StoreFacts(NamedTuple):
+    """What can be said of a store in any released format."""
+
+    location: str
+    exists: bool = False
+    outdated: bool = False
+    """Opening it would migrate it."""
+    calls: int = 0
 
 
 def open_store(settings: Settings, *, create: bool = True) -> Store:
@@ -17,8 +28,7 @@ def open_store(settings: Settings, *, create: bool = True) -> Store:
     location = str(settings.data_dir / sqlite.SQLITE_FILE)
     with ExitStack() as unless_opened:
         try:
-            url = (settings.database or "").strip()
-            database = _postgres(url) if url else sqlite.open_file(settings.data_dir, create=create)
+            database = _connect(settings, create=create)
             if database is None:
                 return _stand_in(location)
             unless_opened.callback(database.close)
@@ -34,9 +44,36 @@ def open_store(settings: Settings, *, create: bool = True) -> Store:
                     unless_opened.callback(database.close)
                 migrations.migrate(database)
         except StoreUnavailable as fault:
-            raise UserError(f"Cannot open {location}: {fault}; {_advice(str(fault), settings)}.") from None
+            raise _unopened(location, fault, settings) from None
         unless_opened.pop_all()
         return Store(database)
+
+
+def inspect_store(settings: Settings) -> StoreFacts:
+    """What the store holds, without making or migrating it. Raises UserError."""
+    location = str(settings.data_dir / sqlite.SQLITE_FILE)
+    try:
+        if (database := _connect(settings, create=False)) is None:
+            return StoreFacts(location)
+        with closing(database):
+            location = database.location
+            if not (version := migrations.stored_version(database)):
+                return StoreFacts(location)
+            with database.reading() as session:
+                table, values = rollups.source("total", 0, rollups.FOREVER_MS, names=["calls"])
+                calls = session.value(f"SELECT coalesce(sum(calls), 0) FROM {table}", values)
+    except StoreUnavailable as fault:
+        raise _unopened(location, fault, settings) from None
+    return StoreFacts(location, True, version < len(migrations.MIGRATIONS), calls)
+
+
+def _connect(settings: Settings, *, create: bool) -> Database | None:
+    url = (settings.database or "").strip()
+    return _postgres(url) if url else sqlite.open_file(settings.data_dir, create=create)
+
+
+def _unopened(location: str, fault: StoreUnavailable, settings: Settings) -> UserError:
+    return UserError(f"Cannot open {location}: {fault}; {_advice(str(fault), settings)}.")
 
 
 def _postgres(url: str) -> Database:

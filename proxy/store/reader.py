@@ -17,6 +17,7 @@ from proxy.store.rollups import DAY_MS, FOREVER_MS, MEASURES, NAMES, QUARTER_MS,
 
 ALL = 2**62
 _PAGE_ROWS = 1000
+_LACKS_PRICE = "usage_source <> 'none' AND cost_nanos IS NULL"  # as in the index calls_without_price
 _SUMS = ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in NAMES)
 
 
@@ -63,6 +64,14 @@ class Reader:
         top = f"""(SELECT subject, sum(cost_nanos) AS cost FROM {table} GROUP BY subject
             ORDER BY cost DESC, subject LIMIT ? OFFSET ?) AS top"""
         rows = self._session.select("subject, cost", top, [*values, limit, offset])
+        return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
+
+    def spenders(self, per: Per, since_ms: int, limit: int = ALL, offset: int = 0) -> list[tuple[str, int]]:
+        """Subjects and what they have taken from their budgets, highest first."""
+        table, values = rollups.spending(per, since_ms)
+        top = f"""(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject
+            ORDER BY spent DESC, subject LIMIT ? OFFSET ?) AS top"""
+        rows = self._session.select("subject, spent", top, [*values, limit, offset])
         return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
 
     def sums(self, per: Per, scope: Scope, subjects: Sequence[str] | None = None) -> dict[str, Sums]:
@@ -120,6 +129,29 @@ class Reader:
         """A page of calls, oldest first."""
         which, values = scope.condition()
         return self._calls(f"{which} ORDER BY at_ms, seq LIMIT ? OFFSET ?", [*values, limit, offset])[0]
+
+    def unpriced_models(self, scope: Scope, tag: str | None = None) -> dict[str, str]:
+        """The models whose usage was booked without a price, each with its latest stand-in, if any."""
+        which, values = scope.condition()
+        if tag is not None:
+            which, values = f"{which} AND tag = ?", [*values, tag]
+        latest = f"""SELECT stand_in_model FROM calls WHERE {_LACKS_PRICE} AND {rollups.MODEL} = ? AND {which}
+            ORDER BY at_ms DESC LIMIT 1"""
+        suspects = sorted(model for model, sums in self.sums("model", scope).items() if sums.unpriced_calls)
+        found = {model: self._session.value(latest, [model, *values]) for model in suspects if model}
+        return {model: stand_in for model, stand_in in found.items() if stand_in is not None}
+
+    def calls_without_price(self, after_seq: int, limit: int) -> tuple[list[CallRecord], int]:
+        """A page of the calls that have usage but no cost, and the `after_seq` of the next page."""
+        page = f"SELECT seq FROM calls WHERE {_LACKS_PRICE} AND seq > ? ORDER BY seq LIMIT ?"
+        last_seq = self._session.value(
+            f"SELECT coalesce(max(seq), 0) FROM ({page}) AS page", [after_seq, limit]
+        )
+        return self._calls(f"{_LACKS_PRICE} AND seq > ? AND seq <= ?", [after_seq, last_seq])[0], last_seq
+
+    def calls_of_job(self, job: str) -> list[CallRecord]:
+        """The rows of a job, oldest first."""
+        return self._calls("job = ? AND job <> ''", [job])[0]
 
     def each_call(self, scope: Scope) -> Iterator[CallRecord]:
         """All calls, oldest first, with one page in memory at a time."""

@@ -10,8 +10,9 @@ from msgspec import Struct, field
 
 from proxy.activity import Facts
 
-Purpose = Literal["client", "attempt", "summary", "analysis"]
-"""An `attempt` is a client's call that the provider refused and Pleat sent again in another form."""
+Purpose = Literal["client", "attempt", "summary", "analysis", "extra"]
+"""An `attempt` is a client's call that the provider refused and Pleat sent again in another form. An `extra`
+is work for a client's call that the provider reported apart from it: on another model, or later."""
 Outcome = Literal["ok", "error", "incomplete", "partial", "rejected", "refused"]
 """`incomplete`: the provider broke off. `partial`: the client left. `rejected`: a summary that was of
 no use. `refused`: a budget stopped the call, and nothing went upstream."""
@@ -56,6 +57,12 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     reasoning_tokens: int = 0
     output_audio_tokens: int = 0
     web_searches: int = 0
+    input_image_tokens: int = 0
+    output_image_tokens: int = 0
+    audio_seconds: int = 0
+    file_searches: int = 0
+    requests: int = 1
+    """How many requests the usage adds up, as a batch's does. 0 where the provider does not say."""
     usage_source: UsageSource = "none"
 
     tokens_original: int = 0
@@ -96,6 +103,24 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     saved_nanos: int = 0
     """The cached original's cost less the real one. A summary's is minus its cost, so sums are net."""
     shadow_saved_nanos: int = 0
+    cost_omits: str = ""
+    """The charges that the cost is known to leave out, with spaces between them."""
+    stand_in_model: str = ""
+    """For a model without a price, the nearest of its family that has one."""
+    stand_in_nanos: int = 0
+    """The cost at that model's prices. Only budgets count it."""
+    job: str = ""
+    """A hash that the rows of one batch, or of other work that outlasts its call, have in common."""
+
+    @property
+    def is_unpriced(self) -> bool:
+        """Whether all or part of its cost is unknown."""
+        return self.cost_nanos is None or bool(self.cost_omits)
+
+    @property
+    def budget_nanos(self) -> int:
+        """What it takes from a budget."""
+        return (self.cost_nanos or 0) + self.stand_in_nanos
 
     @property
     def input_tokens(self) -> int:

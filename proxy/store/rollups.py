@@ -4,9 +4,9 @@ They change in the same transaction as the rows. A period is read as whole days,
 ends, then the rows that remain, so every sum is exact. Local midnight is on a quarter in every time zone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -44,6 +44,8 @@ class Sums(msgspec.Struct, gc=False):
     reasoning_tokens: int = 0
     tokens_original: int = 0
     tokens_forwarded: int = 0
+    stand_in_nanos: int = 0
+    extras: int = 0
 
     @property
     def input_tokens(self) -> int:
@@ -63,10 +65,11 @@ MEASURES = {name: name for name in NAMES} | {
     "summary_calls": _when("purpose = 'summary'"),
     "analysis_calls": _when("purpose = 'analysis'"),
     "attempts": _when("purpose = 'attempt'"),
+    "extras": _when("purpose = 'extra'"),
     "errors": _when("purpose = 'client' AND outcome IN ('error', 'incomplete')"),
     "refused": _when("purpose = 'client' AND outcome = 'refused'"),
     "estimated_calls": _when("usage_source = 'estimated'"),
-    "unpriced_calls": _when("cost_nanos IS NULL AND cost_source <> 'none'"),
+    "unpriced_calls": _when("(cost_nanos IS NULL AND cost_source <> 'none') OR cost_omits <> ''"),
     "tokens_original": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_original"),
     "tokens_forwarded": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_forwarded"),
 }
@@ -84,11 +87,11 @@ def add(session: Session, which_calls: str, values: Values) -> None:
 
 
 def subtract(session: Session, which_calls: str, values: Values) -> None:
-    """Take these calls out of the sums. Call it before their rows are deleted."""
+    """Take these calls out of the sums. Call it before their rows are deleted or changed."""
     for kinds in _SUMMED_TOGETHER:
         session.run(_change(kinds, which_calls, "-"), values)
         session.run(
-            f"""DELETE FROM rollups WHERE calls + summary_calls + analysis_calls + attempts = 0
+            f"""DELETE FROM rollups WHERE calls + summary_calls + analysis_calls + attempts + extras = 0
             AND (per, span_ms, start_ms, subject) IN (
                 SELECT {_key(kinds)} FROM {_spread(kinds, which_calls)})""",
             values,
@@ -183,7 +186,43 @@ def _from_calls(per: Per, names: Sequence[str], among: str) -> str:
 
 
 def spent(per: Per, subject: str, since_ms: int) -> tuple[str, list[object]]:
-    """A query for one subject's cost since a time."""
-    subjects = ["" if per == "total" else subject]
-    table, values = source(per, since_ms, FOREVER_MS, names=["cost_nanos"], subjects=subjects)
-    return f"SELECT coalesce(sum(cost_nanos), 0) FROM {table}", values
+    """A query for what one subject has taken from its budgets since a time."""
+    table, values = spending(per, since_ms, "" if per == "total" else subject)
+    return f"SELECT coalesce(sum(nanos), 0) FROM {table}", values
+
+
+def spending(per: Per, since_ms: int, subject: str | None = None) -> tuple[str, list[object]]:
+    """A table of `subject` and `nanos` as budgets count: costs, stand-ins, and what retention deleted."""
+    subjects = [] if subject is None else [subject]
+    names = ["cost_nanos", "stand_in_nanos"]
+    table, values = source(per, since_ms, FOREVER_MS, names=names, subjects=subjects)
+    carried = f"carried_spend WHERE per = '{per}' AND month_ms >= ?" + " AND subject = ?" * len(subjects)
+    return (
+        f"""(SELECT subject, cost_nanos + stand_in_nanos AS nanos FROM {table}
+        UNION ALL SELECT subject, nanos FROM {carried}) AS spending""",
+        [*values, since_ms, *subjects],
+    )
+
+
+class Carry(NamedTuple):
+    """Which spend budgets go on counting once its rows are deleted."""
+
+    kinds: Collection[Per]
+    month_ms: int
+    """The start of the current month. Only lifetime budgets count what is older."""
+
+
+def carry_over(session: Session, which_calls: str, values: Values, carry: Carry) -> None:
+    """Keep what these calls took from the budgets, as one sum for each subject and month."""
+    month = _when(f"at_ms >= {carry.month_ms}", str(carry.month_ms))
+    for per in carry.kinds:
+        session.run(
+            f"""INSERT INTO carried_spend (per, subject, month_ms, last_ms, nanos)
+            SELECT '{per}', subject, month_ms, max(at_ms), sum(nanos) FROM (
+                SELECT {_SUBJECTS[per]} AS subject, {month} AS month_ms, at_ms,
+                    coalesce(cost_nanos, 0) + stand_in_nanos AS nanos FROM calls WHERE {which_calls}
+            ) AS deleted WHERE nanos > 0 GROUP BY subject, month_ms
+            ON CONFLICT (per, subject, month_ms)
+            DO UPDATE SET nanos = carried_spend.nanos + excluded.nanos, last_ms = excluded.last_ms""",
+            values,
+        )

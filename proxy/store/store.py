@@ -67,6 +67,15 @@ class Store:
             new: list[Record] = [*calls.add_calls(session, [r for r in records if isinstance(r, CallRecord)])]
             return new + [r for r in records if not isinstance(r, CallRecord) and _add(session, r)]
 
+    def set_costs(self, rows: Sequence[CallRecord]) -> None:
+        """Give stored rows the costs that these have."""
+        with self.database.writing(Lock.LEDGER, _LEDGER_WAIT_SECONDS) as session:
+            calls.set_costs(session, rows)
+
+    def rename_job(self, old: str, new: str) -> None:
+        with self.database.writing(Lock.LEDGER, _LEDGER_WAIT_SECONDS) as session:
+            session.run("UPDATE calls SET job = ? WHERE job = ? AND job <> ''", [new, old])
+
     def anchors(self, root: str, max_length: int) -> list[Anchor]:
         with self.database.reading() as session:
             return checkpoints.anchors(session, root, max_length)
@@ -150,11 +159,13 @@ class Store:
         with self.database.reading() as session:
             return int(session.value(*rollups.spent(per, subject, since_ms)))
 
-    def forget(self, *, conversation: str | None = None, before_ms: int = 0) -> Forgotten:
+    def forget(
+        self, *, conversation: str | None = None, before_ms: int = 0, carry: rollups.Carry | None = None
+    ) -> Forgotten:
         """Delete one conversation, or else all that is older than a time. If it fails, it can be repeated."""
         if conversation is not None:
             return forgetting.forget_conversation(self.database, conversation)
-        return forgetting.forget_before(self.database, before_ms)
+        return forgetting.forget_before(self.database, before_ms, carry)
 
 
 def _add(

@@ -1,20 +1,31 @@
 """Models' prices and windows, from genai-prices."""
 
+import re
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import structlog
 
 from proxy import jsonio
 from proxy.textfile import write_privately
+from proxy.upstream.model_names import differs_in_size, names_weights, nearest_relative
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
     from genai_prices.types import ModelInfo, Provider
 
 REFRESHED_FILE = "prices.json"
+_OWN_SERVER = re.compile(r"https?://[^/]+:(11434|1234)(/|$)")  # the ports of Ollama and LM Studio
+_NAME_CHARS = 200
 log = structlog.get_logger()
+
+
+class Listing(NamedTuple):
+    """A model's entry in the price list."""
+
+    provider: "Provider"
+    model: "ModelInfo"
 
 
 class Catalogue:
@@ -24,6 +35,7 @@ class Catalogue:
         self._refreshed = data_dir / REFRESHED_FILE
         self._snapshot: DataSnapshot | None = None
         self._find = lru_cache(maxsize=1024)(self._look_up)
+        self._stand_in = lru_cache(maxsize=1024)(self._look_up_relative)
         self.source = "genai-prices"
 
     @property
@@ -53,10 +65,55 @@ class Catalogue:
         write_privately(self._refreshed, payload)
         return models
 
-    def find(self, model: str, base_url: str) -> "tuple[Provider, ModelInfo] | None":
-        return self._find(model, base_url) if self.loaded and model else None
+    def find(self, model: str, base_url: str, price_as: str | None = None) -> Listing | None:
+        """The entry for what this server serves under this name, or else for the user's `price_as`."""
+        if (
+            not self.loaded
+            or not (price_as or model)
+            or (not price_as and self.is_self_hosted(model, base_url))
+        ):
+            return None
+        return self._find(price_as or model, base_url)
 
-    def _look_up(self, model: str, base_url: str) -> "tuple[Provider, ModelInfo] | None":
+    def stand_in(self, model: str, base_url: str) -> Listing | None:
+        """For a hosted model that is not listed, the entry of the nearest in its family."""
+        if not self.loaded or not 0 < len(model) <= _NAME_CHARS or self._find(model, base_url):
+            return None
+        return None if self.is_self_hosted(model, base_url) else self._stand_in(model, base_url)
+
+    def is_self_hosted(self, model: str, base_url: str) -> bool:
+        """Whether it runs on a server of the user's, so that no vendor's price or window applies.
+
+        An address cannot tell, since gateways to hosted models run on loopback too.
+        """
+        if not self.loaded or not model:
+            return False
+        found = self._find(model, base_url)
+        resized = found and differs_in_size(model, found.model.id)
+        return bool(_OWN_SERVER.match(base_url) or names_weights(model) or resized) and not self._host(
+            base_url
+        )
+
+    def _host(self, base_url: str) -> "Provider | None":
+        assert self._snapshot
+        return next((one for one in self._snapshot.providers if re.match(one.api_pattern, base_url)), None)
+
+    def _look_up_relative(self, model: str, base_url: str) -> Listing | None:
+        assert self._snapshot
+        if differs_in_size(model, "") and not self._host(base_url):
+            return None  # open weights, on a server that may charge nothing
+        bare, providers = model.lower().rpartition("/")[2], self._snapshot.providers
+        makers = [one for one in providers if one.model_match and one.model_match.is_match(bare)]
+        sellers = [*filter(None, [self._host(base_url)]), *makers]
+        openai = [one for one in providers if one.id == "openai"]  # no rule claims its embeddings
+        for same_line, candidates in ((True, sellers + openai), (False, makers or sellers)):
+            for provider in candidates:
+                listed = {found.id: found for found in provider.models if not found.id.endswith(":free")}
+                if nearest := nearest_relative(model, listed, same_line=same_line):
+                    return Listing(provider, listed[nearest])
+        return None
+
+    def _look_up(self, model: str, base_url: str) -> Listing | None:
         from genai_prices.data_snapshot import DataSnapshot
 
         assert self._snapshot
@@ -72,22 +129,25 @@ class Catalogue:
         )
         for name, provider, url in (*tries, (bare, "openai", None)):
             try:
-                return snapshot.find_provider_model(name, None, provider, url)
+                return Listing(*snapshot.find_provider_model(name, None, provider, url))
             except LookupError:
                 continue
         return None
 
 
 def _parse(payload: bytes) -> "DataSnapshot":
-    """genai-prices has no public way to read a list from a file, so its version is held in pyproject.toml."""
-    from genai_prices.data_snapshot import DataSnapshot
-    from genai_prices.types import _providers_from_raw
-    from genai_prices.units import UnitRegistry
+    """Read a price list, or raise ValueError.
 
+    genai-prices has no public way to do so. A release without this one still brings its built-in list.
+    """
     listing: Any = jsonio.loads(payload)
     try:
+        from genai_prices.data_snapshot import DataSnapshot
+        from genai_prices.types import _providers_from_raw
+        from genai_prices.units import UnitRegistry
+
         if isinstance(listing, list):
             return DataSnapshot(_providers_from_raw(listing), True)
         return DataSnapshot(_providers_from_raw(listing["providers"], UnitRegistry(listing["units"])), True)
-    except (LookupError, TypeError, AttributeError) as fault:
+    except (ImportError, LookupError, TypeError, AttributeError) as fault:
         raise ValueError("it is not a genai-prices list") from fault

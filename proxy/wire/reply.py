@@ -1,6 +1,7 @@
 """What Pleat reads from a provider's reply."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import add, attrgetter, sub
 
 from proxy.jsonio import JsonObject
 
@@ -20,10 +21,29 @@ class Usage:
     reasoning_tokens: int = 0
     output_audio_tokens: int = 0
     web_searches: int = 0
+    input_image_tokens: int = 0
+    output_image_tokens: int = 0
+    audio_seconds: int = 0
+    """Audio that is billed by its length."""
+    file_searches: int = 0
+    requests: int = 1
+    """How many requests this adds up. 0 where the provider does not say."""
 
     @property
     def input_tokens(self) -> int:
         return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(add, usage_values(self), usage_values(other)))
+
+    def beyond(self, other: "Usage") -> "Usage":
+        """The part of this usage that the other does not cover."""
+        return Usage(*(max(0, more) for more in map(sub, usage_values(self), usage_values(other))))
+
+
+USAGE_FIELDS = tuple(found.name for found in fields(Usage))
+usage_values = attrgetter(*USAGE_FIELDS)
+"""The counts of a `Usage`, or of a row, in order."""
 
 
 @dataclass(slots=True)
@@ -46,5 +66,13 @@ class Reply:
     """False where the usage dates from before the output was written."""
     deferred: bool = False
     """The work goes on after this reply, so its cost cannot be known here."""
+    job: str = ""
+    """The provider's id for the work, where a later request can fetch its usage."""
+    extras: tuple["Reply", ...] = ()
+    """Work for this call that another model did, and that `usage` leaves out."""
+    cost_omits: tuple[str, ...] = ()
+    """Kinds of charge that the call incurred and that no usage measures."""
+    winding_down: bool = False
+    """A stream's last event ended a piece of output, so that its usage may come next."""
     error: object = None
     """The payload of an error that came with status 200."""
