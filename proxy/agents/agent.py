@@ -18,6 +18,8 @@ class Agent:
 
     wrappers: tuple[str, ...] = ()
     """Tags that it puts around text of its own."""
+    sections: tuple[str, ...] = ()
+    """Where it joins several texts in one system message: regular expressions for how each begins."""
     rules: tuple[Rule, ...] = ()
     """These are tried for an unrecognised client too, which may be a fork or sit behind a gateway."""
     rules_if_recognised: tuple[Rule, ...] = ()

@@ -1,60 +1,156 @@
-"""Claude Code."""
+"""Claude Code, from version 2.0 on.
+
+Older versions and models put its own text in `<system-reminder>` tags. Newer ones send it as system messages.
+"""
+
+from dataclasses import replace
 
 from proxy.agents.agent import Agent
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _OWN_TOOLS = "Read|Edit|MultiEdit|Write|NotebookEdit|Glob|Grep|Bash|TodoWrite|TaskCreate|TaskUpdate"
 _TYPED_MID_TURN = (
-    r"The user sent (?:a new|the following) message[^\n]{0,60}:\s*(?P<text>.*?)"
-    r"(?:\s+(?:IMPORTANT: After completing|Please address this message)[^\n]*)?$"
+    r"The user sent (?:a new|the following) message[^\n]{0,60}:\s*(?P<text>.*?)(?:\n+"
+    r"(?:IMPORTANT: After completing|Please address this message|This is how Claude Code surfaces)[^\n]*)?$"
 )
-_FOLDER_RULES = r"Contents of (?P<name>[^\n]{1,300}?\.md)\b[^\n]*:\n"
+_FOLDER_RULES = r"Contents of (?P<name>[^\n]{1,500}?)(?: \([^\n()]*\))?:\n"
 _REJECTED = r"(?:Error: )?The user doesn't want to "
+_FEEDBACK = _REJECTED + r"[^\n]*the user said:\s*(?P<text>.+)"
+_HOOK = r"[A-Z]\w+(?::\S+)? hook (?:success|additional context|blocking error|feedback|stopped continuation)"
+_NOTIFICATION = r"(?:\[SYSTEM NOTIFICATION[^<]*)?<task-notification>"
+_AUTO_MODE = "auto mode"
+_REPORT = "a sub-agent's report"
+_APPROVED = Rule(Source.USER, Place.RESULT, tools="ExitPlanMode", origin="an approved plan", ends=MODE)
+
+_USER = (
+    Rule(Source.USER, Place.MESSAGE, _TYPED_MID_TURN),
+    Rule(Source.USER, Place.RESULT_END, _TYPED_MID_TURN, tools=_OWN_TOOLS),
+    Rule(Source.USER, Place.USER, r"\[Tool call refused by user\]\s*(?P<text>.+)"),
+    # A command can print these words too. One that fails has its exit code first.
+    Rule(Source.USER, Place.RESULT, _FEEDBACK, tools="Bash", failed=True, asked_in=("command",)),
+    Rule(Source.USER, Place.RESULT, _FEEDBACK, tools="(?!Web|mcp_).+", failed=True),
+    Rule(Source.USER, Place.RESULT, _FEEDBACK, tools="Edit|MultiEdit|Write|NotebookEdit|ExitPlanMode"),
+    # The plan in the result comes first, since the user may have edited the one in the call.
+    replace(_APPROVED, pattern="User has approved.*?\n## Approved Plan"),
+    replace(_APPROVED, pattern="User has approved", asked_in=("plan",)),
+)
+_RULES_AND_SKILLS = (
+    Rule(
+        Source.INSTRUCTION,
+        Place.MESSAGE,
+        "(?P<name>Codebase and user instructions are shown below|As you answer the user's questions)",
+        "system-reminder",
+        origin="the project's rules and context",
+        slot="{name}",
+    ),
+    Rule(Source.INSTRUCTION, Place.MESSAGE, _FOLDER_RULES, "system-reminder", origin="the file {name}"),
+    Rule(Source.INSTRUCTION, Place.RESULT_END, _FOLDER_RULES, tools="Read", origin="the file {name}"),
+    Rule(
+        Source.INSTRUCTION,
+        Place.MESSAGE,
+        r"Base directory for this skill: (?P<name>[^\n]*)",
+        origin="the skill in {name}",
+    ),
+    Rule(Source.NOTE, Place.RESULT, "Launching skill[^\n]*$", tools="Skill"),
+    Rule(Source.NOTE, Place.USER, r"Skill /\S+ is already loaded above[^\n]*$|\(Re-invocation of /[^\n]*$"),
+)
+# Each is sent once, and later only what has changed. So a list's slot is the start of the list.
+_LISTS = {
+    "the deferred tools": r"The following deferred tools are (?:now|no longer) available",
+    "the skills on offer": "The following skills are available",
+    "the sub-agents on offer": r"(?:Available|New) agent types",
+    "the MCP servers' instructions": "# MCP Server Instructions",
+}
+_STANDING = (
+    Rule(Source.INSTRUCTION, Place.RESULT, tools="EnterPlanMode", origin="plan mode", slot=MODE),
+    Rule(Source.INSTRUCTION, Place.MESSAGE, "Plan mode is active\\. ", origin="plan mode", slot=MODE),
+    Rule(Source.NOTE, Place.MESSAGE, "## Exited Plan Mode", ends=MODE),
+    Rule(
+        Source.INSTRUCTION, Place.SYSTEM, "While auto mode is active:|## Auto Mode Active", origin=_AUTO_MODE
+    ),
+    Rule(Source.NOTE, Place.MESSAGE, "## Exited Auto Mode", ends=_AUTO_MODE),
+    Rule(Source.INSTRUCTION, Place.SYSTEM, "# Environment\nYou have been invoked", origin="the environment"),
+    Rule(
+        Source.INSTRUCTION,
+        Place.SYSTEM,
+        r"(?:The date has changed\. )?Today's date is [^\n]*",
+        origin="the date",
+    ),
+    Rule(
+        Source.INSTRUCTION, Place.MESSAGE, "Attribution for git commits and pull", origin="the commit rules"
+    ),
+    Rule(
+        Source.INSTRUCTION,
+        Place.MESSAGE,
+        r"SessionStart(?::\w+)? hook (?:success|additional context): (?P<name>[^\n]{0,40})",
+        origin="a session's start hook",
+        slot="start hook {name}",
+    ),
+    *(
+        Rule(
+            Source.INSTRUCTION,
+            Place.MESSAGE,
+            rf"{start}[^\n]*\s*(?P<name>.*)",
+            origin=what,
+            slot=what + " {name}",
+        )
+        for what, start in _LISTS.items()
+    ),
+)
+_REPORTS = (
+    Rule(Source.NOTE, Place.RESULT, "Async agent launched", tools="Agent|Task"),
+    Rule(
+        Source.AGENT,
+        Place.RESULT,
+        r"(?:.{0,2000}?The report follows:\n)?(?P<text>.+?)"
+        r"(?:\nagentId: [^\n]*(?:\n<usage>[^<]*</usage>)?)?$",
+        tools="Agent|Task",
+        origin=_REPORT,
+    ),
+    Rule(Source.AGENT, Place.RESULT, r"Skill [^\n]* completed \(forked", tools="Skill", origin=_REPORT),
+    Rule(
+        Source.AGENT,
+        Place.MESSAGE,
+        _NOTIFICATION + r".{0,2000}?<result>(?P<text>.+)</result>",
+        origin=_REPORT,
+    ),
+)
+_NOTES = (
+    Rule(Source.NOTE, Place.RESULT, _REJECTED),
+    Rule(Source.NOTE, Place.MESSAGE, _NOTIFICATION),
+    Rule(Source.NOTE, Place.MESSAGE, _HOOK),
+    Rule(Source.NOTE, Place.USER, r"\[(?:Request interrupted|Tool call refused) by user[^\n\]]*\]$"),
+    Rule(Source.NOTE, Place.USER, r"Tool loaded\.$", tools="ToolSearch"),
+    Rule(Source.NOTE, Place.USER, r"Caveat: The messages below were generated by the user while[^\n]*$"),
+    # A built-in command with no words of the user's, such as /context.
+    Rule(Source.NOTE, Place.USER, r"<command-name>.{0,200}<command-args></command-args>$"),
+)
+# A command file that the model runs as a skill has no mark but its place.
+_COMMAND = Rule(
+    Source.INSTRUCTION,
+    Place.USER,
+    tools="Skill",
+    arguments=r'"(?:skill|command)"\s*:\s*"(?P<name>[^"]+)',
+    origin="the skill {name}",
+)
 
 AGENT = Agent(
     name="claude-code",
     headers={"x-claude-code-session-id": "", "user-agent": "claude-cli/"},
-    system_text="You are Claude Code",
-    wrappers=("local-command-caveat", "local-command-stdout", "bash-stdout", "bash-stderr"),
-    rules=(
-        Rule(Source.USER, Place.MESSAGE, _TYPED_MID_TURN),
-        Rule(Source.USER, Place.RESULT_END, _TYPED_MID_TURN, tools=_OWN_TOOLS),
-        Rule(
-            Source.USER,
-            Place.RESULT,
-            _REJECTED + r"[^\n]*the user said:\s*(?P<text>.+)",
-            tools="(?!Web|mcp_).+",
-        ),
-        Rule(Source.NOTE, Place.RESULT, _REJECTED),
-        Rule(
-            Source.USER,
-            Place.RESULT,
-            r"User has approved",
-            tools="ExitPlanMode",
-            origin="an approved plan",
-            asked_in=("plan",),
-            ends=MODE,
-        ),
-        Rule(Source.INSTRUCTION, Place.RESULT, tools="EnterPlanMode", origin="plan mode", slot=MODE),
-        Rule(Source.INSTRUCTION, Place.MESSAGE, "Plan mode is active", origin="plan mode", slot=MODE),
-        Rule(Source.NOTE, Place.MESSAGE, r"#* ?Exited Plan Mode", ends=MODE),
-        Rule(Source.NOTE, Place.RESULT, "Launching skill:[^\n]*$", tools="Skill"),
-        Rule(
-            Source.INSTRUCTION,
-            Place.MESSAGE,
-            r"Base directory for this skill: (?P<name>[^\n]*)",
-            origin="the skill in {name}",
-        ),
-        Rule(Source.INSTRUCTION, Place.MESSAGE, _FOLDER_RULES, "system-reminder", origin="the file {name}"),
-        Rule(Source.INSTRUCTION, Place.RESULT_END, _FOLDER_RULES, tools="Read", origin="the file {name}"),
-        Rule(
-            Source.AGENT,
-            Place.MESSAGE,
-            r"<task-notification>.{0,2000}?<result>(?P<text>.+)</result>",
-            origin="a sub-agent's report",
-        ),
-        Rule(Source.NOTE, Place.MESSAGE, r"<task-notification>|\[Request interrupted by user[^\n]*\]$"),
-        Rule(Source.NOTE, Place.MESSAGE, r"\w+(?::\w+)? hook (?:success|additional context|blocking error)"),
+    system_text="You are Claude Code|x-anthropic-billing-header: cc_version=",
+    wrappers=(
+        *("local-command-caveat", "local-command-stdout", "local-command-stderr"),
+        *("bash-stdout", "bash-stderr", "ide_opened_file"),
     ),
+    sections=(
+        _NOTIFICATION + "(?:.*?</task-notification>|.*)",
+        _HOOK,
+        *_LISTS.values(),
+        "Plan mode (?:is|still) active|## (?:Exited|Re-entering) (?:Plan|Auto) Mode",
+        "While auto mode is active:|## Auto Mode Active|# Environment\n|Attribution for git commits",
+        "The date has changed|Today's date is",
+        "The user hasn't heard from you|The task tools haven't|The TodoWrite tool hasn't",
+    ),
+    rules=(*_USER, *_RULES_AND_SKILLS, *_STANDING, *_REPORTS, *_NOTES, _COMMAND),
     rules_if_recognised=(Rule(Source.NOTE, Place.SYSTEM),),
 )

@@ -45,4 +45,5 @@ def conventions_for(
     wrappers = [*general.WRAPPERS, *(wrapper for one in agents for wrapper in one.wrappers)]
     rules = [*own_rules, *(rule for one in agents for rule in one.rules), *general.RULES]
     rules += agent.rules_if_recognised if agent else ()
-    return Conventions(tuple(dict.fromkeys(wrappers)), tuple(dict.fromkeys(rules)), output_patterns)
+    sections = tuple(section for one in agents for section in one.sections)
+    return Conventions(tuple(dict.fromkeys(wrappers)), tuple(dict.fromkeys(rules)), output_patterns, sections)

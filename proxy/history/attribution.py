@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from proxy import jsonio
 from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
@@ -26,6 +27,8 @@ class _Block:
 
     text: str
     wrapper: str = ""
+    inline: bool = False
+    """The wrapper began inside a line, as it does in a file that is shown with line numbers."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Conventions:
     rules: tuple[Rule, ...] = ()
     output_patterns: tuple[str, ...] = ()
     """From the settings: a user's message in whose opening one of these is found is a tool's output."""
+    sections: tuple[str, ...] = ()
+    """A paragraph of a system message that one of these matches begins a text of its own."""
 
     def rule_for(
         self, place: Place, block: _Block, call: ToolCall | None = None, *, failed: bool = False
@@ -86,6 +91,13 @@ class Conventions:
         text, after = self.without_end(text)
         return [*before, *([_Block(text)] if text else []), *after]
 
+    def system_blocks(self, text: str) -> Iterator[_Block]:
+        """A system message's blocks, with each of its sections apart."""
+        for block in self.blocks(text):
+            starts = [found.start() for found in self._section_start.finditer(block.text) if found.start()]
+            for start, end in pairwise([0, *(() if block.wrapper else starts), None]):
+                yield _Block(block.text[start:end].strip(), block.wrapper)
+
     def without_end(self, text: str) -> tuple[str, list[_Block]]:
         """A text without the wrappers at its end, and those."""
         after: list[_Block] = []
@@ -94,7 +106,8 @@ class Conventions:
             start = max(bare.rfind(f"<{name}>"), bare.rfind(f"<{name} ")) if name in self.wrappers else -1
             if start < 0 or not (tag := self._opening_tag.match(bare, start)):
                 break
-            after.append(_Block(bare[tag.end() : -len(name) - 3].strip(), name))
+            inline = bare[start - 1 : start] not in ("", "\n")
+            after.append(_Block(bare[tag.end() : -len(name) - 3].strip(), name, inline))
             text = bare[:start].rstrip()
         return text, after[::-1]
 
@@ -111,6 +124,10 @@ class Conventions:
         return re.compile("|".join(f"(?:{rule.pattern})" for rule in rules) or "(?!)", re.DOTALL)
 
     @cached_property
+    def _section_start(self) -> re.Pattern[str]:
+        return re.compile(rf"(?:\A|\n\n)(?:{'|'.join(self.sections) or '(?!)'})", re.DOTALL)
+
+    @cached_property
     def _opening_tag(self) -> re.Pattern[str]:
         return re.compile(rf"<({'|'.join(map(re.escape, self.wrappers)) or '(?!)'})(?: [^<>]{{0,500}})?>")
 
@@ -124,6 +141,7 @@ def read_turn(
     for index, step in enumerate(steps):
         waiting.setdefault(step.call.id if step.call else "", []).append(index)
     segments: list[Segment] = []
+    answered: ToolCall | None = None  # the call whose result is the last thing read
     for at, message in enumerate(messages, start):
         blank = Segment(Source.NOTE, "", at, number)
         for result in message.results:
@@ -132,6 +150,7 @@ def read_turn(
                 steps[indexes[0]].call if indexes else None, result, blank, conventions
             )
             segments += found
+            answered = step.call
             if indexes:
                 steps[indexes.pop(0)] = step
             else:
@@ -145,7 +164,8 @@ def read_turn(
                 output, _ = conventions.without_end(message.text)
                 steps.append(Step(None, ToolResult("", message.text, media=tuple(message.media)), output))
             else:
-                segments += _user_segments(message, blank, conventions)
+                segments += _user_segments(message, blank, conventions, answered)
+            answered = None
         elif message.role in (Role.SYSTEM, Role.OTHER):
             segments += _system_segments(message, blank, conventions)
     return Turn(number, start, messages, steps, segments)
@@ -170,19 +190,27 @@ def _read_result(
                 segments.append(_segment(blank, block, *found, call))
     for block in wrapped:
         found = conventions.rule_for(Place.RESULT_END, block, call, failed=result.failed)
-        if found and call and not _FOREIGN_TEXT.search(_texts_under(call, ("command", "cmd"))):
+        if (
+            found
+            and call
+            and not block.inline
+            and not _FOREIGN_TEXT.search(_texts_under(call, ("command", "cmd")))
+        ):
             segments.append(_segment(blank, block, *found, call))
     return step, segments
 
 
-def _user_segments(message: Message, blank: Segment, conventions: Conventions) -> Iterator[Segment]:
+def _user_segments(
+    message: Message, blank: Segment, conventions: Conventions, answered: ToolCall | None
+) -> Iterator[Segment]:
     blank = replace(blank, speaker=one_line(message.name, _NAME_CHARS))
     for part in message.parts:
         if isinstance(part, Media):
             yield replace(blank, source=Source.USER, media=(part,))
             continue
         for block in conventions.blocks(part):
-            found = conventions.rule_for(Place.USER, block)
+            found = conventions.rule_for(Place.USER, block, None if block.wrapper else answered)
+            answered = None
             if found and found[0].source is not Source.OUTPUT:
                 yield replace(_segment(blank, block, *found), part=part)
             else:
@@ -198,7 +226,7 @@ def _system_segments(message: Message, blank: Segment, conventions: Conventions)
     else:
         blank = replace(blank, form="system")
         for part in message.parts:
-            for block in conventions.blocks(part) if isinstance(part, str) else ():
+            for block in conventions.system_blocks(part) if isinstance(part, str) else ():
                 if found := conventions.rule_for(Place.SYSTEM, block):
                     yield _segment(blank, block, *found)
                 elif block.wrapper:

@@ -51,7 +51,10 @@ class Rule:
     wrapper: str = ""
     """The name of the tag that must be around the text."""
     tools: str = ""
-    """The whole name of the tool that gave the result. Name them, or any web page could fit the rule."""
+    """The whole name of the tool that gave the result. Name them, or any web page could fit the rule.
+
+    In a user's message, the text must be the first thing after that result.
+    """
     arguments: str = ""
     """Is found in the arguments of that call."""
     failed: bool = False
