@@ -14,6 +14,7 @@ from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord, RunRecord
+from proxy.upstream.cache_lifetimes import CacheLifetimes, CacheOwner
 from proxy.wire.request import Request
 
 CACHEABLE_TOKENS = 2000
@@ -29,24 +30,41 @@ class ConversationState:
     """What one call of a conversation leaves for the next. It is lost with the process."""
 
     id: str
+    lifetimes: CacheLifetimes
     last_call_ms: int | None = None
     uncached_calls: int = 0
     writes_billed: bool = False
     context_level: str = "normal"
+    last_owner: CacheOwner = ("", "", "")
+    expected_lifetime_seconds: float = 0
+    last_input_tokens: int = 0
+    last_checkpoint_id: str = ""
 
     def cache_state(self, request: Request, now_ms: int, usual_lifetime_seconds: float) -> CacheState:
         if self.last_call_ms is None:
             return CacheState()
         stated = request.wire.cache_lifetime_seconds(request, writes_billed=self.writes_billed)
-        warm = now_ms - self.last_call_ms < 1000 * (stated or usual_lifetime_seconds)
+        pause_seconds = (now_ms - self.last_call_ms) / 1000
+        self.expected_lifetime_seconds = stated or usual_lifetime_seconds
+        warm = self.lifetimes.outlives(self.last_owner, pause_seconds, self.expected_lifetime_seconds)
         return CacheState(warm, self.uncached_calls)
 
     def observe(self, row: CallRecord) -> None:
         """Take in a call whose usage the provider reported."""
-        self.last_call_ms = row.at_ms
-        self.writes_billed |= row.cache_write_tokens > 0
+        owner = (row.upstream, row.request_model, row.caller)
         if row.input_tokens > CACHEABLE_TOKENS:
-            self.uncached_calls = 0 if row.input_tokens > row.uncached_tokens else self.uncached_calls + 1
+            # A cache that holds only the system text does little for a history.
+            half_tokens = min(row.input_tokens, self.last_input_tokens) / 2
+            same_prompt = (owner, row.checkpoint_id) == (self.last_owner, self.last_checkpoint_id)
+            if same_prompt and self.last_call_ms and not self.uncached_calls:
+                pause_seconds = (row.at_ms - self.last_call_ms) / 1000
+                hit = row.cache_read_tokens > half_tokens
+                self.lifetimes.observe(owner, pause_seconds, self.expected_lifetime_seconds, hit=hit)
+            cached = row.input_tokens - row.uncached_tokens > half_tokens * same_prompt
+            self.uncached_calls = 0 if cached else self.uncached_calls + 1
+        self.last_call_ms, self.last_owner = row.at_ms, owner
+        self.last_input_tokens, self.last_checkpoint_id = row.input_tokens, row.checkpoint_id
+        self.writes_billed |= row.cache_write_tokens > 0
 
 
 class Conversations:
@@ -57,6 +75,7 @@ class Conversations:
 
     def __init__(self, gateway: StoreGateway, queue: WriteQueue) -> None:
         self._gateway, self._queue = gateway, queue
+        self._lifetimes = CacheLifetimes()
         self._by_root: BoundedCache[str, ConversationState] = BoundedCache(2**24)
         self._next_ordinal: BoundedCache[str, int] = BoundedCache(2**23)
 
@@ -72,7 +91,9 @@ class Conversations:
         if history.turn_starts and (known := self._by_root.get(history.key(history.root_end))):
             return known
         opening = _opening_key(history)
-        return ConversationState(_conversation_id(opening, self._next_ordinal.get(opening) or 0))
+        return ConversationState(
+            _conversation_id(opening, self._next_ordinal.get(opening) or 0), self._lifetimes
+        )
 
     async def find(self, history: History, at_ms: int) -> ConversationState:
         """The history's conversation. One that has had its first reply claims its number."""
@@ -86,7 +107,9 @@ class Conversations:
             ordinal = run.ordinal
             self._queue.append(run)
         self._next_ordinal.put(opening, max(ordinal + 1, run.ordinal))
-        state = self._by_root.get(root) or ConversationState(_conversation_id(opening, ordinal))
+        state = self._by_root.get(root) or ConversationState(
+            _conversation_id(opening, ordinal), self._lifetimes
+        )
         self._by_root.put(root, state, 400)
         return state
 

@@ -71,11 +71,17 @@ class Narrator:
             tag=BOOKED_AS,
             caller=BOOKED_AS,
         )
-        model = Model(name, endpoint.target, endpoint.wire, self._config, labels)
+        target, like = endpoint.target, None
+        if _is_runs_server(endpoint, last_call, recorded):
+            endpoint = self._resolver.to(endpoint.upstream, recorded.wire, name)
+            target, like = endpoint.target.with_settings(recorded.headers), recorded.request
+        model = Model(name, target, endpoint.wire, self._config, labels, like=like)
         await self._models.discover_window(model)
         completion = await self._ask(model, recorded.turns, findings)
         if completion.overflow:  # the window is known better now
             completion = await self._ask(model, recorded.turns, findings)
+        elif completion.rejection and like and not completion.over_budget:
+            completion = await self._ask(model.untuned(), recorded.turns, findings)
         if not completion.ok:
             raise UserError(
                 f"{name} at {endpoint.upstream.base_url} gave no account: {_why(completion, endpoint)}."
@@ -86,6 +92,12 @@ class Narrator:
         found = fenced("What Pleat found in the whole run", self._models.quoted(model, findings))
         asked = f"{found}\n\n{_INSTRUCTION}"
         return await self._models.ask_in_pieces(model, turns[0], turns[1:], asked, unfinished=_UNFINISHED)
+
+
+def _is_runs_server(endpoint: Endpoint, last_call: CallRecord, recorded: Recorded) -> bool:
+    upstream = endpoint.upstream
+    is_gateway = bool(recorded.origin) and upstream.base_url.startswith(recorded.origin + "/")
+    return upstream.name == last_call.upstream or is_gateway
 
 
 def _why(completion: Completion, endpoint: Endpoint) -> str:

@@ -1,5 +1,6 @@
 """A model that Pleat asks, and what it answers."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -28,8 +29,17 @@ class Model:
     ratio: float = 1.0
     """Its tokens for each of Pleat's."""
     like: Request | None = None
-    """A request that this server has taken, whose dialect ours follow."""
+    """A request that this server has taken, from which ours start."""
+    tidy: Callable[[str], str] = str
+    """Is applied to an answer before it is validated."""
     validate: Validator = lambda *_: ""
+    is_awaited: Callable[[], bool] = lambda: True
+    """Whether anybody is waiting for the answer. If not, the call gives way to a client's."""
+
+    def untuned(self) -> "Model":
+        """The model, asked without the sampling and reasoning settings that the client chose for it."""
+        # A format takes those over only from a request that names the same model.
+        return dataclasses.replace(self, like=self.like and dataclasses.replace(self.like, model=""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +55,10 @@ class Completion:
     over_budget: bool = False
     out_of_time: bool = False
     """It used all its time. Another try would too, and would hold a small server's only slot meanwhile."""
+
+    gave_way: bool = False
+    """It was ended to free the server for a client's call."""
+    refuses_usage_option: bool = False
 
     @property
     def ok(self) -> bool:

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 from proxy import jsonio
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
-from proxy.history.message import Message
+from proxy.model_calls.answers import read_answer, why_useless, without_thinking
 from proxy.model_calls.model import Completion, Model
+from proxy.model_calls.slots import OwnCall, Slots
 from proxy.spend.accounting import Accounting
 from proxy.spend.budgets import BudgetRefusal
 from proxy.spend.labels import new_call_id
 from proxy.spend.rows import Result, SentPrompt, build_row
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import classify, classify_exception, retry_delay_seconds
-from proxy.wire import Wire
 from proxy.wire.errors import read_error
 from proxy.wire.reply import Reply, Usage
 
@@ -53,8 +53,26 @@ class ModelSender:
 
     def __init__(self, client: UpstreamClient, accounting: Accounting, count: Count) -> None:
         self._client, self._accounting, self._count = client, accounting, count
+        self.slots = Slots()
+        self.without_usage_option: set[tuple[str, str]] = set()
+        """The upstreams and models that refuse to be asked for a stream's usage."""
 
     async def send(self, request: ModelRequest) -> Completion:
+        """Send a request. A stream is asked for its usage, unless this model refuses that."""
+        model = request.model
+        key = (model.target.upstream.name, model.labels.request_model)
+        changes = model.wire.usage_changes(model.like) if model.like else {}
+        if not changes or key in self.without_usage_option:
+            return await self._retried(request)
+        body = jsonio.dumps(jsonio.loads_exact(request.body) | changes)
+        completion = await self._retried(dataclasses.replace(request, body=body))
+        if completion.refuses_usage_option:
+            completion = await self._retried(request)
+            if not completion.failure:
+                self.without_usage_option.add(key)
+        return completion
+
+    async def _retried(self, request: ModelRequest) -> Completion:
         retries = 0
         while True:
             completion = await self._booked_try(request)
@@ -95,29 +113,43 @@ class ModelSender:
         model, status = request.model, 0
         target = model.target.for_internal_call(model.labels.purpose)
         deadline = asyncio.timeout(model.config.settings.summary_timeout_seconds or None)
+        own = OwnCall(deadline, model.is_awaited)
         try:
-            async with deadline, await self._client.send(target, request.body) as response:
-                status = response.status
-                body = await response.read()
+            with self.slots.occupied(target.upstream, own):
+                async with deadline, await self._client.send(target, request.body) as response:
+                    status = response.status
+                    body = await response.read()
         except TransportError as fault:
+            if own.gave_way:
+                completion = Completion(rejection="the server was needed for a client's call", gave_way=True)
+                return _Try(completion, Result("partial", status), Usage(request.input_tokens))
             failure, late = classify_exception(fault), deadline.expired()
             # After that long the provider may well have read it, and will bill it.
             estimate = Usage(request.input_tokens) if late else None
             return _Try(
                 Completion(failure=failure, out_of_time=late), Result("error", status, str(failure)), estimate
             )
-        reply = _read(model.wire, body, response.content_type) if status == 200 else Reply(error=body or b"?")
+        reply = (
+            read_answer(model.wire, body, response.content_type)
+            if status == 200
+            else Reply(error=body or b"?")
+        )
         if not reply.error:
             return self._judged(request, reply)
         error = read_error(reply.error)
         failure = classify(status, error)
-        completion = Completion(failure=failure, overflow=error.overflow, headers=response.headers)
+        completion = Completion(
+            failure=failure,
+            overflow=error.overflow,
+            headers=response.headers,
+            refuses_usage_option=error.refuses_usage_option,
+        )
         return _Try(completion, Result("error", status, str(failure), reply))
 
     def _judged(self, request: ModelRequest, reply: Reply) -> _Try:
         said = [request.model.wire.decode(item) for item in reply.items]
-        text = _without_thinking("\n".join(message.text for message in said if message.text))
-        rejection = _why_unfinished(reply, said) or request.model.validate(
+        text = request.model.tidy(without_thinking("\n".join(m.text for m in said if m.text)))
+        rejection = why_useless(reply, said, text) or request.model.validate(
             text, request.body, request.counted_tokens, request.earlier
         )
         tried = _Try(
@@ -127,25 +159,3 @@ class ModelSender:
             return tried
         output = sum(self._count(counted_text(message)) for message in said)
         return dataclasses.replace(tried, estimate=Usage(request.input_tokens, output_tokens=output))
-
-
-def _read(wire: Wire, body: bytes, content_type: str) -> Reply:
-    if wire.framing.is_stream(content_type, body):
-        return wire.read_events(wire.framing.payloads(body))
-    try:
-        return wire.read_reply(jsonio.as_object(jsonio.loads(body)))
-    except ValueError:
-        return Reply(error=body or b"?")
-
-
-def _why_unfinished(reply: Reply, said: list[Message]) -> str:
-    if any(message.calls for message in said):
-        return "the model called a tool"
-    if not reply.finished:
-        return "the model stopped before it had finished; summary_max_tokens may be too low for it"
-    return "" if any(_without_thinking(message.text) for message in said) else "the model wrote nothing"
-
-
-def _without_thinking(text: str) -> str:
-    """The answer without the thinking that local servers often leave in it."""
-    return (text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text).strip()

@@ -35,6 +35,9 @@ class Caller:
         return f"Caller({self.name})"
 
 
+ANONYMOUS = Caller("", b"")
+
+
 def check_keys_are_guarded(settings: Settings, router: Router) -> None:
     """Raise UserError if whoever reaches the port could spend with a key that Pleat holds."""
     upstreams = router.upstreams

@@ -11,8 +11,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from proxy import __version__, dashboard
+from proxy.server.access import ANONYMOUS
 from proxy.server.calls import handle_call
-from proxy.server.inbound import Inbound
+from proxy.server.inbound import Inbound, is_preflight
 from proxy.server.passing import pass_through
 from proxy.server.refusal import Refusal, over_limit
 from proxy.server.runtime.connections import accepting
@@ -85,7 +86,7 @@ class _Proxy:
                 "Pleat's upstream is Pleat itself. Set --upstream to the provider's URL.",
                 NO_RETRY,
             )
-        caller = services.access.identify(http)
+        caller = ANONYMOUS if is_preflight(http) else services.access.identify(http)
         if http.headers.get("upgrade", "").lower() == "websocket":
             raise Refusal(426, "websocket", "Pleat does not relay WebSockets. Use the same route over HTTP.")
         if http.method == "CONNECT":

@@ -40,7 +40,9 @@ class FollowUps:
         call = plan.call
         if call.settings.transcripts:
             items, url = reply.items if reply else [], call.target.upstream.base_url
-            append = partial(self._transcriber.append, call.request, row, items, plan.compaction, url)
+            append = partial(
+                self._transcriber.append, call.request, row, items, plan.compaction, url, call.target.headers
+            )
             self._later(call, "the transcript", append)
         if self._entered_level(call, conversation, row) == "critical" and call.settings.handoff_on_critical:
             self._later(call, "the handoff brief", lambda: self._write_handoff(plan))

@@ -16,6 +16,10 @@ from proxy.wire import Wire
 from proxy.wire import headers as names
 
 _MODES: dict[str, CompactMode] = {"": "auto", "auto": "auto", "off": "off", "force": "force"}
+_SIGNED = (
+    "A SigV4 signature cannot pass through Pleat, since it covers the host and the body; "
+    "use a Bedrock API key (AWS_BEARER_TOKEN_BEDROCK), or a signing proxy as Pleat's upstream."
+)
 
 
 class Inbound(Struct, frozen=True):
@@ -36,6 +40,8 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
     """Where a request for this model goes, and its labels as far as the headers give them."""
     http, route, model = inbound.http, inbound.route, model or inbound.route.info.model
     target = _target(inbound, model)
+    if target.is_signed:
+        raise Refusal(400, "sigv4", _SIGNED, names.NO_RETRY)
     if target.upstream.base_url.startswith("http:"):  # Pleat speaks no TLS, so only this can be a loop
         target.headers["via"] = ", ".join([*target.headers.popall("via", []), f"1.1 {instance}"])
     return target, Labels(
@@ -48,6 +54,13 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
         api=route.wire.name if route.wire else "other",
         request_model=label(model),
         shadow=inbound.config.settings.shadow,
+    )
+
+
+def is_preflight(http: web.Request) -> bool:
+    """Whether a browser is asking if it may make a call. It sends no key with that question."""
+    return (
+        http.method == "OPTIONS" and "access-control-request-method" in http.headers and not http.body_exists
     )
 
 
@@ -68,6 +81,8 @@ def _target(inbound: Inbound, model: str) -> Target:
     query = http.rel_url.raw_query_string
     if key := caller.client_key:
         query = "&".join(pair for pair in query.split("&") if quote(key, "") not in pair and key not in pair)
-    return client_target(
+    target = client_target(
         upstream, inbound.route, query, http.headers, with_credential=credential, withheld=caller.withheld
     )
+    # Anyone may send a preflight, so it must not be lent a key that Pleat holds.
+    return target.without_credential() if is_preflight(http) else target

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from proxy import jsonio
+from proxy.upstream.client import SocksProxy
 from proxy.upstream.failures import classify_exception, describe_exception
 from proxy.upstream.target import Target
 from proxy.wire import Wire
+from proxy.wire.headers import NO_RETRY
 
 
 class Refusal(Exception):
@@ -38,6 +40,9 @@ def over_limit(status: int, setting: str, limit: float) -> Refusal:
 
 def unreachable(target: Target, fault: BaseException, headers: Mapping[str, str]) -> Refusal:
     """The refusal for a call that got no whole answer from its upstream."""
+    if isinstance(fault, SocksProxy):
+        message = f"Pleat did not call its upstream: {fault.ADVICE}."
+        return Refusal(502, "socks_proxy", message, {**headers, **NO_RETRY})
     failure = classify_exception(fault)
     message = (
         f"Pleat got no answer from its upstream {target.upstream.base_url}: "

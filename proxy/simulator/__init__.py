@@ -19,6 +19,7 @@ To inject a fault, set `provider.intercept`; returning None lets the request go 
 """
 
 from proxy.simulator import saved
+from proxy.simulator.backends import LITE_HEADER, Backend, runnable_tools
 from proxy.simulator.billing import Prices, Usage
 from proxy.simulator.bodies import Tool, request_body
 from proxy.simulator.client import Answer, Client
@@ -29,9 +30,11 @@ from proxy.simulator.scripts import SUMMARY_HEADINGS, stand_in_summary
 
 __all__ = [
     "APIS",
+    "LITE_HEADER",
     "SUMMARY_HEADINGS",
     "Answer",
     "Api",
+    "Backend",
     "Block",
     "Client",
     "Prices",
@@ -45,6 +48,7 @@ __all__ = [
     "Usage",
     "coding_run",
     "request_body",
+    "runnable_tools",
     "saved",
     "stand_in_summary",
 ]

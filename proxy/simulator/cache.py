@@ -62,6 +62,14 @@ class PromptCache:
         kept_long = max((prefixes.tokens[at] for at in marked if lifetimes[at] > _SHORT_SECONDS), default=0)
         return Usage(total - kept, read, kept - read, max(0, kept_long - read))
 
+    def by_breakpoints(self, prefixes: Prefixes, marked: Sequence[int], now: float, seconds: float) -> Usage:
+        """Look a prompt up and cache it. OpenAI's explicit mode: only at the marked blocks themselves."""
+        total = prefixes.tokens[-1] if prefixes.tokens else 0
+        read = self._longest(prefixes, marked, now)
+        self._expiry.update({prefixes.keys[at]: now + seconds for at in marked})
+        kept = max((prefixes.tokens[at] for at in marked if prefixes.tokens[at] >= MINIMUM_TOKENS), default=0)
+        return Usage(total - kept, read, kept - read)
+
     def _longest(self, prefixes: Prefixes, candidates: Sequence[int], now: float) -> int:
         alive = (at for at in reversed(candidates) if self._expiry.get(prefixes.keys[at], -math.inf) > now)
         tokens = next((prefixes.tokens[at] for at in alive), 0)

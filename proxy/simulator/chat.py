@@ -19,6 +19,8 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
     prompt.custom_tools = {as_text(as_object(tool.get("custom")).get("name")) for tool in tools}
     for message in messages:
         prompt.add_message(_blocks(message))
+        if prompt.blocks and any(map(exchange.is_marked, [message, *objects(message.get("tool_calls"))])):
+            prompt.blocks[-1].marker_seconds = exchange.MARKER_SECONDS
     prompt.faults += _message_faults(messages)
     prompt.faults += exchange.openai_parameter_faults(body, body.get("reasoning_effort"), bool(tools))
     if body.get("stream_options") is not None and body.get("stream") is not True:

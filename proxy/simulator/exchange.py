@@ -21,6 +21,8 @@ Event = tuple[str, JsonObject | str]
 
 MESSAGE_TOKENS = 4
 MEDIA_TOKENS = 765
+MARKER_SECONDS = 300
+_MARKERS = ("cache_control", "prompt_cache_breakpoint")
 _REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
 _MEDIA_PART = re.compile("image|audio|file|document|screenshot")
 
@@ -139,13 +141,17 @@ def objects(value: object) -> list[JsonObject]:
 
 
 def without_marker(part: JsonObject) -> JsonObject:
-    return {name: value for name, value in part.items() if name != "cache_control"}
+    return {name: value for name, value in part.items() if name not in _MARKERS}
+
+
+def is_marked(part: JsonObject) -> bool:
+    return any(map(part.get, _MARKERS))
 
 
 def part_block(role: str, part: JsonObject) -> Block:
     text = part.get("text", part.get("refusal"))
     if isinstance(text, str):
-        return Block(role, "text", text)
+        return Block(role, "text", text, marker_seconds=MARKER_SECONDS * is_marked(part))
     if _MEDIA_PART.search(str(part.get("type"))):
         return Block(role, "media", "", digest_of(canonical(without_marker(part))).hex(), MEDIA_TOKENS)
     return Block(role, "other", canonical(without_marker(part)))
@@ -161,7 +167,8 @@ def result_block(call_id: object, content: Any) -> Block:
     parts = content_blocks("tool", content)
     text = "\n".join(part.text for part in parts if part.text)
     label = str(call_id) + "".join(part.label for part in parts)
-    return Block("tool", "result", text, label, sum(part.fixed_tokens for part in parts))
+    marker_seconds = max((part.marker_seconds for part in parts), default=0)
+    return Block("tool", "result", text, label, sum(part.fixed_tokens for part in parts), marker_seconds)
 
 
 def tool_blocks(tools: object, kind: Literal["tool", "loaded"] = "tool") -> list[Block]:

@@ -198,6 +198,11 @@ def _parameter_faults(body: JsonObject, headers: Mapping[str, str]) -> Iterator[
     budget, limit = as_object(body.get("thinking")).get("budget_tokens"), body.get("max_tokens")
     if isinstance(budget, int) and isinstance(limit, int) and budget >= limit:
         yield "`max_tokens` must be greater than `thinking.budget_tokens`."
+    edits = [
+        as_text(edit.get("type")) for edit in objects(as_object(body.get("context_management")).get("edits"))
+    ]
+    if any(edit.startswith("clear_thinking") for edit in edits) and not body.get("thinking"):
+        yield "`clear_thinking` requires `thinking` to be enabled."
 
 
 def error(message: str, code: str | None = None) -> JsonObject:

@@ -1,5 +1,7 @@
 """The simulated provider's server."""
 
+import asyncio
+import contextlib
 import inspect
 import math
 import time
@@ -13,6 +15,7 @@ from aiohttp import web
 from proxy import jsonio
 from proxy.jsonio import JsonObject
 from proxy.simulator import chat, messages, responses, scripts
+from proxy.simulator.backends import Backend, cache_lifetime_seconds
 from proxy.simulator.billing import Prices, Usage, rough_count
 from proxy.simulator.cache import Prefixes, PromptCache
 from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, digest_of
@@ -59,6 +62,9 @@ class Simulator:
     """Refuse what the real provider would refuse."""
     strict_template: bool = False
     """On Chat, also demand one leading system message and alternating roles."""
+    backend: Backend = field(default_factory=Backend)
+    one_slot: bool = False
+    """Write one reply at a time, as a small local server does. A client that hangs up frees the slot."""
     cuts_replies: bool = True
     """Stop a reply at the request's reply limit."""
     keys: Collection[str] | None = None
@@ -78,6 +84,7 @@ class Simulator:
     billed_usd: Decimal = field(default=Decimal(0), init=False)
     requests_seen: int = field(default=0, init=False)
     _cache: PromptCache = field(default_factory=PromptCache, init=False, repr=False)
+    _slot: asyncio.Lock = field(default_factory=asyncio.Lock, init=False, repr=False)
     _counts: dict[bytes, int] = field(default_factory=dict, init=False, repr=False)
 
     async def __aenter__(self) -> Self:
@@ -111,12 +118,14 @@ class Simulator:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         received = self._read(request, await request.read())
+        received.prompt.faults += self.backend.faults(received)
         if self.recording:
             self.received.append(received)
         if self.intercept and (injected := await self.intercept(request, received)) is not None:
             received.status = injected.status
             return injected
-        rendered = await self.render(received)
+        async with self._slot if self.one_slot else contextlib.nullcontext():
+            rendered = await self.render(received)
         headers = {"content-type": rendered.content_type, "x-request-id": f"req_{received.number}"}
         if rendered.content_type == "application/json":
             return web.Response(status=rendered.status, headers=headers, body=rendered.chunks[0])
@@ -206,10 +215,14 @@ class Simulator:
         digests = [block.digest() for block in blocks]
         owner = digest_of(f"{received.credential}\0{received.model}")
         prefixes = Prefixes.of(owner, digests, list(map(self._block_tokens, blocks, digests)))
-        if received.api == "messages":
+        if received.api == "messages" or (received.api == "chat" and self.backend.caches_by_markers):
             lifetimes = [block.marker_seconds for block in blocks]
             return self._cache.by_markers(prefixes, lifetimes, self.clock(), self.cache_seconds is not None)
         lifetime_seconds = math.inf if self.cache_seconds is None else self.cache_seconds
+        lifetime_seconds = cache_lifetime_seconds(received, lifetime_seconds)
+        if jsonio.as_object(received.body.get("prompt_cache_options")).get("mode") == "explicit":
+            marked = [at for at, block in enumerate(blocks) if block.marker_seconds]
+            return self._cache.by_breakpoints(prefixes, marked, self.clock(), lifetime_seconds)
         return self._cache.automatic(prefixes, self.clock(), lifetime_seconds, self.bills_cache_writes)
 
     def _block_tokens(self, block: Block, digest: bytes) -> int:

@@ -4,16 +4,7 @@ from itertools import cycle
 
 from proxy.simulator.exchange import Received, Reply
 
-SUMMARY_HEADINGS = (
-    "Task",
-    "Decisions",
-    "Progress",
-    "Blockers",
-    "Open items",
-    "Context",
-    "Next steps",
-    "Topics",
-)
+SUMMARY_HEADINGS = ("Context", "Decisions", "Progress", "Blockers", "Topics", "Next steps")
 _SUMMARY_TOKENS = 800
 _LINE_TOKENS = 16
 
@@ -31,8 +22,8 @@ def stand_in_summary(received: Received) -> Reply:
     """
     limit_tokens = received.prompt.reply_limit_tokens or 2 * _SUMMARY_TOKENS
     tokens = min(_SUMMARY_TOKENS, received.tokens // 16, limit_tokens // 2)
-    sections = {heading: ["- (simulated)"] for heading in SUMMARY_HEADINGS[:-1]}
-    for number, heading in zip(range(tokens // _LINE_TOKENS - 3), cycle(sections)):
+    sections = {heading: ["- (simulated)"] for heading in SUMMARY_HEADINGS}
+    for number, heading in zip(range(tokens // _LINE_TOKENS - 3), cycle(SUMMARY_HEADINGS[:4])):
         sections[heading].append(f"- Stand-in line {number + 1}: a model would write a real note here.")
     sections["Topics"] = ["simulated summary"]
     return Reply("\n\n".join("\n".join([f"## {name}", *lines]) for name, lines in sections.items()))

@@ -63,10 +63,12 @@ class WriteQueue:
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
         def write(records: Sequence[Record]) -> None:
             for at in range(0, len(records), _BATCH):
+                self._gateway.reopener.reopen_if_gone()
                 stored = write_priced(records[at : at + _BATCH], self._gateway.store, self._prices)
                 loop.call_soon_threadsafe(self.on_stored, stored)
 
         try:
+            self._gateway.reopener.reopen_if_gone()
             # The open segment is sealed only once the older ones have gone, so an outage makes few files.
             self._journal.drain(write)
             self._journal.seal()

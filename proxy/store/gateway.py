@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from proxy.store import Store, StoreUnavailable
+from proxy.store.reopening import Reopener
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 2.0
@@ -21,7 +22,7 @@ class StoreGateway:
     """
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.reopener = store, Reopener(store)
         self._threads = {writes: ThreadPoolExecutor(4, "pleat-store") for writes in (False, True)}
         self._paused_until = {False: 0.0, True: 0.0}
         self._nonblocking = Store(database) if (database := store.database.nonblocking()) else None

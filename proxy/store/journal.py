@@ -120,7 +120,7 @@ class Journal:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         # It gets its real name only once it is locked, or another process could drain it empty.
         path = self._folder / f"{time.time_ns()}-{os.urandom(4).hex()}.new"
-        segment = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        segment = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         try:
             fcntl.flock(segment, fcntl.LOCK_EX)
             path.rename(path.with_suffix(".jsonl"))
@@ -133,8 +133,12 @@ class Journal:
     def _close_segment(self) -> None:
         if self._segment is not None:
             segment, self._segment, self._segment_bytes = self._segment, None, 0
-            with contextlib.suppress(OSError):
-                os.close(segment)
+            with contextlib.suppress(OSError), os.fdopen(segment, "rb") as file:
+                if not os.fstat(segment).st_nlink:  # its folder was deleted, so nobody else can read it
+                    file.seek(0)
+                    lines = [line for line in file if line.endswith(b"\n")]
+                    self._in_memory += lines
+                    self._memory_bytes += sum(map(len, lines))
 
     def _hold_in_memory(self, line: bytes, fault: OSError) -> None:
         if self._memory_bytes + len(line) > _MEMORY_BYTES:

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -30,11 +31,11 @@ _PRAGMAS = ("synchronous = NORMAL", "secure_delete = ON", "temp_store = MEMORY",
 class SqliteSession(Session):
     """A connection to SQLite."""
 
-    def __init__(self, uri: str, wait_seconds: float) -> None:
+    def __init__(self, uri: str, wait_seconds: float, generation: int) -> None:
         self.connection = sqlite3.connect(
             uri, uri=True, timeout=wait_seconds, isolation_level=None, check_same_thread=False
         )
-        self._wait_seconds = wait_seconds
+        self._wait_seconds, self.generation = wait_seconds, generation
         try:
             for pragma in (*_PRAGMAS, f"journal_size_limit = {16 * 2**20}"):
                 self.rows(f"PRAGMA {pragma}")
@@ -73,13 +74,25 @@ class SqliteSession(Session):
         self.connection.close()
 
 
+@dataclass(slots=True)
+class _File:
+    """Which file a database's connections are to be on."""
+
+    path: Path | None = None
+    inode: int = 0
+    generation: int = 0
+
+
 class Sqlite(Database):
     """A SQLite database, through pools of connections."""
 
-    def __init__(self, uri: str, location: str, wait_seconds: float = _READ_WAIT_SECONDS) -> None:
-        self.location, self._uri = location, uri
+    def __init__(
+        self, uri: str, location: str, file: _File, wait_seconds: float = _READ_WAIT_SECONDS
+    ) -> None:
+        self.location, self._uri, self._file = location, uri, file
         self._pool = Pool(
-            lambda: SqliteSession(uri, wait_seconds), lambda session: not session.connection.in_transaction
+            lambda: SqliteSession(uri, wait_seconds, file.generation),
+            lambda session: session.generation == file.generation and not session.connection.in_transaction,
         )
         # SQLite's own waiting is by polling, which can starve a thread. Ours queue here first.
         self._writer = threading.Lock()
@@ -93,7 +106,7 @@ class Sqlite(Database):
             raise StoreUnavailable(str(fault)) from fault
 
     def nonblocking(self) -> "Sqlite":
-        database = Sqlite(self._uri, self.location, wait_seconds=0)
+        database = Sqlite(self._uri, self.location, self._file, wait_seconds=0)
         with suppress(StoreUnavailable), database.reading():
             pass  # connected now, so that no call has to
         return database
@@ -116,6 +129,24 @@ class Sqlite(Database):
                 yield session
         finally:
             self._writer.release()
+
+    def is_gone(self) -> bool:
+        """Whether the file that was opened has been deleted or replaced."""
+        try:
+            return self._file.path is not None and self._file.path.stat().st_ino != self._file.inode
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def reconnect(self) -> None:
+        """Move to the file that has this name now, or to an empty one. Raises OSError, StoreUnavailable."""
+        if path := self._file.path:
+            if not path.exists():  # the old connections still have these mapped
+                for ending in ("-wal", "-shm"):
+                    path.with_name(path.name + ending).unlink(missing_ok=True)
+            _create(path)
+            self._file.inode = path.stat().st_ino
+            self._file.generation += 1
+            _switch_to_wal(self)
 
     def copy_in_memory(self) -> "Sqlite":
         copy = in_memory(self.location)
@@ -143,7 +174,7 @@ class Sqlite(Database):
 
 
 def in_memory(location: str) -> Sqlite:
-    return Sqlite(f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", location)
+    return Sqlite(f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", location, _File())
 
 
 def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
@@ -152,7 +183,7 @@ def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
     try:
         if create:
             _create(path)
-        size_bytes = path.stat().st_size
+        status = path.stat()
     except OSError as fault:
         if isinstance(fault, FileNotFoundError) and not create:
             return None
@@ -160,13 +191,18 @@ def open_file(data_dir: Path, *, create: bool) -> Sqlite | None:
         raise UserError(
             f"Cannot use the data folder {data_dir}: {reason}; choose a writable one with --data-dir."
         ) from None
-    if not size_bytes and not create:
+    if not status.st_size and not create:
         return None
     # Reading in WAL mode makes files beside the database. A read-only backup has no room for them.
     frozen = not os.access(data_dir, os.W_OK) and not path.with_name(SQLITE_FILE + "-wal").exists()
-    database = Sqlite(path.as_uri() + ("?immutable=1" if frozen else "?mode=rw"), str(path))
+    uri = path.as_uri() + ("?immutable=1" if frozen else "?mode=rw")
+    database = Sqlite(uri, str(path), _File(path, status.st_ino))
     if create:
-        _switch_to_wal(database)
+        try:
+            _switch_to_wal(database)
+        except StoreUnavailable:
+            database.close()
+            raise
     return database
 
 
@@ -194,6 +230,5 @@ def _switch_to_wal(database: Sqlite) -> None:
             return
         except StoreUnavailable as fault:
             if "locked" not in str(fault) or time.monotonic() > deadline:
-                database.close()
                 raise
             time.sleep(0.02)

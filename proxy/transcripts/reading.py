@@ -2,7 +2,7 @@
 
 A line is an object whose `type` is one of:
 
-- `request`: the request's other fields, when they differ from the last such line
+- `request`: the request's other `fields`, and the `headers` that are settings, whenever they change
 - `message`: one message, with its `id` (the hash chain up to it) and its `parent`
 - `reply`: the model's output. The `message` that echoes it names the `call`, and holds what differs
 - `call`: the `last` message that a call sent, and its leading `system` messages
@@ -38,6 +38,7 @@ class Transcript:
     api: str = "chat"
     fields: JsonObject = field(default_factory=dict)
     """The latest request without its history."""
+    headers: JsonObject = field(default_factory=dict)
     lines: dict[str, JsonObject] = field(default_factory=dict)
     """Message lines by id."""
     replies: dict[str, list[Any]] = field(default_factory=dict)
@@ -107,6 +108,7 @@ class Transcript:
             if line["format"] > FORMAT:
                 raise UserError("This transcript was written by a newer Pleat; upgrade to read it.")
             self.api, self.fields = WIRES[line["api"]].name, dict(line["fields"])
+            self.headers = dict(line.get("headers", {}))
         elif kind == "message":
             self._item(line)
             self._require([line["parent"]] if line["parent"] != "" else [])
@@ -116,7 +118,9 @@ class Transcript:
         elif kind == "call":
             self._require(line["system"] + ([line["last"]] if line["last"] != "" else []))
             shape = {"call": str(line["call"]), "length": int(line["length"]), "root": str(line["root"])}
-            self.calls.append(line | shape | {"fields": self.fields, "api": self.api})
+            self.calls.append(
+                line | shape | {"fields": self.fields, "headers": self.headers, "api": self.api}
+            )
         elif kind == "compaction":
             if not any(call["call"] == line["call"] for call in reversed(self.calls)):
                 raise LookupError(line["call"])

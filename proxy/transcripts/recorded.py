@@ -9,6 +9,8 @@ from proxy.settings import Settings
 from proxy.transcripts.reading import Transcript, Transcripts
 from proxy.wire import WIRES, Wire
 from proxy.wire.reader import OverLimit, RequestReader
+from proxy.wire.recorded import without_masks
+from proxy.wire.request import Request
 from proxy.wire.spans import Unreadable
 
 
@@ -22,21 +24,27 @@ class Recorded:
     """The turn that each call of this history produced, by its id. Retries are in, side branches are not."""
     origin: str
     """Of the upstream that it went to."""
+    request: Request
+    """Its last request, with the reply added and without any credential."""
+    headers: dict[str, str]
+    """Those of that request that a transcript keeps."""
 
 
 def load_recorded(settings: Settings, conversation: str) -> Recorded:
     """Read a conversation's transcript as turns. Raises UserError."""
     transcript = Transcripts(settings.data_dir).load(conversation)
     wire = WIRES[transcript.main_call["api"]]
-    body = jsonio.dumps({wire.history_field: transcript.items()})
+    fields = without_masks(transcript.main_call["fields"])
+    body = jsonio.dumps(fields | {wire.history_field: transcript.items()})
     try:
-        history = RequestReader(settings).read(wire, body, b"").history
+        request = RequestReader(settings).read(wire, body, b"")
     except OverLimit as over:
         raise UserError(f"This transcript is over the limit {over.setting}; raise that setting.") from None
     except Unreadable as fault:
         raise UserError(f"This transcript cannot be read, since {fault}; restore the file.") from None
     origin = jsonio.as_text(transcript.main_call.get("origin"))
-    return Recorded(wire, history.turns(), _call_turns(transcript), origin)
+    headers = {name: jsonio.as_text(value) for name, value in transcript.main_call["headers"].items()}
+    return Recorded(wire, request.history.turns(), _call_turns(transcript), origin, request, headers)
 
 
 def _call_turns(transcript: Transcript) -> dict[str, int]:

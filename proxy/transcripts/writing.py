@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -16,6 +17,7 @@ from proxy.store.records import CallRecord, CheckpointRecord
 from proxy.textfile import write_privately
 from proxy.transcripts.reading import FORMAT, Transcripts
 from proxy.wire.credentials import without_credentials
+from proxy.wire.recorded import recordable_headers
 from proxy.wire.request import Request
 
 _OPEN_REPLIES = 16
@@ -41,7 +43,7 @@ class _Contents:
                 self.ids.add(line["id"])
                 self.latest_of[line["id"].partition("-")[0]] = line["id"]
             case "request":
-                self.fields = (line["api"], line["fields"])
+                self.fields = (line["api"], line["fields"], line.get("headers", {}))
             case "reply":
                 self.replies = [*self.replies[-_OPEN_REPLIES:], line]
             case "call":
@@ -64,6 +66,7 @@ class Transcriber:
         reply: list[JsonObject],
         made: CheckpointRecord | None,
         upstream_url: str = "",
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         origin = "/".join(upstream_url.split("/")[:3])  # a gateway's path can hold a secret
         path = self._transcripts.path(row.conversation)
@@ -72,7 +75,7 @@ class Transcriber:
             fcntl.flock(file, fcntl.LOCK_EX)
             contents = self._catch_up(row.conversation, file)
             self._contents.drop(row.conversation)  # until the write is known to have worked
-            lines = _LineBuilder(contents, request).for_call(row, reply, made, origin)
+            lines = _LineBuilder(contents, request, headers or {}).for_call(row, reply, made, origin)
             contents.read_bytes += file.write(b"".join(jsonio.dumps(line) + b"\n" for line in lines))
             file.flush()
             self._contents.put(row.conversation, contents, 300 * len(contents.ids) + len(request.body) // 8)
@@ -108,21 +111,18 @@ class Transcriber:
 class _LineBuilder:
     """Makes the lines that one call adds to a file."""
 
-    def __init__(self, contents: _Contents, request: Request) -> None:
-        self._contents, self._request = contents, request
+    def __init__(self, contents: _Contents, request: Request, headers: Mapping[str, str]) -> None:
+        self._contents, self._request, self._headers = contents, request, recordable_headers(headers)
         self._lines: list[JsonObject] = []
 
     def for_call(
         self, row: CallRecord, reply: list[JsonObject], made: CheckpointRecord | None, origin: str
     ) -> list[JsonObject]:
         request, history = self._request, self._request.history
-        spans = {name: span for name, span in request.fields.items() if name != request.wire.history_field}
-        fields = {name: jsonio.loads_exact(request.body[a:b]) for name, (a, b) in spans.items()}
-        fields = without_credentials(fields)
-        if self._contents.fields != (row.api, fields):
-            self._add(
-                {"type": "request", "format": FORMAT, "api": row.api, "at_ms": row.at_ms, "fields": fields}
-            )
+        fields = without_credentials(request.other_fields())
+        if self._contents.fields != (row.api, fields, self._headers):
+            line = {"type": "request", "format": FORMAT, "api": row.api, "at_ms": row.at_ms, "fields": fields}
+            self._add(line | ({"headers": self._headers} if self._headers else {}))
         system, last = [self._message(history, at, "") for at in range(history.leading)], ""
         for at in range(history.leading, len(history)):
             last = self._message(history, at, last)

@@ -20,6 +20,15 @@ TransportError = (aiohttp.ClientError, OSError, TimeoutError)
 _REPLY_HEADER_BYTES = 2**16
 
 
+class SocksProxy(aiohttp.ClientError):
+    """The environment names a kind of proxy that the client cannot use."""
+
+    ADVICE = (
+        "the environment names a SOCKS proxy, and Pleat speaks only to HTTP proxies; "
+        "set HTTPS_PROXY to one, or put the host in NO_PROXY"
+    )
+
+
 class NotifyingBody(aiohttp.Payload):
     """A body that says when it has been written, so that Pleat can work while the provider does."""
 
@@ -74,12 +83,17 @@ class UpstreamClient:
         )
 
     def proxy_for(self, url: URL) -> str | None:
-        """The proxy that the environment names. aiohttp's `trust_env` costs a thread, and reads ~/.netrc."""
+        """The proxy that the environment names. aiohttp's `trust_env` costs a thread, and reads ~/.netrc.
+
+        Raises SocksProxy, since going round a proxy unasked could send the call where the user forbade it.
+        """
         proxy: str | None = self._proxies.get(url.scheme) or self._proxies.get("all")
         if url.scheme == "http" and is_loopback(url.host):
             return None  # a proxy cannot reach this machine's loopback, and would see the key in the clear
         if not proxy or proxy_bypass_environment(f"{url.host}:{url.port}", self._proxies):
             return None
+        if proxy.lower().startswith("socks") and "://" in proxy:
+            raise SocksProxy
         return proxy if "://" in proxy else f"http://{proxy}"
 
     def _url_and_proxy(self, address: str) -> tuple[URL, str | None]:

@@ -18,6 +18,8 @@ HOP_BY_HOP = frozenset(
 )
 _NEVER_FORWARDED = HOP_BY_HOP | {"host", "content-length", "expect"}
 _WITHOUT_CREDENTIAL = _NEVER_FORWARDED | {*names.CREDENTIALS, *names.ACCOUNT}
+_ABOUT_THE_BODY = ("content-encoding", "content-md5", "content-digest", "digest")
+_INITIATOR = "x-initiator"  # Copilot bills the calls that a user began, and not an agent's
 
 
 @dataclass(slots=True, repr=False)
@@ -39,10 +41,32 @@ class Target:
     def for_internal_call(self, purpose: str) -> "Target":
         """A copy for a call that Pleat makes itself, without the headers that belong to a single call."""
         headers = self.headers.copy()
-        for name in (*names.ONE_CALL_ONLY, "content-encoding"):
+        for name in (*names.ONE_CALL_ONLY, *_ABOUT_THE_BODY):
             headers.popall(name, None)
+        if _INITIATOR in headers:
+            headers[_INITIATOR] = "agent"
         headers.update({"x-pleat-purpose": purpose, "content-type": "application/json"})
         return Target(self.upstream, self.url, headers)
+
+    def without_credential(self) -> "Target":
+        """A copy with no header that holds a key or names an account."""
+        kept = (
+            (name, value)
+            for name, value in self.headers.items()
+            if name.lower() not in _WITHOUT_CREDENTIAL and not names.GATEWAY_CREDENTIAL.search(name)
+        )
+        return Target(self.upstream, self.url, CIMultiDict(kept))
+
+    def with_settings(self, headers: Mapping[str, str]) -> "Target":
+        """A copy that also has these headers of a client's, none of which may hold a credential."""
+        merged = self.headers.copy()
+        merged.update(headers)
+        return Target(self.upstream, self.url, merged)
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether it bears an AWS signature, which covers the host and the body that the client sent."""
+        return self.headers.get("authorization", "").startswith("AWS4-") or "X-Amz-Signature=" in self.url
 
 
 def client_target(

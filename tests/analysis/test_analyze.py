@@ -242,3 +242,32 @@ async def test_a_terminal_gets_a_progress_bar(record, tmp_path):
     drawn = os.read(ours, 2**16)
     os.close(ours), os.close(theirs)
     assert b"Analyzing" in drawn and len(json.loads(printed)["runs"]) == 2
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_the_models_call_keeps_the_runs_restrictions_and_no_credential(
+    start_proxy, provider, pleat, api
+):
+    proxy = await start_proxy(transcripts=True)
+    fields = {"provider": {"zdr": True}, "never_heard_of": {"keep": 1, "api_key": "body-secret"}}
+    headers = {
+        "x-pleat-conversation": "job",
+        "x-logging": "off",
+        "x-data-region": "eu",
+        "x-pass": "head-secret",
+    }
+    client = await proxy.client(api)
+    await client.send([Message(Role.USER, ("Hello.",))], extra=fields, headers=headers)
+    await proxy.stop()
+    provider.summary_script = lambda received: Reply(ACCOUNT)
+    await pleat("analyze", "job", "--upstream", provider.url, "--model", "smaller", **KEYS)
+    await pleat("analyze", "job", "--upstream", provider.url, **KEYS)
+    assert analyses(provider)[-1].api == api
+    for asked in analyses(provider):
+        assert (asked.body["provider"], asked.body["never_heard_of"]) == ({"zdr": True}, {"keep": 1})
+        assert (asked.status, asked.headers["x-logging"], asked.headers["x-data-region"]) == (
+            200,
+            "off",
+            "eu",
+        )
+    assert "-secret" not in Transcripts(proxy.settings.data_dir).path("job").read_text()

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from proxy.history.message import Message, Role, ToolCall, ToolResult
-from proxy.simulator import APIS, Reply, Tool
+from proxy.simulator import APIS, Reply, Tool, runnable_tools
+from tests.support.demands import DEMANDS, MARKED_FIELD, MARKED_HEADER
 from tests.support.histories import prose
 
 TOOLS = [Tool("bash", "Run a command.", {"type": "object", "properties": {"command": {"type": "string"}}})]
@@ -58,12 +59,13 @@ async def test_valid_stable_and_faithful(start_proxy, provider, api, seed):
         summarizer=chance.choice(["same", "none"]),
     )
     client, messages = await proxy.client(api, stream=chance.random() < 0.5), generated(chance, window)
-    previous, compacted = [], 0
+    demand = DEMANDS[api][seed % len(DEMANDS[api])]
+    provider.backend, previous, compacted = demand.backend, [], 0
     for at, reply in enumerate(messages):
         if reply.role is not Role.ASSISTANT:
             continue
         provider.script = lambda _, reply=reply: Reply(reply.text, reply.calls, reply.reasoning)
-        answer = await client.send(messages[:at], TOOLS)
+        answer = await demand.send(client, messages[:at], TOOLS)
         forwarded, note = provider.calls[-1].prompt, answer.headers["x-pleat-compaction"]
         assert not answer.error
         blocks = [replace(block, marker_seconds=0) for block in forwarded.blocks]
@@ -77,4 +79,9 @@ async def test_valid_stable_and_faithful(start_proxy, provider, api, seed):
         promised += [text[text.index("@pin") :] for text in words if "@pin" in text]
         assert [text for text in promised if text not in forwarded.text] == []
     assert compacted
-    assert [call.prompt.faults for call in provider.received if call.prompt.faults] == []
+    faults = [fault for call in provider.received for fault in call.prompt.faults]
+    # Only a refusal can show that a model takes no `stream_options`.
+    assert [fault for fault in faults if not fault.endswith("supplied: stream_options")] == []
+    for own in provider.summaries:
+        assert MARKED_FIELD.items() <= own.body.items() and not runnable_tools(own)
+        assert all(own.headers.get(name) == value for name, value in MARKED_HEADER.items())

@@ -41,6 +41,7 @@ class Job:
     prefix: Prefix
     worth_waiting: bool
     """False once a call has waited for it in vain, or when the last one failed."""
+    waiting_calls: int = 0
     future: asyncio.Task[None] = field(init=False)
 
 
@@ -61,8 +62,14 @@ class Jobs:
     def resting(self, call: Call) -> bool:
         return time.monotonic() < self._health_of(call).rest_until
 
-    def start(self, task: SummaryTask, *, urgent: bool) -> Job:
-        job = Job(prefix_of(task.call.request.history, task.end), not self._health_of(task.call).failures)
+    def start(self, task: SummaryTask, *, urgent: bool) -> Job | None:
+        """Begin a summary. None if it is not urgent, and would take a server's only slot from the agent."""
+        one_slot = self._summarizer.shares_one_slot(task.call)
+        if one_slot and not urgent:
+            return None
+        # With one slot, a summary that nobody waits for is never finished.
+        worth_waiting = one_slot or not self._health_of(task.call).failures
+        job = Job(prefix_of(task.call.request.history, task.end), worth_waiting)
         job.future = asyncio.create_task(self._run(job, task, urgent), name=TASK_NAME)
         self._running.setdefault(job.prefix.root, []).append(job)
         return job
@@ -70,7 +77,11 @@ class Jobs:
     async def wait(self, job: Job, seconds: float) -> None:
         """Wait up to `seconds` for a job. It outlives a caller that gives up."""
         if job.worth_waiting:
-            await asyncio.wait([job.future], timeout=seconds)
+            job.waiting_calls += 1
+            try:
+                await asyncio.wait([job.future], timeout=seconds)
+            finally:
+                job.waiting_calls -= 1
             job.worth_waiting = job.future.done()
 
     async def close(self, grace_seconds: float) -> None:
@@ -93,7 +104,7 @@ class Jobs:
             await asyncio.sleep(0 if urgent else HEAD_START_SECONDS)
             with contained("a summary"):
                 if await self._claim(lease_id, job.prefix, task):
-                    await self._write_under_lease(lease_id, job.prefix, task)
+                    await self._write_under_lease(lease_id, job, task)
                 return
             self._rest(task.call, "a fault in Pleat")
         finally:
@@ -119,14 +130,17 @@ class Jobs:
         ends += [history.leading + match.checkpoint.layout.summary_end] if match.checkpoint else []
         return max(ends, default=0) <= task.earlier_end
 
-    async def _write_under_lease(self, lease_id: str, prefix: Prefix, task: SummaryTask) -> None:
+    async def _write_under_lease(self, lease_id: str, job: Job, task: SummaryTask) -> None:
+        prefix = job.prefix
         renewing = asyncio.create_task(self._keep_renewing(lease_id))
         try:
-            completion = await self._summarizer.write(task)
+            completion = await self._summarizer.write(task, lambda: job.waiting_calls > 0)
         finally:
             renewing.cancel()
         if completion.over_budget:
             return  # no fault of the summarizer's, and other conversations may have money left
+        if completion.gave_way and job.worth_waiting:
+            return  # no call has waited for it yet, and the next that needs one will
         if not completion.ok:
             self._rest(task.call, completion.problem)
             return

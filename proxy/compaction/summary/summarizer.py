@@ -5,19 +5,23 @@ The other sends a flattened, clipped transcript without tools, in pieces if need
 """
 
 import asyncio
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from proxy.call import Call
 from proxy.compaction.checkpoint.view import Written
 from proxy.compaction.summary.task import SummaryTask
-from proxy.compaction.summary.text import instruction, why_no_summary
+from proxy.compaction.summary.text import instruction, why_no_summary, without_own_marks
 from proxy.history.counting import Count
+from proxy.history.message import Role
 from proxy.model_calls import OUTPUT_TOKENS, Completion, Model, ModelClient
 from proxy.spend.labels import label
 from proxy.upstream.failures import Failure
 from proxy.upstream.target import Target, internal_target
 from proxy.wire import SUMMARIZER_WIRE
 from proxy.wire.headers import CREDENTIALS, key_in
+from proxy.wire.request import Request
 
 
 class Summarizer:
@@ -26,23 +30,29 @@ class Summarizer:
     def __init__(self, models: ModelClient, count: Count) -> None:
         self._models, self._count = models, count
 
-    async def write(self, task: SummaryTask) -> Completion:
+    async def write(self, task: SummaryTask, is_awaited: Callable[[], bool]) -> Completion:
         """Ask for the summary. A useless reply, or a refusal of the request's form, gets one more try."""
-        model, asked = self._model(task), instruction(task.call.settings, task.summary_tokens)
+        model, asked = self._model(task, is_awaited), instruction(task.call.settings, task.summary_tokens)
         await self._models.discover_window(model)
         cached = self._cached_is_better(task, model, asked)
         completion = await (self._from_cache if cached else self._from_transcript)(task, model, asked)
         refused_form = completion.failure is Failure.OVERFLOW or (
             cached and completion.failure is Failure.VALIDATION
         )
-        if completion.rejection or refused_form:
+        if refused_form or (completion.rejection and not completion.gave_way):
+            # The client's reasoning effort may be what used up the reply.
+            model = model.untuned() if completion.rejection else model
             completion = await self._from_transcript(task, model, asked)
         return completion
 
-    def _model(self, task: SummaryTask) -> Model:
-        call, config = task.call, task.call.config
-        chosen, requested = call.settings.summarizer, call.request.model or call.labels.request_model
-        name = requested if chosen.lower() == "same" else chosen
+    def shares_one_slot(self, call: Call) -> bool:
+        """Whether a summary for this call would keep its server from answering anyone else."""
+        target, _ = _destination(call)
+        same_server = target.upstream.base_url == call.target.upstream.base_url
+        return same_server and self._models._sender.slots.has_one(target.upstream)
+
+    def _model(self, task: SummaryTask, is_awaited: Callable[[], bool]) -> Model:
+        call, name = task.call, _summarizer_name(task.call)
         labels = replace(call.labels, purpose="summary", request_model=label(name))
         covered_tokens = call.request.history.tokens(task.earlier_end, task.end)
 
@@ -52,44 +62,26 @@ class Summarizer:
                 text, body, min(max(tokens, covered_tokens), 2 * tokens), earlier, self._count
             )
 
-        other = config.router.summarizer or (config.router.serving(name) if name != requested else None)
-        if other is None or other == call.target.upstream:
-            url = (
-                call.target.url
-                if name == requested
-                else call.request.wire.url_for_model(call.target.url, name)
-            )
-            target = Target(call.target.upstream, url, call.target.headers)
-            return Model(
-                name, target, call.request.wire, config, labels, call.sizes.ratio, call.request, validate
-            )
-        table, headers = call.settings.upstreams.get(other.name), call.target.headers
-        shared = table and table.forward_credential and not call.target.upstream.key
-        key = (
-            next((key_in(headers[name]) for name in CREDENTIALS if name in headers), None) if shared else None
-        )
+        target, like = _destination(call)
+        wire, ratio = (like.wire, call.sizes.ratio) if like else (SUMMARIZER_WIRE, 1.0)
         return Model(
-            name,
-            internal_target(other, SUMMARIZER_WIRE, name, key),
-            SUMMARIZER_WIRE,
-            config,
-            labels,
-            validate=validate,
+            name, target, wire, call.config, labels, ratio, like, without_own_marks, validate, is_awaited
         )
 
     def _cached_is_better(self, task: SummaryTask, model: Model, asked: str) -> bool:
-        call, view, request = task.call, task.view, task.call.request
+        call, view, request, end = task.call, task.view, task.call.request, _prompt_end(task)
         if (
-            (model.labels.request_model, model.target.url) != (call.labels.request_model, call.target.url)
+            model.labels.request_model != call.labels.request_model
+            or model.target.upstream != call.target.upstream
             or not call.cache.warm
-            or task.end < view.end
-            or (task.end == view.end and not isinstance(view.pieces(view.end)[-1], Written))
+            or end < view.end
+            or (end == view.end and not isinstance(view.pieces(view.end)[-1], Written))
             or task.earlier_end > view.summary_end
             or not request.wire.can_answer_freely(request)
-            or not view.can_be_summarized(task.end)
+            or not view.can_be_summarized(end)
         ):
             return False
-        tokens = call.sizes.scaled(view.tokens(task.end) + self._count(asked))
+        tokens = call.sizes.scaled(view.tokens(end) + self._count(asked))
         limit = self._models.limits(model).input_tokens
         if limit and tokens > 0.98 * limit:
             return False
@@ -98,16 +90,52 @@ class Summarizer:
             return True  # a local server: its cache saves time
         rates, covered = price.rates(tokens), request.history.entries[task.earlier_end : task.end]
         clipped = sum(min(entry.tokens, OUTPUT_TOKENS) for entry in covered) + self._count(task.earlier)
-        return tokens * rates.cache_read <= call.sizes.scaled(clipped) * rates.input
+        rate = rates.cache_read if call.cache.uncached_calls < 2 else rates.input
+        return tokens * rate <= call.sizes.scaled(clipped) * rates.input
 
     async def _from_cache(self, task: SummaryTask, model: Model, asked: str) -> Completion:
         request = task.call.request
         changes = request.wire.reply_limit_changes(request, self._models.limits(model).reply_tokens)
-        changes |= request.wire.usage_changes(request)
-        body = task.view.body_with_instruction(task.end, asked, changes)
-        return await self._models.ask(model, body, task.view.tokens(task.end), task.earlier)
+        body = task.view.body_with_instruction(_prompt_end(task), asked, changes)
+        return await self._models.ask(model, body, task.view.tokens(_prompt_end(task)), task.earlier)
 
     async def _from_transcript(self, task: SummaryTask, model: Model, asked: str) -> Completion:
         opening, *turns = await asyncio.to_thread(task.call.request.history.turns)
         covered = [turn for turn in turns if task.earlier_end <= turn.start < task.end]
         return await self._models.ask_in_pieces(model, opening, covered, asked, task.earlier)
+
+
+def _prompt_end(task: SummaryTask) -> int:
+    """Where the prompt ends that the instruction follows. Some formats let no user speak after the system."""
+    request, end = task.call.request, task.end
+    if request.wire.system_follows_user:
+        while end > task.view.end and request.history.entries[end - 1].role is Role.SYSTEM:
+            end -= 1
+    return end
+
+
+def _requested_model(call: Call) -> str:
+    return call.request.model or call.labels.request_model
+
+
+def _summarizer_name(call: Call) -> str:
+    chosen = call.settings.summarizer
+    return _requested_model(call) if chosen.lower() == "same" else chosen
+
+
+def _destination(call: Call) -> tuple[Target, Request | None]:
+    """Where a call's summary is written and, on the client's own server, the request to start from."""
+    name, router, own, wire = _summarizer_name(call), call.config.router, call.target, call.request.wire
+    is_same = name == _requested_model(call)
+    url = own.url if is_same else wire.url_for_model(own.url, name)
+    other = router.summarizer or (None if is_same else router.serving(name))
+    if other is None or other == own.upstream:
+        return Target(own.upstream, url, own.headers), call.request
+    table = call.settings.upstreams.get(other.name)
+    shared = table and table.forward_credential and not own.upstream.key
+    key = next((key_in(own.headers[n]) for n in CREDENTIALS if n in own.headers), None) if shared else None
+    if other.base_url != own.upstream.base_url:
+        return internal_target(other, SUMMARIZER_WIRE, name, key), None
+    return internal_target(other, wire, name, key).with_settings(
+        own.without_credential().headers
+    ), call.request

@@ -1,0 +1,62 @@
+"""Rules that depend on the host, the model or a header, rather than on the wire format alone."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from proxy.jsonio import as_object, as_text
+from proxy.simulator.exchange import Received, objects
+
+LITE_HEADER = "x-openai-internal-codex-responses-lite"
+_PROVIDER_TOOL = re.compile(
+    r"mcp|web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|advisor"
+)
+_DAY_SECONDS = 86_400
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Backend:
+    """What sets one host apart from the next."""
+
+    needs_instructions: bool = False
+    """On Responses, as ChatGPT's backend has."""
+    reply_cap_tokens: int | None = None
+    without_usage_option: Collection[str] = ()
+    """The models that refuse `stream_options`."""
+    caches_by_markers: bool = False
+    """On Chat, as Claude does behind a gateway."""
+
+    def faults(self, received: Received) -> Iterator[str]:
+        body, limit = received.body, received.prompt.reply_limit_tokens or 0
+        if self.reply_cap_tokens and limit > self.reply_cap_tokens:
+            cap = self.reply_cap_tokens
+            yield f"max_tokens: {limit} > {cap}, which is the maximum allowed number of output tokens."
+        if received.model in self.without_usage_option and "stream_options" in body:
+            yield "Unrecognized request argument supplied: stream_options"
+        if received.api == "responses" and self.needs_instructions and not body.get("instructions"):
+            yield "Instructions are required"
+        if received.api == "responses" and LITE_HEADER in received.headers:
+            if body.get("parallel_tool_calls") is not False:
+                yield f"{LITE_HEADER} requires `parallel_tool_calls` to be false."
+            if as_object(body.get("reasoning")).get("context") != "all_turns":
+                yield f"{LITE_HEADER} requires `reasoning.context` to be all_turns."
+        if received.api == "chat" and "parallel_tool_calls" in body and not body.get("tools"):
+            yield "'parallel_tool_calls' is only allowed when 'tools' are specified."
+
+
+def runnable_tools(received: Received) -> list[str]:
+    """The tools that the provider itself could run, or reach, in answer to this request."""
+    body = received.body
+    added = [item for item in objects(body.get("input")) if item.get("type") == "additional_tools"]
+    kinds = [as_text(tool.get("type")) for holder in [body, *added] for tool in objects(holder.get("tools"))]
+    found = list(filter(_PROVIDER_TOOL.match, kinds))
+    if body.get("tool_choice") in ("none", {"type": "none"}):
+        found = [kind for kind in found if kind.startswith("mcp")]  # its server is still asked for its tools
+    found += [name for name in ("mcp_servers", "web_search_options") if body.get(name) is not None]
+    searches = received.model.endswith(":online") or {"id": "web"} in objects(body.get("plugins"))
+    return found + ["web"] * searches
+
+
+def cache_lifetime_seconds(received: Received, usual_seconds: float) -> float:
+    for_a_day = received.model.startswith("gpt-5.5") or received.body.get("prompt_cache_retention") == "24h"
+    return max(usual_seconds, _DAY_SECONDS) if for_a_day else usual_seconds

@@ -1,0 +1,61 @@
+"""What real clients put in a request besides its history, each with the backend that demands it."""
+
+from dataclasses import dataclass, field
+
+from proxy.simulator import LITE_HEADER, Backend
+
+MARKED_FIELD = {"never_heard_of": {"keep": ["this", 1]}, "provider": {"zdr": True, "only": ["eu"]}}
+MARKED_HEADER = {"x-never-heard-of": "keep this"}
+
+
+@dataclass
+class Demand:
+    name: str
+    fields: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)
+    tools: list = field(default_factory=list)
+    backend: Backend = field(default_factory=Backend)
+
+    async def send(self, client, history, tools):
+        extra = MARKED_FIELD | self.fields
+        if self.tools:
+            extra["tools"] = client.body(history[:1], tools).get("tools", []) + self.tools
+        return await client.send(history, tools, extra=extra, headers=MARKED_HEADER | self.headers)
+
+
+DEMANDS = {
+    "chat": [
+        Demand("plain"),
+        Demand("parallel", {"parallel_tool_calls": True, "tool_choice": "auto"}, {"x-initiator": "user"}),
+        Demand("search", {"web_search_options": {}, "plugins": [{"id": "web"}]}),
+        Demand("online", {"model": "gpt-4o:online"}),
+        Demand("no usage", {"stream": True}, backend=Backend(without_usage_option=["gpt-4o"])),
+    ],
+    "responses": [
+        Demand("plain"),
+        Demand(
+            "lite",
+            {
+                "instructions": "Be Codex.",
+                "reasoning": {"context": "all_turns"},
+                "parallel_tool_calls": False,
+            },
+            {LITE_HEADER: "true"},
+            backend=Backend(needs_instructions=True),
+        ),
+        Demand("search", tools=[{"type": "web_search"}]),
+        Demand("mcp", tools=[{"type": "mcp", "server_label": "shop", "require_approval": "never"}]),
+    ],
+    "messages": [
+        Demand("plain", {"inference_geo": "us"}),
+        Demand("mcp", {"mcp_servers": [{"type": "url", "name": "shop", "url": "https://shop.invalid"}]}),
+        Demand("search", tools=[{"type": "web_search_20260209", "name": "web_search"}]),
+        Demand(
+            "clearing",
+            {
+                "thinking": {"type": "adaptive"},
+                "context_management": {"edits": [{"type": "clear_thinking_20251015"}]},
+            },
+        ),
+    ],
+}
