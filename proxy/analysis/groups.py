@@ -8,7 +8,7 @@ from proxy.reports.figures import conversation_fields
 from proxy.reports.totals import totals
 from proxy.store import Reader, Scope
 
-_COST_FIELDS = ("cost_usd", "estimated_calls", "unpriced_calls")
+_COST_FIELDS = ("cost_usd", "estimated_calls", "unpriced_calls", "subscription_calls")
 
 
 def metadata_of(reader: Reader, name: str) -> JsonObject:

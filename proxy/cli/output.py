@@ -78,12 +78,20 @@ def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
 def cost(sums: JsonObject, part_of: Decimal = Decimal(0)) -> str:
     """A total cost as text.
 
-    `~` marks a cost that holds estimates, and `+` one that leaves out calls with no price.
+    `~` marks a cost that holds estimates, `+` one that leaves out calls with no price, and `*` one that
+    holds list prices for calls on a subscription.
     """
     if sums["unpriced_calls"] and not sums["cost_usd"]:
         return "unknown"
     amount = dollars(sums["cost_usd"], part_of)
-    return "~" * bool(sums["estimated_calls"]) + amount + "+" * bool(sums["unpriced_calls"])
+    marks = "+" * bool(sums["unpriced_calls"]) + "*" * bool(sums["subscription_calls"])
+    return "~" * bool(sums["estimated_calls"]) + amount + marks
+
+
+def subscription_note(sums: JsonObject) -> str:
+    """What the mark `*` on these sums' cost means. Empty if there is none."""
+    calls = sums["subscription_calls"]
+    return f"{count(calls, 'call')} on a subscription: list-price equivalents, not charges" if calls else ""
 
 
 def percent(share: float | None) -> str:
@@ -135,6 +143,7 @@ def totals_table(totals: JsonObject) -> Table:
         and f"{count(totals['estimated_calls'], 'call')} whose usage the provider did not report",
         "+ Unpriced": totals["unpriced_calls"]
         and f"{count(totals['unpriced_calls'], 'call')} not in the cost; set a price under [models]",
+        "* On a plan": subscription_note(totals),
     }
     drawn = Table.grid(padding=(0, 2))
     for name, text in lines.items():

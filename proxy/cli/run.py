@@ -46,6 +46,8 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
         if settings.shadow:
             saved = f"compaction would have saved {output.dollars(totals['shadow_saved_usd'])}"
         yield f"{output.count(totals['calls'], 'call')}{failed}, cost {output.cost(totals)}, {saved}."
+        if note := output.subscription_note(totals):
+            yield f"* {note}."
         yield f"The ledger has them under the tag {finished.tag}; the log is {finished.log_path}."
     elif not finished.other_pleats:
         yield "No call came through. If the agent ignores OPENAI_BASE_URL, see docs/agents.md for its recipe."

@@ -63,7 +63,7 @@ def _print_calls(console: Console, calls: list[JsonObject], checkpoints: list[Js
 
 def _cost(call: JsonObject) -> str:
     estimated = call["usage_source"] == "estimated" and call["cost_usd"] is not None
-    return "~" * estimated + output.dollars(call["cost_usd"])
+    return "~" * estimated + output.dollars(call["cost_usd"]) + "*" * bool(call["subscription"])
 
 
 def _what_was_done(call: JsonObject, *, compacted: bool) -> str:

@@ -30,6 +30,7 @@ class Labels(Struct, frozen=True, kw_only=True):
     api: str = ""
     request_model: str = ""
     shadow: bool = False
+    subscription: str = ""
 
 
 def new_call_id(at_ms: int) -> str:

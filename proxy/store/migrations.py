@@ -150,10 +150,17 @@ def costs_of_every_kind(session: Session) -> None:
     )
 
 
+def subscriptions(session: Session) -> None:
+    """Say which calls a plan covered."""
+    session.define("ALTER TABLE calls ADD COLUMN subscription TEXT NOT NULL DEFAULT ''")
+    session.define("ALTER TABLE rollups ADD COLUMN subscription_calls INTEGER NOT NULL DEFAULT 0")
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
     costs_of_every_kind,
+    subscriptions,
 ]
 
 

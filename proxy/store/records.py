@@ -111,6 +111,8 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     """The cost at that model's prices. Only budgets count it."""
     job: str = ""
     """A hash that the rows of one batch, or of other work that outlasts its call, have in common."""
+    subscription: str = ""
+    """`claude` or `chatgpt`, where a plan covered the call. Its cost is then a list-price equivalent."""
 
     @property
     def is_unpriced(self) -> bool:

@@ -46,6 +46,7 @@ class Sums(msgspec.Struct, gc=False):
     tokens_forwarded: int = 0
     stand_in_nanos: int = 0
     extras: int = 0
+    subscription_calls: int = 0
 
     @property
     def input_tokens(self) -> int:
@@ -70,6 +71,7 @@ MEASURES = {name: name for name in NAMES} | {
     "refused": _when("purpose = 'client' AND outcome = 'refused'"),
     "estimated_calls": _when("usage_source = 'estimated'"),
     "unpriced_calls": _when("(cost_nanos IS NULL AND cost_source <> 'none') OR cost_omits <> ''"),
+    "subscription_calls": _when("subscription <> ''"),
     "tokens_original": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_original"),
     "tokens_forwarded": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_forwarded"),
 }

@@ -173,7 +173,7 @@ function callTable(calls, scores) {
     call.purpose === "client" ? h("span.soft.cut", { title: call.compaction }, call.compaction) : chip(`${call.purpose} call`),
     call.outcome !== "ok" && chip(failure(call), "bad"),
     typeof scored.get(call.id) === "number" && chip(`score ${scored.get(call.id)}`));
-  const price = (call) => cost({ cost_usd: call.cost_usd ?? 0, estimated_calls: isEstimated(call), unpriced_calls: isUnpriced(call) });
+  const price = (call) => cost({ cost_usd: call.cost_usd ?? 0, estimated_calls: isEstimated(call), unpriced_calls: isUnpriced(call), subscription_calls: call.subscription ? 1 : 0 });
   return table("Calls, latest first", [
     ["Time", (call) => h("span", { title: call.id }, seconds(call.at_ms)), "soft"],
     ["Turn", (call) => whole(call.turn), "number"],

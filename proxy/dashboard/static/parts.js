@@ -18,14 +18,15 @@ export const more = (onclick) => h("button.quiet.more", { type: "button", onclic
 export const meter = (share, tone = "") =>
   h(`div.meter.${tone}`, {}, h("div", { style: { width: `${Math.min(1, share || 0) * 100}%` } }));
 
-/** `~` marks a cost that holds estimates, and `+` one that leaves out calls with no price. */
-export function cost({ cost_usd, estimated_calls, unpriced_calls }, partOf) {
+/** `~` marks a cost that holds estimates, `+` one that leaves out calls with no price, and `*` list prices on a plan. */
+export function cost({ cost_usd, estimated_calls, unpriced_calls, subscription_calls }, partOf) {
   const unpriced = `Leaves out ${count(unpriced_calls, "call")} with no known price`;
   if (unpriced_calls && !cost_usd) return h("abbr", { title: unpriced }, "unknown");
   return [
     estimated_calls > 0 && h("abbr", { title: `The usage of ${count(estimated_calls, "call")} is estimated` }, "~"),
     dollars(cost_usd, partOf),
     unpriced_calls > 0 && h("abbr", { title: unpriced }, "+"),
+    subscription_calls > 0 && h("abbr", { title: `List-price equivalent for ${count(subscription_calls, "call")} on a subscription` }, "*"),
   ];
 }
 
@@ -61,10 +62,11 @@ export function figures(totals) {
   ];
 }
 
-function caveats({ estimated_calls, unpriced_calls, saved_usd, shadow_saved_usd }) {
+function caveats({ estimated_calls, unpriced_calls, subscription_calls, saved_usd, shadow_saved_usd }) {
   const lines = [
     estimated_calls > 0 && ["~", ` Estimated: the provider reported no usage for ${count(estimated_calls, "call")}.`],
     unpriced_calls > 0 && ["+", ` Unpriced: the spend leaves out ${count(unpriced_calls, "call")} with no known price.`],
+    subscription_calls > 0 && ["*", ` On a plan: costs and savings of ${count(subscription_calls, "call")} are list-price equivalents, not charges.`],
     shadow_saved_usd !== 0 && saved_usd !== 0 && ["", `Calls in shadow mode would have saved ${dollars(shadow_saved_usd)}.`],
   ].filter(Boolean);
   return lines.length > 0 && h("p.caveats", {}, lines.map(([mark, text]) => h("span", {}, h("b", {}, mark), text)));
