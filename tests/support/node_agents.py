@@ -1,0 +1,165 @@
+"""How to set up and run each agent from npm: with an empty environment, a fresh home and a made-up key."""
+
+import asyncio
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Program:
+    installs: Path
+    """Holds `node22`, and `npm/NAME` for each agent."""
+    home: Path
+    url: str
+
+    rules_file = "AGENTS.md"
+    skill_file = ".agents/skills/release/SKILL.md"
+
+    @property
+    def project(self):
+        return self.home / "project"
+
+    def installed(self, name, path):
+        return self.installs / "npm" / name / "node_modules" / path
+
+    def write(self, path, text):
+        path = self.project / path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text if isinstance(text, str) else json.dumps(text))
+
+    def add_rule(self, rule):
+        self.write(self.rules_file, rule)
+
+    def environment(self, **variables):
+        return {
+            "PATH": f"{self.installs / 'node22/bin'}:{os.defpath}",
+            "HOME": str(self.home),
+            "OPENAI_API_KEY": "made-up",
+            "OPENAI_BASE_URL": self.url,
+        } | variables
+
+    async def execute(self, *command, **variables):
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            cwd=self.project,
+            env=self.environment(**variables),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        try:
+            printed = (await asyncio.wait_for(process.communicate(), 300))[0].decode()
+        finally:
+            if process.returncode is None:
+                process.terminate()
+        assert process.returncode == 0, printed[-3000:]
+        return printed
+
+
+class Codex(Program):
+    def shell(self, command):
+        return "exec", f"text((await tools.exec_command({json.dumps({'cmd': command})})).output)"
+
+    def loading_calls(self):
+        return [self.shell(f"cat {self.skill_file}")]
+
+    async def say(self, message, *flags, resume=False):
+        self.write(
+            self.home / ".codex/config.toml",
+            f"""check_for_update_on_startup = false
+            sandbox_mode = "workspace-write"
+            model_provider = "pleat"
+            analytics.enabled = false
+            feedback.enabled = false
+            [model_providers.pleat]
+            name = "pleat"
+            base_url = "{self.url}"
+            env_key = "OPENAI_API_KEY"
+            """,
+        )
+        command = [self.installed("codex", ".bin/codex"), "exec", "--skip-git-repo-check", *flags]
+        return await self.execute(*command, *["resume", "--last"] * resume, message)
+
+
+class Opencode(Program):
+    rules_file = "billing/AGENTS.md"
+
+    def shell(self, command):
+        return "bash", {"command": command, "description": "Run a step"}
+
+    def loading_calls(self):
+        return [("skill", {"name": "release"}), ("read", {"filePath": f"{self.project}/billing/rates.py"})]
+
+    async def say(self, message, *flags, resume=False):
+        features = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "SHARE")
+        quiet = {f"OPENCODE_DISABLE_{feature}": "1" for feature in features}
+        program = self.installed("opencode", "opencode-linux-x64/bin/opencode")
+        command = [program, "run", "-m", "openai/gpt-5.2", *flags, *["-c"] * resume]
+        # It puts quotes round an argument that has a space in it.
+        return await self.execute(*command, *message.split(), npm_config_offline="true", **quiet)
+
+
+class Pi(Program):
+    def shell(self, command):
+        return "bash", {"command": command}
+
+    def loading_calls(self):
+        return [("read", {"path": f"{self.project}/{self.skill_file}"})]
+
+    async def say(self, message, *flags, resume=False):
+        providers = {"anthropic": {"baseUrl": self.url.removesuffix("/v1")}}
+        self.write(self.home / ".pi/agent/models.json", {"providers": providers})
+        command = [self.installed("pi", ".bin/pi"), "--provider", "anthropic", "--model", "claude-sonnet-4-5"]
+        quiet = {"PI_OFFLINE": "1", "PI_TELEMETRY": "0", "PI_SKIP_VERSION_CHECK": "1"}
+        return await self.execute(
+            *command, *flags, *["-c"] * resume, "-p", message, ANTHROPIC_API_KEY="made-up", **quiet
+        )
+
+
+class QwenCode(Program):
+    skill_file = ".qwen/skills/release/SKILL.md"
+
+    def add_rule(self, rule):
+        self.write(".qwen/rules/billing.md", f'---\npaths:\n  - "billing/**"\n---\n{rule}')
+
+    def shell(self, command):
+        return "run_shell_command", {"command": command, "is_background": False}
+
+    def loading_calls(self):
+        read = ("read_file", {"file_path": f"{self.project}/billing/rates.py"})
+        return [("skill", {"skill": "release"}), read]
+
+    async def say(self, message, *flags, resume=False):
+        settings = {
+            "general": {"enableAutoUpdate": False},
+            "privacy": {"usageStatisticsEnabled": False},
+            "telemetry": {"enabled": False},
+        }
+        self.write(self.home / ".qwen/settings.json", settings)
+        command = [self.installed("qwen", ".bin/qwen"), *(flags or ["--yolo"]), *["-c"] * resume]
+        return await self.execute(*command, "-p", message, OPENAI_MODEL="gpt-4o")
+
+
+class Cline(Program):
+    skill_file = ".cline/skills/release/SKILL.md"
+
+    def shell(self, command):
+        return "run_commands", {"commands": [command]}
+
+    def loading_calls(self):
+        return [("skills", {"skill": "release"})]
+
+    async def cline(self, *arguments):
+        program = self.installed("cline", "@cline/cli-linux-x64/bin/cline")
+        return await self.execute(program, *arguments, CLINE_TELEMETRY_DISABLED="1", CLINE_NO_AUTO_UPDATE="1")
+
+    async def say(self, message, *flags, resume=False):
+        state = ("--data-dir", self.home / "cline")
+        if resume:
+            (session,) = (path for path in (self.home / "cline/sessions").iterdir() if "__" not in path.name)
+            flags = (*flags, "--id", session.name)
+        else:
+            await self.cline("auth", "-p", "openai-compatible", "-k", "made-up", "-m", "gpt-4.1", "-b", self.url, *state)
+        return await self.cline(*state, *flags, message)
