@@ -3,8 +3,12 @@
 import asyncio
 import json
 import os
-from dataclasses import dataclass
+import pty
+import termios
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from tests.support.proxy import eventually
 
 
 @dataclass
@@ -13,6 +17,8 @@ class Program:
     """Holds `node22`, and `npm/NAME` for each agent."""
     home: Path
     url: str
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set by the test when the resumed turn is over, for a program that does not exit by itself."""
 
     rules_file = "AGENTS.md"
     skill_file = ".agents/skills/release/SKILL.md"
@@ -151,15 +157,38 @@ class Cline(Program):
     def loading_calls(self):
         return [("skills", {"skill": "release"})]
 
-    async def cline(self, *arguments):
-        program = self.installed("cline", "@cline/cli-linux-x64/bin/cline")
-        return await self.execute(program, *arguments, CLINE_TELEMETRY_DISABLED="1", CLINE_NO_AUTO_UPDATE="1")
-
     async def say(self, message, *flags, resume=False):
+        quiet = {"CLINE_TELEMETRY_DISABLED": "1", "CLINE_NO_AUTO_UPDATE": "1"}
+        program = self.installed("cline", "@cline/cli-linux-x64/bin/cline")
         state = ("--data-dir", self.home / "cline")
-        if resume:
-            (session,) = (path for path in (self.home / "cline/sessions").iterdir() if "__" not in path.name)
-            flags = (*flags, "--id", session.name)
-        else:
-            await self.cline("auth", "-p", "openai-compatible", "-k", "made-up", "-m", "gpt-4.1", "-b", self.url, *state)
-        return await self.cline(*state, *flags, message)
+        if not resume:
+            login = ("-p", "openai-compatible", "-k", "made-up", "-m", "gpt-4.1", "-b", self.url)
+            await self.execute(program, "auth", *login, *state, **quiet)
+            return await self.execute(program, *state, "--act", *flags, message, **quiet)
+        # It resumes only in a terminal, and then stays open.
+        (session,) = (path for path in (self.home / "cline/sessions").iterdir() if "__" not in path.name)
+        screen, terminal = pty.openpty()
+        termios.tcsetwinsize(terminal, (50, 160))
+        process = await asyncio.create_subprocess_exec(
+            *(program, *state, "--act", *flags, "--id", session.name),
+            cwd=self.project,
+            env=self.environment(TERM="xterm-256color", **quiet),
+            stdin=terminal,
+            stdout=terminal,
+            stderr=terminal,
+        )
+        shown = bytearray()
+        asyncio.get_running_loop().add_reader(screen, lambda: shown.extend(os.read(screen, 2**16)))
+        try:
+            await eventually(lambda: b"done." in shown, 120)
+            os.write(screen, message.encode())
+            await eventually(lambda: message.split()[-1].encode() in shown, 60)
+            os.write(screen, b"\r")
+            await asyncio.wait_for(self.answered.wait(), 200)
+        finally:
+            process.terminate()
+            await process.wait()
+            asyncio.get_running_loop().remove_reader(screen)
+            os.close(screen)
+            os.close(terminal)
+        return shown.decode(errors="replace")
