@@ -18,6 +18,11 @@ _OPENING_TAG = re.compile(r"^<([a-z_]{3,40})(?:=([\w.-]{1,60}))?>", re.MULTILINE
 _TOOL_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _NOT_TOOLS = frozenset({"thinking", "think", "thought", "reasoning"})
 _LEADING_CD = re.compile(r"cd [^\s;&]{1,300} ?(?:&&|;) ?")
+_SCRIPT_STRING = re.compile(
+    r"""(?P<key>["']?\bcmd["']?\s*:\s*)?(?P<quote>["'`])(?P<text>(?:\\.|(?!(?P=quote))[^\\])*+)(?P=quote)?""",
+    re.DOTALL,
+)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
 
 class Invocation:
@@ -29,7 +34,7 @@ class Invocation:
         self.tool = tool
         self.arguments = arguments
         """Keys are in lower case without underscores: tools spell the same argument in many ways."""
-        self.path = self.first(*_PATH_KEYS)[:500]
+        self.path = (self.first(*_PATH_KEYS) or self._only_file())[:500]
         self.command = self._command()
         """The shell command or program that it runs, if any."""
 
@@ -44,7 +49,13 @@ class Invocation:
         """Whether any of these words is part of the tool's name."""
         return not words.isdisjoint(_words_of(self.tool))
 
+    def _only_file(self) -> str:
+        files = jsonio.as_list(self.arguments.get("files"))
+        return jsonio.as_text(jsonio.as_object(files[0]).get("path")) if len(files) == 1 else ""
+
     def _command(self) -> str:
+        if isinstance(several := self.arguments.get("commands"), list):
+            return head_and_tail("; ".join(strings_in(several)))
         words = self.arguments.get("command")
         if isinstance(words, list):
             parts = strings_in(words)
@@ -90,8 +101,25 @@ def structured_call(call: ToolCall) -> Invocation:
         parsed = jsonio.loads(call.arguments) if len(call.arguments) <= _PARSED_CHARS else None
     except ValueError:
         parsed = None
-    arguments = plain_keys(parsed) if isinstance(parsed, dict) else {"input": head_and_tail(call.arguments)}
+    arguments = plain_keys(parsed) if isinstance(parsed, dict) else _free_text(call.arguments)
     return Invocation(_one_word(call.name) or "tool", arguments)
+
+
+def _free_text(text: str) -> JsonObject:
+    """Free text as arguments. A script that calls other tools, as Codex's do, gives its commands or patch."""
+    text = head_and_tail(text)
+    if "await " not in text or "tools." not in text or text.startswith("*** Begin Patch"):
+        return {"input": text}
+    strings = [
+        (
+            found["key"],
+            _ESCAPE.sub(lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], escape[1]), found["text"]),
+        )
+        for found in _SCRIPT_STRING.finditer(text)
+    ]
+    patch = "\n".join(string for _, string in strings if string.lstrip().startswith("*** Begin Patch"))
+    commands = "; ".join(string for key, string in strings if key)
+    return {"input": patch or commands or text, "command": commands}
 
 
 def call_in_prose(prose: str) -> Invocation:

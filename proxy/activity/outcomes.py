@@ -19,7 +19,9 @@ _EXIT_CODE = re.compile(
 )
 _REFUSAL = re.compile(
     r"\W{0,9}(?:tool_use_error|(?:error|fatal|exception)\b(?![-./\w])|traceback \(|错误|エラー"
-    r"|(?:[a-z]{1,20} ){0,2}failed\b|could not |cannot |unable to |the user doesn't want)",
+    r"|(?:[a-z]{1,20} ){0,2}failed\b|could not |cannot |unable to "
+    r"|the user (?:doesn't want|rejected permission|has specified a rule)"
+    r"|[a-z ]{1,20} rejected by user|operation cancelled\])",
     re.IGNORECASE,
 )
 _FAILED_RUN = re.compile(
@@ -33,9 +35,17 @@ _ERROR_WORD = re.compile(
 )
 _MATCH = re.compile(r"(?:\S{1,90}[:-])?\d{1,7}[:-]|\S+$|[-+}]")
 _WRAPPING = re.compile(
-    r"(?:</?\w{1,20}>(?:-?\d{1,4}</\w{1,20}>)?|output:|(?:wall time|chunk id|total output lines):.{0,40}"
+    r"(?:</?\w{1,20}>(?:-?\d{1,4}</\w{1,20}>)?|output:|script (?:completed|error:)|wall time \d.{0,80}"
+    r"|(?:wall time|chunk id|total output lines|original token count):.{0,40}"
     r"|(?:\w{1,10} ){0,3}exit(?:ed with)? ?code:? -?\d{1,4}|\[.{1,400}\] result:|observation:)$",
     re.IGNORECASE,
+)
+_SCRIPT_HEADER = re.compile(r"Script completed\nWall time [^\n]*\nOutput:\n+")
+_SHELL_REPORT = re.compile(
+    r"Command: .{0,4000}?\nDirectory: [^\n]*\nOutput: "
+    r"(?:\(empty\)(?=\nError: ))?+(?P<output>.*)\nError: [^\n]*"
+    r"\nExit Code: (?P<code>-?\d{1,4})\nSignal: [^\n]*\nProcess Group PGID: [^\n]*",
+    re.DOTALL,
 )
 
 
@@ -81,19 +91,39 @@ def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool)
 
 
 def _unwrapped(text: str) -> tuple[str, int | None]:
-    """The output and exit code inside a JSON envelope, or else the text as it is."""
-    if not text.startswith("{") or len(text) > SCAN_CHARS:
+    """The output and exit code inside an agent's envelope, or else the text as it is."""
+    if header := _SCRIPT_HEADER.match(text):  # Codex
+        text = text[header.end() :]
+    if report := _SHELL_REPORT.match(head_and_tail(text)):  # Qwen Code
+        return report["output"], int(report["code"])
+    if not text.startswith(("{", '[{"query":')) or len(text) > SCAN_CHARS:
         return head_and_tail(text), None
     try:
-        envelope = jsonio.as_object(jsonio.loads(text))
+        parsed = jsonio.loads(text)
     except ValueError:
         return text, None
+    if isinstance(parsed, list):  # Cline
+        return _batch_output(list(map(jsonio.as_object, parsed))) or (text, None)
+    envelope = jsonio.as_object(parsed)
     fields = jsonio.as_object(envelope.get("metadata")) | envelope
     code = fields.get("exit_code", fields.get("returncode"))
-    streams = [part for key in ("output", "stdout", "stderr") if isinstance(part := fields.get(key), str)]
+    keys = ("output", "output_head", "output_tail", "stdout", "stderr")
+    streams = [part for key in keys if isinstance(part := fields.get(key), str)]
     if streams and isinstance(code, int):
         return "\n".join(streams), code
     return text, None
+
+
+def _batch_output(results: list[jsonio.JsonObject]) -> tuple[str, int | None] | None:
+    """The joined output of several commands or reads, with an exit code if one of them failed."""
+    if not all("success" in result for result in results):
+        return None
+    output = "\n".join(jsonio.as_text(result.get("result") or result.get("error")) for result in results)
+    errors = [jsonio.as_text(result.get("error")) for result in results if not result["success"]]
+    if not errors:
+        return output, None
+    stated = _EXIT_CODE.search(errors[0])
+    return output.removeprefix(f"[{errors[0]}]\n"), int(stated[1]) if stated else 1
 
 
 def _without_wrapping(output: str) -> str:

@@ -1,23 +1,117 @@
-"""Codex CLI."""
+"""Codex CLI. It sends each change of its settings as a new tagged message, which replaces the last."""
 
 from proxy.agents.agent import Agent
 from proxy.history.sources import MODE, Place, Rule, Source
 
+_SETTINGS = {
+    "permissions instructions": "the permissions",
+    "skills_instructions": "the skills on offer",
+    "apps_instructions": "the apps on offer",
+    "plugins_instructions": "the plugins on offer",
+    "model_switch": "the model's instructions",
+    "personality_spec": "the personality",
+    "multi_agent_role": "the agent's role",
+    "multi_agent_mode": "the rule on sub-agents",
+}
+_NOTES = (
+    "turn_aborted",
+    "user_shell_command",
+    "hook_prompt",
+    "current_time_reminder",
+    "context_window_reminder",
+    "image_resize_notice",
+    "agent_message_board_notification",
+)
+_REPORT = "a sub-agent's report"
+# It has no tool that reads a file. The command must print that file and nothing else.
+_PRINTS_RULES = (
+    r"""(?s)\A(?!.*\btools\..*\btools\.).{0,300}?(?:\b(?:cmd|command)"?\s*:|"-l?c",)\s*(?P<quote>["'`])"""
+    r"(?:cat|sed -n '?\d+,\d+p'?|head -n \d+) '?"
+    r"(?P<name>[\w./~$@+-]{0,300}\b(?:SKILL|AGENTS(?:\.override)?)\.md)'?(?P=quote).{0,300}\Z"
+)
+_PRINTED = (
+    r"(?:(?:Script completed|Exit code: 0|Process exited with code 0"
+    r"|(?:Chunk ID|Wall time|Original token count)[^\n]*)\n)+Output:\n+"
+    r'(?!\n|(?:cat|sed|head): |\{[^\n]{0,200}"exit_code":[1-9])(?P<text>.+)'
+)
+
 AGENT = Agent(
     name="codex",
     headers={"originator": "codex", "user-agent": "codex"},
-    system_text="You are Codex",
-    wrappers=("environment_context", "turn_aborted", "collaboration_mode", "skill"),
+    system_text="You are Codex|You are [^\n]{0,60}running in the Codex CLI",
+    wrappers=(
+        *_SETTINGS,
+        *_NOTES,
+        "collaboration_mode",
+        "environment_context",
+        "skill",
+        "subagent_notification",
+    ),
     rules=(
-        Rule(Source.INSTRUCTION, Place.MESSAGE, wrapper="environment_context", origin="the environment"),
-        Rule(Source.INSTRUCTION, Place.MESSAGE, wrapper="collaboration_mode", origin="the mode", slot=MODE),
-        Rule(Source.INSTRUCTION, Place.USER, r"<name>(?P<name>[^<]*)", "skill", origin="the skill {name}"),
-        Rule(Source.INSTRUCTION, Place.SYSTEM, "<permissions instructions>", origin="the permissions"),
+        *(
+            Rule(Source.INSTRUCTION, Place.SYSTEM, wrapper=tag, origin=what)
+            for tag, what in _SETTINGS.items()
+        ),
+        Rule(Source.INSTRUCTION, Place.SYSTEM, wrapper="collaboration_mode", origin="the mode", slot=MODE),
+        Rule(Source.INSTRUCTION, Place.MESSAGE, ".*<cwd>", "environment_context", origin="the environment"),
+        # A later one says only what has changed, so it must not replace the first.
+        Rule(
+            Source.INSTRUCTION, Place.MESSAGE, "", "environment_context", origin="the environment's changes"
+        ),
         Rule(
             Source.INSTRUCTION,
             Place.USER,
-            r"# AGENTS\.md instructions for (?P<name>[^\n]*)",
-            origin="the AGENTS.md of {name}",
+            r"# AGENTS\.md instructions\b|<user_instructions>",
+            origin="AGENTS.md",
+        ),
+        Rule(Source.INSTRUCTION, Place.USER, r"<name>(?P<name>[^<]*)", "skill", origin="the skill {name}"),
+        Rule(
+            Source.INSTRUCTION,
+            Place.RESULT,
+            _PRINTED,
+            tools="exec|exec_command|shell|shell_command",
+            arguments=_PRINTS_RULES,
+            origin="the file {name}",
+            slot="file {arguments}",
+        ),
+        Rule(
+            Source.INSTRUCTION,
+            Place.MESSAGE,
+            '<codex_internal_context source="user_goal">',
+            origin="the goal",
+        ),
+        Rule(Source.NOTE, Place.MESSAGE, "<codex_internal_context|Warning: apply_patch was requested via "),
+        Rule(
+            Source.NOTE,
+            Place.RESULT,
+            "request_user_input (?:is unavailable|was cancelled)",
+            tools="request_user_input",
+        ),
+        Rule(
+            Source.NOTE,
+            Place.RESULT,
+            r"(?:Wall time: [\d.]+ seconds\n)?aborted by user(?: after [\d.]+s)?$",
+            says="interrupted",
+        ),
+        Rule(
+            Source.AGENT,
+            Place.ITEM,
+            r"Message Type: (?:FINAL_ANSWER|MESSAGE)\nTask name: /root\n"
+            r"Sender: (?P<name>[^\n]*)\nPayload:(?P<text>.*)",
+            origin="a report of the sub-agent {name}",
+        ),
+        Rule(Source.AGENT, Place.USER, wrapper="subagent_notification", origin=_REPORT),
+        Rule(
+            Source.AGENT,
+            Place.RESULT,
+            r'\{"status":\{.*"completed":',
+            tools="wait|wait_agent",
+            origin=_REPORT,
+        ),
+    ),
+    rules_if_recognised=(
+        Rule(
+            Source.USER, Place.USER, r"Implement the plan\.$", origin="an approved plan", answers_reply=True
         ),
     ),
 )

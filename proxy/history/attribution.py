@@ -164,7 +164,7 @@ def read_turn(
                 output, _ = conventions.without_end(message.text)
                 steps.append(Step(None, ToolResult("", message.text, media=tuple(message.media)), output))
             else:
-                segments += _user_segments(message, blank, conventions, answered)
+                segments += _user_segments(message, blank, conventions, answered, messages)
             answered = None
         elif message.role in (Role.SYSTEM, Role.OTHER):
             segments += _system_segments(message, blank, conventions)
@@ -184,24 +184,29 @@ def _read_result(
         found := conventions.rule_for(Place.RESULT, block, call, failed=result.failed)
     ):
         rule = found[0]
-        if rule.source is Source.NOTE or rule.failed or not result.failed:
+        # A command can print anything, but only the client can mark a result as an error.
+        forged = rule.source is Source.USER and not result.failed and _prints_foreign_text(call)
+        if not forged and (rule.source is Source.NOTE or rule.failed or not result.failed):
             step = Step(call, result, output, rule.source, rule.says)
             if rule.source is not Source.OUTPUT:
                 segments.append(_segment(blank, block, *found, call))
     for block in wrapped:
         found = conventions.rule_for(Place.RESULT_END, block, call, failed=result.failed)
-        if (
-            found
-            and call
-            and not block.inline
-            and not _FOREIGN_TEXT.search(_texts_under(call, ("command", "cmd")))
-        ):
+        if found and call and not block.inline and not _prints_foreign_text(call):
             segments.append(_segment(blank, block, *found, call))
     return step, segments
 
 
+def _prints_foreign_text(call: ToolCall | None) -> bool:
+    return bool(call and _FOREIGN_TEXT.search(_texts_under(call.arguments, ("command", "cmd"))))
+
+
 def _user_segments(
-    message: Message, blank: Segment, conventions: Conventions, answered: ToolCall | None
+    message: Message,
+    blank: Segment,
+    conventions: Conventions,
+    answered: ToolCall | None,
+    turn: Sequence[Message],
 ) -> Iterator[Segment]:
     blank = replace(blank, speaker=one_line(message.name, _NAME_CHARS))
     for part in message.parts:
@@ -212,15 +217,24 @@ def _user_segments(
             found = conventions.rule_for(Place.USER, block, None if block.wrapper else answered)
             answered = None
             if found and found[0].source is not Source.OUTPUT:
-                yield replace(_segment(blank, block, *found), part=part)
+                segment = replace(_segment(blank, block, *found), part=part)
+                yield replace(segment, question=_reply_in(turn)) if found[0].answers_reply else segment
             else:
                 source = Source.NOTE if block.wrapper else Source.USER
                 yield replace(blank, source=source, text=block.text, part=part)
 
 
+def _reply_in(turn: Sequence[Message]) -> str:
+    return "\n".join(message.text for message in turn if message.role is Role.ASSISTANT).strip()
+
+
 def _system_segments(message: Message, blank: Segment, conventions: Conventions) -> Iterator[Segment]:
     if message.expires:
         yield replace(blank, text=message.text, form="item")
+    elif message.role is Role.OTHER and (
+        found := conventions.rule_for(Place.ITEM, inner := _Block(_texts_under(message.text, ("text",))))
+    ):
+        yield _segment(blank, inner, *found)
     elif message.role is Role.OTHER or message.setting or message.media:
         yield replace(blank, source=Source.INSTRUCTION, text=message.text, form="item", slot=message.setting)
     else:
@@ -241,7 +255,7 @@ def _segment(
     text = groups.get("text", block.text).strip()
     names = {"name": one_line(groups.get("name", ""), _NAME_CHARS), "arguments": groups["arguments"]}
     origin = rule.origin.format_map(names).strip()
-    question = _texts_under(call, rule.asked_in) if call and rule.asked_in else ""
+    question = _texts_under(call.arguments, rule.asked_in) if call and rule.asked_in else ""
     return replace(
         blank,
         source=rule.source,
@@ -253,12 +267,12 @@ def _segment(
     )
 
 
-def _texts_under(call: ToolCall, keys: Sequence[str]) -> str:
-    """The texts that a call's arguments hold under these keys, at any depth."""
+def _texts_under(json_text: str, keys: Sequence[str]) -> str:
+    """The texts that a JSON value holds under these keys, at any depth."""
     try:
-        pending: list[tuple[object, bool]] = [(jsonio.loads(call.arguments), False)]
+        pending: list[tuple[object, bool]] = [(jsonio.loads(json_text), False)]
     except ValueError:
-        return call.arguments
+        return json_text
     texts = []
     while pending:
         value, wanted = pending.pop()

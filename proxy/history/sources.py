@@ -33,6 +33,8 @@ class Place(Flag):
     """As a tool's whole result."""
     RESULT_END = auto()
     """In a wrapper at the very end of a tool's result."""
+    ITEM = auto()
+    """As the text of an item whose type is the client's own."""
     MESSAGE = USER | SYSTEM
 
 
@@ -68,6 +70,8 @@ class Rule:
     """The slot whose instruction is no longer in force after this text."""
     asked_in: tuple[str, ...] = ()
     """The arguments, at any depth, that hold the question which the user answers or the plan approved."""
+    answers_reply: bool = False
+    """The question or plan is in the reply that the text follows."""
     says: Literal["", "interrupted", "unchanged"] = ""
     """A note in place of a result: the call was stopped, or its output is the same as an earlier one's."""
 

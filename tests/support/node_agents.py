@@ -16,7 +16,7 @@ class Program:
     installs: Path
     """Holds `node22`, and `npm/NAME` for each agent."""
     home: Path
-    url: str
+    url: str = ""
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     """Set by the test when the resumed turn is over, for a program that does not exit by itself."""
 
@@ -65,6 +65,8 @@ class Program:
 
 
 class Codex(Program):
+    opening_tokens = 12_000
+
     def shell(self, command):
         return "exec", f"text((await tools.exec_command({json.dumps({'cmd': command})})).output)"
 
@@ -90,6 +92,7 @@ class Codex(Program):
 
 
 class Opencode(Program):
+    opening_tokens = 8_000
     rules_file = "billing/AGENTS.md"
 
     def shell(self, command):
@@ -108,6 +111,8 @@ class Opencode(Program):
 
 
 class Pi(Program):
+    opening_tokens = 2_000
+
     def shell(self, command):
         return "bash", {"command": command}
 
@@ -125,6 +130,7 @@ class Pi(Program):
 
 
 class QwenCode(Program):
+    opening_tokens = 20_000
     skill_file = ".qwen/skills/release/SKILL.md"
 
     def add_rule(self, rule):
@@ -149,6 +155,7 @@ class QwenCode(Program):
 
 
 class Cline(Program):
+    opening_tokens = 6_000
     skill_file = ".cline/skills/release/SKILL.md"
 
     def shell(self, command):
