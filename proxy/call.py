@@ -9,7 +9,7 @@ from proxy.settings import ModelSettings, Settings
 from proxy.spend.labels import Labels
 from proxy.upstream.prices import Price
 from proxy.upstream.target import Target
-from proxy.upstream.windows import Window
+from proxy.upstream.limits import Limit
 from proxy.wire.request import Request
 
 CompactMode = Literal["auto", "off", "force"]
@@ -22,13 +22,15 @@ class Sizes(Struct, frozen=True):
     ratio: float = 1.0
     """The provider's tokens for each of Pleat's."""
     window_tokens: int | None = None
-    """The usable window, in the provider's tokens."""
+    """The usable window, or a rate cap that is lower, in the provider's tokens."""
     near_limit: bool = False
     """By its rough size, the prompt could be over a hard limit."""
     may_clip: bool = False
     """The window and the counts are sure enough to clip on, without the provider's refusal."""
-    overflow_window: Window | None = None
-    """The window that an overflow on this call implies. Other calls use it only once a resend has worked."""
+    bytes_cap: Limit | None = None
+    images_cap: Limit | None = None
+    implied: tuple[Limit, ...] = ()
+    """The limits that this call's refusals imply. Other calls use them only once a resend has worked."""
 
     def scaled(self, pleat_tokens: int) -> int:
         """Pleat's count as the provider's."""

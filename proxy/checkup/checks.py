@@ -126,7 +126,7 @@ async def _model(
     catalogue, for_model = Catalogue(settings.data_dir), settings.for_model(model, endpoint.upstream.name)
     catalogue.load()
     windows = Windows(settings, client, catalogue)
-    if asks_server and (probe := windows.discover(endpoint.target, model, for_model)):
+    if asks_server and (probe := windows.discover(endpoint.target, model, for_model, "")):
         await probe
     found = window_findings(
         settings, model, endpoint.upstream, windows.find(endpoint.target, model, for_model, "", 0)

@@ -13,12 +13,12 @@ from proxy.settings.model import matches
 from proxy.spend.money import plain_number
 from proxy.upstream.prices import Prices, Rates
 from proxy.upstream.routing import Upstream
-from proxy.upstream.windows import Window
+from proxy.upstream.limits import Limit
 from proxy.wire.reply import NANOS_PER_USD
 
 
 def window_findings(
-    settings: Settings, model: str, upstream: Upstream, window: Window | None
+    settings: Settings, model: str, upstream: Upstream, window: Limit | None
 ) -> list[Finding]:
     for_model = settings.for_model(model, upstream.name)
     usable = window.usable(0) if window else None
@@ -26,8 +26,8 @@ def window_findings(
         text = "unknown, so Pleat learns it from the first overflow error; set context_window to say it now."
     else:
         source = _table_with("context_window", settings, model, upstream) or window.source
-        text = f"{window.tokens:,} tokens, from {source}. Usable input: {usable:,}"
-        text += "." if usable == window.tokens else ", or the window less a request's own reply limit."
+        text = f"{window.amount:,} tokens, from {source}. Usable input: {usable:,}"
+        text += "." if usable == window.amount else ", or the window less a request's own reply limit."
     threshold = for_model.threshold or Threshold()
     limit = hard_limit_tokens(usable, threshold)
     named = f"{threshold}, from {_table_with('threshold', settings, model, upstream) or 'the defaults'}."

@@ -6,7 +6,10 @@ from weakref import WeakValueDictionary
 from proxy.call import Call
 from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
 from proxy.compaction.checkpoint.view import Checkpoint, View
-from proxy.compaction.fold.build import CompactionRequest, compacted
+from proxy.compaction.fold.build import CompactionRequest
+from proxy.compaction.checkpoint.records import renumbered
+from proxy.compaction.policy.caps import exceeded_cap
+from proxy.compaction.within_caps import compacted_within_caps, without_old_media
 from proxy.compaction.plan import Plan
 from proxy.compaction.policy import tuning
 from proxy.history.counting import Tokenizer
@@ -45,7 +48,23 @@ class Compactor:
                 latest = View(call.request, stored)
                 if stored.record.call_id == call.labels.id or _fits(call, latest, wanted):
                     break
-        record = stored.record
+        return self._switched(call, stored, wanted)
+
+    async def fold_media(self, call: Call, view: View, match: Match, reason: str) -> Plan | None:
+        """A plan that gives up old media and nothing else. None where that would not meet the caps."""
+
+        def build() -> CheckpointRecord | None:
+            call.request.count(self._tokenizer)
+            return without_old_media(call, view, reason, self._tokenizer.count)
+
+        if (record := await asyncio.to_thread(build)) is None:
+            return None
+        stored = await self.store(renumbered(record, match.refused))
+        plan = self._switched(call, stored, CompactionRequest(reason, None))
+        return None if exceeded_cap(call.sizes, plan.view) else plan
+
+    def _switched(self, call: Call, stored: Checkpoint, wanted: CompactionRequest) -> Plan:
+        record, latest = stored.record, View(call.request, stored)
         if record.call_id == call.labels.id:
             self._raise_event(call, record, wanted)
         sizes = f"{record.tokens_before:,} to {record.tokens_after:,} tokens"
@@ -58,13 +77,16 @@ class Compactor:
 
         def build() -> CheckpointRecord:
             call.request.count(self._tokenizer)
-            return compacted(call, view, match.summary, wanted, self._tokenizer.count)
+            return compacted_within_caps(call, view, match.summary, wanted, self._tokenizer.count)
 
         window = call.sizes.window_tokens
         over_window = window and call.sizes.scaled(view.tokens()) > FULL_SHARE * window
-        if len(call.request.history.turn_starts) < 2 and not over_window and not wanted.repair:
+        over_cap = exceeded_cap(call.sizes, view)
+        if len(call.request.history.turn_starts) < 2 and not (over_window or over_cap or wanted.repair):
             return None
-        record = await asyncio.to_thread(build)
+        record = renumbered(await asyncio.to_thread(build), match.refused)
+        if over_cap and _is_lighter(View(call.request, Checkpoint.of(record)), view):
+            return record
         worth = record.tokens_before * (1 if over_window else tuning.WORTH_COMPACTING_SHARE)
         return record if wanted.repair or wanted.forced or record.tokens_after < worth else None
 
@@ -76,7 +98,7 @@ class Compactor:
         return stored
 
     def _raise_event(self, call: Call, record: CheckpointRecord, wanted: CompactionRequest) -> None:
-        planned = record.method == "summary" or (record.method == "digest" and not wanted.wants_summary)
+        planned = record.method in ("summary", "media") or (record.method == "digest" and not wanted.wants_summary)
         self._accounting.events.raise_once(
             "compaction_done" if planned or record.shadow else "compaction_fallback",
             record.id,
@@ -92,4 +114,8 @@ class Compactor:
 def _fits(call: Call, view: View, wanted: CompactionRequest) -> bool:
     made_for_this_history = view.made_at == len(call.request.history)
     limit = call.sizes.window_tokens if made_for_this_history else wanted.limit_tokens
-    return limit is None or call.sizes.scaled(view.tokens()) <= limit
+    return (limit is None or call.sizes.scaled(view.tokens()) <= limit) and not exceeded_cap(call.sizes, view)
+
+
+def _is_lighter(view: View, than: View) -> bool:
+    return view.images() < than.images() or view.size_bytes() < tuning.WORTH_COMPACTING_SHARE * than.size_bytes()

@@ -8,6 +8,9 @@ from proxy.compaction.checkpoint.view import Checkpoint, View
 from proxy.compaction.compactor import Compactor
 from proxy.compaction.fold.build import CompactionRequest
 from proxy.compaction.plan import Plan
+from proxy.compaction.checkpoint.prefixes import end_of
+from proxy.compaction.policy import tuning
+from proxy.compaction.policy.caps import exceeded_cap, fits
 from proxy.compaction.policy.rules import Decision, Urgency
 from proxy.compaction.policy.situation import decision_for
 from proxy.compaction.recall.attach import Recall
@@ -56,9 +59,11 @@ class Engine:
         self._warnings.once(call.labels.conversation, decision.warning)
         if decision.urgency is Urgency.NONE:
             plan = Plan.unchanged(call, view, decision.reason)
+        elif _rests_after_refusals(call, view, match):
+            plan = Plan.unchanged(call, view, "the provider refused the last checkpoints")
         else:
             plan = await self._act(call, view, match, decision)
-        if self._recall.applies(plan):
+        if not call.request.compacts and self._recall.applies(plan):
             with contained("recall"):
                 return await self._with_recall(plan, decision.limit_tokens)
         return plan
@@ -82,25 +87,31 @@ class Engine:
         return not (call.settings.shadow or self._why_left_alone(call))
 
     async def shrink(self, call: Call, refused: View) -> Plan | None:
-        """A plan within the window that an overflow has given the call. None if nothing smaller can go."""
-        window = call.sizes.window_tokens
-        if not window or not self.may_change(call):
+        """A plan within the limits that a refusal has given the call. None if nothing smaller can go."""
+        if not self.may_change(call):
             return None
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        limit = min(decision_for(call, view).limit_tokens or window, window)
-        decision = Decision(Urgency.MUST, "the provider reported an overflow", limit)
-        smaller = await self._act(call, view, match, decision)
-        return smaller if smaller.view.tokens() < refused.tokens() else None
+        usual = decision_for(call, view)
+        limit = min(filter(None, (usual.limit_tokens, call.sizes.window_tokens)), default=None)
+        reason = "the provider reported an overflow"
+        smaller = await self._act(call, view, match, Decision(Urgency.MUST, reason, limit, media_first=usual.media_first))
+        before, after = Plan.unchanged(call, refused, reason).size, smaller.size
+        return smaller if any(after.of(one.kind) < before.of(one.kind) for one in call.sizes.implied) else None
 
-    async def repair(self, plan: Plan) -> Plan | None:
-        """A plan that keeps no reply as it was sent, for a provider that refuses their reasoning."""
-        call, window = plan.call, plan.call.sizes.window_tokens
+    async def repair(self, call: Call, refused: View) -> Plan | None:
+        """A plan that keeps no reply as it was sent, for a provider that refuses their form."""
+        window = call.sizes.window_tokens
         if not self.may_change(call) or not call.request.history.turn_starts:
             return None
         reason = "the provider refused the reasoning in earlier replies"
         wanted = CompactionRequest(reason, int(AUTO_SHARE * window) if window else None, repair=True)
-        return await self._compactor.compact(call, plan.view, wanted)
+        return await self._compactor.compact(call, refused, wanted)
+
+    async def reject(self, plan: Plan) -> None:
+        """See to it that no process uses this plan's checkpoint again."""
+        if plan.view.checkpoint:
+            await self._checkpoints.add_refusal(plan.view.checkpoint.record, plan.call.labels.at_ms)
 
     async def close(self, grace_seconds: float) -> None:
         """Give the summaries that are being written this long, and then cancel them."""
@@ -121,6 +132,8 @@ class Engine:
     async def _act(self, call: Call, view: View, match: Match, decision: Decision) -> Plan:
         """Carry out a decision: start a summary, wait for one, or compact."""
         urgency, history, settings = decision.urgency, call.request.history, call.settings
+        if decision.media_first and (plan := await self._compactor.fold_media(call, view, match, decision.reason)):
+            return plan
         job = self._jobs.running_for(history)
         if job is None and (task := summary_task(call, view, match.summary, decision)):
             if self._misses.keeps_missing(history, task.end):
@@ -163,4 +176,13 @@ def _why_trivial(call: Call) -> str:
     """Why there is nothing to fold, to clip or to recall, as on most calls of programs that are no agents."""
     if call.request.history.turn_starts or call.sizes.near_limit or call.settings.recall_folder:
         return ""
-    return "there are no earlier turns"
+    return "" if exceeded_cap(call.sizes, View(call.request)) else "there are no earlier turns"
+
+
+def _rests_after_refusals(call: Call, view: View, match: Match) -> bool:
+    """Whether to leave a history alone for now, since its checkpoints and their repairs are refused."""
+    history = call.request.history
+    ends = [end for anchor in match.refused if (end := end_of(history, anchor.prefix)) > view.end]
+    if len(ends) < 2 or call.mode == "force" or not fits(call.sizes, view):
+        return False
+    return len(history.turn_starts) - history.turns_before(max(ends)) < tuning.REST_TURNS * len(ends)

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from proxy.call import Call
 from proxy.compaction.checkpoint.view import View
+from proxy.compaction.policy.caps import fits
+from proxy.upstream.limits import PromptSize
 from proxy.store.records import CheckpointRecord
 
 
@@ -22,6 +24,20 @@ class Plan(Struct, frozen=True):
     def switched(self) -> bool:
         """Whether this call is the first on its checkpoint."""
         return self.compaction is not None
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether it has a checkpoint that no reply has followed yet."""
+        return self.switched or bool(self.view.checkpoint and self.view.made_at == len(self.call.request.history))
+
+    @property
+    def size(self) -> PromptSize:
+        return PromptSize(self.call.sizes.scaled(self.view.tokens()), self.view.size_bytes(), self.view.images())
+
+    @property
+    def fits(self) -> bool:
+        """Whether it is within every limit of the provider's that is known."""
+        return fits(self.call.sizes, self.view)
 
     @classmethod
     def unchanged(cls, call: Call, view: View, why: str) -> "Plan":

@@ -38,6 +38,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     """Covers the content of its results."""
     cleared: bool = False
     cancelled: bool = False
+    signed: bool = False
+    images: int = 0
 
 
 def short_hash(data: bytes) -> bytes:
@@ -93,6 +95,8 @@ def describe(message: Message, conventions: Conventions = _NO_CONVENTIONS) -> En
         overhead_tokens=overhead,
         tokens=overhead + int(size_bytes / _BYTES_PER_TOKEN),
         uncounted=text or None,
+        signed=message.signed,
+        images=sum([part.is_image for part in media]) if media else 0,
     )
     if results:
         outputs = []

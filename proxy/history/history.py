@@ -13,6 +13,7 @@ from proxy.history.turn import Turn
 
 Span = tuple[int, int]
 _TOKENS, _HAS_MEDIA, _CALL_IDS = attrgetter("tokens"), attrgetter("has_media"), attrgetter("call_ids")
+_IMAGES = attrgetter("images")
 # Bounds on how long a turn is held together, so that an odd history can still be cut somewhere.
 _UNANSWERED_MESSAGES = 64
 _LED_MESSAGES = 16
@@ -53,6 +54,8 @@ def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
     answered, led = True, False
     for at in range(first, len(entries)):
         entry = entries[at]
+        if at == 0 and entry.server_side and not entry.call_ids:
+            continue  # the provider's own summary opens the history, though in the assistant's role
         if entry.role is Role.ASSISTANT:
             length = at - starts[-1] if starts else 0
             waiting = bool(unanswered) and length < _UNANSWERED_MESSAGES
@@ -110,6 +113,14 @@ class History:
 
     def has_media(self, end: int | None = None) -> bool:
         return any(map(_HAS_MEDIA, self.entries[:end]))
+
+    def images(self, start: int = 0, end: int | None = None) -> int:
+        """How many images and files the messages from `start` up to `end` hold."""
+        return sum(map(_IMAGES, self.entries[start:end]))
+
+    def size_bytes(self, start: int, end: int) -> int:
+        """The bytes of those messages, with a comma after each."""
+        return self.index.spans[end - 1][1] - self.index.spans[start][0] + 1 if end > start else 0
 
     def key(self, end: int) -> str:
         """The hash that names the first `end` messages."""

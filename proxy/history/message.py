@@ -32,6 +32,11 @@ class Media:
     part: JsonObject
     tokens: int
 
+    @property
+    def is_image(self) -> bool:
+        """Whether it counts against a cap on images. Anthropic counts documents with them."""
+        return self.kind in ("image", "file")
+
 
 Part = str | Media
 

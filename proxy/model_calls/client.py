@@ -12,7 +12,9 @@ from proxy.model_calls.pieces import piece_prompt, transcript_pieces
 from proxy.model_calls.sender import ModelRequest, ModelSender
 from proxy.settings import ModelSettings
 from proxy.text.clipping import clip_chars
-from proxy.upstream.windows import Window, Windows
+from proxy.upstream.windows import Windows
+from proxy.upstream.failures import Failure
+from proxy.upstream.limits import PromptSize, implied_limit
 from proxy.wire.reply import NANOS_PER_USD
 
 _LEAST_REPLY_TOKENS = 1000
@@ -38,7 +40,7 @@ class ModelClient:
         self._windows, self._sender, self._count = windows, sender, count
 
     async def discover_window(self, model: Model) -> None:
-        if probe := self._windows.discover(model.target, model.name, _settings_of(model)):
+        if probe := self._windows.discover(model.target, model.name, _settings_of(model), model.labels.caller):
             await asyncio.shield(probe)
 
     def limits(self, model: Model) -> TokenLimits:
@@ -46,7 +48,7 @@ class ModelClient:
         window = self._windows.find(model.target, model.name, _settings_of(model), model.labels.caller, reply)
         if window is None:
             return TokenLimits(None, reply)
-        reply = max(_LEAST_REPLY_TOKENS, min(reply, window.tokens // 8))
+        reply = max(_LEAST_REPLY_TOKENS, min(reply, window.amount // 8))
         return TokenLimits(window.usable(reply), reply)
 
     def quoted(self, model: Model, text: str) -> str:
@@ -57,9 +59,11 @@ class ModelClient:
         """Send a body of `tokens` in Pleat's count. An overflow corrects the window for the next try."""
         request = ModelRequest(model, body, tokens, self.limits(model).reply_tokens, earlier)
         completion = await self._sender.send(request)
-        if completion.overflow:
-            window = Window.after(completion.overflow, request.input_tokens)
-            self._windows.learn(model.target, model.name, model.labels.caller, window)
+        if completion.overflow and completion.failure is Failure.OVERFLOW:
+            experience = self._windows.experiences.of(model.target, model.name, model.labels.caller)
+            sent, reply_tokens = PromptSize(request.input_tokens, len(body)), self.limits(model).reply_tokens
+            if sent.of(completion.overflow.kind):
+                experience.learn(implied_limit(completion.overflow, sent, experience.passed, reply_tokens))
         return completion
 
     async def ask_in_pieces(

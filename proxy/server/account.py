@@ -19,7 +19,7 @@ from proxy.spend.labels import Labels, new_call_id
 from proxy.spend.rows import Result, build_row
 from proxy.store.records import CallRecord
 from proxy.wire import WIRES
-from proxy.wire.errors import Overflow
+from proxy.wire.overflows import Overflow
 from proxy.wire.reply import Usage
 
 _HEADER_SAFE = " !\"#$&'()*+,/:;<=>?@[]^`{|}"
@@ -113,7 +113,7 @@ class CallAccount:
             )
             row = self._services.accounting.record(row, self.config.prices, self._reservation)
             if attempt.plan and self._conversation:
-                self._learn(attempt, attempt.plan, self._conversation, row, late_overflow)
+                self._learn(attempt, attempt.plan, self._conversation, row, result, late_overflow)
                 self._services.follow_ups.start(attempt.plan, self._conversation, row, result.reply)
 
     def _unreported_usage(self, attempt: Attempt, result: Result) -> tuple[Usage | None, Usage | None]:
@@ -131,6 +131,7 @@ class CallAccount:
         plan: Plan,
         conversation: ConversationState,
         row: CallRecord,
+        result: Result,
         late_overflow: Overflow | None,
     ) -> None:
         """Keep what the reply says of the cache, the counts and the window, for the client's next call."""
@@ -139,11 +140,8 @@ class CallAccount:
         if row.usage_source == "reported":
             conversation.observe(row)
             if attempt.counted:
-                sizer.calibrate(call, sent_tokens, row)
-        resent = call.sizes.overflow_window
-        if (
-            late_overflow
-            and not resent
-            and (resized := sizer.after_overflow(call, sent_tokens, late_overflow))
-        ):
-            sizer.remember_window(resized)
+                sizer.calibrate(call, sent_tokens, row.input_tokens * (not row.web_searches))
+        if result.outcome == "ok" and not row.shadow:
+            sizer.note_passed(call, plan.size)
+        if late_overflow and not call.sizes.implied and not row.shadow:
+            sizer.remember_limits(sizer.after_overflow(call, sent_tokens, plan.size, late_overflow) or call)

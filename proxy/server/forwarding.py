@@ -5,7 +5,7 @@ from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, Rendered, Unread, describe, render
 from proxy.server.receiving import Response, receive
-from proxy.server.recovery import recover
+from proxy.server.recovery import REFUSAL_STATUSES, Recovery
 from proxy.server.refusal import unreachable
 from proxy.server.services import Services
 from proxy.spend.rows import Result, SentPrompt
@@ -17,7 +17,6 @@ from proxy.wire import Wire
 _MOST_ATTEMPTS = 6
 _SMALL_TOKENS, _LARGE_TOKENS = 1000, 16_000
 _SHORT_PEEK_SECONDS, _LONG_PEEK_SECONDS = 2, 30
-_REFUSALS = (200, 400, 413, 422, 500)  # chat templates fail with 500, and streams with 200
 
 
 async def forward(
@@ -26,34 +25,32 @@ async def forward(
     """The last attempt and its response, of which the client has seen nothing. Raises Refusal."""
     account.mark_forwarded()
     upstream = account.labels.upstream
-    may_ask, repaired = upstream not in services.without_usage_option, False
+    may_ask, recovery = upstream not in services.without_usage_option, Recovery(services)
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         rendered = render(plan, original, may_ask_for_usage=may_ask)
         sent_to = target if rendered.body is original else target.unencoded()
         attempt, response = await _send(services, account, wire, sent_to, rendered)
         error = response.error
-        if not (error and attempts_left and attempt.plan and response.http.status in _REFUSALS):
+        if not (error and attempts_left and attempt.plan and response.http.status in REFUSAL_STATUSES):
             break
         refused = Result("error", response.http.status, response.error_class)
         if rendered.asks_for_usage and error.refuses_usage_option:
             may_ask = False
         else:
             try:
-                recovery = await recover(services, attempt, attempt.plan, error, may_repair=not repaired)
+                next_plan = await recovery.next_plan(attempt.plan, response, error)
             except BaseException:  # the client has left
                 response.http.close()
                 account.close(attempt, refused)
                 raise
-            if recovery is None:
+            if next_plan is None:
                 break
-            plan, repaired = recovery.plan, repaired or recovery.tried_repair
+            plan = next_plan
         response.http.close()
         account.record_refused(attempt, refused)
 
-    # An error can quote the request or mean something else, so only a cure that worked is remembered.
     if attempt.plan and not response.error and attempts_left < _MOST_ATTEMPTS - 1:
-        with contained("learning the window"):
-            services.sizer.remember_window(attempt.plan.call)
+        await recovery.succeeded(attempt.plan)
         if not may_ask:
             services.without_usage_option.add(upstream)
     return attempt, response

@@ -14,7 +14,7 @@ from proxy.upstream.client import TransportError
 from proxy.upstream.failures import classify, classify_exception
 from proxy.upstream.routing import Route
 from proxy.upstream.target import HOP_BY_HOP
-from proxy.wire.errors import Overflow
+from proxy.wire.overflows import Overflow
 from proxy.wire.reply import Reply
 from proxy.wire.stream import StreamTap
 

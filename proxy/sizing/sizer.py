@@ -10,18 +10,19 @@ from proxy.settings import Threshold
 from proxy.sizing.calibration import MOST_RATIO, Calibration, looks_truncated
 from proxy.sizing.counter import TokenCounter
 from proxy.sizing.margins import lowest_limit_tokens
-from proxy.store.records import CallRecord
-from proxy.upstream.windows import Window, Windows
-from proxy.wire.errors import Overflow
+from proxy.upstream.limits import Experience, Limit, PromptSize, documented_limit, guess, implied_limit
+from proxy.upstream.windows import Windows
+from proxy.wire.overflows import LimitKind, Overflow
 
 _WORST_ROUGH_ERROR = 2.5  # base64 and hex have this many times the tokens that their length suggests
 _SMALL_BYTES = 3000  # fits every window, so there is nothing to wait for
 _TELLING_TOKENS = 500
+_LEAST_TRIED_SHARE = 0.25  # of a prompt that was refused for no known reason
 _TRUNCATED = "the server read far fewer tokens than it was sent; set context_window to its real limit"
 
 
 class Sizer:
-    """Gives a call its `Sizes`, from the windows and the calibration that this process has learned."""
+    """Gives a call its `Sizes`, from the limits and the calibration that this process has learned."""
 
     def __init__(self, counter: TokenCounter, windows: Windows, warnings: Warnings) -> None:
         self._counter, self._windows, self._warnings = counter, windows, warnings
@@ -30,10 +31,10 @@ class Sizer:
     async def measure(self, call: Call) -> Call:
         """The call with its sizes. One that is far from every limit is counted while the provider works."""
         request, model_settings = call.request, call.model_settings
-        probe = self._windows.discover(call.target, call.labels.request_model, model_settings)
+        probe = self._windows.discover(call.target, call.labels.request_model, model_settings, call.labels.caller)
         if probe and len(request.body) > _SMALL_BYTES:
             await asyncio.shield(probe)
-        sizes, uncounted = self._sizes(call, self._calibration.ratio(call.labels)), request.uncounted
+        sizes, uncounted = self._sizes(call, self._calibration.ratio(call)), request.uncounted
         most = request.tokens + (_WORST_ROUGH_ERROR - 1) * sum([entry.tokens for entry in uncounted])
         limit = lowest_limit_tokens(model_settings.threshold or Threshold(), sizes.window_tokens)
         if sizes.scaled(int(most)) > limit:
@@ -48,59 +49,101 @@ class Sizer:
         """The call with the sizes that are known already. Only a budget makes it wait, for its count."""
         if _is_capped(call):
             await self._counter.count(call.request)
-        return replace(call, sizes=self._sizes(call, self._calibration.ratio(call.labels)))
+        return replace(call, sizes=self._sizes(call, self._calibration.ratio(call)))
 
-    def after_overflow(self, call: Call, sent_tokens: int, overflow: Overflow) -> Call | None:
+    def after_overflow(self, call: Call, counted_tokens: int, sent: PromptSize, overflow: Overflow) -> Call | None:
         """The call with the sizes that an overflow implies. None if a shorter prompt is no cure."""
-        if overflow.counts_reply and 0 < (overflow.limit_tokens or 0) <= call.request.reply_limit:
+        kind, reply_limit, ratio = overflow.kind, call.request.reply_limit, call.sizes.ratio
+        if (overflow.counts_reply or kind is LimitKind.RATE) and 0 < (overflow.limit or 0) <= reply_limit:
             return None
-        ratio = call.sizes.ratio
-        if overflow.sent_tokens:
-            ratio = min(MOST_RATIO, max(ratio, overflow.sent_tokens / sent_tokens))
-            self._calibration.observe(call.labels, sent_tokens, overflow.sent_tokens)
-        again = call.sizes.overflow_window is not None
-        sizes = self._sizes(call, ratio, Window.after(overflow, round(sent_tokens * ratio), again=again))
-        assert sizes.window_tokens is not None
-        if sizes.scaled(sent_tokens) <= sizes.window_tokens:  # it did not fit, whatever Pleat had counted
-            sizes = replace(sizes, ratio=1.1 * sizes.window_tokens / sent_tokens)
+        if kind is LimitKind.WINDOW and overflow.sent:
+            ratio = min(MOST_RATIO, max(ratio, overflow.sent / counted_tokens))
+            self._calibration.observe(call, counted_tokens, overflow.sent)
+            sent = sent._replace(tokens=round(counted_tokens * ratio))
+        others = [limit for limit in call.sizes.implied if limit.kind is not kind]
+        again, passed = len(others) < len(call.sizes.implied), self._experience(call).passed
+        sizes = self._sizes(call, ratio, (*others, implied_limit(overflow, sent, passed, reply_limit, again=again)))
+        if kind is LimitKind.WINDOW and sizes.window_tokens and sent.tokens <= sizes.window_tokens:
+            # It did not fit, whatever Pleat had counted.
+            sizes = replace(sizes, ratio=1.1 * sizes.window_tokens / counted_tokens)
         return replace(call, sizes=sizes) if sizes.ratio <= MOST_RATIO else None
 
-    def remember_window(self, call: Call) -> None:
-        """Let later calls use the window that an overflow on this one implied."""
-        if window := call.sizes.overflow_window:
-            self._windows.learn(call.target, call.labels.request_model, call.labels.caller, window)
+    def after_unknown_refusal(self, call: Call, sent: PromptSize, *, about_bytes: bool) -> Call | None:
+        """The call with the sizes for one smaller try. None if a prompt as large as this has passed."""
+        passed = self._experience(call).passed
+        kinds = [LimitKind.BYTES] if about_bytes else _suspects(sent, passed)
+        kinds = [kind for kind in kinds if sent.of(kind) > passed.of(kind)]
+        if call.sizes.implied or not kinds or (sent.bytes < _SMALL_BYTES and not sent.images):
+            return None
+        # There is only one try, so it goes by what has passed. What it teaches is less cautious.
+        to_try, to_learn = [], []
+        for kind in dict.fromkeys([*kinds, LimitKind.BYTES if about_bytes else LimitKind.WINDOW]):
+            limit = Limit(guess(sent.of(kind), passed.of(kind)), "a refusal", unverified=True, kind=kind)
+            if kind in kinds:
+                to_learn.append(limit)
+            if sent.of(kind) > passed.of(kind):
+                amount = max(1, passed.of(kind), int(_LEAST_TRIED_SHARE * sent.of(kind)))
+                to_try.append(Limit(amount, limit.source, kind=kind))
+        sizes = self._sizes(call, call.sizes.ratio, tuple(to_try))
+        return replace(call, sizes=replace(sizes, implied=tuple(to_learn)))
 
-    def calibrate(self, call: Call, counted_tokens: int, row: CallRecord) -> None:
-        """Compare Pleat's count of what was sent with the usage that the provider reported."""
-        request, reported = call.request, row.input_tokens
-        # A server-side tool makes the provider read the prompt several times over.
-        if reported < _TELLING_TOKENS or row.web_searches or request.wire.why_left_alone(request):
+    def note_passed(self, call: Call, sent: PromptSize) -> None:
+        """Take in a call that went through: its size is no cause for a refusal."""
+        self._experience(call).note_passed(sent)
+
+    def remember_limits(self, call: Call) -> None:
+        """Let the caller's later calls use the limits that this one's refusals implied."""
+        for limit in call.sizes.implied:
+            self._experience(call).learn(limit)
+
+    def calibrate(self, call: Call, counted_tokens: int, reported_tokens: int) -> None:
+        """Compare Pleat's count of what was sent with the provider's."""
+        request = call.request
+        if reported_tokens < _TELLING_TOKENS or request.wire.why_left_alone(request):
             return
-        typical = not request.history.has_media()
-        self._calibration.observe(call.labels, counted_tokens, reported, typical=typical)
-        if looks_truncated(counted_tokens, reported):
-            self._warnings.once(row.conversation, _TRUNCATED)
+        self._calibration.observe(call, counted_tokens, reported_tokens, typical=not request.history.has_media())
+        if looks_truncated(counted_tokens, reported_tokens):
+            self._warnings.once(call.labels.conversation, _TRUNCATED)
 
-    def _sizes(self, call: Call, ratio: float, overflow_window: Window | None = None) -> Sizes:
+    def _experience(self, call: Call) -> Experience:
+        return self._windows.experiences.of(call.target, call.labels.request_model, call.labels.caller)
+
+    def _sizes(self, call: Call, ratio: float, implied: tuple[Limit, ...] = ()) -> Sizes:
         labels, reply_limit = call.labels, call.request.reply_limit
-        window = self._windows.find(
+        known = self._windows.find(
             call.target, labels.request_model, call.model_settings, labels.caller, reply_limit
         )
-        if overflow_window and (
-            not window
-            or window.unverified
-            or overflow_window.usable(reply_limit) < window.usable(reply_limit)
-        ):
-            window = overflow_window
+        windows = [limit for limit in implied if limit.kind in (LimitKind.WINDOW, LimitKind.RATE)]
+        corrected = known and known.unverified and any(limit.kind is LimitKind.WINDOW for limit in implied)
+        known = None if corrected else known
+        window = min(filter(None, (*windows, known)), key=lambda w: w.usable(reply_limit), default=None)
         # What an image costs is a guess too.
-        sure = window and not window.unverified and not call.request.history.has_media()
+        has_media = call.request.history.has_media()
+        sure = window and not window.unverified and not has_media
         return Sizes(
             ratio,
             window.usable(reply_limit) if window else None,
             call.sizes.near_limit,
-            bool(overflow_window or sure),
-            overflow_window,
+            bool(windows or sure),
+            self._cap(call, LimitKind.BYTES, implied) if implied or len(call.request.body) > _SMALL_BYTES else None,
+            self._cap(call, LimitKind.IMAGES, implied) if has_media else None,
+            implied,
         )
+
+    def _cap(self, call: Call, kind: LimitKind, implied: tuple[Limit, ...]) -> Limit | None:
+        """The limit on bytes or images: by this call's refusals, by earlier ones, or as documented."""
+        return (
+            next((limit for limit in implied if limit.kind is kind), None)
+            or self._experience(call).limit(kind)
+            or documented_limit(call.target.upstream.base_url, kind)
+        )
+
+
+def _suspects(sent: PromptSize, passed: PromptSize) -> list[LimitKind]:
+    """The limits that a refusal of unknown wording is put down to."""
+    if sent.images > max(1, passed.images):
+        return [LimitKind.IMAGES, LimitKind.BYTES]
+    return [LimitKind.WINDOW if sent.tokens > passed.tokens else LimitKind.BYTES]
 
 
 def _is_capped(call: Call) -> bool:

@@ -8,6 +8,7 @@ from enum import StrEnum
 import aiohttp
 
 from proxy.wire.errors import ProviderError
+from proxy.wire.overflows import LimitKind
 
 BACKOFF_SECONDS = (1, 2, 4)
 _JITTER = 0.25
@@ -43,7 +44,7 @@ _ADVICE = {
     Failure.QUOTA: "the account is out of credit or over its spend limit; see the provider's billing page",
     Failure.NOT_FOUND: "check the model's name, and that the upstream's URL ends in /v1",
     Failure.VALIDATION: "the provider refused the request; check that the model takes these parameters",
-    Failure.OVERFLOW: "the request is larger than the model's window; set context_window to its input limit",
+    Failure.OVERFLOW: "the request is larger than the provider takes; set context_window to its input limit",
 }
 
 
@@ -51,10 +52,10 @@ def classify(status: int, error: ProviderError) -> Failure:
     """`status` is 200 for an error that came inside a successful reply."""
     if error.quota or status == 402:
         return Failure.QUOTA
+    if error.overflow and (status != 429 or error.overflow.kind is LimitKind.RATE):
+        return Failure.OVERFLOW
     if status == 429 or error.rate_limit:
         return Failure.RATE_LIMIT
-    if error.overflow:
-        return Failure.OVERFLOW
     if status in (401, 403):
         return Failure.AUTHENTICATION
     if status == 404:

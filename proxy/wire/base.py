@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 from proxy.history.entry import Entry
 from proxy.history.history import History
-from proxy.history.message import Message, Part, Role
+from proxy.history.message import Media, Message, Part, Role
 from proxy.jsonio import JsonObject
 from proxy.wire.framing import Framing
 from proxy.wire.reply import Reply
@@ -38,6 +38,8 @@ class PathInfo:
 
     counts_tokens: bool = False
     """The call only counts a prompt's tokens."""
+    compacts: bool = False
+    """The call asks the provider for a compacted history, not for a reply."""
     model: str = ""
     stream: bool = False
 
@@ -131,6 +133,14 @@ class Wire(ABC):
         """The reason why this request must not be compacted. Empty if it may be."""
         return ""
 
+    def is_compaction_trigger(self, raw: bytes) -> bool:
+        """Whether a history's last item only asks the provider to compact what comes before it."""
+        return False
+
+    def asks_for_compaction(self, request: RequestData) -> bool:
+        """Whether a top-level field asks the provider for a compacted history, not for a reply."""
+        return False
+
     def cache_lifetime_seconds(self, request: RequestData, *, writes_billed: bool) -> int | None:
         """How long the provider keeps this prompt cached, where that is known."""
         return None
@@ -161,6 +171,13 @@ class Wire(ABC):
     @abstractmethod
     def with_texts_rewritten(self, raw: bytes, rewrite: Callable[[str], str]) -> bytes:
         """The message with `rewrite` applied to what it says. Ids, signatures and media stay."""
+
+    def with_media_replaced(self, raw: bytes, replace: Callable[[Media], str | None]) -> bytes:
+        """The message with the text that `replace` gives, if any, in place of each image or file.
+
+        It is not asked about media whose place no text can take.
+        """
+        return raw
 
     def without_markers(self, item: Any) -> Any:
         """The item without its cache markers."""

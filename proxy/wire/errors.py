@@ -4,54 +4,23 @@ import re
 from dataclasses import dataclass
 
 from proxy import jsonio
-from proxy.jsonio import as_count, as_object
+from proxy.jsonio import as_object
+from proxy.wire.overflows import Overflow, read_overflow
 
 _READ_CHARS = 8000
-_NUMBER = r"(\d[\d,]{0,11})"
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|exceeds the context window"
-    r"|prompt is too long|too long for requested model|input token count.{0,40}exceeds"
-    r"|prompt contains [\d,]+ tokens|reduce the length of the messages|maximum prompt length"
-    r"|exceeded model token limit|exceeds the available context size|than the context length"
-    r"|loaded with context length|configured limit of [\d,]+ tokens|exceed context limit"
-    r"|maximum model length"
-)
-_NOT_OVERFLOW = re.compile(
-    r"rate.?limit|tokens per (?:min|day)|request_too_large|maximum allowed number of output tokens"
-    r"|max_(?:completion_)?tokens is too large"
-)
-_LIMIT = re.compile(
-    r"(?:configured limit of|maximum (?:context|prompt) length is|tokens >|allowed \(|model with"
-    r"|token limit:|context length of(?: only)?|context size \(|model length of|\+ \d+ >) ?" + _NUMBER
-)
-# The most specific wording comes first. vLLM's "at least" is left out: it is only a lower bound.
-_SENT = [
-    re.compile(pattern.replace("#", _NUMBER))
-    for pattern in (
-        r"\(# in (?:the|your) (?:messages|prompt)",
-        r"(?:resulted in|too long:|token count \(|contains|request \(|request has) ?#",
-    )
-]
-_COUNTS_REPLY = re.compile(r"requested(?! model)|output tokens|completion|max_tokens")
 _QUOTA = re.compile(
     r"insufficient_quota|credit.balance|spend.limit|usage.limit|insufficient (?:balance|credits)"
 )
 _ABOUT_HISTORY = re.compile(
-    r"messages[.\[]|input\[|\broles?\b|signature|without its required|reasoning_content|must be passed back"
+    r"messages\.?[\d\[]|input\[|\broles?\b|signature|without its required|reasoning_content|must be passed back"
     r"|cache_control|tool.?(?:call|use|result|output)|system message|user query|function call turn"
 )
-
-
-@dataclass(frozen=True)
-class Overflow:
-    """A provider's report that a prompt is too large for the model's window."""
-
-    limit_tokens: int | None = None
-    sent_tokens: int | None = None
-    counts_reply: bool = False
-    """The prompt and the request's reply limit together must fit the limit."""
-    shares_reply: bool = False
-    """The reply gets whatever the prompt leaves of the limit."""
+_ABOUT_OTHER = re.compile(
+    r"(?:unsupported|unknown|unrecognized) (?:parameter|value|field|request argument|model)|extra inputs"
+    r"|max_\w*tokens|temperature|top_[pk]|stream_options|schema|api.?key"
+    r"|content.?(?:policy|filter|management)|safety|moderation"
+)
+_HISTORY_PARAMETERS = ("messages", "input", "prompt")
 
 
 @dataclass(frozen=True)
@@ -66,6 +35,14 @@ class ProviderError:
     """Signed thinking no longer matches the history before it."""
     about_history: bool = False
     """It objects to the messages, rather than to a parameter."""
+    about_other: bool = False
+    """It names a parameter, the key or a content policy: nothing that another form of the history cures."""
+
+    @property
+    def recognised(self) -> bool:
+        """Whether Pleat can tell what the provider objects to."""
+        kinds = (self.quota, self.rate_limit, self.unbound_thinking, self.about_history, self.about_other)
+        return bool(self.overflow) or any(kinds)
 
 
 def read_error(body: object) -> ProviderError:
@@ -82,25 +59,13 @@ def read_error(body: object) -> ProviderError:
         text = (error if isinstance(error, str) else repr(error))[:_READ_CHARS].lower()
     except RecursionError:
         return ProviderError()
+    parameter = jsonio.as_text(as_object(error).get("param"))
     return ProviderError(
-        overflow=_overflow(text, as_object(error)),
+        overflow=read_overflow(text, as_object(error)),
         quota=bool(_QUOTA.search(text)),
         rate_limit=bool(re.search(r"rate.?limit|too many tokens", text)),
         refuses_usage_option="stream_options" in text or "include_usage" in text,
         unbound_thinking="bound to a different conversation" in text,
         about_history=bool(_ABOUT_HISTORY.search(text)),
+        about_other=bool(_ABOUT_OTHER.search(text) or (parameter and not parameter.startswith(_HISTORY_PARAMETERS))),
     )
-
-
-def _overflow(text: str, error: jsonio.JsonObject) -> Overflow | None:
-    if not _OVERFLOW.search(text) or _NOT_OVERFLOW.search(text):
-        return None
-    if window := as_count(error.get("n_ctx")):
-        return Overflow(window, as_count(error.get("n_prompt_tokens")) or None, shares_reply=True)
-    sent = next(filter(None, (pattern.search(text) for pattern in _SENT)), None)
-    counts_reply = bool(_COUNTS_REPLY.search(text))
-    return Overflow(_number(_LIMIT.search(text)), _number(sent), counts_reply, "loaded with" in text)
-
-
-def _number(found: re.Match[str] | None) -> int | None:
-    return as_count(int(found[1].replace(",", ""))) or None if found else None

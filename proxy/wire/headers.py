@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from proxy.wire.registry import VENDORS
 
@@ -24,6 +25,30 @@ _SESSIONS = (
     "session-id",
     "session_id",
 )
+
+_SELECTS_LIMITS = re.compile(r"beta|(organization|project|account-id|workspace-id|provider|tier)$", re.IGNORECASE)
+_MILLION_TOKENS = re.compile(r"\bcontext-(\d)m\b")
+
+
+def limit_scope(headers: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    """The values of the headers that can change a provider's limits: beta features, account and tier."""
+    return frozenset(
+        (name.lower(), value.strip())
+        for name, values in headers.items()
+        if _selects_limits(name)
+        for value in values.split(",")
+    )
+
+
+@lru_cache(maxsize=512)
+def _selects_limits(name: str) -> bool:
+    return _SELECTS_LIMITS.search(name) is not None
+
+
+def beta_window_tokens(headers: Mapping[str, str]) -> int:
+    """The window that a beta header asks Claude for, or 0."""
+    found = (_MILLION_TOKENS.match(value) for _, value in limit_scope(headers))
+    return max((int(match[1]) * 10**6 for match in found if match), default=0)
 
 
 def session_name(headers: Mapping[str, str]) -> str:

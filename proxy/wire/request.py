@@ -29,6 +29,10 @@ class Request:
     stream: bool = False
     reply_limit: int = 0
     """The most tokens that the reply may have, or 0 where the request sets no limit."""
+    compacts: bool = False
+    """The client asks the provider to compact the history, not for a reply."""
+    trigger: bytes = b""
+    """An item that asks for that. It must stay last, so it is no part of `history`."""
 
     @property
     def body(self) -> bytes:

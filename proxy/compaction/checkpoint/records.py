@@ -1,9 +1,11 @@
 """Start the record of a new checkpoint."""
 
+from collections.abc import Sequence
+
 from proxy.call import Call
 from proxy.compaction.checkpoint.prefixes import prefix_of, record_id, result_hashes
 from proxy.compaction.checkpoint.view import Checkpoint, Layout, View
-from proxy.store.records import CheckpointRecord, Method
+from proxy.store.records import Anchor, CheckpointRecord, Method
 
 
 def new_record(
@@ -36,4 +38,13 @@ def new_record(
     )
     after = View(call.request, Checkpoint(record, layout))
     record.messages_after, record.tokens_after = after.message_count(), call.sizes.scaled(after.tokens())
+    return record
+
+
+def renumbered(record: CheckpointRecord, refused: Sequence[Anchor]) -> CheckpointRecord:
+    """The record, in a generation whose id no refused checkpoint has."""
+    while any(anchor.id == record.id for anchor in refused):
+        record.generation += 1
+        squeezed_for = Checkpoint.of(record).layout.squeezed_for_tokens
+        record.id = record_id(record.prefix, record.result_hashes, record.generation, squeezed_for)
     return record

@@ -13,7 +13,7 @@ from proxy.history.history import History
 from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import Anchor, CheckpointRecord, SummaryRecord
+from proxy.store.records import Anchor, CheckpointRecord, RefusalRecord, SummaryRecord
 
 _REMEMBERED_ANCHORS = 64  # for each root
 
@@ -25,6 +25,8 @@ class Match:
     checkpoint: Checkpoint | None = None
     summary: SummaryRecord | None = None
     """The farthest-reaching one, if it is newer than the checkpoint's own."""
+    refused: tuple[Anchor, ...] = ()
+    """The checkpoints of this history that a provider has refused."""
 
 
 class CheckpointRepository:
@@ -43,9 +45,10 @@ class CheckpointRepository:
             return match
         # A first call has a checkpoint only if it was clipped, or had documents attached.
         crowded = window and call.sizes.scaled(call.request.standing_tokens) > window // 2
-        if not (crowded or call.settings.recall_folder):
+        if not (crowded or call.settings.recall_folder or (call.sizes.implied and not history.turn_starts)):
             return match
-        return replace(match, checkpoint=(await self._find(history, history.opening_end, window)).checkpoint)
+        first = await self._find(history, history.opening_end, window)
+        return replace(match, checkpoint=first.checkpoint, refused=match.refused + first.refused)
 
     async def _find(self, history: History, root_end: int, window_tokens: int | None) -> Match:
         """Look under one root. The longest prefix wins, and for one prefix the latest generation."""
@@ -53,14 +56,16 @@ class CheckpointRepository:
             a for a in await self._list(history.key(root_end), len(history)) if begins_with(history, a.prefix)
         ]
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
-        checkpoint = await self._first(history, [a for a in anchors if a.kind == "checkpoint"], window_tokens)
+        refused = {anchor.id: anchor for anchor in anchors if anchor.kind == "refusal"}
+        usable = [anchor for anchor in anchors if anchor.kind == "checkpoint" and anchor.id not in refused]
+        checkpoint = await self._first(history, usable, window_tokens)
         assert not isinstance(checkpoint, SummaryRecord)
         covered = checkpoint.layout.summary_end if checkpoint else 0
         summary = await self._first(
             history, [a for a in anchors if a.kind == "summary" and a.prefix.length > covered]
         )
         assert not isinstance(summary, Checkpoint)
-        return Match(checkpoint, summary)
+        return Match(checkpoint, summary, tuple(refused.values()))
 
     async def add_checkpoint(self, record: CheckpointRecord) -> Checkpoint:
         """Store a checkpoint. Returns the stored one, which is another process's if that was first."""
@@ -77,6 +82,14 @@ class CheckpointRepository:
         self._remember(Anchor("summary", record.id, record.prefix), record)
         try:
             await self._gateway.write(lambda store: store.add_summary(record))
+        except StoreUnavailable:
+            self._queue.append(record)
+
+    async def add_refusal(self, checkpoint: CheckpointRecord, at_ms: int) -> None:
+        record = RefusalRecord(checkpoint.id, at_ms, checkpoint.conversation, checkpoint.prefix)
+        self._remember_anchor(Anchor("refusal", record.id, record.prefix))
+        try:
+            await self._gateway.write(lambda store: store.add_refusal(record))
         except StoreUnavailable:
             self._queue.append(record)
 
@@ -116,6 +129,9 @@ class CheckpointRepository:
         record = found.record if isinstance(found, Checkpoint) else found
         size_bytes = found.size_bytes if isinstance(found, Checkpoint) else 2 * len(found.text)
         self._records.put(anchor.kind + anchor.id, found, size_bytes + len(record.result_hashes) + 1000)
+        self._remember_anchor(anchor)
+
+    def _remember_anchor(self, anchor: Anchor) -> None:
         anchors = [a for a in self._anchors.get(anchor.prefix.root) or [] if a != anchor][
             -_REMEMBERED_ANCHORS:
         ]

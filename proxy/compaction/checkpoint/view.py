@@ -6,9 +6,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from proxy import jsonio
+from proxy.history.counting import Count
+from proxy.history.entry import counted_text, overhead_tokens
 from proxy.store.records import CheckpointRecord
-from proxy.wire.base import Item
+from proxy.wire.base import Item, Wire
 from proxy.wire.request import Request
+
+_ADDED_BYTES = 128  # room for a cache marker, or for asking a stream for its usage
 
 
 class Kept(msgspec.Struct, tag="kept", frozen=True):
@@ -23,6 +28,13 @@ class Written(msgspec.Struct, tag="written", frozen=True):
 
     raw: bytes
     tokens: int
+    images: int = 0
+
+    @classmethod
+    def of(cls, raw: bytes, wire: Wire, count: Count) -> "Written":
+        message = wire.decode(jsonio.loads(raw))
+        images = sum(media.is_image for media in message.media)
+        return cls(raw, overhead_tokens(message) + count(counted_text(message)), images)
 
 
 Piece = Kept | Written
@@ -112,6 +124,26 @@ class View:
             return self.request.tokens_before(end)
         return self.checkpoint.layout.unseen_tokens + tokens_of(self.request, self.pieces(end))
 
+    def size_bytes(self) -> int:
+        history, shift = self.request.history, self.request.history.leading
+        outside = _ADDED_BYTES + len(history.body) - history.size_bytes(shift, len(history))
+        return outside + sum(
+            len(p.raw) + 1 if isinstance(p, Written) else history.size_bytes(shift + p.start, shift + p.end)
+            for p in self.pieces()
+        )
+
+    def images(self) -> int:
+        history, shift = self.request.history, self.request.history.leading
+        return history.images(0, shift) + sum(
+            p.images if isinstance(p, Written) else history.images(shift + p.start, shift + p.end)
+            for p in self.pieces()
+        )
+
+    def can_fold_media(self) -> bool:
+        """Whether there are media, and no signed thinking that an edit before it would void."""
+        history = self.request.history
+        return history.has_media() and not any(entry.signed for entry in history.entries[self.end :])
+
     def can_be_summarized(self, end: int) -> bool:
         """Whether a summarizer may see this prompt as it is. Images and cancelled calls are kept from one."""
         history = self.request.history
@@ -137,9 +169,10 @@ class View:
 
     def body(self, changes: dict[str, object] | None = None) -> bytes:
         request = self.request
-        return request.compose(
-            request.wire.arrange(request, self.items()) if self.checkpoint else None, changes
-        )
+        if not self.checkpoint:
+            return request.compose(None, changes)
+        items = request.wire.arrange(request, self.items())
+        return request.compose([*items, request.trigger] if request.trigger else items, changes)
 
     def body_with_instruction(self, end: int, instruction: str, changes: dict[str, object]) -> bytes:
         """The prompt as it was sent when the history ended at `end`, with a question added."""

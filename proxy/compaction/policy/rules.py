@@ -71,6 +71,8 @@ class Decision:
     limit_tokens: int | None
     """The hard limit on what is forwarded."""
     warning: str = ""
+    media_first: bool = False
+    """Only a cap on bytes or images presses, so folding old media may be enough."""
 
 
 def decide(now: Situation, settings: Settings) -> Decision:

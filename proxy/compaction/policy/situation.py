@@ -7,6 +7,7 @@ from proxy.call import Call
 from proxy.compaction.checkpoint.view import View
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.allowance import checkpoint_tokens
+from proxy.compaction.policy.caps import exceeded_cap
 from proxy.compaction.policy.rules import Decision, Situation, Urgency, decide
 from proxy.history.message import Role
 
@@ -16,6 +17,9 @@ def decision_for(call: Call, view: View) -> Decision:
     settings = call.settings
     history, situation = call.request.history, _situation(call, view)
     decision = decide(situation, settings)
+    if call.request.compacts and decision.urgency < Urgency.MUST:
+        decision = replace(decision, urgency=Urgency.NONE, reason="the client is compacting its history")
+    decision = _with_caps(decision, call, view)
     if call.mode != "force" or decision.urgency is Urgency.MUST or view.made_at == len(history):
         return decision
     turns = len(history.turn_starts)
@@ -24,6 +28,18 @@ def decision_for(call: Call, view: View) -> Decision:
     ):
         return replace(decision, urgency=Urgency.NONE, reason="the history is too short to compact")
     return replace(decision, urgency=Urgency.MUST, reason="x-pleat-compact forced it")
+
+
+def _with_caps(decision: Decision, call: Call, view: View) -> Decision:
+    """The decision, made more urgent by a cap on bytes or images."""
+    if decision.urgency is Urgency.MUST or not (near := exceeded_cap(call.sizes, view, tuning.PREPARE_SHARE)):
+        return decision
+    if over := exceeded_cap(call.sizes, view):
+        media_first = decision.urgency < Urgency.WHEN_READY and call.mode != "force"
+        return replace(decision, urgency=Urgency.MUST, reason=over, media_first=media_first)
+    if decision.urgency is Urgency.NONE and not view.can_fold_media():
+        return replace(decision, urgency=Urgency.PREPARE, reason=near)
+    return decision
 
 
 def allowed_tokens(call: Call, view: View, limit_tokens: int | None) -> int:
@@ -40,7 +56,7 @@ def _situation(call: Call, view: View) -> Situation:
     earlier, size, end = [], tokens, len(history)
     if tokens > tuning.SMALL_PROMPT_TOKENS:
         for start in reversed(history.turn_starts[bisect_left(history.turn_starts, view.made_at) :]):
-            size, end = size - history.tokens(start, end), start
+            size, end = max(0, size - history.tokens(start, end)), start
             earlier.append(call.sizes.scaled(size))
     replied = None
     if earlier and view.made_at == history.leading:

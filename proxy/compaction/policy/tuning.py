@@ -19,6 +19,8 @@ MOST_STAKED_SHARE = 0.135
 """Of the bill so far. A run may end right after its first compaction, which must then have cost little."""
 WORTH_COMPACTING_SHARE = 0.97
 """Of the prompt. A checkpoint that is no smaller is not worth the loss of the cache."""
+REST_TURNS = 5
+"""For each checkpoint in a row that the provider has refused. Until then, only its own limits compact."""
 SHORT_HISTORY_TOKENS = 2000
 """Below this, even a forced compaction would make the prompt longer."""
 SMALL_PROMPT_TOKENS = 1000

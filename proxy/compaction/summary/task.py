@@ -33,6 +33,8 @@ def summary_task(
     settings, history = call.settings, call.request.history
     if not settings.buys_summaries or settings.shadow or decision.urgency is Urgency.NOW:
         return None
+    if call.request.compacts:  # the client's own summary is about to replace this history
+        return None
     end, earlier_end = summary_end(history, settings.keep_turns), view.summary_end
     earlier = view.checkpoint.record.summary if view.checkpoint else ""
     if ready:

@@ -112,9 +112,13 @@ class Messages(RoleContentWire):
             return "the history is on the server"
         edits = as_list(as_object(request.field("context_management")).get("edits"))
         compacts = any(as_text(as_object(edit).get("type")).startswith("compact") for edit in edits)
-        if compacts or request.field("compaction") or any(e.server_side for e in request.history.entries):
+        # A summary that opens the history stays there. Any later one makes the provider skip what is before.
+        if compacts or any(e.server_side for e in request.history.entries[request.history.opening_end :]):
             return "the request uses the provider's own compaction"
         return ""
+
+    def asks_for_compaction(self, request: RequestData) -> bool:
+        return bool(request.field("compaction"))
 
     def cache_lifetime_seconds(self, request: RequestData, *, writes_billed: bool) -> int | None:
         lifetimes = _automatic(request) + request.history.entries[-1].cache_markers

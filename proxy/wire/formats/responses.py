@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from proxy import jsonio
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
-from proxy.wire.base import RequestData
+from proxy.wire.base import PathInfo, RequestData
 from proxy.wire.content import read_parts, read_result, text_of
 from proxy.wire.formats.openai import OpenAIWire, openai_reply
 from proxy.wire.formats.role_content import sse_event, unknown_item
@@ -17,7 +18,8 @@ from proxy.wire.schemas import schema_text
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _SETTINGS = ("additional_tools", "configuration_update", "mcp_list_tools")
-_SERVER_SIDE = ("compaction", "compaction_trigger", "item_reference")
+_COMPACT_PATH = "/compact"
+_SERVER_SIDE = ("compaction_trigger", "item_reference")
 _SERVER_RUN = (
     "web_search_call",
     "file_search_call",
@@ -51,6 +53,11 @@ class Responses(OpenAIWire):
     )
     tuning_fields = ("text", "include")
 
+    def match_path(self, path: str) -> PathInfo | None:
+        bare = path.rstrip("/")
+        info = super().match_path(bare.removesuffix(_COMPACT_PATH))
+        return replace(info, compacts=True) if info and bare.endswith(_COMPACT_PATH) else info
+
     def _decode(self, item: Any) -> Message:
         if isinstance(item, str):
             return Message(Role.USER, (item,))
@@ -64,6 +71,8 @@ class Responses(OpenAIWire):
         if kind in _SETTINGS:
             text = schema_text(as_list(item.get("tools"))) or text_of(_payload(item))
             return Message(Role.SYSTEM, (text,))
+        if kind == "compaction":
+            return Message(Role.OTHER, (kind,), hidden_tokens=_encrypted_tokens(item))
         if kind in _SERVER_SIDE:
             return Message(Role.OTHER, (kind,), server_side=True)
         if kind.endswith("_output") or kind == "mcp_approval_response":
@@ -81,6 +90,9 @@ class Responses(OpenAIWire):
         if request.field("context_management") or any(e.server_side for e in request.history.entries):
             return "the request uses the provider's own compaction or stored items"
         return ""
+
+    def is_compaction_trigger(self, raw: bytes) -> bool:
+        return as_object(jsonio.loads(raw)).get("type") == "compaction_trigger"
 
     def text_part(self, text: str) -> JsonObject:
         return {"type": "input_text", "text": text}
@@ -175,12 +187,16 @@ def _payload(item: JsonObject) -> JsonObject:
     return {key: item[key] for key in sorted(item) if key not in _ENVELOPE}
 
 
+def _encrypted_tokens(item: JsonObject) -> int:
+    return len(as_text(item.get("encrypted_content"))) // _ENCRYPTED_CHARS_PER_TOKEN
+
+
 def _reasoning(item: JsonObject) -> Message:
     parts = read_parts(item.get("summary")) + read_parts(item.get("content"))
     return Message(
         Role.ASSISTANT,
         reasoning="\n".join(part for part in parts if isinstance(part, str)),
-        hidden_tokens=len(as_text(item.get("encrypted_content"))) // _ENCRYPTED_CHARS_PER_TOKEN,
+        hidden_tokens=_encrypted_tokens(item),
         leads=True,
     )
 

@@ -10,7 +10,7 @@ from proxy import jsonio
 from proxy.history.message import Media, Message, Part, Role
 from proxy.jsonio import JsonObject, as_count, as_list, as_object
 from proxy.wire.base import PathInfo, RequestData, Wire
-from proxy.wire.content import unmarked
+from proxy.wire.content import read_part, unmarked
 from proxy.wire.reply import NANOS_PER_USD
 from proxy.wire.sse import SSE
 
@@ -107,6 +107,16 @@ class RoleContentWire(Wire):
         item = jsonio.loads_exact(raw)
         item = {"role": "user", "content": item} if isinstance(item, str) else item
         return jsonio.dumps(_rewritten(item, rewrite, False))
+
+    def with_media_replaced(self, raw: bytes, replace: Callable[[Media], str | None]) -> bytes:
+        item = self.without_markers(jsonio.loads_exact(raw))
+        holders = [as_object(item)]
+        holders += [part for part in as_list(holders[0].get("content")) if as_object(part).get("type") == "tool_result"]
+        for parts in (as_list(holder.get(name)) for holder in holders for name in ("content", "output")):
+            for at, part in enumerate(map(read_part, parts)):
+                if isinstance(part, Media) and part.kind != "attachment" and (text := replace(part)):
+                    parts[at] = self.text_part(text)
+        return jsonio.dumps(item)
 
     def without_markers(self, item: Any) -> Any:
         return _rewritten(item, str, False)
