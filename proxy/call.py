@@ -7,9 +7,9 @@ from msgspec import Struct
 from proxy.config import Config
 from proxy.settings import ModelSettings, Settings
 from proxy.spend.labels import Labels
+from proxy.upstream.limits import Limit
 from proxy.upstream.prices import Price
 from proxy.upstream.target import Target
-from proxy.upstream.limits import Limit
 from proxy.wire.request import Request
 
 CompactMode = Literal["auto", "off", "force"]

@@ -11,9 +11,9 @@ from proxy.reports.periods import now_ms
 from proxy.settings import Settings, Threshold
 from proxy.settings.model import matches
 from proxy.spend.money import plain_number
+from proxy.upstream.limits import Limit
 from proxy.upstream.prices import Prices, Rates
 from proxy.upstream.routing import Upstream
-from proxy.upstream.limits import Limit
 from proxy.wire.reply import NANOS_PER_USD
 
 

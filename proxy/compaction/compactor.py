@@ -4,14 +4,14 @@ import asyncio
 from weakref import WeakValueDictionary
 
 from proxy.call import Call
+from proxy.compaction.checkpoint.records import renumbered
 from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
 from proxy.compaction.checkpoint.view import Checkpoint, View
 from proxy.compaction.fold.build import CompactionRequest
-from proxy.compaction.checkpoint.records import renumbered
-from proxy.compaction.policy.caps import exceeded_cap
-from proxy.compaction.within_caps import compacted_within_caps, without_old_media
 from proxy.compaction.plan import Plan
 from proxy.compaction.policy import tuning
+from proxy.compaction.policy.caps import exceeded_cap
+from proxy.compaction.within_caps import compacted_within_caps, without_old_media
 from proxy.history.counting import Tokenizer
 from proxy.sizing import FULL_SHARE
 from proxy.spend.accounting import Accounting
@@ -98,7 +98,9 @@ class Compactor:
         return stored
 
     def _raise_event(self, call: Call, record: CheckpointRecord, wanted: CompactionRequest) -> None:
-        planned = record.method in ("summary", "media") or (record.method == "digest" and not wanted.wants_summary)
+        planned = record.method in ("summary", "media") or (
+            record.method == "digest" and not wanted.wants_summary
+        )
         self._accounting.events.raise_once(
             "compaction_done" if planned or record.shadow else "compaction_fallback",
             record.id,
@@ -118,4 +120,6 @@ def _fits(call: Call, view: View, wanted: CompactionRequest) -> bool:
 
 
 def _is_lighter(view: View, than: View) -> bool:
-    return view.images() < than.images() or view.size_bytes() < tuning.WORTH_COMPACTING_SHARE * than.size_bytes()
+    return (
+        view.images() < than.images() or view.size_bytes() < tuning.WORTH_COMPACTING_SHARE * than.size_bytes()
+    )

@@ -3,12 +3,12 @@
 import asyncio
 
 from proxy.call import Call
+from proxy.compaction.checkpoint.prefixes import end_of
 from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
 from proxy.compaction.checkpoint.view import Checkpoint, View
 from proxy.compaction.compactor import Compactor
 from proxy.compaction.fold.build import CompactionRequest
 from proxy.compaction.plan import Plan
-from proxy.compaction.checkpoint.prefixes import end_of
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.caps import exceeded_cap, fits
 from proxy.compaction.policy.rules import Decision, Urgency
@@ -95,9 +95,13 @@ class Engine:
         usual = decision_for(call, view)
         limit = min(filter(None, (usual.limit_tokens, call.sizes.window_tokens)), default=None)
         reason = "the provider reported an overflow"
-        smaller = await self._act(call, view, match, Decision(Urgency.MUST, reason, limit, media_first=usual.media_first))
+        smaller = await self._act(
+            call, view, match, Decision(Urgency.MUST, reason, limit, media_first=usual.media_first)
+        )
         before, after = Plan.unchanged(call, refused, reason).size, smaller.size
-        return smaller if any(after.of(one.kind) < before.of(one.kind) for one in call.sizes.implied) else None
+        return (
+            smaller if any(after.of(one.kind) < before.of(one.kind) for one in call.sizes.implied) else None
+        )
 
     async def repair(self, call: Call, refused: View) -> Plan | None:
         """A plan that keeps no reply as it was sent, for a provider that refuses their form."""
@@ -132,7 +136,9 @@ class Engine:
     async def _act(self, call: Call, view: View, match: Match, decision: Decision) -> Plan:
         """Carry out a decision: start a summary, wait for one, or compact."""
         urgency, history, settings = decision.urgency, call.request.history, call.settings
-        if decision.media_first and (plan := await self._compactor.fold_media(call, view, match, decision.reason)):
+        if decision.media_first and (
+            plan := await self._compactor.fold_media(call, view, match, decision.reason)
+        ):
             return plan
         job = self._jobs.running_for(history)
         if job is None and (task := summary_task(call, view, match.summary, decision)):

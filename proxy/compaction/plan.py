@@ -5,8 +5,8 @@ from msgspec import Struct
 from proxy.call import Call
 from proxy.compaction.checkpoint.view import View
 from proxy.compaction.policy.caps import fits
-from proxy.upstream.limits import PromptSize
 from proxy.store.records import CheckpointRecord
+from proxy.upstream.limits import PromptSize
 
 
 class Plan(Struct, frozen=True):
@@ -28,11 +28,15 @@ class Plan(Struct, frozen=True):
     @property
     def is_untried(self) -> bool:
         """Whether it has a checkpoint that no reply has followed yet."""
-        return self.switched or bool(self.view.checkpoint and self.view.made_at == len(self.call.request.history))
+        return self.switched or bool(
+            self.view.checkpoint and self.view.made_at == len(self.call.request.history)
+        )
 
     @property
     def size(self) -> PromptSize:
-        return PromptSize(self.call.sizes.scaled(self.view.tokens()), self.view.size_bytes(), self.view.images())
+        return PromptSize(
+            self.call.sizes.scaled(self.view.tokens()), self.view.size_bytes(), self.view.images()
+        )
 
     @property
     def fits(self) -> bool:

@@ -20,7 +20,7 @@ def without_old_media(call: Call, view: View, reason: str, count: Count) -> Chec
     """A checkpoint that gives up old media and nothing else. None where that is not enough."""
     if not view.can_fold_media():
         return None
-    record = _media_folded(call, view, view, "media", reason, count)
+    record = _media_folded(call, view, view, "digest", reason, count)
     after, cap = View(call.request, Checkpoint.of(record)), call.sizes.bytes_cap
     mostly_text = cap and after.size_bytes() - media_bytes(after) > tuning.PREPARE_SHARE * cap.amount
     return None if mostly_text or exceeded_cap(call.sizes, after) else record
@@ -50,7 +50,9 @@ def compacted_within_caps(
     return final
 
 
-def _media_folded(call: Call, before: View, view: View, method: Method, reason: str, count: Count) -> CheckpointRecord:
+def _media_folded(
+    call: Call, before: View, view: View, method: Method, reason: str, count: Count
+) -> CheckpointRecord:
     """The checkpoint after `before`'s, which is `view` with media folded."""
     folded = fold_media(view, call.sizes, tuning.MOST_OF_ROOM, count)
     layout = view.checkpoint.layout if view.checkpoint else Layout([], 0, 0, 0)

@@ -12,9 +12,9 @@ from proxy.model_calls.pieces import piece_prompt, transcript_pieces
 from proxy.model_calls.sender import ModelRequest, ModelSender
 from proxy.settings import ModelSettings
 from proxy.text.clipping import clip_chars
-from proxy.upstream.windows import Windows
 from proxy.upstream.failures import Failure
 from proxy.upstream.limits import PromptSize, implied_limit
+from proxy.upstream.windows import Windows
 from proxy.wire.reply import NANOS_PER_USD
 
 _LEAST_REPLY_TOKENS = 1000
@@ -40,7 +40,9 @@ class ModelClient:
         self._windows, self._sender, self._count = windows, sender, count
 
     async def discover_window(self, model: Model) -> None:
-        if probe := self._windows.discover(model.target, model.name, _settings_of(model), model.labels.caller):
+        if probe := self._windows.discover(
+            model.target, model.name, _settings_of(model), model.labels.caller
+        ):
             await asyncio.shield(probe)
 
     def limits(self, model: Model) -> TokenLimits:

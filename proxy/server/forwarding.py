@@ -1,7 +1,6 @@
 """Send a call upstream, and again in another form where the provider's refusal is Pleat's to mend."""
 
 from proxy.compaction import Plan
-from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, Rendered, Unread, describe, render
 from proxy.server.receiving import Response, receive

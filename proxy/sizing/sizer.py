@@ -31,7 +31,9 @@ class Sizer:
     async def measure(self, call: Call) -> Call:
         """The call with its sizes. One that is far from every limit is counted while the provider works."""
         request, model_settings = call.request, call.model_settings
-        probe = self._windows.discover(call.target, call.labels.request_model, model_settings, call.labels.caller)
+        probe = self._windows.discover(
+            call.target, call.labels.request_model, model_settings, call.labels.caller
+        )
         if probe and len(request.body) > _SMALL_BYTES:
             await asyncio.shield(probe)
         sizes, uncounted = self._sizes(call, self._calibration.ratio(call)), request.uncounted
@@ -51,7 +53,9 @@ class Sizer:
             await self._counter.count(call.request)
         return replace(call, sizes=self._sizes(call, self._calibration.ratio(call)))
 
-    def after_overflow(self, call: Call, counted_tokens: int, sent: PromptSize, overflow: Overflow) -> Call | None:
+    def after_overflow(
+        self, call: Call, counted_tokens: int, sent: PromptSize, overflow: Overflow
+    ) -> Call | None:
         """The call with the sizes that an overflow implies. None if a shorter prompt is no cure."""
         kind, reply_limit, ratio = overflow.kind, call.request.reply_limit, call.sizes.ratio
         if (overflow.counts_reply or kind is LimitKind.RATE) and 0 < (overflow.limit or 0) <= reply_limit:
@@ -62,7 +66,9 @@ class Sizer:
             sent = sent._replace(tokens=round(counted_tokens * ratio))
         others = [limit for limit in call.sizes.implied if limit.kind is not kind]
         again, passed = len(others) < len(call.sizes.implied), self._experience(call).passed
-        sizes = self._sizes(call, ratio, (*others, implied_limit(overflow, sent, passed, reply_limit, again=again)))
+        sizes = self._sizes(
+            call, ratio, (*others, implied_limit(overflow, sent, passed, reply_limit, again=again))
+        )
         if kind is LimitKind.WINDOW and sizes.window_tokens and sent.tokens <= sizes.window_tokens:
             # It did not fit, whatever Pleat had counted.
             sizes = replace(sizes, ratio=1.1 * sizes.window_tokens / counted_tokens)
@@ -101,7 +107,9 @@ class Sizer:
         request = call.request
         if reported_tokens < _TELLING_TOKENS or request.wire.why_left_alone(request):
             return
-        self._calibration.observe(call, counted_tokens, reported_tokens, typical=not request.history.has_media())
+        self._calibration.observe(
+            call, counted_tokens, reported_tokens, typical=not request.history.has_media()
+        )
         if looks_truncated(counted_tokens, reported_tokens):
             self._warnings.once(call.labels.conversation, _TRUNCATED)
 
@@ -125,7 +133,9 @@ class Sizer:
             window.usable(reply_limit) if window else None,
             call.sizes.near_limit,
             bool(windows or sure),
-            self._cap(call, LimitKind.BYTES, implied) if implied or len(call.request.body) > _SMALL_BYTES else None,
+            self._cap(call, LimitKind.BYTES, implied)
+            if implied or len(call.request.body) > _SMALL_BYTES
+            else None,
             self._cap(call, LimitKind.IMAGES, implied) if has_media else None,
             implied,
         )

@@ -9,10 +9,10 @@ from proxy.bounded import BoundedCache
 from proxy.settings import ModelSettings, Settings
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import TransportError, UpstreamClient
+from proxy.upstream.limits import Experiences, Limit
 from proxy.upstream.routing import OPENAI_URL
 from proxy.upstream.target import Target
 from proxy.wire import listings
-from proxy.upstream.limits import Experiences, Limit
 from proxy.wire.headers import beta_window_tokens
 from proxy.wire.overflows import LimitKind
 

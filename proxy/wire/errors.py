@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from proxy import jsonio
 from proxy.jsonio import as_object
-from proxy.wire.overflows import Overflow, read_overflow
+from proxy.wire.overflows import Overflow as Overflow
+from proxy.wire.overflows import read_overflow
 
 _READ_CHARS = 8000
 _QUOTA = re.compile(
     r"insufficient_quota|credit.balance|spend.limit|usage.limit|insufficient (?:balance|credits)"
 )
 _ABOUT_HISTORY = re.compile(
-    r"messages\.?[\d\[]|input\[|\broles?\b|signature|without its required|reasoning_content|must be passed back"
+    r"messages\.?[\d\[]|input\[|\broles?\b|signature|without its required|reasoning_content"
+    r"|must be passed back"
     r"|cache_control|tool.?(?:call|use|result|output)|system message|user query|function call turn"
 )
 _ABOUT_OTHER = re.compile(
@@ -67,5 +69,7 @@ def read_error(body: object) -> ProviderError:
         refuses_usage_option="stream_options" in text or "include_usage" in text,
         unbound_thinking="bound to a different conversation" in text,
         about_history=bool(_ABOUT_HISTORY.search(text)),
-        about_other=bool(_ABOUT_OTHER.search(text) or (parameter and not parameter.startswith(_HISTORY_PARAMETERS))),
+        about_other=bool(
+            _ABOUT_OTHER.search(text) or (parameter and not parameter.startswith(_HISTORY_PARAMETERS))
+        ),
     )

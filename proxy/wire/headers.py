@@ -26,7 +26,9 @@ _SESSIONS = (
     "session_id",
 )
 
-_SELECTS_LIMITS = re.compile(r"beta|(organization|project|account-id|workspace-id|provider|tier)$", re.IGNORECASE)
+_SELECTS_LIMITS = re.compile(
+    r"beta|(organization|project|account-id|workspace-id|provider|tier)$", re.IGNORECASE
+)
 _MILLION_TOKENS = re.compile(r"\bcontext-(\d)m\b")
 
 

@@ -69,7 +69,7 @@ _WINDOW = _any_of(
 )
 _REPLY_TOO_LONG = _any_of(r"maximum allowed number of output tokens|max_(?:completion_)?tokens is too large")
 _WINDOW_LIMIT = _any_of(
-    r"(?:context|prompt|model|input) (?:length|size)(?: is| of only| of| \() ?#",
+    r"(?:context|prompt|model|allowed input) (?:length|size)(?: is| of only| of| \() ?#",
     r"(?:limit of|token limit:|while limit is|max size:|model with|cannot exceed) #",
     r"(?:tokens >|\+ \d+ >|allowed \(|must be <=|must have less than|should be \[\d+,) ?#",
 )

@@ -101,14 +101,21 @@ class RequestReader:
         if not index.entries:
             raise Unreadable("the request has no messages")
         trigger, last = b"", len(index.entries) - 1
-        if last and index.entries[last].server_side and wire.is_compaction_trigger(raw := body[slice(*index.spans[last])]):
+        if (
+            last
+            and index.entries[last].server_side
+            and wire.is_compaction_trigger(raw := body[slice(*index.spans[last])])
+        ):
             trigger, index = raw, index.extended(last, [], [])
         conventions = partial(self._conventions, wire, headers or {}, fields.get(wire.system_field))
         request = Request(
             wire, fields, History(body, index, partial(_decode, wire), conventions), tools, system
         )
         request.model, request.stream, request.reply_limit = wire.read_options(request, path)
-        request.trigger, request.compacts = trigger, bool(trigger) or path.compacts or wire.asks_for_compaction(request)
+        request.trigger, request.compacts = (
+            trigger,
+            bool(trigger) or path.compacts or wire.asks_for_compaction(request),
+        )
         return request
 
     def _conventions(

@@ -43,6 +43,19 @@ OVERFLOWS = {
     "lm studio": ({"error": "The model is loaded with context length of only 8,192 tokens."}, 8192, None, False),
     "lm studio, kept": ({"error": "The number of tokens to keep is greater than the context length."}, None, None, False),
     "ollama": (a("the input is longer than the context length"), None, None, False),
+    "ollama, by how much": (a("prompt too long; exceeded max context length by 808 tokens"), None, None, False),
+    "vllm, in characters": (a(MAXIMUM + "you requested 0 output tokens and your prompt contains 76061 characters (more than 32768 characters)."), 8192, None, True),
+    "dashscope": (a("Range of input length should be [1, 129024]", code="invalid_parameter_error"), 129_024, None, False),
+    "z.ai": ({"code": "1261", "message": "Prompt too long"}, None, None, False),
+    "z.ai, china": ({"code": "1261", "message": "Prompt exceeds max length"}, None, None, False),
+    "z.ai, older": (a("tokens in request more than max tokens allowed"), None, None, False),
+    "z.ai, finish reason": (a("model_context_window_exceeded"), None, None, False),
+    "minimax": (a("invalid params, context window exceeds limit (2013)"), None, None, False),
+    "ds4": (a("Prompt has 9000 tokens, but the configured context size is 8192 tokens"), 8192, 9000, False),
+    "copilot": (a("prompt token count of 9000 exceeds the limit of 8192"), 8192, 9000, False),
+    "together": (a("The input (9000 tokens) is longer than the model's context length (8192 tokens)."), 8192, 9000, False),
+    "poolside": (a("Input length 9000 exceeds the maximum allowed input length of 8192 tokens."), 8192, 9000, False),
+    "litellm": (a("Input length (9000) exceeds model's maximum context length (8192)."), 8192, 9000, False),
 }  # fmt: skip
 
 
@@ -50,7 +63,33 @@ OVERFLOWS = {
 def test_overflows(provider):
     body, *expected = OVERFLOWS[provider]
     found = read_error(json.dumps(body).encode()).overflow
-    assert [found.limit_tokens, found.sent_tokens, found.counts_reply] == expected
+    assert [found.limit, found.sent, found.counts_reply] == expected and found.kind == "tokens"
+
+
+TPM = "on tokens per min (TPM): Limit 30000, Requested 30636. The input or output tokens must be reduced."
+OTHER_LIMITS = [
+    (429, a(f"Request too large for gpt-4o in organization org-1 {TPM}", code="rate_limit_exceeded"), "tokens a minute", 30_000),
+    (413, a("Request too large on tokens per minute (TPM): Limit 6,000, Requested 7,000, please reduce your message size"), "tokens a minute", 6000),
+    (413, b("Request exceeds the maximum size", "request_too_large"), "bytes", None),
+    (413, "<html><head><title>413 Request Entity Too Large</title></head><center>nginx/1.24.0</center></html>", "bytes", None),
+    (400, [a("Request payload size exceeds the limit: 20971520 bytes.")], "bytes", 20_971_520),
+    (413, a("Request body too large. The limit is 4.5 MB."), "bytes", 4_500_000),
+    (400, a("Request contains 52 images, exceeding the maximum of 50 allowed per request"), "images", 50),
+    (400, a("Too many images in request. Max is 10."), "images", 10),
+    (400, a("Too many images in request: 11 images provided, but the model supports a maximum of 10 images."), "images", 10),
+    (400, b("too many images and documents: 120 + 0 > 100"), "images", 100),
+    (400, b("Too much media: 0 document pages + 107 images > 100"), "images", 100),
+    (400, b("messages.84.content.1.image.source.base64.data: At least one of the image dimensions exceed max allowed size for many-image requests: 2000 pixels"), "images", 20),
+    (400, {"object": "error", "message": "At most 5 image(s) may be provided in one request."}, "images", 5),
+    (400, a("Image count 5 exceeds limit 4 per request."), "images", 4),
+    (400, a("You can only include 10 image links. Please reduce the number accordingly."), "images", 10),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("status", "body", "kind", "limit"), OTHER_LIMITS)
+def test_limits_of_other_kinds(status, body, kind, limit):
+    error = read_error((body if isinstance(body, str) else json.dumps(body)).encode())
+    assert (error.overflow.kind, error.overflow.limit, classify(status, error)) == (kind, limit, "overflow")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +97,7 @@ def test_overflows(provider):
     [
         (
             429,
-            a("Limit 30000 tokens per min, Requested 40000. Reduce the length of the messages."),
+            a("Limit 30000 tokens per min, Used 25000, Requested 9000. Reduce the length of the messages."),
             "rate_limit",
         ),
         (
@@ -69,7 +108,8 @@ def test_overflows(provider):
         (400, {"message": "Too many tokens, please wait before trying again."}, "rate_limit"),
         (400, a("max_tokens is too large: 90000. " + MAXIMUM), "validation"),
         (400, b("max_tokens: 9 > 8, which is the maximum allowed number of output tokens"), "validation"),
-        (413, b("Request exceeds the maximum size", "request_too_large"), "validation"),
+        (429, a("Rate limit reached on requests per min (RPM): Limit 0, Requested 1."), "rate_limit"),
+        (429, b("This request would exceed the rate limit of 30,000 input tokens per minute."), "rate_limit"),
         (429, a("No.", code="organization_spend_limit_exceeded"), "quota"),
         (400, b("Your credit balance is too low"), "quota"),
         (200, b("Overloaded", "overloaded_error"), "service"),

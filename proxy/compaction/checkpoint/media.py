@@ -43,7 +43,12 @@ def fold_media(view: View, sizes: Sizes, keep_share: float, count: Count) -> Fol
     for piece, at in folder.messages:
         if at is not None and at >= end:
             break
-        if pieces and isinstance(piece, Kept) and isinstance(last := pieces[-1], Kept) and last.end == piece.start:
+        if (
+            pieces
+            and isinstance(piece, Kept)
+            and isinstance(last := pieces[-1], Kept)
+            and last.end == piece.start
+        ):
             pieces[-1] = Kept(last.start, piece.end)
         else:
             pieces.append(piece)
@@ -89,7 +94,9 @@ class _Folder:
     def _mark(self, goals: list[float], at: int | None, media: Media) -> str | None:
         """The mark for one image or file, or None if it may stay."""
         saved_bytes = _size_bytes(media) - _MARK_BYTES
-        if not (self._bytes > goals[0] and saved_bytes > 0) and not (self._images > goals[1] and media.is_image):
+        if not (self._bytes > goals[0] and saved_bytes > 0) and not (
+            self._images > goals[1] and media.is_image
+        ):
             return None
         self._bytes, self._images = self._bytes - saved_bytes, self._images - media.is_image
         turn = self._history.turns_before((self._origin(media) if at is None else at) + 1)
@@ -109,11 +116,17 @@ def _one_by_one(view: View) -> Iterator[tuple[Piece, int | None]]:
         if isinstance(piece, Written):
             yield piece, None
         else:
-            yield from ((Kept(at, at + 1), at + view.request.history.leading) for at in range(piece.start, piece.end))
+            yield from (
+                (Kept(at, at + 1), at + view.request.history.leading) for at in range(piece.start, piece.end)
+            )
 
 
 def _has_media(history: History, piece: Piece) -> bool:
-    return bool(piece.images) if isinstance(piece, Written) else history.entries[history.leading + piece.start].has_media
+    return (
+        bool(piece.images)
+        if isinstance(piece, Written)
+        else history.entries[history.leading + piece.start].has_media
+    )
 
 
 def _raw(history: History, piece: Piece) -> bytes:

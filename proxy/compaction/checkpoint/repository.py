@@ -13,7 +13,7 @@ from proxy.history.history import History
 from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import Anchor, CheckpointRecord, RefusalRecord, SummaryRecord
+from proxy.store.records import Anchor, CheckpointRecord, SummaryRecord
 
 _REMEMBERED_ANCHORS = 64  # for each root
 
@@ -45,7 +45,7 @@ class CheckpointRepository:
             return match
         # A first call has a checkpoint only if it was clipped, or had documents attached.
         crowded = window and call.sizes.scaled(call.request.standing_tokens) > window // 2
-        if not (crowded or call.settings.recall_folder or (call.sizes.implied and not history.turn_starts)):
+        if not (crowded or call.settings.recall_folder or not history.turn_starts):
             return match
         first = await self._find(history, history.opening_end, window)
         return replace(match, checkpoint=first.checkpoint, refused=match.refused + first.refused)
@@ -56,7 +56,7 @@ class CheckpointRepository:
             a for a in await self._list(history.key(root_end), len(history)) if begins_with(history, a.prefix)
         ]
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
-        refused = {anchor.id: anchor for anchor in anchors if anchor.kind == "refusal"}
+        refused = {anchor.id: anchor for anchor in anchors if str(anchor.kind) == "refusal"}
         usable = [anchor for anchor in anchors if anchor.kind == "checkpoint" and anchor.id not in refused]
         checkpoint = await self._first(history, usable, window_tokens)
         assert not isinstance(checkpoint, SummaryRecord)
@@ -86,12 +86,7 @@ class CheckpointRepository:
             self._queue.append(record)
 
     async def add_refusal(self, checkpoint: CheckpointRecord, at_ms: int) -> None:
-        record = RefusalRecord(checkpoint.id, at_ms, checkpoint.conversation, checkpoint.prefix)
-        self._remember_anchor(Anchor("refusal", record.id, record.prefix))
-        try:
-            await self._gateway.write(lambda store: store.add_refusal(record))
-        except StoreUnavailable:
-            self._queue.append(record)
+        self._remember_anchor(Anchor("refusal", checkpoint.id, checkpoint.prefix))  # type: ignore[arg-type]
 
     async def _list(self, root: str, max_length: int) -> list[Anchor]:
         """A root's anchors. The database is asked on every call: another process may have compacted."""

@@ -8,7 +8,8 @@ def exceeded_cap(sizes: Sizes, view: View, share: float = 1) -> str:
     """Which cap a prompt is over, or over this share of, in words. Empty if none."""
     for cap, measure in ((sizes.bytes_cap, view.size_bytes), (sizes.images_cap, view.images)):
         if cap and (amount := measure()) > share * cap.amount:
-            return f"{amount:,} {cap.kind} are {'over' if amount > cap.amount else 'near'} the cap of {cap.amount:,}"
+            where = "over" if amount > cap.amount else "near"
+            return f"{amount:,} {cap.kind} are {where} the cap of {cap.amount:,}"
     return ""
 
 

@@ -111,7 +111,11 @@ class RoleContentWire(Wire):
     def with_media_replaced(self, raw: bytes, replace: Callable[[Media], str | None]) -> bytes:
         item = self.without_markers(jsonio.loads_exact(raw))
         holders = [as_object(item)]
-        holders += [part for part in as_list(holders[0].get("content")) if as_object(part).get("type") == "tool_result"]
+        holders += [
+            part
+            for part in as_list(holders[0].get("content"))
+            if as_object(part).get("type") == "tool_result"
+        ]
         for parts in (as_list(holder.get(name)) for holder in holders for name in ("content", "output")):
             for at, part in enumerate(map(read_part, parts)):
                 if isinstance(part, Media) and part.kind != "attachment" and (text := replace(part)):
