@@ -51,7 +51,7 @@ def spend_of(calls: Sequence[CallRecord]) -> JsonObject:
         "cost_usd": usd(sum(call.cost_nanos or 0 for call in calls)),
         "estimated_calls": sum(call.usage_source == "estimated" for call in calls),
         "subscription_calls": sum(bool(call.subscription) for call in calls),
-        "unpriced_calls": sum(call.cost_nanos is None for call in calls),
+        "unpriced_calls": sum(call.is_unpriced for call in calls),
     }
 
 

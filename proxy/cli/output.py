@@ -78,7 +78,7 @@ def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
 def cost(sums: JsonObject, part_of: Decimal = Decimal(0)) -> str:
     """A total cost as text.
 
-    `~` marks a cost that holds estimates, `+` one that leaves out calls with no price, and `*` one that
+    `~` marks a cost that holds estimates, `+` one that leaves out charges with no price, and `*` one that
     holds list prices for calls on a subscription.
     """
     if sums["unpriced_calls"] and not sums["cost_usd"]:
@@ -142,7 +142,7 @@ def totals_table(totals: JsonObject) -> Table:
         "~ Estimated": totals["estimated_calls"]
         and f"{count(totals['estimated_calls'], 'call')} whose usage the provider did not report",
         "+ Unpriced": totals["unpriced_calls"]
-        and f"{count(totals['unpriced_calls'], 'call')} not in the cost; set a price under [models]",
+        and f"{count(totals['unpriced_calls'], 'call')} not wholly in the cost; see `pleat check MODEL`",
         "* On a plan": subscription_note(totals),
     }
     drawn = Table.grid(padding=(0, 2))

@@ -63,7 +63,8 @@ def _print_calls(console: Console, calls: list[JsonObject], checkpoints: list[Js
 
 def _cost(call: JsonObject) -> str:
     estimated = call["usage_source"] == "estimated" and call["cost_usd"] is not None
-    return "~" * estimated + output.dollars(call["cost_usd"]) + "*" * bool(call["subscription"])
+    marks = "+" * bool(call["cost_omits"] and call["cost_usd"] is not None) + "*" * bool(call["subscription"])
+    return "~" * estimated + output.dollars(call["cost_usd"]) + marks
 
 
 def _what_was_done(call: JsonObject, *, compacted: bool) -> str:

@@ -12,6 +12,7 @@ from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports import totals as reports
 from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
+from proxy.spend.unpriced import no_price_notice
 from proxy.store import Reader, Scope, Store
 
 Answer = Callable[[Store, Query], JsonObject]
@@ -27,6 +28,10 @@ def overview(store: Store, query: Query) -> JsonObject:
         return found | {
             "timeline": timeline(reader, scope, models, query.now_ms, zone),
             "budgets": budget_states(reader, query.settings.budgets, query.now_ms),
+            "unpriced_models": [
+                {"model": model, "stand_in_model": stand_in, "notice": no_price_notice(model, stand_in)}
+                for model, stand_in in reader.unpriced_models(scope).items()
+            ],
             "empty": reader.extent(Scope()) is None,
             "shadow": query.settings.shadow,
             "now_ms": query.now_ms,

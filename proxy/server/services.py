@@ -17,14 +17,14 @@ from proxy.conversations import Conversations, Warnings
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.model_calls import ModelClient, ModelSender
-from proxy.retention import forget_before
+from proxy.retention import forget_expired
 from proxy.server.access import Access, check_keys_are_guarded
 from proxy.server.bodies import Inflight
 from proxy.server.followups import FollowUps
 from proxy.settings import Settings
 from proxy.sizing import Sizer, TokenCounter
 from proxy.spend.accounting import Accounting, Clock
-from proxy.store import DAY_MS, Store, open_store
+from proxy.store import Store, open_store
 from proxy.store.gateway import StoreGateway
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
@@ -84,10 +84,11 @@ class Services:
                 )
 
     async def keep_forgetting(self) -> None:
-        while days := self.config.settings.retention_days:
+        while self.config.settings.retention_days:
             with contained("deleting old records"):
-                before_ms = self.accounting.now_ms() - days * DAY_MS
-                await asyncio.to_thread(forget_before, self.store, self.config.settings.data_dir, before_ms)
+                await asyncio.to_thread(
+                    forget_expired, self.store, self.config.settings, self.accounting.now_ms()
+                )
             await asyncio.sleep(_RETENTION_EVERY_SECONDS)
 
 

@@ -18,7 +18,6 @@ class Repriced(NamedTuple):
 
     rows: int
     cost_nanos: int
-    rows_left: int
 
 
 def no_price_notice(model: str, stand_in: str) -> str:
@@ -42,17 +41,17 @@ def price_remedy(model: str) -> str:
 def reprice(store: Store, prices: Prices) -> Repriced:
     """Price the rows that have usage but no cost. Those that still have no price get today's stand-in."""
     prices.catalogue.load()
-    rows = cost_nanos = seen = after_seq = 0
+    rows = cost_nanos = after_seq = 0
     while True:
         with store.read() as reader:
             page, after_seq = reader.calls_without_price(after_seq, _BATCH_ROWS)
         if not page:
-            return Repriced(rows, cost_nanos, seen - rows)
+            return Repriced(rows, cost_nanos)
         changed = [new for old in page if (new := _priced_afresh(old, prices)) != old]
         if changed:
             store.set_costs(changed)
         costs = [row.cost_nanos for row in changed if row.cost_nanos is not None]
-        seen, rows, cost_nanos = seen + len(page), rows + len(costs), cost_nanos + sum(costs)
+        rows, cost_nanos = rows + len(costs), cost_nanos + sum(costs)
 
 
 def _priced_afresh(row: CallRecord, prices: Prices) -> CallRecord:

@@ -46,7 +46,7 @@ def add_calls(session: Session, calls: Sequence[CallRecord]) -> list[CallRecord]
         added = [last_seq, last_seq + len(new)]
         rollups.add(session, "seq > ? AND seq <= ?", added)
         session.run(_NOTE_CONVERSATIONS, added)
-        for job in {call.job for call in new if call.job and call.purpose == "extra"}:
+        for job in {call.job for call in new if call.job and call.usage_source != "none"}:
             _close_job(session, job)
     return new
 

@@ -6,13 +6,16 @@ import json
 import random
 import re
 from datetime import datetime
+from functools import partial
 
 import pytest
 import tiktoken
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.dashboard.budgets import budget_states
 from proxy.spend.metrics import Metrics
+from proxy.store import Scope
 from tests.support.histories import agent_run, play, user
 from tests.support.ledger import call
 from tests.support.proxy import eventually
@@ -112,6 +115,59 @@ async def test_budgets_survive_a_restart_and_start_afresh(
     assert await statuses(proxy, 1) == [429]
     for now[0], status in ((datetime(2026, 3, 31), next_day), (datetime(2026, 4, 1), next_month)):
         assert await statuses(proxy, 1) == [status]
+
+
+async def test_a_budget_holds_after_retention_has_deleted_its_rows(start_proxy, cent_a_call, store_settings):
+    now = [datetime(2026, 3, 2)]
+    settings = {
+        "budgets": {
+            "month": {"usd": "0.02", "period": "month"},
+            "ever": {"usd": "0.02", "per": "tag"},
+        },
+        "retention_days": 7,
+        "database": store_settings.database,
+        "clock": lambda: now[0].timestamp(),
+    }
+    proxy = await start_proxy(**settings)
+    assert await statuses(proxy, 2, x_pleat_tag="old") == [200, 200]
+    for now[0], status, month_usd in ((datetime(2026, 3, 20), 429, 0.02), (datetime(2026, 4, 20), 200, 0)):
+        await proxy.stop()
+        proxy = await start_proxy(**settings)
+        await eventually(lambda proxy=proxy: not proxy.rows())
+        shown = proxy.read(
+            partial(budget_states, budgets=proxy.settings.budgets, now_ms=now[0].timestamp() * 1000)
+        )
+        assert float(shown[0]["subjects"][0]["spent_usd"]) == pytest.approx(month_usd, abs=1e-4)
+        assert await statuses(proxy, 1, x_pleat_tag="old") == [429]
+        assert await statuses(proxy, 1, x_pleat_tag="new") == [status]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_reservations_are_not_taken_for_spend(start_proxy, provider, replicas):
+    answers = asyncio.Event()
+
+    async def answer(request, received):
+        await answers.wait()
+        return web.json_response({"usage": {"prompt_tokens": 1, "completion_tokens": 13_000}})
+
+    def events():
+        return [
+            event.detail for event in one.read(lambda r: r.events(Scope())) if event.kind == "budget_reached"
+        ]
+
+    provider.intercept = answer
+    proxies = [await start_proxy(budgets={"cap": {"usd": "0.25"}}) for _ in range(replicas)]
+    one, other = proxies[0], proxies[-1]
+    in_flight = asyncio.gather(*(one.chat([user("Hi")], max_tokens=16_000) for _ in range(2)))
+    await eventually(lambda: len(provider.received) == 2)
+    refused = await other.chat([user("Hi")])
+    assert refused.status == 429 and b"$0 is spent, and $0.32" in refused.data and b"reserved" in refused.data
+    await asyncio.sleep(0.3)
+    assert not events()
+    answers.set()
+    await in_flight
+    assert b"is used up: $0.26" in (await one.chat([user("Hi")])).data
+    assert [event["spent_usd"][:4] for event in await eventually(events)] == ["0.26"]
 
 
 @pytest.mark.parametrize(("setting", "status"), [("allow", 200), ("refuse", 429)])

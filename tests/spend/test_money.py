@@ -8,6 +8,7 @@ import genai_prices
 import pytest
 from aiohttp import web
 
+from proxy.history.message import Message, Role
 from proxy.settings import Settings
 from proxy.simulator import APIS, Client, Prices, Simulator, coding_run
 from proxy.store import Scope
@@ -210,3 +211,14 @@ async def test_an_estimate_counts_the_cache_that_the_conversation_was_finding(st
     await play(proxy, agent_run(21), start=-1)
     row = proxy.rows()[-1]
     assert row.usage_source == "estimated" and row.cache_read_tokens > 0.9 * row.input_tokens
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_clipping_a_first_call_is_a_saving(start_proxy, api):
+    """Nothing of a first call is cached, so nor would its original have been."""
+    proxy = await start_proxy(context_window=4000, summarizer="none")
+    client = await proxy.client(api, model="claude-sonnet-4-6")
+    answer = await client.send([Message(Role.USER, (" ".join(f"word{n}" for n in range(4000)),))])
+    assert answer.headers["x-pleat-compaction"].startswith("compacted (clip")
+    (row,) = proxy.rows()
+    assert row.other_cache_read_tokens == 0 and row.saved_nanos > row.cost_nanos

@@ -153,7 +153,7 @@ function costChart(calls) {
   };
 }
 
-const isUnpriced = (call) => Number(call.cost_usd === null && call.cost_source !== "none");
+const isUnpriced = (call) => Number((call.cost_usd === null && call.cost_source !== "none") || call.cost_omits !== "");
 const isEstimated = (call) => Number(call.usage_source === "estimated");
 
 function partChart(requests) {

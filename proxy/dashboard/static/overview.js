@@ -48,7 +48,7 @@ export function overviewPage(refresh) {
     const { totals, timeline, budgets, now_ms } = overview;
     content.hidden = heading.hidden = overview.empty;
     show(slots.welcome, overview.empty, (empty) => empty && welcome());
-    show(slots.alerts, { reached: reachedBudgets(budgets, conversations.items), shadow: overview.shadow }, alerts);
+    show(slots.alerts, { reached: reachedBudgets(budgets, conversations.items), shadow: overview.shadow, unpriced: overview.unpriced_models }, alerts);
     show(slots.figures, totals, figures);
     spendCard.hidden = !timeline;
     if (timeline) {
@@ -186,9 +186,11 @@ function reachedBudgets(budgets, conversations) {
   })).filter(({ subjects }) => subjects.length);
 }
 
-function alerts({ reached, shadow }) {
+function alerts({ reached, shadow, unpriced }) {
   return [
     shadow && h("p.notice", {}, h("b", {}, "Shadow mode."), " Requests are forwarded untouched, and Pleat only works out what it would save."),
+    unpriced.slice(0, 3).map(({ notice }) => h("p.notice", {}, notice)),
+    unpriced.length > 3 && h("p.notice", {}, `No price either: ${unpriced.slice(3).map(({ model }) => model).join(", ")}.`),
     reached.map((budget) => h("p.notice.bad", {},
       h("b", {}, `The budget “${budget.name}” is used up`),
       budget.per !== "total" && [" by ", subjectLink(budget, budget.subjects[0].subject)],

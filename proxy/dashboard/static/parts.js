@@ -20,7 +20,7 @@ export const meter = (share, tone = "") =>
 
 /** `~` marks a cost that holds estimates, `+` one that leaves out calls with no price, and `*` list prices on a plan. */
 export function cost({ cost_usd, estimated_calls, unpriced_calls, subscription_calls }, partOf) {
-  const unpriced = `Leaves out ${count(unpriced_calls, "call")} with no known price`;
+  const unpriced = `Leaves out ${count(unpriced_calls, "call")} with no known price, wholly or in part`;
   if (unpriced_calls && !cost_usd) return h("abbr", { title: unpriced }, "unknown");
   return [
     estimated_calls > 0 && h("abbr", { title: `The usage of ${count(estimated_calls, "call")} is estimated` }, "~"),
@@ -65,7 +65,7 @@ export function figures(totals) {
 function caveats({ estimated_calls, unpriced_calls, subscription_calls, saved_usd, shadow_saved_usd }) {
   const lines = [
     estimated_calls > 0 && ["~", ` Estimated: the provider reported no usage for ${count(estimated_calls, "call")}.`],
-    unpriced_calls > 0 && ["+", ` Unpriced: the spend leaves out ${count(unpriced_calls, "call")} with no known price.`],
+    unpriced_calls > 0 && ["+", ` Unpriced: the spend leaves out ${count(unpriced_calls, "call")} with no known price, wholly or in part.`],
     subscription_calls > 0 && ["*", ` On a plan: costs and savings of ${count(subscription_calls, "call")} are list-price equivalents, not charges.`],
     shadow_saved_usd !== 0 && saved_usd !== 0 && ["", `Calls in shadow mode would have saved ${dollars(shadow_saved_usd)}.`],
   ].filter(Boolean);

@@ -5,10 +5,11 @@ from typing import Any
 
 from proxy import jsonio
 from proxy.history.message import Message, Role
-from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
+from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import Item, RequestData
 from proxy.wire.formats.role_content import RoleContentWire, reported_cost_nanos
-from proxy.wire.reply import Reply, Usage
+from proxy.wire.formats.usage import read_usage
+from proxy.wire.reply import Reply
 from proxy.wire.schemas import schema_text
 from proxy.wire.vendor import Vendor
 
@@ -86,41 +87,11 @@ class OpenAIWire(RoleContentWire):
 
 def openai_reply(whole: JsonObject, counts: JsonObject) -> Reply:
     """A reply with the fields that every OpenAI route has in common."""
+    model = as_text(whole.get("model"))
     return Reply(
-        model=as_text(whole.get("model")),
-        usage=openai_usage(counts),
+        model=model,
+        cost_omits=("web_searches",) if model.startswith("gpt-") and "-search-" in model else (),
+        usage=read_usage(counts),
         cost_nanos=reported_cost_nanos(counts),
         service_tier=as_text(whole.get("service_tier")),
-    )
-
-
-def openai_usage(counts: JsonObject) -> Usage | None:
-    """Usage in the Chat Completions or Responses shape, with the variations of compatible servers."""
-    if "prompt_tokens" in counts:
-        prompt, output = as_count(counts["prompt_tokens"]), as_count(counts.get("completion_tokens"))
-        inward, outward = counts.get("prompt_tokens_details"), counts.get("completion_tokens_details")
-    else:
-        prompt, output = as_count(counts.get("input_tokens")), as_count(counts.get("output_tokens"))
-        inward, outward = counts.get("input_tokens_details"), counts.get("output_tokens_details")
-    total, inward, outward = as_count(counts.get("total_tokens")), as_object(inward), as_object(outward)
-    if not (total or "prompt_tokens" in counts or "input_tokens" in counts):
-        return None
-    prompt = prompt or max(0, total - output)
-    # DeepSeek and Moonshot have their own names for cache reads.
-    read = inward.get("cached_tokens") or counts.get("prompt_cache_hit_tokens") or counts.get("cached_tokens")
-    read = min(prompt, as_count(read))
-    written = inward.get("cache_write_tokens") or counts.get("cache_creation_input_tokens")
-    written = min(prompt - read, as_count(written))
-    long_lived = as_count(as_object(inward.get("cache_write_tokens_details")).get("ttl_12h_tokens"))
-    # xAI and Gemini leave reasoning out of the completion, and show it in the total.
-    unlisted = max(0, total - prompt - output)
-    return Usage(
-        uncached_tokens=prompt - read - written,
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-        long_cache_write_tokens=min(written, long_lived),
-        input_audio_tokens=min(prompt - read - written, as_count(inward.get("audio_tokens"))),
-        output_tokens=output + unlisted,
-        reasoning_tokens=as_count(outward.get("reasoning_tokens")) or unlisted,
-        output_audio_tokens=min(output, as_count(outward.get("audio_tokens"))),
     )
