@@ -20,7 +20,7 @@ def without_old_media(call: Call, view: View, reason: str, count: Count) -> Chec
     """A checkpoint that gives up old media and nothing else. None where that is not enough."""
     if not view.can_fold_media():
         return None
-    record = _media_folded(call, view, view, "digest", reason, count)
+    record = _media_folded(call, view, view, "media", reason, count)
     after, cap = View(call.request, Checkpoint.of(record)), call.sizes.bytes_cap
     mostly_text = cap and after.size_bytes() - media_bytes(after) > tuning.PREPARE_SHARE * cap.amount
     return None if mostly_text or exceeded_cap(call.sizes, after) else record

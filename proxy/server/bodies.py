@@ -9,7 +9,7 @@ from typing import Any
 import brotli
 from aiohttp import web
 
-from proxy.server.refusal import Refusal, over_limit
+from proxy.server.refusal import Refusal, body_too_large, over_limit
 from proxy.settings import Settings
 
 if sys.version_info >= (3, 14):
@@ -42,7 +42,7 @@ class Body:
     async def read(self, http: web.Request) -> None:
         limit, content = self._settings.max_body_bytes, http.content
         if (http.content_length or 0) > limit:
-            raise over_limit(413, "max_body_bytes", limit)
+            raise body_too_large(limit)
         if content.is_eof():
             self.sent = self._hold(content.read_nowait())
         else:
@@ -82,7 +82,7 @@ class Body:
         self._held_bytes += len(data)
         self._inflight.held_bytes += len(data)
         if self._held_bytes + discount_bytes > self._settings.max_body_bytes:
-            raise over_limit(413, "max_body_bytes", self._settings.max_body_bytes)
+            raise body_too_large(self._settings.max_body_bytes)
         if self._inflight.held_bytes > (limit := self._settings.max_inflight_bytes):
             message = f"Pleat is holding its max_inflight_bytes = {limit}. Try again, or raise that setting."
             raise Refusal(503, "max_inflight_bytes", message, {"retry-after": "1"})

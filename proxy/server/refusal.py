@@ -38,6 +38,16 @@ def over_limit(status: int, setting: str, limit: float) -> Refusal:
     return Refusal(status, setting, message)
 
 
+def body_too_large(limit_bytes: int) -> Refusal:
+    """The refusal for a body over `max_body_bytes`. An agent cannot send less, so it names a way on."""
+    message = (
+        f"The request exceeds Pleat's limit max_body_bytes = {limit_bytes}. Raise that setting, as with "
+        f"PLEAT_MAX_BODY_BYTES={2 * limit_bytes}, restart Pleat and send the request again: the conversation "
+        "goes on where it was. Or start a new conversation from the brief that `pleat handoff` writes."
+    )
+    return Refusal(413, "max_body_bytes", message, NO_RETRY)
+
+
 def unreachable(target: Target, fault: BaseException, headers: Mapping[str, str]) -> Refusal:
     """The refusal for a call that got no whole answer from its upstream."""
     if isinstance(fault, SocksProxy):

@@ -19,6 +19,11 @@ _SMALL_BYTES = 3000  # fits every window, so there is nothing to wait for
 _TELLING_TOKENS = 500
 _LEAST_TRIED_SHARE = 0.25  # of a prompt that was refused for no known reason
 _TRUNCATED = "the server read far fewer tokens than it was sent; set context_window to its real limit"
+_WARNING_SHARE = 0.6  # of max_body_bytes
+_NEAR_BODY_LIMIT = (
+    "the client's requests are nearing max_body_bytes, beyond which Pleat refuses them; "
+    "compact the history in the client (/compact) while it still fits, or raise that setting"
+)
 
 
 class Sizer:
@@ -31,6 +36,8 @@ class Sizer:
     async def measure(self, call: Call) -> Call:
         """The call with its sizes. One that is far from every limit is counted while the provider works."""
         request, model_settings = call.request, call.model_settings
+        if len(request.body) > _WARNING_SHARE * call.settings.max_body_bytes:
+            self._warnings.once(call.labels.conversation, _NEAR_BODY_LIMIT)
         probe = self._windows.discover(
             call.target, call.labels.request_model, model_settings, call.labels.caller
         )

@@ -13,7 +13,14 @@ import xxhash
 from proxy import jsonio
 from proxy.store import format1
 from proxy.store.database import Row, Session, marks
-from proxy.store.records import Anchor, CheckpointDetails, CheckpointRecord, Prefix, SummaryRecord
+from proxy.store.records import (
+    Anchor,
+    CheckpointDetails,
+    CheckpointRecord,
+    Prefix,
+    RefusalRecord,
+    SummaryRecord,
+)
 
 Checksummed = TypeVar("Checksummed", CheckpointRecord, SummaryRecord)
 TABLES: dict[type, str] = {CheckpointRecord: "checkpoints", SummaryRecord: "summaries"}
@@ -21,9 +28,11 @@ _LONG_TEXT = ("text", "summary", "digest")
 _LONG_BYTES = ("layout", "result_hashes")
 _COLUMNS = "id, root, key, conversation, length, generation, at_ms, compacts, facts, body, checksum"
 _DETAILS_COLUMNS = "details, details_checksum"
+_REFUSAL_COLUMNS = "id, at_ms, conversation, root, key, length"
 _ANCHORS = """(
     SELECT 'checkpoint' AS kind, id, key, length, generation FROM checkpoints WHERE root = ? AND length <= ?
     UNION ALL SELECT 'summary', id, key, length, generation FROM summaries WHERE root = ? AND length <= ?
+    UNION ALL SELECT 'refusal', id, key, length, 0 FROM refusals WHERE root = ? AND length <= ?
 ) AS anchors"""
 
 
@@ -32,11 +41,11 @@ class Damaged(Exception):
 
 
 def anchors(session: Session, root: str, max_length: int) -> list[Anchor]:
-    """The checkpoints and summaries of one root that cover at most `max_length` messages."""
+    """The checkpoints, summaries and refusals of one root that cover at most `max_length` messages."""
     rows = session.select(
         "kind, CAST(id AS TEXT), CAST(key AS TEXT), CAST(length AS BIGINT), CAST(generation AS BIGINT)",
         _ANCHORS,
-        [root, max_length] * 2,
+        [root, max_length] * 3,
     )
     return [Anchor(kind, id_, Prefix(root, key, length), gen) for kind, id_, key, length, gen in rows]
 
@@ -64,6 +73,18 @@ def add(session: Session, record: Checksummed) -> Checksummed | None:
         if stored := load_or_delete(session, type(record), record.id):
             return stored
     return None
+
+
+def add_refusal(session: Session, record: RefusalRecord) -> bool:
+    """Insert the record. Returns whether it is new."""
+    row = [record.id, record.at_ms, record.conversation, *msgspec.structs.astuple(record.prefix)]
+    insert = f"INSERT INTO refusals ({_REFUSAL_COLUMNS}) VALUES ({marks(len(row))}) ON CONFLICT DO NOTHING"
+    return bool(session.run(insert, row))
+
+
+def refusals(session: Session) -> list[RefusalRecord]:
+    rows = session.rows(f"SELECT {_REFUSAL_COLUMNS} FROM refusals")
+    return [RefusalRecord(id_, at_ms, name, Prefix(*prefix)) for id_, at_ms, name, *prefix in rows]
 
 
 def load_or_delete(session: Session, kind: type[Checksummed], record_id: str) -> Checksummed | None:

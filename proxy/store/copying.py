@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from proxy.store import checkpoints
 from proxy.store.database import Lock
 from proxy.store.reader import Scope
 from proxy.store.records import Record, RunRecord
@@ -60,6 +61,8 @@ def _rows(source: Store) -> Iterator[Record]:
     with source.database.reading() as session:
         runs = session.rows("SELECT root, opening, ordinal, at_ms FROM runs")
         scored = session.rows("SELECT DISTINCT conversation FROM scores")
+        refusals = checkpoints.refusals(session)
+    yield from refusals
     yield from (RunRecord(*row) for row in runs)
     with source.read() as reader:
         yield from reader.each_call(Scope())

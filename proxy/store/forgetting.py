@@ -10,7 +10,13 @@ _CALLS_PER_BATCH = 500
 _ROWS_PER_BATCH = 100
 _WAIT_SECONDS = 10
 _CARRIED_KEY = "per, subject, month_ms"
-_KEYS = {"checkpoints": "id", "summaries": "id", "events": "id", "scores": "conversation, call_id"}
+_KEYS = {
+    "checkpoints": "id",
+    "summaries": "id",
+    "refusals": "id",
+    "events": "id",
+    "scores": "conversation, call_id",
+}
 
 
 @dataclass(frozen=True)

@@ -156,11 +156,21 @@ def subscriptions(session: Session) -> None:
     session.define("ALTER TABLE rollups ADD COLUMN subscription_calls INTEGER NOT NULL DEFAULT 0")
 
 
+def refused_checkpoints(session: Session) -> None:
+    session.define(
+        f"""CREATE TABLE refusals (
+            id TEXT PRIMARY KEY, {_text("root key conversation")}, {_integers("length at_ms")}
+        )"""
+    )
+    session.define("CREATE INDEX refusals_by_root ON refusals (root, length)")
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
     costs_of_every_kind,
     subscriptions,
+    refused_checkpoints,
 ]
 
 

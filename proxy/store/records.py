@@ -22,7 +22,7 @@ CostSource = Literal["provider", "settings", "catalogue", "unknown", "none", "pe
 EventKind = Literal[
     "context_level", "compaction_done", "compaction_fallback", "budget_warning", "budget_reached"
 ]
-Method = Literal["summary", "digest", "window", "clip", "repair", "recall"]
+Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` adds passages to the one before it, and is not a compaction."""
 
 
@@ -142,7 +142,8 @@ class Prefix(Struct, frozen=True):
 class Anchor(Struct, frozen=True):
     """Enough of a checkpoint or summary to tell whether it is worth loading."""
 
-    kind: Literal["checkpoint", "summary"]
+    kind: Literal["checkpoint", "summary", "refusal"]
+    """A refusal has the id of the checkpoint that it rules out."""
     id: str
     prefix: Prefix
     generation: int = 0
@@ -231,6 +232,15 @@ class CheckpointRecord(Struct, kw_only=True, tag="checkpoint"):
     """The forwarded form. Only the compaction engine reads it."""
 
 
+class RefusalRecord(Struct, frozen=True, tag="refusal"):
+    """A checkpoint that a provider has refused. It is never forwarded again."""
+
+    id: str
+    at_ms: int
+    conversation: str
+    prefix: Prefix
+
+
 class RunRecord(Struct, frozen=True, tag="run"):
     """Tells apart the conversations that open with the same messages."""
 
@@ -272,4 +282,4 @@ class ScoreRecord(Struct, kw_only=True, tag="score"):
     success: bool | None = None
 
 
-Record = CallRecord | SummaryRecord | CheckpointRecord | RunRecord | EventRecord | ScoreRecord
+Record = CallRecord | SummaryRecord | CheckpointRecord | RefusalRecord | RunRecord | EventRecord | ScoreRecord

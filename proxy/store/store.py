@@ -16,6 +16,7 @@ from proxy.store.records import (
     EventRecord,
     JobLease,
     Record,
+    RefusalRecord,
     RunRecord,
     ScoreRecord,
     SummaryRecord,
@@ -95,6 +96,10 @@ class Store:
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
             checkpoints.add(session, record)
 
+    def add_refusal(self, record: RefusalRecord) -> None:
+        with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
+            checkpoints.add_refusal(session, record)
+
     def _load(self, kind: type[Checksummed], record_id: str) -> Checksummed | None:
         with suppress(checkpoints.Damaged), self.database.reading() as session:
             return checkpoints.load(session, kind, record_id)
@@ -169,13 +174,16 @@ class Store:
 
 
 def _add(
-    session: Session, record: CheckpointRecord | SummaryRecord | RunRecord | EventRecord | ScoreRecord
+    session: Session,
+    record: CheckpointRecord | SummaryRecord | RefusalRecord | RunRecord | EventRecord | ScoreRecord,
 ) -> bool:
     match record:
         case CheckpointRecord():
             return checkpoints.add(session, record) is None
         case SummaryRecord():
             return checkpoints.add(session, record) is None
+        case RefusalRecord():
+            return checkpoints.add_refusal(session, record)
         case RunRecord():
             return claims.add_run(session, record)
         case EventRecord():

@@ -13,7 +13,7 @@ from proxy.history.history import History
 from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import Anchor, CheckpointRecord, SummaryRecord
+from proxy.store.records import Anchor, CheckpointRecord, RefusalRecord, SummaryRecord
 
 _REMEMBERED_ANCHORS = 64  # for each root
 
@@ -56,7 +56,7 @@ class CheckpointRepository:
             a for a in await self._list(history.key(root_end), len(history)) if begins_with(history, a.prefix)
         ]
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
-        refused = {anchor.id: anchor for anchor in anchors if str(anchor.kind) == "refusal"}
+        refused = {anchor.id: anchor for anchor in anchors if anchor.kind == "refusal"}
         usable = [anchor for anchor in anchors if anchor.kind == "checkpoint" and anchor.id not in refused]
         checkpoint = await self._first(history, usable, window_tokens)
         assert not isinstance(checkpoint, SummaryRecord)
@@ -86,7 +86,12 @@ class CheckpointRepository:
             self._queue.append(record)
 
     async def add_refusal(self, checkpoint: CheckpointRecord, at_ms: int) -> None:
-        self._remember_anchor(Anchor("refusal", checkpoint.id, checkpoint.prefix))  # type: ignore[arg-type]
+        record = RefusalRecord(checkpoint.id, at_ms, checkpoint.conversation, checkpoint.prefix)
+        self._remember_anchor(Anchor("refusal", record.id, record.prefix))
+        try:
+            await self._gateway.write(lambda store: store.add_refusal(record))
+        except StoreUnavailable:
+            self._queue.append(record)
 
     async def _list(self, root: str, max_length: int) -> list[Anchor]:
         """A root's anchors. The database is asked on every call: another process may have compacted."""
