@@ -32,8 +32,9 @@ _EXAMPLES = (
 AGENT = Agent(
     name="aider",
     system_text=(
-        r"Act as an expert (?:software developer|code analyst|architect engineer)\b[^\n]*\n"
-        r"(?:Take requests for|Always use best|Answer questions about|Understand the user's|Study the change)"
+        r"(?s)Act as an expert (?:software developer|code analyst|architect engineer)\b.{0,800}?"
+        r"(?:Take requests for changes|Answer questions about the supplied|Study the change request"
+        r"|Understand the user's question|(?:edits|changes to) source code)"
     ),
     rules=tuple(
         Rule(Source.INSTRUCTION, Place.USER, start, origin=what) for start, what in _STANDING.items()

@@ -414,7 +414,7 @@ def test_files_are_followed_through_scripts_and_batches():
         ("qwen-code", "QwenCode/0.24.4 (linux; x64)", "You are Qwen Code, a non-interactive CLI agent"),
         ("pi", "", "You are an expert coding assistant operating inside pi, a coding agent harness."),
         ("cline", "", "You are Cline, an AI coding agent."),
-        ("aider", "", "Act as an expert software developer.\nAlways use best practices when coding."),
+        ("aider", "", "Act as an expert software developer.\nYou are diligent!\nTake requests for changes."),
         ("mini-swe-agent", "", "You are a helpful assistant that can interact with a computer."),
     ],
 )
