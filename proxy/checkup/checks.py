@@ -13,7 +13,7 @@ from proxy.errors import UserError
 from proxy.model_calls import Endpoint, EndpointResolver
 from proxy.server.access import check_keys_are_guarded
 from proxy.settings import Settings
-from proxy.store import SQLITE_FILE, Scope, StoreUnavailable, open_store
+from proxy.store import SQLITE_FILE, inspect_store
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.prices import Prices
@@ -63,18 +63,17 @@ def _data_folder(settings: Settings) -> Finding:
 
 def _database(settings: Settings) -> Finding:
     try:
-        with open_store(settings, create=False) as store, store.read() as reader:
-            calls = reader.totals(Scope()).calls
+        location, exists, outdated, calls = inspect_store(settings)
     except UserError as fault:
         return Finding("Database", "problem", str(fault))
-    except StoreUnavailable as fault:
-        return Finding("Database", "problem", f"it cannot be read: {fault}; restore it, or use another.")
-    location = store.database.location
-    if not store.exists:
+    if not exists:
         return Finding("Database", "ok", f"{location} will be set up at the first start.")
     if not settings.database and not os.access(settings.data_dir / SQLITE_FILE, os.W_OK):
         return Finding("Database", "problem", f"{location} is read-only for this user; change its owner.")
-    return Finding("Database", "ok", f"{location} holds {calls:,} call{'s' * (calls != 1)}.")
+    later = (
+        " It will be migrated at the next start or report, and older releases cannot open it then." * outdated
+    )
+    return Finding("Database", "ok", f"{location} holds {calls:,} call{'s' * (calls != 1)}.{later}")
 
 
 async def _upstreams(

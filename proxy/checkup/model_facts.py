@@ -11,6 +11,7 @@ from proxy.reports.periods import now_ms
 from proxy.settings import Settings, Threshold
 from proxy.settings.model import matches
 from proxy.spend.money import plain_number
+from proxy.spend.unpriced import no_price_notice, price_remedy
 from proxy.upstream.limits import Limit
 from proxy.upstream.prices import Prices, Rates
 from proxy.upstream.routing import Upstream
@@ -42,9 +43,12 @@ def window_findings(
 
 
 def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Prices) -> Finding:
-    price, for_model = prices.find(upstream.name, model, now_ms()), settings.for_model(model, upstream.name)
+    price, for_model = prices.likely(upstream.name, model, now_ms()), settings.for_model(model, upstream.name)
+    if price and price.stand_in:
+        rates = f"The stand-in: {_rates(price.base)} for a million tokens."
+        return Finding("Prices", "note", f"{no_price_notice(model, price.stand_in)} {rates}")
     if price is None:
-        fix = f'set price_as, or input_usd_per_mtok and output_usd_per_mtok, under [models."{model}"]'
+        fix = price_remedy(model)
         if for_model.price_as:
             return Finding(
                 "Prices", "problem", f"price_as names {for_model.price_as}, which has none; {fix}."
@@ -54,7 +58,7 @@ def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Pr
         ):
             return Finding("Prices", "problem", f"unknown, so your budgets refuse its calls; {fix}.")
         return Finding("Prices", "note", f"unknown, so its calls are booked without a cost; {fix}.")
-    listed = prices.catalogue.find(for_model.price_as or model, upstream.base_url)
+    listed = prices.catalogue.find(model, upstream.base_url, for_model.price_as)
     if price.source == "catalogue" and listed:
         source = f"{prices.catalogue.source} ({listed[0].id}, {listed[1].id})"
     else:

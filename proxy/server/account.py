@@ -112,6 +112,10 @@ class CallAccount:
                 added_us=self._added_us,
             )
             row = self._services.accounting.record(row, self.config.prices, self._reservation)
+            if result.reply and result.reply.extras:
+                self._services.accounting.record_extras(
+                    row, result.reply, self.config.prices, self._reservation
+                )
             if attempt.plan and self._conversation:
                 self._learn(attempt, attempt.plan, self._conversation, row, result, late_overflow)
                 self._services.follow_ups.start(attempt.plan, self._conversation, row, result.reply)

@@ -155,3 +155,8 @@ async def test_an_empty_postgresql_database_stays_empty(check, postgres):
     url = postgres.new_database()
     for _ in range(2):
         assert (await check("--database", url))["Database"].endswith("will be set up at the first start.")
+
+
+async def test_a_new_model_has_a_stand_in_and_a_remedy(check):
+    text = (await check("claude-opus-99", status=1))["Prices"]
+    assert text.startswith("note") and "go by the prices of claude-opus" in text and "--reprice" in text
