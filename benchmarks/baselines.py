@@ -5,6 +5,7 @@ Each runs as a process of its own: python -m benchmarks.baselines PORT [UPSTREAM
 
 import asyncio
 import contextlib
+import functools
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -16,6 +17,7 @@ from aiohttp import web
 from proxy.server.runtime.process import loop_factory
 
 PATH = "/v1/chat/completions"
+EMBEDDINGS_PATH, EMBEDDINGS_TOKENS = "/v1/embeddings", 200_000
 STREAM_CHUNKS = 200
 _ANSWER = "Task: keep the parser fast.\nProgress: three files are read, and one test still fails.\n" * 6
 
@@ -26,6 +28,27 @@ def _event(**fields: object) -> bytes:
         + orjson.dumps({"id": "c", "object": "chat.completion.chunk", "model": "gpt-4.1", **fields})
         + b"\n\n"
     )
+
+
+@functools.cache
+def _embeddings() -> bytes:
+    """A little over 84 MB."""
+    vector = orjson.Fragment(b"[%s]" % b",".join([b"-0.0123456789"] * 3072))
+    data = [{"object": "embedding", "index": at, "embedding": vector} for at in range(1955)]
+    usage = {"prompt_tokens": EMBEDDINGS_TOKENS, "total_tokens": EMBEDDINGS_TOKENS}
+    return orjson.dumps({"object": "list", "data": data, "model": "text-embedding-3-small", "usage": usage})
+
+
+async def _embed(request: web.Request) -> web.StreamResponse:
+    """In slices, so that the provider itself keeps answering other calls."""
+    body, response = _embeddings(), web.StreamResponse(headers={"content-type": "application/json"})
+    response.content_length = len(body)
+    await request.read()
+    await response.prepare(request)
+    for at in range(0, len(body), 2**18):
+        await response.write(body[at : at + 2**18])
+        await asyncio.sleep(0)
+    return response
 
 
 def provider() -> web.Application:
@@ -59,6 +82,7 @@ def provider() -> web.Application:
 
     application = web.Application(client_max_size=2**28)
     application.router.add_post(PATH, complete)
+    application.router.add_post(EMBEDDINGS_PATH, _embed)
     return application
 
 

@@ -1,5 +1,6 @@
 """A client's call, as the stages on its path hand it on."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -48,6 +49,8 @@ class CacheState(Struct, frozen=True):
     """The previous prompt should still be cached. None when this process has not seen that call."""
     uncached_calls: int = 0
     """Calls in a row for which the provider reported no use of a cache."""
+    cached_share: float = 1.0
+    """How much of a prompt the cache has lately held. Markers can limit it to the system text."""
 
     @property
     def provider_caches(self) -> bool:
@@ -65,6 +68,8 @@ class Call(Struct, frozen=True):
     mode: CompactMode = "auto"
     cache: CacheState = CacheState()
     sizes: Sizes = Sizes()
+    wait_until: float = math.inf
+    """By `time.perf_counter`, when a client that cannot be kept listening must have its reply begun."""
 
     @property
     def settings(self) -> Settings:

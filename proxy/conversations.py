@@ -37,6 +37,8 @@ class ConversationState:
     context_level: str = "normal"
     last_owner: CacheOwner = ("", "", "")
     expected_lifetime_seconds: float = 0
+    cached_shares: tuple[float, ...] = ()
+    """Of the last two prompts that extended the one before. One miss is no pattern."""
     last_input_tokens: int = 0
     last_checkpoint_id: str = ""
 
@@ -47,7 +49,7 @@ class ConversationState:
         pause_seconds = (now_ms - self.last_call_ms) / 1000
         self.expected_lifetime_seconds = stated or usual_lifetime_seconds
         warm = self.lifetimes.outlives(self.last_owner, pause_seconds, self.expected_lifetime_seconds)
-        return CacheState(warm, self.uncached_calls)
+        return CacheState(warm, self.uncached_calls, max(self.cached_shares, default=1))
 
     def observe(self, row: CallRecord) -> None:
         """Take in a call whose usage the provider reported."""
@@ -60,7 +62,10 @@ class ConversationState:
                 pause_seconds = (row.at_ms - self.last_call_ms) / 1000
                 hit = row.cache_read_tokens > half_tokens
                 self.lifetimes.observe(owner, pause_seconds, self.expected_lifetime_seconds, hit=hit)
-            cached = row.input_tokens - row.uncached_tokens > half_tokens * same_prompt
+            cached_tokens = row.input_tokens - row.uncached_tokens
+            if same_prompt and half_tokens:
+                self.cached_shares = (*self.cached_shares[-1:], min(1, cached_tokens / (2 * half_tokens)))
+            cached = cached_tokens > half_tokens * same_prompt
             self.uncached_calls = 0 if cached else self.uncached_calls + 1
         self.last_call_ms, self.last_owner = row.at_ms, owner
         self.last_input_tokens, self.last_checkpoint_id = row.input_tokens, row.checkpoint_id

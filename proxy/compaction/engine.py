@@ -1,6 +1,7 @@
 """Decide what one call forwards: the original, the current checkpoint, or a new one."""
 
 import asyncio
+import time
 
 from proxy.call import Call
 from proxy.compaction.checkpoint.prefixes import end_of
@@ -151,7 +152,9 @@ class Engine:
         if urgency is Urgency.PREPARE or (urgency is Urgency.WHEN_READY and job):
             return Plan.unchanged(call, view, decision.reason + "; a summary is being written" * bool(job))
         if job and urgency is Urgency.MUST:
-            await self._jobs.wait(job, settings.summary_wait_seconds)
+            await self._jobs.wait(
+                job, min(settings.summary_wait_seconds, call.wait_until - time.perf_counter())
+            )
         wanted = CompactionRequest(
             decision.reason,
             decision.limit_tokens,

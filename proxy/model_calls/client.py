@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from proxy import jsonio
 from proxy.history.counting import Count
 from proxy.history.turn import Turn
+from proxy.jsonio import JsonObject
 from proxy.model_calls.model import Completion, Model
 from proxy.model_calls.pieces import piece_prompt, transcript_pieces
 from proxy.model_calls.sender import ModelRequest, ModelSender
@@ -22,6 +23,7 @@ _UNKNOWN_WINDOW_TOKENS = 32_000
 _LEAST_PIECE_TOKENS, _MOST_PIECE_TOKENS = 300, 100_000
 _COUNTED_SHARE = 0.85  # of the window, since the model may count more tokens than we do
 _QUOTED_CHARS = 4000
+_SYSTEM_TOKENS = 6000  # some backends demand the client's system text, and every piece pays for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class ModelClient:
 
     def __init__(self, windows: Windows, sender: ModelSender, count: Count) -> None:
         self._windows, self._sender, self._count = windows, sender, count
+        self.slots = sender.slots
 
     async def discover_window(self, model: Model) -> None:
         if probe := self._windows.discover(
@@ -79,18 +82,31 @@ class ModelClient:
     ) -> Completion:
         """Ask about a transcript of the turns. `unfinished` is added to every instruction but the last."""
         task = self.quoted(model, "\n\n".join(message.text for message in opening.user_messages))
-        pieces = await asyncio.to_thread(self._pieces, model, turns, task + instruction, earlier)
+        system, system_fields = await asyncio.to_thread(self._system, model)
+        pieces = await asyncio.to_thread(self._pieces, model, turns, system + task + instruction, earlier)
         completion = Completion(earlier)
         for number, piece in enumerate(pieces or ["The model never replied."], 1):
             asked = instruction + unfinished * (number < len(pieces))
             prompt = piece_prompt(task, completion.text, piece, asked)
             reply_tokens = self.limits(model).reply_tokens
-            body = jsonio.dumps(model.wire.plain_request(model.name, prompt, reply_tokens, model.like))
-            tokens = await asyncio.to_thread(self._count, prompt)
+            body = jsonio.dumps(
+                model.wire.plain_request(model.name, prompt, reply_tokens, model.like) | system_fields
+            )
+            tokens = await asyncio.to_thread(self._count, system + prompt)
             completion = await self.ask(model, body, tokens, completion.text)
             if not completion.ok:
                 break
         return completion
+
+    def _system(self, model: Model) -> tuple[str, JsonObject]:
+        """The system text that is taken over from the client, and the change that clips a long one."""
+        wire = model.wire
+        value = wire.plain_request(model.name, "?", 1, model.like).get(wire.system_field)
+        text = wire.decode_system(value).text if value else ""
+        if self._count(text) <= min(_SYSTEM_TOKENS, self._prompt_tokens(model) // 4):
+            return text, {}
+        text = self.quoted(model, text)
+        return text, {wire.system_field: wire.system_value(text)}
 
     def _prompt_tokens(self, model: Model) -> int:
         input_tokens = self.limits(model).input_tokens or _UNKNOWN_WINDOW_TOKENS

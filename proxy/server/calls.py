@@ -14,9 +14,10 @@ from proxy.server.admission import admit
 from proxy.server.attempt import Unread
 from proxy.server.bodies import Body
 from proxy.server.forwarding import forward
+from proxy.server.heartbeat import Heartbeat
 from proxy.server.inbound import Inbound, compact_mode, route_upstream
 from proxy.server.passing import pass_bytes
-from proxy.server.refusal import over_limit
+from proxy.server.refusal import Refusal, over_limit
 from proxy.server.relay import relay
 from proxy.server.services import Services
 from proxy.spend.labels import Labels
@@ -37,23 +38,37 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
         if inbound.route.counts_tokens:
             return await _count_tokens(services, inbound, request, body.sent, target, labels)
 
-        plan: Plan | Unread
-        if isinstance(request, Unread):
-            plan, account = request, CallAccount(services, inbound.config, labels, inbound.started)
-        else:
-            call = Call(request, target, labels, inbound.config, compact_mode(inbound))
-            call, conversation = await _identify(services, call)
-            plan, shadow = (
-                await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
-            )
-            account = CallAccount(
-                services, inbound.config, call.labels, inbound.started, conversation, shadow
-            )
+        streamed = isinstance(request, Request) and request.stream
+        with Heartbeat(inbound, labels.id, streamed=streamed) as heartbeat:
+            try:
+                plan, account = await _prepare(services, inbound, request, target, labels, heartbeat)
+                with account:
+                    await admit(services, account, plan)
+                    sent = await forward(services, account, inbound.wire, target, body.sent, plan, heartbeat)
+                    return await relay(inbound, account, *sent, heartbeat)
+            except Refusal as refusal:
+                if not heartbeat.begun:
+                    raise
+                return await heartbeat.end_with(refusal.status, refusal.body(inbound.wire), is_error=True)
 
-        with account:
-            await admit(services, account, plan)
-            attempt, response = await forward(services, account, inbound.wire, target, body.sent, plan)
-            return await relay(inbound, account, attempt, response)
+
+async def _prepare(
+    services: Services,
+    inbound: Inbound,
+    request: Request | Unread,
+    target: Target,
+    labels: Labels,
+    heartbeat: Heartbeat,
+) -> tuple[Plan | Unread, CallAccount]:
+    """What to forward, and the account that it is booked to."""
+    if isinstance(request, Unread):
+        return request, CallAccount(services, inbound.config, labels, inbound.started)
+    call = Call(
+        request, target, labels, inbound.config, compact_mode(inbound), wait_until=heartbeat.wait_until
+    )
+    call, conversation = await _identify(services, call)
+    plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
+    return plan, CallAccount(services, inbound.config, call.labels, inbound.started, conversation, shadow)
 
 
 async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request | Unread:

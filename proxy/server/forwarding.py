@@ -1,62 +1,101 @@
 """Send a call upstream, and again in another form where the provider's refusal is Pleat's to mend."""
 
+import asyncio
+import random
+import time
+from collections.abc import Mapping
+
 from proxy.compaction import Plan
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, Rendered, Unread, describe, render
-from proxy.server.receiving import Response, receive
+from proxy.server.heartbeat import Heartbeat
+from proxy.server.receiving import Response, peek, receive
 from proxy.server.recovery import REFUSAL_STATUSES, Recovery
 from proxy.server.refusal import unreachable
+from proxy.server.relay import passed_headers
 from proxy.server.services import Services
 from proxy.spend.rows import Result, SentPrompt
 from proxy.upstream.client import NotifyingBody, TransportError
-from proxy.upstream.failures import classify_exception
+from proxy.upstream.failures import classify, classify_exception, retry_delay_seconds
 from proxy.upstream.target import Target
 from proxy.wire import Wire
 
 _MOST_ATTEMPTS = 6
 _SMALL_TOKENS, _LARGE_TOKENS = 1000, 16_000
 _SHORT_PEEK_SECONDS, _LONG_PEEK_SECONDS = 2, 30
+_SDK_RETRIES = 2
+_WHOLE_REPLY_BYTES = 2**24  # its items are wanted for the books and the transcript, and may hold images
 
 
 async def forward(
-    services: Services, account: CallAccount, wire: Wire, target: Target, original: bytes, plan: Plan | Unread
+    services: Services,
+    account: CallAccount,
+    wire: Wire,
+    target: Target,
+    original: bytes,
+    plan: Plan | Unread,
+    heartbeat: Heartbeat,
 ) -> tuple[Attempt, Response]:
-    """The last attempt and its response, of which the client has seen nothing. Raises Refusal."""
+    """The last attempt and its response, of which the client has seen only pings. Raises Refusal."""
     account.mark_forwarded()
-    upstream = account.labels.upstream
-    may_ask, recovery = upstream not in services.without_usage_option, Recovery(services)
+    model, retries = (account.labels.upstream, account.labels.request_model), 0
+    may_ask, recovery = model not in services.without_usage_option, Recovery(services)
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         rendered = render(plan, original, may_ask_for_usage=may_ask)
         sent_to = target if rendered.body is original else target.unencoded()
-        attempt, response = await _send(services, account, wire, sent_to, rendered)
+        attempt, response = await _send(services, account, wire, sent_to, rendered, heartbeat)
         error = response.error
-        if not (error and attempts_left and attempt.plan and response.http.status in REFUSAL_STATUSES):
+        if not (error and attempts_left and attempt.plan):
             break
-        refused = Result("error", response.http.status, response.error_class)
-        if rendered.asks_for_usage and error.refuses_usage_option:
-            may_ask = False
-        else:
-            try:
+        refused, next_plan = Result("error", response.http.status, response.error_class), None
+        mendable = response.http.status in REFUSAL_STATUSES
+        try:
+            if mendable and rendered.asks_for_usage and error.refuses_usage_option:
+                may_ask, next_plan = False, plan
+            elif mendable:
+                heartbeat.resume()
                 next_plan = await recovery.next_plan(attempt.plan, response, error)
-            except BaseException:  # the client has left
-                response.http.close()
-                account.close(attempt, refused)
-                raise
-            if next_plan is None:
-                break
-            plan = next_plan
+            if not next_plan and heartbeat.begun and await _waited_to_retry(response, retries):
+                next_plan, retries = plan, retries + 1
+        except BaseException:  # the client has left
+            response.http.close()
+            account.close(attempt, refused)
+            raise
+        if next_plan is None:
+            break
+        plan = next_plan
         response.http.close()
         account.record_refused(attempt, refused)
 
-    if attempt.plan and not response.error and attempts_left < _MOST_ATTEMPTS - 1:
+    if attempt.plan and not response.error and attempts_left + retries < _MOST_ATTEMPTS - 1:
         await recovery.succeeded(attempt.plan)
         if not may_ask:
-            services.without_usage_option.add(upstream)
+            services.without_usage_option.add(model)
     return attempt, response
 
 
+async def _waited_to_retry(response: Response, retries_done: int) -> bool:
+    """Retry as the client's SDK would have, had the error's status still been able to reach it."""
+    http, error = response.http, response.error
+    if (
+        not error
+        or http.status == 200
+        or retries_done >= _SDK_RETRIES
+        or not classify(http.status, error).retryable
+    ):
+        return False
+    delay = retry_delay_seconds(retries_done, http.headers, time.time(), random.random())
+    await asyncio.sleep(delay or 0)
+    return delay is not None
+
+
 async def _send(
-    services: Services, account: CallAccount, wire: Wire, target: Target, rendered: Rendered
+    services: Services,
+    account: CallAccount,
+    wire: Wire,
+    target: Target,
+    rendered: Rendered,
+    heartbeat: Heartbeat,
 ) -> tuple[Attempt, Response]:
     """Send one attempt. If it gets no whole answer, the call is booked here."""
     plan, status = rendered.plan, 0
@@ -69,15 +108,24 @@ async def _send(
         return described[-1]
 
     try:
-        http = await services.client.send(target, NotifyingBody(rendered.body, attempt))
+        heartbeat.forwarding()
+        sending = services.client.send(target, NotifyingBody(rendered.body, attempt))
+        http = await services.slots.ahead(target.upstream, sending)
         status, sent = http.status, attempt()
-        return sent, await receive(
+        peek_seconds, started = _peek_seconds(sent.prompt), time.monotonic()
+        response = await receive(
             wire,
             http,
             streamed=isinstance(plan, Plan) and plan.call.request.stream,
             hide_usage=rendered.asks_for_usage,
-            peek_seconds=_peek_seconds(sent.prompt),
+            peek_seconds=heartbeat.hold_seconds(peek_seconds),
+            whole_bytes=_WHOLE_REPLY_BYTES,
         )
+        if response.undecided and peek_seconds == _LONG_PEEK_SECONDS:
+            headers = passed_headers(http, decoded=True)
+            headers.update(account.reply_headers(sent))
+            response = await _peek_on(wire, response, heartbeat, headers, started + peek_seconds)
+        return sent, response
     except TransportError as fault:
         failure = str(classify_exception(fault))
         account.close(attempt(), Result("incomplete" if status == 200 else "error", status, failure))
@@ -85,6 +133,22 @@ async def _send(
     except BaseException:  # the client has left
         account.close(attempt(), Result("partial", status))
         raise
+
+
+async def _peek_on(
+    wire: Wire, response: Response, heartbeat: Heartbeat, headers: Mapping[str, str], until: float
+) -> Response:
+    """Go on looking for an overflow, for as long as the client can be given all that has come."""
+    try:
+        while response.tap and response.undecided and heartbeat.says_nothing(response.head):
+            if (seconds := until - time.monotonic()) <= 0:
+                break
+            await heartbeat.write(response.head, headers)
+            response = await peek(wire, response.http, response.tap, heartbeat.hold_seconds(seconds))
+    except BaseException:
+        response.http.close()
+        raise
+    return response
 
 
 def _peek_seconds(prompt: SentPrompt) -> float:

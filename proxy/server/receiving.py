@@ -12,10 +12,12 @@ from proxy.upstream.client import TransportError
 from proxy.upstream.failures import classify
 from proxy.wire import Wire
 from proxy.wire.errors import ProviderError, read_error
+from proxy.wire.large_reply import LargeReplyTap
 from proxy.wire.reply import Reply
 from proxy.wire.stream import StreamTap
 
 _OPENING_BYTES = 2**22
+_WHOLE_BYTES = 2**20
 
 
 class Response(Struct, frozen=True):
@@ -23,11 +25,13 @@ class Response(Struct, frozen=True):
 
     http: aiohttp.ClientResponse
     head: bytes
-    """What has been read: all of it, unless it is a stream."""
+    """What has been read: all of it, unless it is a stream or very large."""
     error: ProviderError | None = None
     reply: Reply | None = None
     tap: StreamTap | None = None
     """Reads the rest of a stream as it passes."""
+    undecided: bool = False
+    """The time to peek ran out before the stream had said anything."""
 
     @property
     def error_class(self) -> str:
@@ -41,15 +45,18 @@ async def receive(
     streamed: bool = False,
     hide_usage: bool = False,
     peek_seconds: float = 0,
+    whole_bytes: int = _WHOLE_BYTES,
 ) -> Response:
-    """Read a plain response whole, and a stream for `peek_seconds` up to its first real event."""
+    """Read a plain response up to `whole_bytes`, and a stream for `peek_seconds` up to its first event."""
     kind = http.headers.get("content-type", "")
     try:
         if http.status == 200 and ("event-stream" in kind or (streamed and "json" not in kind)):
             tap = StreamTap(wire, hide_usage=hide_usage)
-            head, error = await _peek(wire, http, tap, peek_seconds) if peek_seconds else (b"", None)
-            return Response(http, head, error, tap=tap)
-        body = await http.read()
+            return await peek(wire, http, tap, peek_seconds) if peek_seconds else Response(http, b"", tap=tap)
+        body = await _read_start(http, whole_bytes) if http.status == 200 else await http.read()
+        if http.status == 200 and len(body) > whole_bytes:
+            tap = LargeReplyTap(wire)
+            return Response(http, tapped(tap, body), tap=tap)
     except BaseException:
         http.close()
         raise
@@ -81,17 +88,26 @@ def _read_whole(wire: Wire, status: int, body: bytes) -> tuple[Reply, ProviderEr
     return Reply(closed=False), ProviderError() if status >= 300 else None
 
 
-async def _peek(
-    wire: Wire, http: aiohttp.ClientResponse, tap: StreamTap, seconds: float
-) -> tuple[bytes, ProviderError | None]:
+async def _read_start(http: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+    """The whole body, or else more than `most_bytes` of it."""
+    chunks, size_bytes = [], 0
+    while size_bytes <= most_bytes and (chunk := await http.content.readany()):
+        chunks.append(chunk)
+        size_bytes += len(chunk)
+    return b"".join(chunks)
+
+
+async def peek(wire: Wire, http: aiohttp.ClientResponse, tap: StreamTap, seconds: float) -> Response:
+    """Read on in a stream, up to its first real event."""
+    deadline = asyncio.timeout(seconds)
     opening, error, chunks, size_bytes = None, None, [], 0
     # A break in the stream is met again when it is relayed.
     with contained("reading the stream"), contextlib.suppress(*TransportError):
-        async with asyncio.timeout(seconds):
+        async with deadline:
             while opening is None and size_bytes < _OPENING_BYTES and (chunk := await http.content.readany()):
                 chunks.append(tapped(tap, chunk))
                 size_bytes += len(chunk)
                 opening = tap.opening()
         if payload := opening and wire.error_in(opening):
             error = read_error(payload)
-    return b"".join(chunks), error
+    return Response(http, b"".join(chunks), error, tap=tap, undecided=deadline.expired())

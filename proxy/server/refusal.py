@@ -20,14 +20,15 @@ class Refusal(Exception):
     ) -> None:
         self.status, self.code, self.message, self.headers = status, code, message, dict(headers or {})
 
+    def body(self, wire: Wire) -> bytes:
+        if self.code == "budget":
+            return jsonio.dumps(wire.quota_error(self.message))
+        return jsonio.dumps(wire.error_body(self.status, self.code, self.message))
+
     def response(self, wire: Wire) -> web.Response:
-        quota = self.code == "budget"
-        error = (
-            wire.quota_error(self.message) if quota else wire.error_body(self.status, self.code, self.message)
-        )
         return web.Response(
             status=self.status,
-            body=jsonio.dumps(error),
+            body=self.body(wire),
             content_type="application/json",
             headers=self.headers,
         )

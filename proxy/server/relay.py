@@ -6,6 +6,7 @@ from multidict import CIMultiDict
 
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt
+from proxy.server.heartbeat import Heartbeat
 from proxy.server.inbound import Inbound
 from proxy.server.receiving import Response, read_stream, tapped
 from proxy.spend.rows import Result
@@ -22,19 +23,30 @@ _DECODED = ("gzip", "deflate", "br", "zstd")
 
 
 async def relay(
-    inbound: Inbound, account: CallAccount, attempt: Attempt, response: Response
+    inbound: Inbound,
+    account: CallAccount,
+    attempt: Attempt,
+    response: Response,
+    heartbeat: Heartbeat | None = None,
 ) -> web.StreamResponse:
     upstream, reply = response.http, response.reply
     headers = passed_headers(upstream, decoded=True)
     if inbound.route.wire:
         headers.update(account.reply_headers(attempt))
+    begun = heartbeat.hand_over() if heartbeat else None
     if response.tap:
-        outgoing = web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=headers)
+        outgoing = (
+            begun
+            if begun is not None
+            else web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=headers)
+        )
         await _StreamRelay(inbound, account, attempt, response, response.tap).run(outgoing)
         return outgoing
     if gets_row(inbound.route, upstream.status, reply):
         outcome: Outcome = "error" if response.error else "ok" if reply and reply.closed else "incomplete"
         await account.finish(attempt, Result(outcome, upstream.status, response.error_class, reply))
+    if heartbeat and heartbeat.begun:
+        return await heartbeat.end_with(upstream.status, response.head, is_error=bool(response.error))
     return web.Response(body=response.head, status=upstream.status, reason=upstream.reason, headers=headers)
 
 

@@ -60,8 +60,7 @@ class Services:
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""
         self.instance = f"pleat-{os.urandom(6).hex()}"
-        self.without_usage_option: set[str] = set()
-        """The upstreams that refuse to be asked for a stream's usage."""
+        self.without_usage_option = sender.without_usage_option
 
     async def load(self) -> None:
         vocabulary = _in_daemon_thread(self._load_vocabulary)

@@ -7,6 +7,7 @@ from enum import StrEnum
 
 import aiohttp
 
+from proxy.upstream.client import SocksProxy
 from proxy.wire.errors import ProviderError
 from proxy.wire.overflows import LimitKind
 
@@ -71,6 +72,8 @@ def classify_exception(fault: BaseException) -> Failure:
 
 def describe_exception(fault: BaseException) -> str:
     """In words of our own: aiohttp's can quote the URL, whose query may hold a key."""
+    if isinstance(fault, SocksProxy):
+        return fault.ADVICE
     if isinstance(fault, aiohttp.ClientSSLError):
         return "its TLS certificate was not accepted (a private authority goes in ca_bundle)"
     if isinstance(fault, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):

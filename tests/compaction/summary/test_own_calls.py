@@ -86,6 +86,15 @@ async def test_a_history_that_ends_in_a_system_message_is_summarized_from_the_ca
     assert len(provider.summaries) == 1 and summary.usage.cache_read_tokens > 0.7 * summary.tokens
 
 
+@pytest.mark.parametrize(("api", "field"), [("responses", "instructions"), ("messages", "system")])
+async def test_system_text_that_would_crowd_out_the_transcript_is_clipped(start_proxy, provider, api, field):
+    provider.window_tokens = 7000
+    proxy = await start_proxy(context_window=7000)
+    summary = await summarized(proxy, provider, api, Demand("", {field: prose(2500)}), "cold")
+    assert summary.body[field].startswith(prose(20)) and len(summary.body[field]) < 2000
+    assert {call.status for call in provider.received} == {200}
+
+
 def on_message(message):
     message["cache_control"] = {"type": "ephemeral"}
 
@@ -107,6 +116,7 @@ BREAKPOINT = on_part("prompt_cache_breakpoint", {"mode": "explicit"})
         (on_message, slice(-2, None), {}, True),
         (on_part("cache_control", {"type": "ephemeral"}), slice(-2, None), {}, True),
         (BREAKPOINT, slice(-1, None), EXPLICIT, True),
+        (BREAKPOINT, slice(0, 1), EXPLICIT, False),
         (BREAKPOINT, slice(0, 0), EXPLICIT, False),
         (on_message, slice(0, 0), {}, False),
     ],
@@ -115,7 +125,7 @@ async def test_a_cached_summary_reads_a_cache_that_needs_markers(
     start_proxy, provider, mark, where, fields, from_cache
 ):
     provider.backend = Backend(caches_by_markers=not fields)
-    proxy, run = await start_proxy(threshold=9000, models=CHEAP_READS), agent_run(22, words=450)
+    proxy, run = await start_proxy(threshold=16_000, models=CHEAP_READS), agent_run(22, words=900)
     run[0]["content"] = prose(1100)
     for history in map(copy.deepcopy, growing(run)):
         for message in history[where]:
