@@ -13,6 +13,7 @@ from typing import Self
 
 from aiohttp import web
 
+from proxy.faults import contained
 from proxy.server.inbound import Inbound
 
 BEAT_SECONDS = 10.0
@@ -29,8 +30,7 @@ class Heartbeat:
         self._timer: asyncio.TimerHandle | None = None
         self._writing: asyncio.Task[None] | None = None
         # A browser takes no response without the provider's CORS headers, which Pleat does not have yet.
-        may_beat = streamed and "origin" not in inbound.http.headers
-        self._beat = inbound.wire.keep_alive(inbound.http.headers) if may_beat else b""
+        self._beat = _keep_alive(inbound) if streamed and "origin" not in inbound.http.headers else b""
 
     def __enter__(self) -> Self:
         self._schedule()
@@ -114,3 +114,10 @@ class Heartbeat:
         while True:
             await self.write(self._beat)
             await asyncio.sleep(BEAT_SECONDS)
+
+
+def _keep_alive(inbound: Inbound) -> bytes:
+    """What a beat writes. Fallback: nothing, so that the call waits only briefly."""
+    with contained("keeping a stream alive"):
+        return inbound.wire.keep_alive(inbound.http.headers)
+    return b""
