@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from proxy.agents.launcher import Launcher
 from proxy.history.sources import Rule
 
 
@@ -15,6 +16,8 @@ class Agent:
     """It is recognised by any one of these headers, whose value the regular expression matches."""
     system_text: str = ""
     """Or by this regular expression, found near the start of its system text."""
+    launcher: Launcher | None = None
+    """Set where `pleat run` has more to do than set the usual variables."""
 
     wrappers: tuple[str, ...] = ()
     """Tags that it puts around text of its own."""

@@ -6,6 +6,7 @@ Older versions and models put its own text in `<system-reminder>` tags. Newer on
 from dataclasses import replace
 
 from proxy.agents.agent import Agent
+from proxy.agents.claude_code_launch import LAUNCHER
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _OWN_TOOLS = "Read|Edit|MultiEdit|Write|NotebookEdit|Glob|Grep|Bash|TodoWrite|TaskCreate|TaskUpdate"
@@ -138,6 +139,7 @@ AGENT = Agent(
     name="claude-code",
     headers={"x-claude-code-session-id": "", "user-agent": "claude-cli/"},
     system_text="You are Claude Code|x-anthropic-billing-header: cc_version=",
+    launcher=LAUNCHER,
     wrappers=(
         *("local-command-caveat", "local-command-stdout", "local-command-stderr"),
         *("bash-stdout", "bash-stderr", "ide_opened_file"),

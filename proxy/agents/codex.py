@@ -1,6 +1,7 @@
 """Codex CLI. It sends each change of its settings as a new tagged message, which replaces the last."""
 
 from proxy.agents.agent import Agent
+from proxy.agents.codex_launch import LAUNCHER
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _SETTINGS = {
@@ -39,6 +40,7 @@ AGENT = Agent(
     name="codex",
     headers={"originator": "codex", "user-agent": "codex"},
     system_text="You are Codex|You are [^\n]{0,60}running in the Codex CLI",
+    launcher=LAUNCHER,
     wrappers=(
         *_SETTINGS,
         *_NOTES,

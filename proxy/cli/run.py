@@ -19,7 +19,8 @@ from proxy.settings import Settings
 def command(settings: Settings, words: Sequence[str]) -> None:
     """Run an agent behind a proxy of its own, and print what the run cost.
 
-    A base URL that is already in the environment becomes the upstream. The exit status is the agent's.
+    A base URL that is already in the environment, or in the agent's settings, becomes the upstream.
+    The exit status is the agent's.
     """
     flags = click.get_current_context().params
     finished = run(words, settings, [name for name in UPSTREAM if flags[name]])
@@ -50,4 +51,4 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
             yield f"* {note}."
         yield f"The ledger has them under the tag {finished.tag}; the log is {finished.log_path}."
     elif not finished.other_pleats:
-        yield "No call came through. If the agent ignores OPENAI_BASE_URL, see docs/agents.md for its recipe."
+        yield f"No call came through. {finished.hint}"

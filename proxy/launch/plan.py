@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
+from proxy.agents import AGENTS
+from proxy.agents.launcher import Command, Hookup, Launcher
 from proxy.errors import UserError
-from proxy.launch import codex
 from proxy.settings import Settings
 from proxy.settings.values import BaseUrl
 from proxy.upstream.routing import ANTHROPIC_URL
@@ -18,6 +20,8 @@ _VARIABLES = {
     "anthropic_upstream": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
 }
 _KEY_SETTINGS = {"upstream": "upstream_key_env", "anthropic_upstream": "anthropic_key_env"}
+_RUNNERS = ("npx", "bunx", "pnpx")
+_HINT = "If the agent ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL, see docs/agents.md for its recipe."
 _SHUTDOWN_SECONDS = 2
 _BASE_URL: TypeAdapter[str] = TypeAdapter(BaseUrl)
 
@@ -26,11 +30,18 @@ _BASE_URL: TypeAdapter[str] = TypeAdapter(BaseUrl)
 class Launch:
     """A command to run behind Pleat, and where its calls went before."""
 
-    words: Sequence[str]
-    environment: Mapping[str, str]
+    program: Sequence[str]
+    """The words up to the agent's name, such as `npx @openai/codex`."""
+    command: Command
     earlier_urls: Mapping[str, str]
     """The base URLs that the command had, by the setting that each stands for."""
-    codex: codex.CodexCommand | None
+    launcher: Launcher | None
+    hookup: Hookup | None
+
+    @property
+    def hint(self) -> str:
+        """What to tell the user when no call came through."""
+        return self.launcher.hint if self.launcher else _HINT
 
     def settings(self, given: Settings, chained: Collection[str]) -> Settings:
         """The settings of the run's proxy.
@@ -51,40 +62,70 @@ class Launch:
             changes.setdefault("anthropic_key_env", given.upstream_key_env)
         return given.model_copy(update=changes)
 
-    def pointed_at(self, origin: str, tag: str, chained: Collection[str]) -> tuple[list[str], dict[str, str]]:
-        """The command and its environment, with their base URLs leading to the proxy."""
+    def pointed_at(
+        self, origin: str, tag: str, chained: Collection[str], scratch: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        """The command and its environment, with their base URLs leading to the proxy.
+
+        Files that the command needs for that are written to `scratch`.
+        """
         urls = {"upstream": f"{origin}/t/{tag}/v1", "anthropic_upstream": f"{origin}/t/{tag}"}
         urls |= {name: _tagged(self.earlier_urls[name], tag) for name in chained}
-        environment = {**self.environment, **{v: urls[name] for name in urls for v in _VARIABLES[name]}}
+        environment = {
+            **self.command.environment,
+            **{v: urls[name] for name in urls for v in _VARIABLES[name]},
+        }
         if any(
             environment.get(spelling(v)) for v in ("http_proxy", "all_proxy") for spelling in (str, str.upper)
         ):
             bypassed = environment.get("no_proxy") or environment.get("NO_PROXY")
             wider = bypassed if bypassed == "*" else ",".join(filter(None, (bypassed, "127.0.0.1")))
             environment |= {"no_proxy": wider, "NO_PROXY": wider}
-        return self.codex.pointed_at(urls["upstream"]) if self.codex else list(self.words), environment
+        if not (self.launcher and self.hookup):
+            return [*self.program, *self.command.arguments], environment
+        changes = self.hookup.changes(urls[self.launcher.upstream_setting], scratch)
+        return [*self.program, *changes.arguments], {**environment, **changes.variables}
 
 
-def prepare_launch(words: Sequence[str], environment: Mapping[str, str], flagged: Collection[str]) -> Launch:
+def prepare_launch(
+    words: Sequence[str],
+    environment: Mapping[str, str],
+    flagged: Collection[str],
+    folder: Path,
+    *,
+    on_terminal: bool = False,
+) -> Launch:
     """Find the base URLs that a command would use.
 
     `flagged` names the upstream settings given as flags. Those and PLEAT_ variables beat a base URL.
     """
-    agent = codex.recognise(words, environment)
+    at = 0
+    if Path(words[0]).name in _RUNNERS:
+        at = next((at for at, word in enumerate(words) if at and not word.startswith("-")), 0)
+    command, launcher = Command(words[at + 1 :], environment, folder, on_terminal), _launcher_of(words[at])
+    hookup = launcher.hook_up(command) if launcher else None
     urls = {}
     for name, variables in _VARIABLES.items():
         if name in flagged or environment.get(f"PLEAT_{name.upper()}"):
             continue
         written = {variable: environment.get(variable, "") for variable in variables}
-        if name == "upstream" and agent and agent.earlier_url:
-            written = {f"Codex's {agent.url_key}": agent.earlier_url}
+        flag = "--" + name.replace("_", "-")
+        if launcher and name == launcher.upstream_setting and hookup and hookup.earlier_url:
+            if hookup.objection:
+                raise UserError(f"{hookup.url_source} is not used: {hookup.objection}, or give {flag}.")
+            written = {hookup.url_source: hookup.earlier_url}
         found = {_checked(url, source) for source, url in written.items() if url.strip()}
         if len(found) > 1:
-            flag = "--" + name.replace("_", "-")
             raise UserError(f"{' and '.join(variables)} name different servers; unset one, or give {flag}.")
         if found:
             urls[name] = found.pop()
-    return Launch(words, environment, urls, agent)
+    return Launch(words[: at + 1], command, urls, launcher, hookup)
+
+
+def _launcher_of(word: str) -> Launcher | None:
+    program = Path(word).name.partition("@")[0].removesuffix(".exe")
+    launchers = (agent.launcher for agent in AGENTS.values() if agent.launcher)
+    return next((launcher for launcher in launchers if program in launcher.programs), None)
 
 
 def _checked(url: str, source: str) -> str:

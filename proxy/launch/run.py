@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ class RunResult:
 
     tag: str
     log_path: Path
+    hint: str
+    """What to tell the user if no call came through."""
     status: int = 0
     start_failure: str = ""
     other_pleats: Sequence[str] = ()
@@ -42,12 +45,13 @@ class RunResult:
 
 
 def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> RunResult:
-    plan = prepare_launch(words, dict(os.environ), flagged)
-    finished = RunResult(time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3), given.data_dir / _LOG_FILE)
-    with child.signals_held():
+    plan = prepare_launch(words, dict(os.environ), flagged, Path.cwd(), on_terminal=os.isatty(1))
+    tag = time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3)
+    finished = RunResult(tag, given.data_dir / _LOG_FILE, plan.hint)
+    with child.signals_held(), tempfile.TemporaryDirectory(prefix="pleat-run-") as scratch:
         # The log stays open until the process ends, since reading the ledger may still write to it.
         configure_logging(given, _open_log(finished.log_path))
-        asyncio.run(_supervise(plan, given, finished))
+        asyncio.run(_supervise(plan, given, finished, Path(scratch)))
     return finished
 
 
@@ -57,11 +61,11 @@ def run_totals(settings: Settings, tag: str) -> JsonObject:
         return sums_fields(reader.sums("tag", Scope(), [tag]).get(tag, Sums()))
 
 
-async def _supervise(plan: Launch, given: Settings, finished: RunResult) -> None:
+async def _supervise(plan: Launch, given: Settings, finished: RunResult, scratch: Path) -> None:
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))
     async with serving(plan.settings(given, chained)) as origin:
-        words, environment = plan.pointed_at(origin, finished.tag, chained)
+        words, environment = plan.pointed_at(origin, finished.tag, chained, scratch)
         try:
             finished.status = await asyncio.to_thread(child.run_to_end, words, environment)
         except OSError as fault:

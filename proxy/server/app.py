@@ -24,6 +24,7 @@ from proxy.spend.accounting import Clock
 from proxy.upstream.routing import BadRoute, parse_route
 from proxy.wire import UNKNOWN_ROUTE_WIRE, error_wire
 from proxy.wire.headers import NO_RETRY
+from proxy.wire.logins import subscription_of
 
 log = structlog.get_logger()
 
@@ -100,6 +101,8 @@ class _Proxy:
         except BadRoute as fault:
             raise Refusal(400, "bad_path", str(fault)) from None
         config, at_ms = services.config, services.accounting.now_ms()
+        if (login := subscription_of(http.headers)) and not login.allows_own_calls:
+            config = config.without_own_calls
         if route.wire and http.method == "POST":
             return await handle_call(
                 services, Inbound(http, route, caller, route.wire, config, at_ms, started)

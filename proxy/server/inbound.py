@@ -1,5 +1,6 @@
 """A request that has been admitted: who sent it, where it goes, and what it is booked under."""
 
+from dataclasses import replace
 from urllib.parse import quote
 
 from aiohttp import web
@@ -10,10 +11,11 @@ from proxy.config import Config
 from proxy.server.access import Caller
 from proxy.server.refusal import Refusal
 from proxy.spend.labels import Labels, label, new_call_id
-from proxy.upstream.routing import BadRoute, Route
+from proxy.upstream.routing import OPENAI_URL, BadRoute, Route
 from proxy.upstream.target import Target, client_target
 from proxy.wire import Wire
 from proxy.wire import headers as names
+from proxy.wire.logins import subscription_of
 
 _MODES: dict[str, CompactMode] = {"": "auto", "auto": "auto", "off": "off", "force": "force"}
 _SIGNED = (
@@ -44,6 +46,7 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
         raise Refusal(400, "sigv4", _SIGNED, names.NO_RETRY)
     if target.upstream.base_url.startswith("http:"):  # Pleat speaks no TLS, so only this can be a loop
         target.headers["via"] = ", ".join([*target.headers.popall("via", []), f"1.1 {instance}"])
+    login = None if target.upstream.key else subscription_of(target.headers)
     return target, Labels(
         id=new_call_id(inbound.at_ms),
         at_ms=inbound.at_ms,
@@ -54,6 +57,7 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
         api=route.wire.name if route.wire else "other",
         request_model=label(model),
         shadow=inbound.config.settings.shadow,
+        subscription=login.name if login else "",
     )
 
 
@@ -78,6 +82,8 @@ def _target(inbound: Inbound, model: str) -> Target:
         upstream, credential = inbound.config.router.choose(inbound.route, model, http.headers)
     except BadRoute as fault:
         raise Refusal(404, "unknown_upstream", str(fault)) from None
+    if upstream.base_url == OPENAI_URL and not upstream.key and (login := subscription_of(http.headers)):
+        upstream = replace(upstream, base_url=login.base_url or upstream.base_url)
     query = http.rel_url.raw_query_string
     if key := caller.client_key:
         query = "&".join(pair for pair in query.split("&") if quote(key, "") not in pair and key not in pair)

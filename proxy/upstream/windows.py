@@ -14,6 +14,7 @@ from proxy.upstream.routing import OPENAI_URL
 from proxy.upstream.target import Target
 from proxy.wire import listings
 from proxy.wire.headers import beta_window_tokens
+from proxy.wire.logins import subscription_of
 from proxy.wire.overflows import LimitKind
 
 _PROBE_SECONDS = 3
@@ -62,6 +63,7 @@ class Windows:
             model_settings.context_window
             or not self._settings.discover_window
             or target.upstream.base_url == OPENAI_URL
+            or subscription_of(target.headers)  # a login is not for listing models
         ):
             return None
         key = (target.upstream.name, model, caller)  # a gateway can list other windows for each key

@@ -1,5 +1,8 @@
 """Which upstream a run takes, and what its command is told."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from proxy.errors import UserError
@@ -11,8 +14,10 @@ LOCAL, OTHER, PLEAT = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1", "http://
 
 
 def planned(tmp_path, environment, words=("agent",), flagged=(), chained=(), **settings):
-    plan = prepare_launch(words, {"HOME": str(tmp_path), **environment}, flagged)
-    return plan.settings(Settings(**settings), chained), *plan.pointed_at(PLEAT, "tag", chained)
+    plan = prepare_launch(
+        words, {"HOME": str(tmp_path), **environment}, flagged, tmp_path / "project", on_terminal=True
+    )
+    return plan.settings(Settings(**settings), chained), *plan.pointed_at(PLEAT, "tag", chained, tmp_path)
 
 
 @pytest.mark.parametrize("variable", ["OPENAI_BASE_URL", "OPENAI_API_BASE"])
@@ -74,3 +79,57 @@ def test_codex_keeps_the_provider_of_its_own_settings(tmp_path):
     assert pointed == ["codex", "-c", f'model_providers.work.base_url="{PLEAT}/t/tag/v1"']
     settings, *_ = planned(tmp_path, environment, ["codex", "-c", f"model_providers.work.base_url={LOCAL}"])
     assert settings.upstream == LOCAL
+
+
+def claude_settings(path, url, **more):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"env": {"ANTHROPIC_BASE_URL": url, **more}, "model": "opus"}))
+
+
+def test_claude_code_gets_back_what_a_base_url_turns_off_unless_the_user_chose(tmp_path):
+    _, words, environment = planned(tmp_path, {}, ["npx", "@anthropic-ai/claude-code@2", "-c"])
+    assert (
+        words == ["npx", "@anthropic-ai/claude-code@2", "-c"] and environment["ENABLE_TOOL_SEARCH"] == "true"
+    )
+    assert planned(tmp_path, {"ENABLE_TOOL_SEARCH": "auto"}, ["claude"])[2]["ENABLE_TOOL_SEARCH"] == "auto"
+    claude_settings(tmp_path / ".claude/settings.json", LOCAL, ENABLE_TOOL_SEARCH="false")
+    assert "ENABLE_TOOL_SEARCH" not in planned(tmp_path, {}, ["claude"])[2]
+
+
+def test_the_strongest_of_claude_codes_settings_names_the_upstream(tmp_path):
+    names = [".claude.json", ".claude/settings.json", "project/.claude/settings.json"]
+    for port, name in enumerate([*names, "project/.claude/settings.local.json"], 10):
+        claude_settings(tmp_path / name, url := f"http://127.0.0.1:{port}")
+        settings, words, _ = planned(tmp_path, {"ANTHROPIC_BASE_URL": OTHER}, ["claude", "-p", "Hello"])
+        assert settings.anthropic_upstream == url
+        assert words == ["claude", "--settings", words[2], "-p", "Hello"]
+        assert json.loads(Path(words[2]).read_text()) == {"env": {"ANTHROPIC_BASE_URL": f"{PLEAT}/t/tag"}}
+    claude_settings(tmp_path / "elsewhere/settings.json", OTHER)
+    moved = {"CLAUDE_CONFIG_DIR": str(tmp_path / "elsewhere")}
+    assert planned(tmp_path, moved, ["claude", "--setting-sources=user"])[0].anthropic_upstream == OTHER
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_the_users_own_settings_flag_is_kept_but_for_its_url(tmp_path, inline):
+    claude_settings(file := tmp_path / "project/mine.json", LOCAL, ANTHROPIC_AUTH_TOKEN="secret")
+    flag = ["--settings", file.read_text()] if inline else ["--settings=mine.json"]
+    settings, words, _ = planned(tmp_path, {}, ["claude", *flag, "--", "--settings"])
+    assert settings.anthropic_upstream == LOCAL and words[3:] == ["--", "--settings"]
+    variables = {"ANTHROPIC_BASE_URL": f"{PLEAT}/t/tag", "ANTHROPIC_AUTH_TOKEN": "secret"}
+    assert json.loads(Path(words[2]).read_text()) == {"env": variables, "model": "opus"}
+    assert Path(words[2]).stat().st_mode & 0o077 == 0
+
+
+def test_a_folder_that_is_not_yet_trusted_cannot_name_the_upstream(tmp_path):
+    claude_settings(tmp_path / "project/.claude/settings.json", OTHER)
+    with pytest.raises(UserError, match="trust this folder"):
+        planned(tmp_path, {}, ["claude"])
+    assert planned(tmp_path, {}, ["claude"], flagged=["anthropic_upstream"])[1][1] == "--settings"
+    trusted = {"projects": {str(tmp_path / "project"): {"hasTrustDialogAccepted": True}}}
+    (tmp_path / ".claude.json").write_text(json.dumps(trusted))
+    assert planned(tmp_path, {}, ["claude"])[0].anthropic_upstream == OTHER
+
+
+def test_the_closing_hint_names_the_agents_own_variable(tmp_path):
+    hint = prepare_launch(["claude"], {"HOME": str(tmp_path)}, (), tmp_path).hint
+    assert "ANTHROPIC_BASE_URL" in hint and "OPENAI" not in hint

@@ -21,6 +21,7 @@ from proxy.upstream.failures import Failure
 from proxy.upstream.target import Target, internal_target
 from proxy.wire import SUMMARIZER_WIRE
 from proxy.wire.headers import CREDENTIALS, key_in
+from proxy.wire.logins import subscription_of
 from proxy.wire.request import Request
 
 
@@ -63,7 +64,8 @@ class Summarizer:
             )
 
         target, like = _destination(call)
-        wire, ratio = (like.wire, call.sizes.ratio) if like else (SUMMARIZER_WIRE, 1.0)
+        same_server = target.upstream.base_url == call.target.upstream.base_url
+        wire, ratio = (call.request.wire, call.sizes.ratio) if same_server else (SUMMARIZER_WIRE, 1.0)
         return Model(
             name, target, wire, call.config, labels, ratio, like, without_own_marks, validate, is_awaited
         )
@@ -129,6 +131,10 @@ def _destination(call: Call) -> tuple[Target, Request | None]:
     is_same = name == _requested_model(call)
     url = own.url if is_same else wire.url_for_model(own.url, name)
     other = router.summarizer or (None if is_same else router.serving(name))
+    if other and (login := subscription_of(own.headers)) and not login.allows_own_calls:
+        # Neither the client's token nor its headers and fields may go with a call that it did not make.
+        spoken = wire if other.base_url == own.upstream.base_url else SUMMARIZER_WIRE
+        return internal_target(other, spoken, name), None
     if other is None or other == own.upstream:
         return Target(own.upstream, url, own.headers), call.request
     table = call.settings.upstreams.get(other.name)
