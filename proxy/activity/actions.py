@@ -1,10 +1,11 @@
 """A turn's steps, read for what they did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.activity.files import FileUse, file_use
 from proxy.activity.invocations import Invocation, call_in_prose, structured_call
 from proxy.activity.outcomes import StepOutcome, outcome_of
+from proxy.history.sources import Source
 from proxy.history.turn import Turn
 
 
@@ -18,6 +19,13 @@ class Action:
     files: FileUse
     in_prose: bool
     """The call is part of the turn's prose."""
+    source: Source = Source.OUTPUT
+    """Whose text its result is."""
+
+    @property
+    def attempted(self) -> FileUse:
+        """What it did to files, or would have done had it not failed."""
+        return file_use(self.call) if self.outcome.failed else self.files
 
     @property
     def is_bookkeeping(self) -> bool:
@@ -49,13 +57,14 @@ def actions_of(turn: Turn) -> list[Action]:
             call = spoken = spoken or call_in_prose(turn.prose)
         repeated = step.call is None and bool(actions) and actions[-1].call is call
         files = FileUse() if repeated else file_use(call)
-        outcome = outcome_of(step.result, ran_command=bool(call.command), read_file=bool(files.read))
+        result = step.result and replace(step.result, text=step.output)
+        outcome = outcome_of(result, ran_command=bool(call.command), read_file=bool(files.read))
         if outcome.failed and not (call.command and any(edit.whole for edit in files.edits)):
             # A command that writes a script and then runs it has written it, however the run ends.
             files = FileUse()
         elif files.edits and not call.command and step.result:
             outcome.gist = "done"
-        action = Action(turn.number, call, outcome, files, step.call is None)
+        action = Action(turn.number, call, outcome, files, step.call is None, step.source)
         if action.is_bookkeeping and step.result and not outcome.failed:
             outcome.gist = "done"
         actions.append(action)

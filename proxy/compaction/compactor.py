@@ -90,9 +90,9 @@ class Compactor:
         worth = record.tokens_before * (1 if over_window else tuning.WORTH_COMPACTING_SHARE)
         return record if wanted.repair or wanted.forced or record.tokens_after < worth else None
 
-    async def store(self, record: CheckpointRecord) -> Checkpoint:
+    async def store(self, record: CheckpointRecord, base: Checkpoint | None = None) -> Checkpoint:
         """Store a checkpoint. Returns the stored one, which is another process's if that was first."""
-        stored = await self._checkpoints.add_checkpoint(record)
+        stored = await self._checkpoints.add_checkpoint(record, base)
         if stored.record.call_id == record.call_id:
             self._accounting.metrics.count_checkpoint(record)
         return stored

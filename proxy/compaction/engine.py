@@ -1,7 +1,10 @@
 """Decide what one call forwards: the original, the current checkpoint, or a new one."""
 
 import asyncio
+import dataclasses
 import time
+
+from msgspec.structs import replace
 
 from proxy.call import Call
 from proxy.compaction.checkpoint.prefixes import end_of
@@ -9,16 +12,18 @@ from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
 from proxy.compaction.checkpoint.view import Checkpoint, View
 from proxy.compaction.compactor import Compactor
 from proxy.compaction.fold.build import CompactionRequest
+from proxy.compaction.outlook import Outlook
 from proxy.compaction.plan import Plan
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.caps import exceeded_cap, fits
 from proxy.compaction.policy.rules import Decision, Urgency
 from proxy.compaction.policy.situation import decision_for
-from proxy.compaction.recall.attach import Recall
 from proxy.compaction.summary.jobs import Jobs
 from proxy.compaction.summary.misses import Misses
 from proxy.compaction.summary.summarizer import Summarizer
 from proxy.compaction.summary.task import summary_task
+from proxy.compaction.unfold.attach import Unfolder
+from proxy.compaction.unfold.signs import may_unfold, read_signs
 from proxy.conversations import Warnings
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer
@@ -27,6 +32,7 @@ from proxy.sizing import AUTO_SHARE, FULL_SHARE
 from proxy.spend.accounting import Accounting
 from proxy.store.gateway import StoreGateway
 
+_THREAD_BYTES = 2**16  # a smaller turn is read in less time than a thread takes to wake
 _KEEPS_MISSING = (
     "the client keeps changing earlier messages, so checkpoints are not reused and no summary is bought"
 )
@@ -49,14 +55,14 @@ class Engine:
         self._compactor = Compactor(self._checkpoints, accounting, tokenizer)
         self._jobs = Jobs(gateway, self._checkpoints, Summarizer(models, tokenizer.count))
         self._misses = Misses()
-        self._recall = Recall(tokenizer.count)
+        self._outlook, self._unfolder = Outlook(), Unfolder(tokenizer.count)
 
     async def plan(self, call: Call) -> Plan:
         if why := self._why_left_alone(call) or _why_trivial(call):
             return Plan.unchanged(call, View(call.request), why)
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        decision = decision_for(call, view)
+        decision = await self._decide(call, view)
         self._warnings.once(call.labels.conversation, decision.warning)
         if decision.urgency is Urgency.NONE:
             plan = Plan.unchanged(call, view, decision.reason)
@@ -64,9 +70,9 @@ class Engine:
             plan = Plan.unchanged(call, view, "the provider refused the last checkpoints")
         else:
             plan = await self._act(call, view, match, decision)
-        if not call.request.compacts and self._recall.applies(plan):
-            with contained("recall"):
-                return await self._with_recall(plan, decision.limit_tokens)
+        if may_unfold(plan):
+            with contained("unfolding"):
+                return await self._unfolded(plan, view, decision)
         return plan
 
     async def preview(self, call: Call) -> View:
@@ -75,11 +81,11 @@ class Engine:
             return View(call.request)
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        decision = decision_for(call, view)
+        decision = await self._decide(call, view)
         summary_is_ready = match.summary or not call.settings.buys_summaries
         if decision.urgency < (Urgency.WHEN_READY if summary_is_ready else Urgency.NOW):
             return view
-        wanted = CompactionRequest(decision.reason, decision.limit_tokens)
+        wanted = CompactionRequest(decision.reason, decision.limit_tokens, settled_end=decision.settled_end)
         record = await self._compactor.build(call, view, match, wanted)
         return View(call.request, Checkpoint.of(record)) if record else view
 
@@ -134,6 +140,15 @@ class Engine:
             return why
         return request.wire.why_left_alone(request)
 
+    async def _decide(self, call: Call, view: View) -> Decision:
+        """The policy's decision. The history is read only once its sizes say that compacting pays."""
+        decision = decision_for(call, view)
+        if decision.for_money:
+            with contained("reading what is in use"):
+                decision = decision_for(call, view, await self._outlook.needs(view, call.settings))
+        settled_end = self._outlook.settled_end(call.request.history)
+        return dataclasses.replace(decision, settled_end=settled_end) if settled_end else decision
+
     async def _act(self, call: Call, view: View, match: Match, decision: Decision) -> Plan:
         """Carry out a decision: start a summary, wait for one, or compact."""
         urgency, history, settings = decision.urgency, call.request.history, call.settings
@@ -160,25 +175,37 @@ class Engine:
             decision.limit_tokens,
             forced=call.mode == "force",
             wants_summary=settings.buys_summaries and urgency is not Urgency.NOW,
+            settled_end=decision.settled_end,
         )
         compacted = await self._compactor.compact(call, view, wanted)
         return compacted or Plan.unchanged(call, view, "nothing more can be removed")
 
-    async def _with_recall(self, plan: Plan, limit_tokens: int | None) -> Plan:
-        call = plan.call
-        record = await asyncio.to_thread(self._recall.attached, call, plan.view)
-        if record and limit_tokens and record.tokens_after > limit_tokens and not plan.switched:
-            decision = Decision(Urgency.MUST, "recalled passages need the room", limit_tokens)
-            plan, record = (
-                await self._act(call, plan.view, await self._checkpoints.find(call), decision),
-                None,
+    async def _unfolded(self, plan: Plan, previous: View, decision: Decision) -> Plan:
+        """The plan with what its newest turn misses. `previous` is the view before this call's compaction."""
+        call, limit = plan.call, plan.call.sizes.unscaled(decision.limit_tokens)
+        history = call.request.history
+        if history.size_bytes(history.newest_start, len(history)) < _THREAD_BYTES:
+            triggers, signs = read_signs(call, plan.view, previous)
+        else:
+            triggers, signs = await asyncio.to_thread(read_signs, call, plan.view, previous)
+        if decision.settled_end or not triggers:  # an attachment would be lost with the client's next change
+            return replace(plan, forgetting=signs)
+        find = self._unfolder.find
+        found = await asyncio.to_thread(find, call, plan.view, triggers, limit, None)
+        if limit and found and plan.view.tokens() + self._unfolder.tokens_of(found) > limit:
+            if not plan.switched and any(one.trigger.is_sure for one in found):
+                reason = "what is unfolded needs the room"
+                making_room = Decision(Urgency.MUST, reason, decision.limit_tokens)
+                plan = await self._act(call, plan.view, await self._checkpoints.find(call), making_room)
+            found = await asyncio.to_thread(
+                find, call, plan.view, triggers, limit, limit - plan.view.tokens()
             )
-            if plan.switched and self._recall.applies(plan):
-                record = await asyncio.to_thread(self._recall.attached, call, plan.view)
-        if record is None or (limit_tokens and record.tokens_after > limit_tokens):
-            return plan
-        view = View(call.request, await self._compactor.store(record))
-        return Plan(call, view, f"{plan.note}; recalled {len(record.recalled)}", plan.compaction)
+        if not found:
+            return replace(plan, forgetting=signs)
+        record = await asyncio.to_thread(self._unfolder.attached, call, plan.view, found)
+        view = View(call.request, await self._compactor.store(record, plan.view.checkpoint))
+        note = f"{plan.note}; unfolded {len(found)}"
+        return Plan(call, view, note, plan.compaction, replace(signs, unfoldings=1))
 
 
 def _why_trivial(call: Call) -> str:

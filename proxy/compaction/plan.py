@@ -9,6 +9,14 @@ from proxy.store.records import CheckpointRecord
 from proxy.upstream.limits import PromptSize
 
 
+class Forgetting(Struct, frozen=True):
+    """The signs, in one call's newest turn, that the model missed something that was folded."""
+
+    files_reread: int = 0
+    edits_failed: int = 0
+    unfoldings: int = 0
+
+
 class Plan(Struct, frozen=True):
     """What a call is to forward, and why."""
 
@@ -19,6 +27,7 @@ class Plan(Struct, frozen=True):
     """What was done, or why nothing."""
     compaction: CheckpointRecord | None = None
     """The compaction that happened on this call."""
+    forgetting: Forgetting = Forgetting()
 
     @property
     def switched(self) -> bool:

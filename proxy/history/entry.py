@@ -40,6 +40,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     cancelled: bool = False
     signed: bool = False
     images: int = 0
+    loads: tuple[str, ...] = ()
+    deferred: tuple[tuple[str, int], ...] = ()
 
 
 def short_hash(data: bytes) -> bytes:
@@ -84,7 +86,7 @@ def describe(message: Message, conventions: Conventions = _NO_CONVENTIONS) -> En
     entry = Entry(
         role=message.role,
         fingerprint=short_hash(jsonio.dumps(identity, sort_keys=True)),
-        has_media=bool(media),
+        has_media=bool(media) and not all(part.loads for part in media),
         call_ids=tuple([call.id for call in calls]) if calls else (),
         result_ids=result_ids,
         is_tool_output=bool(results)
@@ -96,12 +98,14 @@ def describe(message: Message, conventions: Conventions = _NO_CONVENTIONS) -> En
         tokens=overhead + int(size_bytes / _BYTES_PER_TOKEN),
         uncounted=text or None,
         signed=message.signed,
+        deferred=message.deferred,
         images=sum([part.is_image for part in media]) if media else 0,
     )
     if results:
         outputs = []
         for result in results:
             outputs.append((result.text, [media.part for media in result.media]))
+            entry.loads += result.loads
             entry.cleared |= result.cleared
             entry.cancelled |= conventions.is_interruption(result)
         entry.results_hash = short_hash(jsonio.dumps(outputs, sort_keys=True))

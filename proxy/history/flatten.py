@@ -8,27 +8,37 @@ from collections.abc import Callable
 
 from proxy import jsonio
 from proxy.history.message import ToolCall
+from proxy.history.sources import Source
 from proxy.history.turn import Step, Turn
 
+_QUOTED_APART = {Source.USER: "the user's answer", Source.INSTRUCTION: "an instruction"}
 Shorten = Callable[[str], str]
 
 
-def turn_text(turn: Turn, shorten: Shorten = str) -> str:
-    """A turn's reply and steps as text, without the user's own words."""
+def turn_text(turn: Turn, shorten: Shorten = str, *, with_notes: bool = False) -> str:
+    """A turn's reply, steps and reports as text, without the user's words and instructions.
+
+    `with_notes` keeps what the client added to the results, and the calls that it interrupted.
+    """
     lines = [f"[turn {turn.number}]"]
     if turn.prose:
         lines.append(f"The assistant wrote: {shorten(turn.prose)}")
-    lines += [_step_text(step, shorten) for step in turn.steps]
-    return "\n".join(lines)
+    lines += [
+        _step_text(step, shorten, with_notes) for step in (turn.all_steps if with_notes else turn.steps)
+    ]
+    reports = [one for one in turn.segments if one.source is Source.AGENT and not one.tool and not with_notes]
+    return "\n".join([*lines, *(f"A sub-agent reported: {shorten(report.text)}" for report in reports)])
 
 
-def _step_text(step: Step, shorten: Shorten) -> str:
+def _step_text(step: Step, shorten: Shorten, with_notes: bool) -> str:
     lines = [f"The assistant called {step.call.name}{_arguments(step.call, shorten)}"] if step.call else []
-    if step.result:
-        shown = "".join(f"\n[{media.kind}]" for media in step.result.media)
-        lines.append(
-            f"{'It failed' if step.result.failed else 'Result'}:\n{shorten(step.result.text)}{shown}"
-        )
+    if step.source in (Source.USER, Source.INSTRUCTION):
+        lines.append(f"Its result is {_QUOTED_APART[step.source]}, quoted outside this record.")
+    elif step.result:
+        text = shorten(step.result.text if with_notes else step.output)
+        shown = "".join(f"\n[{media.kind}]" for media in step.result.media if not media.loads)
+        loaded = f"\nNow loaded: {', '.join(step.result.loads)}" if step.result.loads else ""
+        lines.append(f"{'It failed' if step.result.failed else 'Result'}:\n{text}{shown}{loaded}")
     return "\n".join(lines)
 
 

@@ -33,6 +33,11 @@ class Media:
     tokens: int
 
     @property
+    def loads(self) -> bool:
+        """Whether it shows nothing, but loads a tool. It is valid only inside its result."""
+        return self.kind == "tool"
+
+    @property
     def is_image(self) -> bool:
         """Whether it counts against a cap on images. Anthropic counts documents with them."""
         return self.kind in ("image", "file")
@@ -56,6 +61,8 @@ class ToolResult:
     failed: bool = False
     """Whether the client marked it as an error. Most do not."""
     media: tuple[Media, ...] = ()
+    loads: tuple[str, ...] = ()
+    """The tools that a search has found. The model can call them for as long as it sees this result."""
 
     @property
     def cleared(self) -> bool:
@@ -85,6 +92,8 @@ class Message:
     """It changes settings or tools, and is of this kind."""
     expires: bool = False
     """The provider stops showing it at the next user message."""
+    deferred: tuple[tuple[str, int], ...] = ()
+    """Tools that are no part of the prompt until a search loads them, each with about its tokens."""
     server_side: bool = False
     """It stands for history that only the provider has."""
     cache_markers: tuple[str, ...] = ()

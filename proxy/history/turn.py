@@ -55,9 +55,3 @@ class Turn:
     def user_text(self) -> str:
         """All that the user said in this turn, with the questions that it answers."""
         return "\n".join(text for said in self.user_words for text in (said.question, said.text) if text)
-
-    @cached_property
-    def user_messages(self) -> list[Message]:
-        """The messages in the user's role that hold the user's words."""
-        spoken = {said.at for said in self.user_words if not said.tool}
-        return [message for at, message in enumerate(self.messages, self.start) if at in spoken]

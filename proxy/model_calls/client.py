@@ -81,7 +81,7 @@ class ModelClient:
         unfinished: str = "",
     ) -> Completion:
         """Ask about a transcript of the turns. `unfinished` is added to every instruction but the last."""
-        task = self.quoted(model, "\n\n".join(message.text for message in opening.user_messages))
+        task = self.quoted(model, opening.user_text)
         system, system_fields = await asyncio.to_thread(self._system, model)
         pieces = await asyncio.to_thread(self._pieces, model, turns, system + task + instruction, earlier)
         completion = Completion(earlier)

@@ -30,7 +30,10 @@ _COLUMNS = "id, root, key, conversation, length, generation, at_ms, compacts, fa
 _DETAILS_COLUMNS = "details, details_checksum"
 _REFUSAL_COLUMNS = "id, at_ms, conversation, root, key, length"
 _ANCHORS = """(
-    SELECT 'checkpoint' AS kind, id, key, length, generation FROM checkpoints WHERE root = ? AND length <= ?
+    SELECT * FROM (
+        SELECT 'checkpoint' AS kind, id, key, length, generation FROM checkpoints
+        WHERE root = ? AND length <= ? ORDER BY length DESC LIMIT ?
+    ) AS longest
     UNION ALL SELECT 'summary', id, key, length, generation FROM summaries WHERE root = ? AND length <= ?
     UNION ALL SELECT 'refusal', id, key, length, 0 FROM refusals WHERE root = ? AND length <= ?
 ) AS anchors"""
@@ -40,12 +43,12 @@ class Damaged(Exception):
     """A row does not match its checksum."""
 
 
-def anchors(session: Session, root: str, max_length: int) -> list[Anchor]:
+def anchors(session: Session, root: str, max_length: int, most_checkpoints: int) -> list[Anchor]:
     """The checkpoints, summaries and refusals of one root that cover at most `max_length` messages."""
     rows = session.select(
         "kind, CAST(id AS TEXT), CAST(key AS TEXT), CAST(length AS BIGINT), CAST(generation AS BIGINT)",
         _ANCHORS,
-        [root, max_length] * 3,
+        [root, max_length, most_checkpoints, *[root, max_length] * 2],
     )
     return [Anchor(kind, id_, Prefix(root, key, length), gen) for kind, id_, key, length, gen in rows]
 

@@ -77,9 +77,10 @@ class Store:
         with self.database.writing(Lock.LEDGER, _LEDGER_WAIT_SECONDS) as session:
             session.run("UPDATE calls SET job = ? WHERE job = ? AND job <> ''", [new, old])
 
-    def anchors(self, root: str, max_length: int) -> list[Anchor]:
+    def anchors(self, root: str, max_length: int, most_checkpoints: int = 2**31) -> list[Anchor]:
+        """What is stored under a root, for at most `max_length` messages. Of the checkpoints, the longest."""
         with self.database.reading() as session:
-            return checkpoints.anchors(session, root, max_length)
+            return checkpoints.anchors(session, root, max_length, most_checkpoints)
 
     def checkpoint(self, checkpoint_id: str) -> CheckpointRecord | None:
         return self._load(CheckpointRecord, checkpoint_id)

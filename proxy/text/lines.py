@@ -8,11 +8,12 @@ SCAN_CHARS = 100_000
 _LONG_PATH = re.compile(r"(?<![\w/:.~…])(?:/[\w.@-]{1,60}){2,20}(/[\w.@-]{1,60}/[\w.@-]{1,100})")
 
 
-def head_and_tail(text: str, limit_chars: int = SCAN_CHARS) -> str:
+def head_and_tail(text: str, limit_chars: int = SCAN_CHARS, head_share: float = 2 / 3) -> str:
     """The start and end of a long text, cut between lines or words so that no name is halved."""
     if len(text) <= limit_chars:
         return text
-    head, tail = text[: limit_chars * 2 // 3], text[len(text) - limit_chars // 3 :]
+    head_chars = int(limit_chars * head_share)
+    head, tail = text[:head_chars], text[len(text) - limit_chars + head_chars :]
     for mark in "\n ":
         if (cut := head.rfind(mark, len(head) // 2)) > 0:
             head = head[:cut]

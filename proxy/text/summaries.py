@@ -1,6 +1,7 @@
 """Read a model's summary by the headings that it was asked to write under."""
 
 import re
+from itertools import pairwise
 
 _HEADING = re.compile(
     r"^[#* \d.]{0,8}(task|decisions|progress|blockers|open items|context|next steps|topics)"
@@ -18,6 +19,18 @@ def section_of(summary: str, heading: str) -> list[str]:
         for line in found.get(heading.lower(), "").split("\n")
     )
     return [line for line in lines if line and line.lower().rstrip(".") != "none"]
+
+
+def without_sections(summary: str, *headings: str) -> str:
+    """The summary without what stands under these headings."""
+    found, unwanted = list(_HEADING.finditer(summary)), {heading.lower() for heading in headings}
+    starts = [*(heading.start() for heading in found), len(summary)]
+    kept = (
+        summary[a:b]
+        for one, (a, b) in zip(found, pairwise(starts), strict=True)
+        if one[1].lower() not in unwanted
+    )
+    return "".join([summary[: starts[0]], *kept]).strip()
 
 
 def topics_of(summary: str) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+from proxy import jsonio
 from proxy.history.entry import Entry
 from proxy.history.history import History
 from proxy.history.message import Media, Message, Part, Role
@@ -178,6 +179,37 @@ class Wire(ABC):
         It is not asked about media whose place no text can take.
         """
         return raw
+
+    def with_attachment(self, raw: bytes, text: str, media: Sequence[Media] = ()) -> list[bytes]:
+        """A user's message or a result with this added.
+
+        Text goes into the result itself. After it, it would begin a new turn of the user's, at which
+        providers drop the model's reasoning, and which some chat templates refuse.
+        """
+        message = self.decode(jsonio.loads(raw))
+        texts: list[str] = []
+        self.with_texts_rewritten(raw, lambda found: texts.append(found) or found)  # type: ignore[func-returns-value]
+        result = message.results[-1] if message.results else None
+        if result and texts and not (result.loads or media):
+            left = iter(range(len(texts), 0, -1))
+            return [self.with_texts_rewritten(raw, lambda found: found + f"\n\n{text}" * (next(left) == 1))]
+        *before, last = self.continued(raw, text)
+        if not media:
+            return [*before, last]
+        if (message := self.decode(jsonio.loads(last))).results:
+            return [*before, last, jsonio.dumps(self.user_message(media))]
+        return [*before, jsonio.dumps(self.user_message([*message.parts, *media]))]
+
+    def lasting_items(self, raws: Sequence[bytes], before: bytes) -> list[bytes]:
+        """Items that outlive their turns, in a form that is valid in a row after the item `before`.
+
+        They are system messages, settings, unknown items, and the results that loaded tools.
+        """
+        return [raw for raw in raws if not self.decode(jsonio.loads(raw)).results]
+
+    def loading_changes(self, request: RequestData, names: Sequence[str]) -> JsonObject:
+        """The top-level fields to change so that these tools stay loaded, if no lasting item does that."""
+        return {}
 
     def without_markers(self, item: Any) -> Any:
         """The item without its cache markers."""

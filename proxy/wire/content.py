@@ -9,6 +9,7 @@ from proxy.jsonio import JsonObject
 from proxy.wire.media import media
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_REFERENCE_TOKENS = 10
 
 
 def read_part(part: Any) -> Part:
@@ -16,6 +17,8 @@ def read_part(part: Any) -> Part:
         return text_of(part)
     if part.get("type") in _TEXT_TYPES:
         return text_of(part.get("text"))
+    if part.get("type") == "tool_reference":
+        return Media("tool", unmarked(part), _REFERENCE_TOKENS)
     return text_of(part.get("refusal")) if part.get("type") == "refusal" else media(unmarked(part))
 
 
@@ -30,7 +33,9 @@ def read_result(call_id: Any, content: Any, failed: bool = False) -> ToolResult:
         return ToolResult(text_of(call_id), content, failed)
     parts = read_parts(content)
     text = "\n".join(part for part in parts if isinstance(part, str))
-    return ToolResult(text_of(call_id), text, failed, tuple(p for p in parts if isinstance(p, Media)))
+    found = tuple(part for part in parts if isinstance(part, Media))
+    loads = tuple(text_of(one.part.get("tool_name")) for one in found if one.loads)
+    return ToolResult(text_of(call_id), text, failed, found, loads)
 
 
 def unmarked(part: Mapping[str, Any]) -> JsonObject:

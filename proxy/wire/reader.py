@@ -112,6 +112,9 @@ class RequestReader:
             wire, fields, History(body, index, partial(_decode, wire), conventions), tools, system
         )
         request.model, request.stream, request.reply_limit = wire.read_options(request, path)
+        if tools and tools.deferred:
+            loaded = {name for entry in index.entries for name in entry.loads}
+            request.loaded_tokens = sum(tokens for name, tokens in tools.deferred if name in loaded)
         request.trigger, request.compacts = (
             trigger,
             bool(trigger) or path.compacts or wire.asks_for_compaction(request),

@@ -29,6 +29,8 @@ class Request:
     stream: bool = False
     reply_limit: int = 0
     """The most tokens that the reply may have, or 0 where the request sets no limit."""
+    loaded_tokens: int = 0
+    """The definitions of the deferred tools that the history has loaded."""
     compacts: bool = False
     """The client asks the provider to compact the history, not for a reply."""
     trigger: bytes = b""
@@ -67,7 +69,7 @@ class Request:
     def tokens_before(self, end: int | None) -> int:
         """The tokens of this request with its history cut off at `end`."""
         outside = (self.tools.tokens if self.tools else 0) + (self.system.tokens if self.system else 0)
-        return _REQUEST_TOKENS + outside + self.history.tokens(0, end)
+        return _REQUEST_TOKENS + outside + self.loaded_tokens + self.history.tokens(0, end)
 
     @property
     def fixed_tokens(self) -> int:

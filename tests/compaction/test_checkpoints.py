@@ -59,7 +59,9 @@ async def test_a_compaction_removes_most_of_what_can_be_removed_and_is_recorded(
     proxy = await start_proxy(threshold="20k")
     await play(proxy, agent_run(70), start=40)
     record = proxy.checkpoints()[0]
-    assert 0.2 <= record.tokens_after / record.tokens_before <= 0.32
+    assert (
+        0.2 <= record.tokens_after / record.tokens_before <= 0.45
+    )  # more than its share, for the files just read
     assert (record.method, record.messages_after) == ("summary", 4)
     assert record.messages_before > 80
     assert record.topics
@@ -95,7 +97,7 @@ async def test_six_early_ids_survive_five_compactions(proxy, provider):
 async def test_pinned_text_survives_when_its_message_does_not(start_proxy, provider):
     proxy = await start_proxy(context_window=WINDOW, pin_patterns=[r"TICKET-\d+ .*"])
     pinned, ticket = "@pin Deploy only on Tuesdays.", "TICKET-7 is urgent"
-    long = "\n\n".join([prose(900, 1), pinned, prose(900, 2), ticket, prose(900, 3)])
+    long = "\n\n".join([prose(1900, 1), pinned, prose(1900, 2), ticket, prose(1900, 3)])
     history = [
         *agent_run(1),
         assistant("Yes?"),

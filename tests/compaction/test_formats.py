@@ -182,7 +182,7 @@ async def test_thinking_bound_to_a_lost_checkpoint_is_recovered_from(start_proxy
             client.url = proxy.url
         assert not (await client.send(history, run.tools)).error
     assert ["bound to a different" in call.error for call in provider.calls if call.error] == [True]
-    assert [checkpoint.method for checkpoint in proxy.checkpoints()] == ["repair"]
+    assert [made.method for made in proxy.checkpoints() if made.method != "recall"] == ["repair"]
 
 
 @pytest.mark.parametrize(("api", "suffix"), [("messages", "/count_tokens"), ("responses", "/input_tokens")])

@@ -60,7 +60,9 @@ class Run:
 
     def write_digest(self, budget_tokens=4000, *, kept=0, visible="", earlier=None):
         writer = DigestWriter(self.turns, count, earlier.items if earlier else DigestItems())
-        return writer.write(folded=len(self.turns) - kept, visible=visible, budget_tokens=budget_tokens)
+        return writer.write(
+            folded=len(self.turns) - kept, breaks=(), visible=visible, budget_tokens=budget_tokens
+        )
 
     def digest(self, *arguments, **options):
         return self.write_digest(*arguments, **options).text

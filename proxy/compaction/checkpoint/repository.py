@@ -2,11 +2,13 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from operator import methodcaller
 
 import msgspec
 
 from proxy.bounded import BoundedCache
 from proxy.call import Call
+from proxy.compaction.checkpoint.increments import increment_in, joined
 from proxy.compaction.checkpoint.prefixes import begins_with, end_of, has_results
 from proxy.compaction.checkpoint.view import Checkpoint
 from proxy.history.history import History
@@ -16,6 +18,8 @@ from proxy.store.gateway import StoreGateway
 from proxy.store.records import Anchor, CheckpointRecord, RefusalRecord, SummaryRecord
 
 _REMEMBERED_ANCHORS = 64  # for each root
+_LISTED_CHECKPOINTS = 32
+"""A long chat has one for each recall, so only the longest are listed unless none of them fits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,16 +54,22 @@ class CheckpointRepository:
         first = await self._find(history, history.opening_end, window)
         return replace(match, checkpoint=first.checkpoint, refused=match.refused + first.refused)
 
-    async def _find(self, history: History, root_end: int, window_tokens: int | None) -> Match:
+    async def _find(
+        self, history: History, root_end: int, window_tokens: int | None, most: int = _LISTED_CHECKPOINTS
+    ) -> Match:
         """Look under one root. The longest prefix wins, and for one prefix the latest generation."""
-        anchors = [
-            a for a in await self._list(history.key(root_end), len(history)) if begins_with(history, a.prefix)
-        ]
+        listed = await self._list(history.key(root_end), len(history), most)
+        anchors = [anchor for anchor in listed if begins_with(history, anchor.prefix)]
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
         refused = {anchor.id: anchor for anchor in anchors if anchor.kind == "refusal"}
         usable = [anchor for anchor in anchors if anchor.kind == "checkpoint" and anchor.id not in refused]
         checkpoint = await self._first(history, usable, window_tokens)
         assert not isinstance(checkpoint, SummaryRecord)
+        stored = sorted(anchor.prefix.length for anchor in listed if anchor.kind == "checkpoint")[-most:]
+        if len(stored) == most and (not checkpoint or checkpoint.record.prefix.length <= stored[0]):
+            return await self._find(
+                history, root_end, window_tokens, 2**31
+            )  # the longest are of another fork
         covered = checkpoint.layout.summary_end if checkpoint else 0
         summary = await self._first(
             history, [a for a in anchors if a.kind == "summary" and a.prefix.length > covered]
@@ -67,14 +77,15 @@ class CheckpointRepository:
         assert not isinstance(summary, Checkpoint)
         return Match(checkpoint, summary, tuple(refused.values()))
 
-    async def add_checkpoint(self, record: CheckpointRecord) -> Checkpoint:
+    async def add_checkpoint(self, record: CheckpointRecord, base: Checkpoint | None = None) -> Checkpoint:
         """Store a checkpoint. Returns the stored one, which is another process's if that was first."""
         ours = record
         try:
             record = await self._gateway.write(lambda store: store.add_checkpoint(ours))
         except StoreUnavailable:
             self._queue.append(record)
-        checkpoint = Checkpoint.of(record)
+        checkpoint = await self._whole(record, base)
+        assert checkpoint, "the base of an increment is given or stored"
         self._remember(Anchor("checkpoint", record.id, record.prefix, record.generation), checkpoint)
         return checkpoint
 
@@ -93,11 +104,11 @@ class CheckpointRepository:
         except StoreUnavailable:
             self._queue.append(record)
 
-    async def _list(self, root: str, max_length: int) -> list[Anchor]:
+    async def _list(self, root: str, max_length: int, most: int) -> list[Anchor]:
         """A root's anchors. The database is asked on every call: another process may have compacted."""
         anchors = self._anchors.get(root) or []
         with contextlib.suppress(StoreUnavailable):
-            stored = await self._gateway.read_inline(lambda store: store.anchors(root, max_length))
+            stored = await self._gateway.read_inline(lambda store: store.anchors(root, max_length, most))
             return list({*anchors, *stored})
         return anchors
 
@@ -120,10 +131,27 @@ class CheckpointRepository:
             if anchor.kind == "summary":
                 found = await self._gateway.read(lambda store: store.summary(anchor.id))
             elif record := await self._gateway.read(lambda store: store.checkpoint(anchor.id)):
-                found = Checkpoint.of(record)
+                found = await self._whole(record)
         if found:
             self._remember(anchor, found)
         return found
+
+    async def _whole(self, record: CheckpointRecord, given: Checkpoint | None = None) -> Checkpoint | None:
+        """Decode a record, with those that it adds to. None if one of them is lost."""
+        increments, base = [], None
+        while base is None and (increment := increment_in(record)):
+            increments.append((record, increment))
+            known = given if given and given.record.id == increment.base_id else None
+            if isinstance(cached := known or self._records.get("checkpoint" + increment.base_id), Checkpoint):
+                base = cached
+            elif stored := await self._gateway.read(methodcaller("checkpoint", increment.base_id)):
+                record = stored
+            else:
+                return None
+        base = base or Checkpoint.of(record)
+        for record, increment in reversed(increments):
+            base = joined(base, record, increment)
+        return base
 
     def _remember(self, anchor: Anchor, found: Checkpoint | SummaryRecord) -> None:
         record = found.record if isinstance(found, Checkpoint) else found

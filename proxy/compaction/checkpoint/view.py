@@ -54,6 +54,12 @@ class Layout(msgspec.Struct, frozen=True):
     """In shadow mode, the room that a summary would take."""
     squeezed_for_tokens: int = 0
     """The window for which it had to give up more than usual, if any."""
+    loaded_tools: list[str] = []
+    """Tools that a search had loaded, in a turn that is no longer there as sent."""
+    folded_files: list[str] = []
+    """Files of which some known text is not shown."""
+    folded_instructions: dict[str, int] = {}
+    """The turn of each instruction that is in force but not shown, by its origin."""
 
     def suits(self, window_tokens: int | None) -> bool:
         """Whether it serves this window. What was clipped for a small one is made anew for a large one."""
@@ -61,6 +67,9 @@ class Layout(msgspec.Struct, frozen=True):
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
+
+
+_NOTHING_FOLDED = Layout([], 0, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +102,10 @@ class View:
     checkpoint: Checkpoint | None = None
 
     @property
+    def layout(self) -> Layout:
+        return self.checkpoint.layout if self.checkpoint else _NOTHING_FOLDED
+
+    @property
     def checkpoint_id(self) -> str:
         return self.checkpoint.record.id if self.checkpoint else ""
 
@@ -103,20 +116,16 @@ class View:
 
     @property
     def made_at(self) -> int:
-        return self.request.history.leading + (self.checkpoint.layout.made_at if self.checkpoint else 0)
+        return self.request.history.leading + self.layout.made_at
 
     @property
     def summary_end(self) -> int:
-        return self.request.history.leading + (self.checkpoint.layout.summary_end if self.checkpoint else 0)
-
-    @property
-    def ends_in_writing(self) -> bool:
-        return isinstance(self.pieces()[-1], Written)
+        return self.request.history.leading + self.layout.summary_end
 
     def pieces(self, end: int | None = None) -> list[Piece]:
         history = self.request.history
         rest = Kept(self.end - history.leading, (len(history) if end is None else end) - history.leading)
-        stored = self.checkpoint.layout.pieces if self.checkpoint else []
+        stored = self.layout.pieces
         return [*stored, rest] if rest.end > rest.start else list(stored)
 
     def tokens(self, end: int | None = None) -> int:
@@ -172,7 +181,9 @@ class View:
         if not self.checkpoint:
             return request.compose(None, changes)
         items = request.wire.arrange(request, self.items())
-        return request.compose([*items, request.trigger] if request.trigger else items, changes)
+        return request.compose(
+            [*items, request.trigger] if request.trigger else items, self._changes(changes)
+        )
 
     def body_with_instruction(self, end: int, instruction: str, changes: dict[str, object]) -> bytes:
         """The prompt as it was sent when the history ended at `end`, with a question added."""
@@ -182,7 +193,13 @@ class View:
             items = [*self.items(end - 1), Item(request.history.raw(end - 1), markers)]
         else:
             items = self.items(end)
-        return request.compose(request.wire.with_question(request, items, instruction), changes)
+        return request.compose(
+            request.wire.with_question(request, items, instruction), self._changes(changes)
+        )
+
+    def _changes(self, changes: dict[str, object] | None) -> dict[str, object]:
+        names = self.layout.loaded_tools
+        return (self.request.wire.loading_changes(self.request, names) if names else {}) | (changes or {})
 
 
 def tokens_of(request: Request, pieces: list[Piece]) -> int:

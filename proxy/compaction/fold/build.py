@@ -9,8 +9,8 @@ from proxy.compaction.checkpoint.prefixes import end_of
 from proxy.compaction.checkpoint.records import new_record
 from proxy.compaction.checkpoint.view import Kept, Layout, View
 from proxy.compaction.fold.ladder import FoldLimits, fold
-from proxy.compaction.policy.allowance import share_out
-from proxy.compaction.policy.situation import allowed_tokens
+from proxy.compaction.policy.allowance import Allowance
+from proxy.compaction.policy.situation import allowance_for
 from proxy.compaction.policy.tuning import SUMMARY_TOKENS
 from proxy.history.counting import Count
 from proxy.sizing import AUTO_SHARE, FULL_SHARE
@@ -29,6 +29,7 @@ class CompactionRequest:
     repair: bool = False
     forced: bool = False
     wants_summary: bool = False
+    settled_end: int | None = None
 
 
 def compacted(
@@ -44,15 +45,18 @@ def compacted(
     text = summary.text if summary else before.record.summary if before else ""
     summary_end = end_of(history, summary.prefix) if summary else view.summary_end
     unseen = SUMMARY_TOKENS if settings.shadow and settings.buys_summaries else 0
+    allowance = allowance_for(call, view, wanted.limit_tokens)
     # A repair is about validity, not size, so it keeps all that it can.
-    total = view.tokens() if wanted.repair else allowed_tokens(call, view, wanted.limit_tokens)
+    total = view.tokens() if wanted.repair else allowance.total_tokens
     limits = FoldLimits(
-        share_out(max(total // 2, total - unseen)),
+        Allowance(max(total // 2, total - unseen), allowance.most_tokens - unseen, allowance.room_tokens),
         call.sizes.unscaled(wanted.limit_tokens),
         call.sizes.unscaled(int(FULL_SHARE * window) if window and call.sizes.may_clip else None),
         text,
         before.record.details.digest if before else DigestItems(),
         wanted.repair,
+        summary_end,
+        wanted.settled_end,
     )
     folded = fold(call.request, limits, settings, count)
     # The key covers all that the summary tells of, and never less than the checkpoint that it replaces.
@@ -64,6 +68,9 @@ def compacted(
         folded.folded_end - shift,
         summary_end - shift,
         unseen,
+        loaded_tools=folded.draft.loaded_tools,
+        folded_files=folded.spec.digest.folded_files,
+        folded_instructions={one.origin: one.turn for one in folded.spec.instructions.named},
     )
     if folded.method in ("clip", "window") and window and wanted.limit_tokens:
         by_window = wanted.limit_tokens >= int(AUTO_SHARE * window) or folded.method == "clip"

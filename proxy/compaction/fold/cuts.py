@@ -18,10 +18,14 @@ def turns_that_fit(history: History, turns: Sequence[Turn], most_turns: int, bud
     return kept
 
 
-def untouched_from(turns: Sequence[Turn], first_kept: int, flatten: str) -> int:
-    """The number of the turn from which on everything is forwarded as the client sent it."""
+def untouched_from(turns: Sequence[Turn], first_kept: int, flatten: str, unsettled: int = 0) -> int:
+    """The number of the turn from which on everything is forwarded as the client sent it.
+
+    `unsettled` turns before the newest are still being changed by the client, and are treated like it.
+    """
     first = len(turns)
-    while first > first_kept and _can_stay(turns[first - 1], flatten, newest=first == len(turns)):
+    flatten = "completed" if unsettled and flatten == "all" else flatten
+    while first > first_kept and _can_stay(turns[first - 1], flatten, newest=first >= len(turns) - unsettled):
         first -= 1
     return first
 
@@ -37,7 +41,7 @@ def _can_stay(turn: Turn, flatten: str, *, newest: bool) -> bool:
     return newest and (flatten == "completed" or unfinished)
 
 
-def summary_end(history: History, keep_turns: int) -> int:
+def summary_end(history: History, keep_turns: int, settled_end: int | None = None) -> int:
     """How far a summary begun now should reach.
 
     Not into the newest turn, and not into plain dialogue that a checkpoint would keep as it is: some
@@ -48,4 +52,6 @@ def summary_end(history: History, keep_turns: int) -> int:
         if any(entry.is_tool_output for entry in history.entries[start:]):
             break
         end = start
-    return end
+    if settled_end is None:
+        return end
+    return min(end, history.turn_end(max(0, history.turns_before(settled_end + 1) - 1)))

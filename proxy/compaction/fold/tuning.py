@@ -25,10 +25,20 @@ LEAST_CAP_TOKENS = 40
 CAP_SEARCH_STEPS = 9
 """Bisections in the search for the loosest cap. Each writes a draft; nine come within 0.2% of the room."""
 
-# The user's earlier messages
+# The user's earlier messages, and instructions
 
-LABEL_TOKENS = 8
-"""What the label before each message takes."""
+LABEL_TOKENS = 24
+"""What the label before each takes, with the ends of the fences around it."""
+FEW_REPEATS = 5
+"""So many repeated messages all keep their places. Of more, each text stands once."""
+RULE_TOKENS = 100
+"""Up to this size a system message of unknown kind is more likely a rule than a hook's output."""
+RECURRING_MESSAGES = 4
+"""This many longer system messages with the same first words are a client's notes."""
+RECURRING_RULES = 16
+"""The same for short ones, such as "New rule: ...", which people do write several times."""
+REPEATED_TOKENS = 250
+"""A latest message up to this size is said again below the working files, where the model is looking."""
 SHORT_MESSAGE_TOKENS = 400
 """Up to this size a message may well be a rule or a correction, so its place counts and not its length."""
 LATE_MESSAGES_PER_EARLY = 4

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.compaction.fold import tuning
 from proxy.history.counting import Count
-from proxy.history.message import Message
+from proxy.history.sources import Segment
 from proxy.history.turn import Turn
 from proxy.settings import Settings
 from proxy.text.clipping import clip_tokens
@@ -15,48 +15,49 @@ _PARAGRAPH_BREAK = re.compile(r"\n[ \t\r]*\n")
 
 
 @dataclass(frozen=True, slots=True)
-class UserMessage:
-    """One of the user's messages, with as much of its text as is repeated."""
-
-    turn_number: int
-    message: Message
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
 class UserWords:
-    """The user's words from the folded turns, in the groups in which a checkpoint shows them."""
+    """The user's words from the folded turns, the opening apart."""
 
-    task: list[UserMessage]
-    """Where the assistant spoke first, the user's first message."""
-    earlier: list[UserMessage]
-    """The messages between the task and the latest that found room, whole or clipped."""
+    shown: list[Segment]
+    """In order. One that found no room is clipped, or left out."""
     left_out: int
     pins: list[str]
-    """The pinned passages of the messages that are not there whole."""
-    latest: list[UserMessage]
-    """The last thing that the user typed, unless a kept turn has something newer."""
+    """The pinned passages of what is not there whole."""
+    latest: list[Segment]
+    """Those of `shown` that are the user's latest message, unless a kept turn has something newer."""
+    task: list[Segment]
+    """Those of `shown` that are the user's first message, where the assistant spoke first."""
 
 
 def choose_words(
-    folded: Sequence[Turn], budget_tokens: int, count: Count, settings: Settings, *, superseded: bool
+    turns: Sequence[Turn], first_kept: int, budget_tokens: int, count: Count, settings: Settings
 ) -> UserWords:
-    """Choose the words to repeat. The budget bounds only the earlier messages.
+    """Choose the words to repeat. The task, the current request and the latest words need no budget."""
+    speaking = [turn for turn in turns[1:] if turn.user_words]
+    # An answer or a remark in mid-turn adds to the current request, and does not replace it.
+    typed = [turn for turn in speaking if any(not said.tool for said in turn.user_words)]
+    requests = [turn for turn in typed if not turn.steps]
+    task = [] if turns[0].user_words else speaking[:1]
+    protected = {turn.number for turn in (*task, *requests[-1:], *typed[-1:], *speaking[-1:])}
+    words = [said for turn in speaking if turn.number < first_kept for said in turn.user_words]
+    others = [said for said in words if said.turn not in protected and said.text]
+    chosen = _fitting(others, budget_tokens, count)
+    fitted = {id(said): chosen.get(at) for at, said in enumerate(others)}
+    shown = [found for said in words if (found := fitted.get(id(said), said))]
+    whole = {said.text for said in shown}
+    cut = [said for said in others if said.text not in whole]
+    return UserWords(
+        shown,
+        sum(fitted[id(said)] is None for said in cut),
+        list(dict.fromkeys(pin for said in cut for pin in pinned(said.text, settings))),
+        [said for said in shown if typed and said.turn == typed[-1].number],
+        [said for said in shown if task and said.turn == task[0].number],
+    )
 
-    `superseded` says that the user has spoken again in a turn that the checkpoint keeps.
-    """
-    messages = [UserMessage(turn.number, m, m.text) for turn in folded[1:] for m in turn.user_messages]
-    task = [] if folded[0].user_messages else messages[:1]
-    messages = messages[len(task) :]
-    latest = [] if superseded else messages[-1:]
-    messages = [one for one in messages if not latest or one is not latest[0]]
-    chosen = _fitting(messages, budget_tokens, count)
-    shortened = [one for at, one in enumerate(messages) if chosen.get(at) is not one.text]
-    pins = dict.fromkeys(pin for one in shortened for pin in pinned(one.text, settings))
-    earlier = [
-        UserMessage(messages[at].turn_number, messages[at].message, chosen[at]) for at in sorted(chosen)
-    ]
-    return UserWords(task, earlier, len(messages) - len(earlier), list(pins), latest)
+
+def words_tokens(words: Sequence[Segment], count: Count) -> int:
+    """What these words take in a checkpoint, with their labels."""
+    return sum(count(said.text) + count(said.question) + tuning.LABEL_TOKENS for said in words)
 
 
 def pinned(text: str, settings: Settings) -> list[str]:
@@ -72,31 +73,34 @@ def pinned(text: str, settings: Settings) -> list[str]:
     return found + [m[0] for pattern in settings.pin_patterns for m in re.finditer(pattern, text) if m[0]]
 
 
-def _fitting(messages: Sequence[UserMessage], budget_tokens: int, count: Count) -> dict[int, str]:
-    """The texts that fit, by position: whole ones, then excerpts of the rest, the latest first.
+def _fitting(words: Sequence[Segment], budget_tokens: int, count: Count) -> dict[int, Segment]:
+    """What fits, by position: whole texts, then excerpts of the rest, the latest first.
 
     Rules and corrections are short and pasted logs are long, so the shortest are taken first.
     """
-    sizes = {at: count(one.text) + tuning.LABEL_TOKENS for at, one in enumerate(messages) if one.text.strip()}
-    chosen: dict[int, str] = {}
-    seen: set[str] = set()
+    sizes = [words_tokens([said], count) for said in words]
+    keys = [(said.speaker, said.question, said.text) for said in words]
+    # A repeated "yes" answers a new question each time, but a page of "go on" says nothing.
+    if sum(sizes) <= budget_tokens and len(keys) - len(set(keys)) <= max(tuning.FEW_REPEATS, len(keys) // 3):
+        return dict(enumerate(words))
+    last = len(words) - 1
     order = sorted(
-        sizes,
+        range(len(words)),
         key=lambda at: (
             max(sizes[at], tuning.SHORT_MESSAGE_TOKENS),
-            min(tuning.LATE_MESSAGES_PER_EARLY * at, len(messages) - 1 - at),
+            min(tuning.LATE_MESSAGES_PER_EARLY * at, last - at),
         ),
     )
+    chosen: dict[int, Segment] = {}
+    seen: set[tuple[str, str, str]] = set()
     for at in order:
-        if sizes[at] <= budget_tokens and messages[at].text not in seen:
-            chosen[at] = messages[at].text
-            seen.add(messages[at].text)
+        if sizes[at] <= budget_tokens and keys[at] not in seen:
+            chosen[at] = words[at]
+            seen.add(keys[at])
             budget_tokens -= sizes[at]
-    for at in reversed(sizes):
-        if (
-            messages[at].text not in seen
-            and budget_tokens >= tuning.MESSAGE_EXCERPT_TOKENS + tuning.LABEL_TOKENS
-        ):
-            chosen[at] = clip_tokens(messages[at].text, tuning.MESSAGE_EXCERPT_TOKENS, count)
-            budget_tokens -= tuning.MESSAGE_EXCERPT_TOKENS + tuning.LABEL_TOKENS
+    for at in reversed(range(len(words))):
+        if keys[at] not in seen and budget_tokens >= 2 * tuning.MESSAGE_EXCERPT_TOKENS + tuning.LABEL_TOKENS:
+            text, question = (clip_tokens(t, tuning.MESSAGE_EXCERPT_TOKENS, count) for t in keys[at][:0:-1])
+            chosen[at] = replace(words[at], text=text, question=question)
+            budget_tokens -= words_tokens([chosen[at]], count)
     return chosen

@@ -27,6 +27,16 @@ class Urgency(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Needs:
+    """What a checkpoint has to hold for the work to go on undisturbed, and what it would still lose."""
+
+    tokens: int = 0
+    """The user's words, the instructions, the outline and the working files."""
+    rereads: float = 0
+    """How often the agent can be expected to fetch something else again."""
+
+
+@dataclass(frozen=True, slots=True)
 class Situation:
     """A call in the numbers that the policy decides on."""
 
@@ -47,6 +57,7 @@ class Situation:
     """False where the summarizer has to be sent a transcript, at the full price."""
     replied_tokens: int | None = None
     """All that the model has written. None once there is a checkpoint, whose savings carry the next."""
+    needs: Needs = Needs()
 
     @property
     def removable_tokens(self) -> int:
@@ -73,6 +84,10 @@ class Decision:
     warning: str = ""
     media_first: bool = False
     """Only a cap on bytes or images presses, so folding old media may be enough."""
+    for_money: bool = False
+    """No limit presses, so it should be decided again with the history's `Needs`."""
+    settled_end: int | None = None
+    """The client keeps changing what comes after this position, so no summary or checkpoint may cover it."""
 
 
 def decide(now: Situation, settings: Settings) -> Decision:
@@ -85,10 +100,12 @@ def decide(now: Situation, settings: Settings) -> Decision:
         options = [
             (Urgency.PREPARE if _is_near(now, limit) else Urgency.NONE, f"under {name} of {limit:,} tokens")
         ]
+    pressing = options[0][0]
     if now.price and now.threshold == Threshold():
         options += _savings(now, now.price, limit, settings)
     urgency, reason = max(options, key=lambda option: option[0])
-    return Decision(urgency, warning if warning and urgency is Urgency.NONE else reason, limit, warning)
+    reason = warning if warning and urgency is Urgency.NONE else reason
+    return Decision(urgency, reason, limit, warning, for_money=urgency > pressing)
 
 
 def _savings(
@@ -100,11 +117,14 @@ def _savings(
         return []
     room = None if limit is None else limit - now.standing_tokens
     kept, kept_soon = (
-        checkpoint_tokens(at.removable_tokens, room, settings.keep_share) for at in (now, soon)
+        checkpoint_tokens(at.removable_tokens, room, settings.keep_share, now.needs.tokens)
+        for at in (now, soon)
     )
-    options = []
+    options = [_price_tier(now, price, kept)] if now.tokens >= floor else []
+    if now.needs.tokens > kept_soon:  # the working files would not fit
+        return options
     if now.tokens >= floor:
-        options += [_price_tier(now, price, kept), _ski_rental(now, price, kept, settings.saving_patience)]
+        options.append(_ski_rental(now, price, kept, settings.saving_patience))
     if _ski_rental(soon, price, kept_soon, settings.saving_patience)[0]:
         options.append((Urgency.PREPARE, "a compaction will soon pay"))
     return options
@@ -160,12 +180,14 @@ def _ski_rental(now: Situation, price: Price, kept_tokens: int, patience: float)
     read = float(rates.cache_read if now.provider_caches else rates.input)
     write = float(rates.cache_write if now.provider_caches else rates.input)
     after = now.standing_tokens + kept_tokens
-    if not read or now.removable_tokens < 2 * kept_tokens:
+    if not read or kept_tokens > tuning.MOST_OF_REMOVABLE * now.removable_tokens:
         return Urgency.NONE, ""
     spent = read * sum(tokens - after for tokens in now.earlier_tokens if tokens > after)
+    reread = after * read + tuning.REREAD_TOKENS * write + tuning.REREAD_REPLY_TOKENS * float(rates.output)
+    forgetting = now.needs.rereads * reread
     if now.cache_expired:
         # Everything is written afresh on this call anyway, and a compacted prompt is less to write.
-        if spent + (now.removable_tokens - kept_tokens) * write > patience * after * write:
+        if spent + (now.removable_tokens - kept_tokens) * write > patience * (after * write + forgetting):
             return Urgency.NOW, "the provider's cache has expired, so a shorter prompt is cheaper at once"
         return Urgency.NONE, ""
     asking = read if now.summary_from_cache else tuning.TRANSCRIPT_SHARE * float(rates.input)
@@ -175,6 +197,6 @@ def _ski_rental(now: Situation, price: Price, kept_tokens: int, patience: float)
         bill = now.tokens * write + sum(now.earlier_tokens) * read + now.replied_tokens * float(rates.output)
         if stake > tuning.MOST_STAKED_SHARE * bill:
             return Urgency.NONE, ""
-    if spent > patience * stake:
+    if spent > patience * (stake + forgetting):
         return Urgency.WHEN_READY, "carrying old turns has cost more than a compaction costs"
     return Urgency.NONE, ""

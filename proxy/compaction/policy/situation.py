@@ -6,16 +6,18 @@ from dataclasses import replace
 from proxy.call import Call
 from proxy.compaction.checkpoint.view import View
 from proxy.compaction.policy import tuning
-from proxy.compaction.policy.allowance import checkpoint_tokens
+from proxy.compaction.policy.allowance import Allowance, checkpoint_tokens
 from proxy.compaction.policy.caps import exceeded_cap
-from proxy.compaction.policy.rules import Decision, Situation, Urgency, decide
+from proxy.compaction.policy.rules import Decision, Needs, Situation, Urgency, decide
 from proxy.history.message import Role
 
 
-def decision_for(call: Call, view: View) -> Decision:
+def decision_for(call: Call, view: View, needs: Needs | None = None) -> Decision:
     """What the policy decides for a call, or what its x-pleat-compact header forces."""
     settings = call.settings
     history, situation = call.request.history, _situation(call, view)
+    if needs:
+        situation = replace(situation, needs=replace(needs, tokens=call.sizes.scaled(needs.tokens)))
     decision = decide(situation, settings)
     if call.request.compacts and decision.urgency < Urgency.MUST:
         decision = replace(decision, urgency=Urgency.NONE, reason="the client is compacting its history")
@@ -42,12 +44,17 @@ def _with_caps(decision: Decision, call: Call, view: View) -> Decision:
     return decision
 
 
-def allowed_tokens(call: Call, view: View, limit_tokens: int | None) -> int:
+def allowance_for(call: Call, view: View, limit_tokens: int | None) -> Allowance:
     """How large the checkpoint that follows the view's may be, in Pleat's count."""
     history, standing = view.request.history, view.request.standing_tokens
     limit = call.sizes.unscaled(limit_tokens)
+    room = None if limit is None else limit - standing
     removable = view.tokens() - standing - history.tokens(history.newest_start)
-    return checkpoint_tokens(removable, None if limit is None else limit - standing, call.settings.keep_share)
+    total, most = (
+        checkpoint_tokens(removable, room, call.settings.keep_share, needed)
+        for needed in (0, int(tuning.MOST_OF_REMOVABLE * removable))
+    )
+    return Allowance(total, most, room)
 
 
 def _situation(call: Call, view: View) -> Situation:

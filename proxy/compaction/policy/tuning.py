@@ -39,9 +39,11 @@ MOST_CHECKPOINT_TOKENS = 40_000
 """More than this costs on every later call, and keeps little more of what is needed."""
 MOST_OF_ROOM = 0.4
 """Of the room below the limit. A checkpoint that filled more would soon need another."""
+MOST_OF_REMOVABLE = 0.6
+"""A checkpoint grows beyond its share for what is in use, but no further. A larger one would never pay."""
 
-# The parts of a checkpoint, as shares of it. They overlap, since few histories fill them all.
-USER_WORDS_SHARE = 0.4
-SUMMARY_SHARE = 0.5
-KEPT_TURNS_SHARE = 0.4
-LEAST_DIGEST_SHARE = 0.35
+# What forgetting costs
+REREAD_TOKENS = 2000
+"""What an agent usually reads to get one definition back."""
+REREAD_REPLY_TOKENS = 200
+"""What it writes to ask for that, reasoning included."""

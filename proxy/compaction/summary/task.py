@@ -8,7 +8,7 @@ from proxy.compaction.checkpoint.view import View
 from proxy.compaction.fold.cuts import summary_end
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.rules import Decision, Urgency
-from proxy.compaction.policy.situation import allowed_tokens
+from proxy.compaction.policy.situation import allowance_for
 from proxy.store.records import SummaryRecord
 
 
@@ -35,7 +35,7 @@ def summary_task(
         return None
     if call.request.compacts:  # the client's own summary is about to replace this history
         return None
-    end, earlier_end = summary_end(history, settings.keep_turns), view.summary_end
+    end, earlier_end = summary_end(history, settings.keep_turns, decision.settled_end), view.summary_end
     earlier = view.checkpoint.record.summary if view.checkpoint else ""
     if ready:
         earlier, earlier_end = ready.text, end_of(history, ready.prefix)
@@ -44,5 +44,5 @@ def summary_task(
         return None
     if ready and uncovered < tuning.STALE_SUMMARY_SHARE * view.tokens():
         return None
-    summary_tokens = allowed_tokens(call, view, decision.limit_tokens) // 3
+    summary_tokens = allowance_for(call, view, decision.limit_tokens).total_tokens // 3
     return SummaryTask(call, view, end, earlier, earlier_end, summary_tokens)

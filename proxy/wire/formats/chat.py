@@ -59,6 +59,7 @@ class Chat(OpenAIWire):
             read_parts(item.get("content") or item.get("refusal")),
             tuple(calls),
             reasoning=as_text(item.get("reasoning_content")),
+            name=as_text(item.get("name")),
         )
 
     def decode_system(self, value: Any) -> Message:

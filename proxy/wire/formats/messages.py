@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from proxy import jsonio
+from proxy.history.estimate import estimate_tokens
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import Item, RequestData
@@ -72,10 +73,15 @@ class Messages(RoleContentWire):
         if role is None:
             return unknown_item(item)
         content = item.get("content")
+        message = Message(role)
+        if role is Role.SYSTEM:
+            message.expires = item.get("clear_at") == "next_user_message"
+            message.setting = "output_config" if item.get("output_config") or not content else ""
         if not isinstance(content, list):
             settings = (text_of(unmarked(item)),) if role is Role.SYSTEM and not content else ()
-            return Message(role, read_parts(content) or settings)
-        message = Message(role, cache_markers=_markers(content))
+            message.parts = read_parts(content) or settings
+            return message
+        message.cache_markers = _markers(content)
         thoughts: list[str] = []
         parts: list[Part] = []
         calls: list[ToolCall] = []
@@ -92,6 +98,8 @@ class Messages(RoleContentWire):
                     block.get("content") if kind == "tool_result" else _server_output(block.get("content"))
                 )
                 results.append(read_result(block.get("tool_use_id"), output, block.get("is_error") is True))
+                found = as_list(as_object(block.get("content")).get("tool_references"))
+                results[-1].loads += tuple(as_text(as_object(one).get("tool_name")) for one in found)
             elif part := read_part(block):
                 message.server_side |= kind == "compaction"
                 parts.append(part)
@@ -105,7 +113,21 @@ class Messages(RoleContentWire):
         return Message(Role.SYSTEM, read_parts(value), cache_markers=_markers(as_list(value)))
 
     def decode_tools(self, value: Any) -> Message:
-        return Message(Role.SYSTEM, (text_of(value),), cache_markers=_markers(as_list(value)))
+        tools = as_list(value)
+        hidden = [tool for tool in map(as_object, tools) if tool.get("defer_loading")]
+        shown = [tool for tool in tools if not as_object(tool).get("defer_loading")] if hidden else value
+        sizes = tuple((as_text(tool.get("name")), estimate_tokens(text_of(tool))) for tool in hidden)
+        return Message(Role.SYSTEM, (text_of(shown),), deferred=sizes, cache_markers=_markers(tools))
+
+    def loading_changes(self, request: RequestData, names: Sequence[str]) -> JsonObject:
+        """A reference is valid only in the result of a search, so its tool is no longer deferred instead."""
+        tools = as_list(request.field("tools"))
+        loaded = [
+            tool for tool in map(as_object, tools) if tool.get("defer_loading") and tool.get("name") in names
+        ]
+        for tool in loaded:
+            del tool["defer_loading"]
+        return {"tools": tools} if loaded else {}
 
     def why_left_alone(self, request: RequestData) -> str:
         if request.field("thread"):

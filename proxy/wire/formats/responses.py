@@ -11,6 +11,7 @@ from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData
 from proxy.wire.content import read_parts, read_result, text_of
 from proxy.wire.formats.openai import OpenAIWire, openai_reply
+from proxy.wire.formats.responses_settings import lasting_items
 from proxy.wire.formats.role_content import sse_event, unknown_item
 from proxy.wire.media import media
 from proxy.wire.reply import Reply
@@ -70,7 +71,7 @@ class Responses(OpenAIWire):
             return _reasoning(item)
         if kind in _SETTINGS:
             text = schema_text(as_list(item.get("tools"))) or text_of(_payload(item))
-            return Message(Role.SYSTEM, (text,))
+            return Message(Role.SYSTEM, (text,), setting=kind)
         if kind == "compaction":
             return Message(Role.OTHER, (kind,), hidden_tokens=_encrypted_tokens(item))
         if kind in _SERVER_SIDE:
@@ -90,6 +91,14 @@ class Responses(OpenAIWire):
         if request.field("context_management") or any(e.server_side for e in request.history.entries):
             return "the request uses the provider's own compaction or stored items"
         return ""
+
+    def decode_tools(self, value: Any) -> Message:
+        return super().decode_tools(
+            _not_deferred(value)
+        )  # a search's output has the definitions that it loads
+
+    def lasting_items(self, raws: Sequence[bytes], before: bytes) -> list[bytes]:
+        return lasting_items(raws, before)
 
     def is_compaction_trigger(self, raw: bytes) -> bool:
         return as_object(jsonio.loads(raw)).get("type") == "compaction_trigger"
@@ -220,4 +229,15 @@ def _result(item: JsonObject) -> ToolResult:
         return ToolResult(text_of(call_id), "", media=(media(output | {"type": "input_image"}),))
     if isinstance(output, list) and not all("type" in as_object(part) for part in output):
         output = text_of(output)  # a shell's list of stdout and stderr
-    return read_result(call_id, output, item.get("status") == "failed")
+    result = read_result(call_id, output, item.get("status") == "failed")
+    if item.get("type") == "tool_search_output":
+        result.loads = tuple(as_text(as_object(tool).get("name")) for tool in as_list(item.get("tools")))
+    return result
+
+
+def _not_deferred(tools: object) -> list[JsonObject]:
+    return [
+        tool | {"tools": _not_deferred(tool["tools"])} if "tools" in tool else tool
+        for tool in map(as_object, as_list(tools))
+        if not tool.get("defer_loading")
+    ]

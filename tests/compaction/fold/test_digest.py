@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import string
 import subprocess
 import sys
@@ -64,27 +65,76 @@ def test_a_cleared_result_keeps_its_outcome_and_its_lines():
     assert CODE.replace(OLD, NEW).strip() in digest
 
 
-def test_the_items_are_the_facts_that_found_room():
+def test_the_items_hold_the_facts_whatever_found_room():
     run = Run().call("write", path="a b.py", content="x = 1").call("todo", todos="- [x] Done\n- [ ] Open")
     run.call("bash", "a → b", failed=True, command="make all").busy(30)
-    assert run.write_digest(30_000).items.facts == facts_of(run.turns)
-    small = run.write_digest(600)
-    listed = [step.turn for step in small.items.facts.steps]
-    assert 0 < len(listed) < 30
-    assert all(f"- turn {turn}: " in small.text for turn in listed)
+    assert run.write_digest(600).items.facts == facts_of(run.turns)
+
+
+@pytest.mark.parametrize("budget_tokens", [60, 300, 2000, 30_000])
+def test_every_folded_turn_is_in_the_outline_in_order(budget_tokens):
+    run = Run().busy(20).say("Shall I go on?", "Yes.").busy(40)
+    spans = re.findall(r"^\[turns? (\d+)(?:-(\d+))?\]", run.digest(budget_tokens), re.MULTILINE)
+    covered = [number for first, last in spans for number in range(int(first), int(last or first) + 1)]
+    assert list(dict.fromkeys(covered)) == list(range(1, 122))
+
+
+def test_the_latest_answers_are_whole_before_any_excerpt():
+    options = "\n".join(f"{n}. The option that is called number {n} in this list" for n in range(1, 9))
+    assert options in Run().say(options, "I would like to look at 2.").busy(30).digest(400)
+
+
+def test_a_reports_conclusion_stays():
+    report = f"I looked at everything.\n{module('finding', 80)}\nConclusion: the leak is in the pool."
+    assert "the leak is in the pool." in Run().call("Task", report, prompt="Find it.").busy(30).digest(1500)
+
+
+def test_a_steps_line_says_what_came_of_it_and_bookkeeping_is_merged():
+    run = Run().call(
+        "bash", "Exit code: 0\nWall time: 1 seconds\nOutput:\na\nb\n=== 12 passed ===", command="pytest"
+    )
+    run.call("grep", "\n".join(f"src/tax.py:{n}: the rate of the order" for n in range(9)), pattern="rate")
+    for number in range(3):
+        run.call("TodoWrite", todos=[{"content": f"Step {number}", "status": "pending"}])
+    assert run.call("edit", path="tax.py", old_string=OLD, new_string=NEW).digest().split("\n")[:4] == [
+        "[turn 1] bash pytest → 3 lines, ending === 12 passed ===",
+        "[turn 2] grep rate → 9 lines, naming tax.py",
+        "[turns 3-5] updated the to-do list",
+        f"[turn 6] edit tax.py → added `{NEW.strip()}`",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("task", "fact"),
+    [
+        (
+            "Read the notes, and tell me who the lighthouse keeper is.",
+            "Old Ansgar has been its keeper for years.",
+        ),
+        ("读完这些笔记，告诉我灯塔的看守人是谁。", "灯塔的看守人叫安斯加。"),
+    ],
+)
+def test_a_small_digest_has_the_sentence_that_the_task_asks_for(task, fact):
+    run = Run(task)
+    for number in range(8):
+        sentences = [f"The tide stood at mark {number}{n} and the boats stayed in." for n in range(20)]
+        sentences[11] = fact if number == 1 else sentences[11]
+        run.call("read_file", " ".join(sentences), path=f"note{number}.txt")
+    assert fact in run.digest(300)
 
 
 def test_an_id_stands_beside_the_words_that_introduced_it():
     run = Run().call("book", 'seats\nmeals\n{"booking": "QX7K2P"}').busy(25)
-    assert '- book: «{"booking": "QX7K2P»' in run.digest(2000)
+    assert '- turn 1: {"booking": "QX7K2P' in run.digest(2000)
 
 
-def test_urls_and_typed_paths_stay_whole():
-    url, path = "https://ci.example.org/runs/view?job=lint", "deploy/charts/billing"
-    digest = Run().call("bash", f"a\nSee {url}.\nb", command=f"helm lint {path}").busy(12).digest(2000)
-    listed = digest.partition("## Exact names")[2].partition("## Excerpts")[0].split()
-    assert url in listed
-    assert path in listed
+def test_what_was_typed_is_listed_as_a_last_resort_but_not_what_was_only_read():
+    run = Run().call(
+        "bash", "a\nrequestHandler\n" * 300, command=f"helm lint {'-q ' * 60}deploy/charts/billing"
+    )
+    listed = run.busy(4).digest(2000).partition("## Other names")[2].partition("\n\n")[0]
+    assert "deploy/charts/billing" in listed
+    assert "requestHandler" not in listed and "_step_" not in listed
 
 
 def test_repeats_are_merged_and_cancelled_calls_left_out():
@@ -95,7 +145,7 @@ def test_repeats_are_merged_and_cancelled_calls_left_out():
         "bash", "fine", command="make test"
     )
     digest = run.digest()
-    assert "- turn 3 (3 times): bash make test → FAILED: boom\n- turn 5: bash make test → fine" in digest
+    assert "[turns 1-3] bash make test → FAILED: boom\n[turn 4] a call was interrupted\n" in digest
     assert "deploy_everything" not in digest
 
 
@@ -129,9 +179,8 @@ def test_a_line_that_a_kept_turn_replaced_is_not_quoted_from_anywhere():
     run = Run().call("read", CODE, path="tax.py").call("bash", CODE, command="git show")
     run.call("edit", path="tax.py", old_string=OLD, new_string=NEW)
     digest = run.digest(kept=1, visible=NEW)
-    assert "def tax_step_8(order):" in digest
+    assert f"def tax_step_7(order):\n{NEW}\n    return total" in digest
     assert OLD not in digest
-    assert NEW not in digest
 
 
 def test_lines_that_were_never_neighbours_have_a_gap_between_them():
@@ -155,9 +204,9 @@ def test_nothing_visible_is_repeated():
     assert "tax_step" not in digest
 
 
-def test_user_words_that_found_no_other_place_are_quoted():
-    rule = "Never touch the folder with the vendored libraries."
-    assert rule in Run().say("Done.", rule).busy(15).digest(3000)
+def test_a_definition_is_kept_whole_or_not_at_all():
+    shown = Run().call("read", module("tax", 300), path="tax.py").digest(1500).partition("=== tax.py")[2]
+    assert 5 < shown.count("def ") == shown.count("total = order") == shown.count("return total") < 300
 
 
 @pytest.mark.parametrize("budget_tokens", [100, 300, 1000, 5000, 30_000])

@@ -1,5 +1,7 @@
+from proxy.compaction.fold.cuts import untouched_from
 from proxy.compaction.fold.digest import Digest
 from proxy.compaction.fold.draft import DraftSpec, write_draft
+from proxy.compaction.fold.instructions import choose_instructions
 from proxy.compaction.fold.user_words import choose_words
 from proxy.history.estimate import estimate_tokens
 from proxy.settings import Settings
@@ -13,15 +15,30 @@ TALK = [assistant("Which style?"), user("Tabs."), assistant("And then?"), user("
 def drafted(messages, first_kept, flatten="completed", **options):
     request = request_of(messages)
     turns = request.history.turns()
-    words = choose_words(turns[:first_kept], 1000, estimate_tokens, Settings(), superseded=False)
-    draft = write_draft(request, turns, DraftSpec(first_kept, flatten, words, **options), estimate_tokens)
+    words = choose_words(turns, first_kept, 1000, estimate_tokens, Settings())
+    untouched = untouched_from(turns, first_kept, flatten)
+    instructions = choose_instructions(turns[:untouched], 1000, 1000, estimate_tokens)
+    spec = DraftSpec(first_kept, untouched, words, instructions, **options)
+    draft = write_draft(request, turns, spec, estimate_tokens)
     return draft, forwarded(request, draft)
 
 
 def test_the_parts_stand_in_order_in_one_message_and_the_newest_turn_is_as_sent():
     messages = [*agent_run(2), *TALK, *tool_turns(2, 4)]
-    _, (first, checkpoint, *newest) = drafted(messages, 5, summary="SUMMARY", digest=Digest("DIGEST"))
-    parts = ["Fix the parser.", "turns 1 to 4", "Tabs.", "SUMMARY", "DIGEST", "Add tests.", "output 2"]
+    _, (first, checkpoint, *newest) = drafted(
+        messages, 5, summary="SUMMARY", digest=Digest([(2, "EARLY"), (4, "LATE")], "DETAILS")
+    )
+    parts = [
+        "Fix the parser.",
+        "turns 1 to 4",
+        "SUMMARY",
+        "EARLY",
+        "Tabs.",
+        "LATE",
+        "Add tests.",
+        "DETAILS",
+        "output 2",
+    ]
     places = [checkpoint["content"].index(part) for part in parts]
     assert places == sorted(places)
     assert "output 1" not in checkpoint["content"]

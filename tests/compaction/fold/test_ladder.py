@@ -1,7 +1,7 @@
 import json
 
 from proxy.compaction.fold.ladder import FoldLimits, fold
-from proxy.compaction.policy.allowance import share_out
+from proxy.compaction.policy.allowance import Allowance
 from proxy.history.estimate import estimate_tokens
 from proxy.settings import Settings
 from tests.support.folding import forwarded, request_of
@@ -9,12 +9,12 @@ from tests.support.histories import agent_run, assistant, prose, tool_turn, tool
 
 TALK = [assistant("Which style?"), user("Tabs."), assistant("And then?"), user("Add tests.")]
 RUN = [*agent_run(4), *TALK, *tool_turns(4, 16)]
-SUMMARY = prose(300, seed=99)
+SUMMARY = prose(300, seed=99).strip()
 
 
 def folded(messages, limit_tokens=None, window_tokens=None, **options):
     request = request_of(messages)
-    limits = FoldLimits(share_out(3000), limit_tokens, window_tokens, SUMMARY, **options)
+    limits = FoldLimits(Allowance(3000), limit_tokens, window_tokens, SUMMARY, **options)
     result = fold(request, limits, Settings(keep_turns=2), estimate_tokens)
     return result, forwarded(request, result.draft)
 
@@ -64,3 +64,11 @@ def test_a_repair_keeps_every_turn_but_no_reply_as_it_was_sent():
     assert result.method == "repair"
     assert [message["role"] for message in sent] == ["system", "user"]
     assert all(f"output {number}" in json.dumps(sent) for number in range(3))
+
+
+def test_a_summary_says_which_turns_it_covers_and_loses_its_plans():
+    request, summary = request_of(RUN), "Context: the code is 4711.\n**Next steps:**\n- Read part3.txt."
+    limits = FoldLimits(Allowance(3000), None, None, summary, summary_end=request.history.turn_end(2))
+    text = "".join(fold(request, limits, Settings(), estimate_tokens).draft.texts)
+    assert "A summary of turns 1-2 only" in text and "4711" in text
+    assert "Read part3.txt." not in text

@@ -11,7 +11,8 @@ def choose(*texts, budget_tokens=1000, superseded=False, run=None):
     run = run or Run()
     for text in texts:
         run.say("Done.", text)
-    return choose_words(run.turns, budget_tokens, count, Settings(), superseded=superseded)
+    turns = run.say("Done.", "Later.").turns if superseded else run.turns
+    return choose_words(turns, len(turns) - superseded, budget_tokens, count, Settings())
 
 
 def texts(messages):
@@ -20,9 +21,9 @@ def texts(messages):
 
 def test_the_latest_message_needs_no_budget_until_a_kept_turn_supersedes_it():
     words = choose("First.", "Second.", budget_tokens=0)
-    assert (texts(words.earlier), words.left_out, texts(words.latest)) == ([], 1, ["Second."])
+    assert (texts(words.shown), words.left_out, texts(words.latest)) == (["Second."], 1, ["Second."])
     words = choose("First.", "Second.", superseded=True)
-    assert (texts(words.earlier), words.left_out, words.latest) == (["First.", "Second."], 0, [])
+    assert (texts(words.shown), words.left_out, words.latest) == (["First.", "Second."], 0, [])
 
 
 def test_a_clients_notice_is_not_the_latest_message():
@@ -37,19 +38,29 @@ def test_where_the_assistant_spoke_first_the_first_answer_is_the_task():
 
 
 def test_a_short_rule_stays_whole_and_a_pasted_log_is_clipped():
-    log, rule = texts(choose(prose(2000), "Never push.", "Go on.", budget_tokens=200).earlier)
+    log, rule, _ = texts(choose(prose(2000), "Never push.", "Go on.", budget_tokens=300).shown)
     assert rule == "Never push."
     assert "clipped by Pleat" in log and count(log) < 120
 
 
 def test_the_middle_messages_go_first():
-    words = choose(*(f"Rule {n:02}." for n in range(1, 21)), budget_tokens=80, superseded=True)
-    assert [message.turn_number for message in words.earlier] == [1, 2, 16, 17, 18, 19, 20]
+    words = choose(*(f"Rule {n:02}." for n in range(1, 21)), budget_tokens=190, superseded=True)
+    assert [message.turn for message in words.shown] == [1, 2, 16, 17, 18, 19, 20]
     assert words.left_out == 13
 
 
-def test_a_repeated_message_stands_once():
-    assert texts(choose("Go on.", "Go on.", "Stop.").earlier) == ["Go on."]
+def test_a_repeated_message_stands_once_when_room_is_short():
+    assert texts(choose("Go on.", "Go on.", "Stop.").shown) == ["Go on.", "Go on.", "Stop."]
+    assert texts(choose("Go on.", "Go on.", "Wait.", "Stop.", budget_tokens=60).shown) == [
+        "Go on.",
+        "Wait.",
+        "Stop.",
+    ]
+
+
+def test_an_answer_in_mid_turn_does_not_displace_the_request():
+    run = Run().say("Done.", "Deploy it.").call("ask_user", "Staging.", question="Where?")
+    assert texts(choose(budget_tokens=0, run=run).shown) == ["Deploy it.", "Staging."]
 
 
 def test_a_pin_is_repeated_only_where_its_message_is_not_whole():

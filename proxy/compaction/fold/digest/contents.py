@@ -1,6 +1,7 @@
 """What is known of a file now, pieced together from every view of it and every edit to it."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from proxy.compaction.fold.digest.fragments import Fragment
 from proxy.text.lines import GAP
@@ -96,3 +97,12 @@ class FileContent:
     def _splice(self, first: int, end: int, lines: list[str], fragment: Fragment) -> None:
         self.lines[first:end] = lines
         self.fragments[first:end] = [fragment] * len(lines)
+
+
+def known_files(fragments: Iterable[Fragment]) -> dict[str, FileContent]:
+    """Every file that these fragments show or change, by its path."""
+    contents: dict[str, FileContent] = {}
+    for fragment in fragments:
+        if fragment.is_file:
+            contents.setdefault(fragment.origin, FileContent()).learn(fragment)
+    return {path: content for path, content in contents.items() if content.lines}

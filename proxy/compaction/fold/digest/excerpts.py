@@ -1,133 +1,150 @@
-"""The lines still in use: stretches of files and messages, ranked by how likely each is needed again."""
+"""Working files and outputs: whole definitions, ranked by how likely the agent is to need each again."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
-from proxy.compaction.fold.digest import layout
-from proxy.compaction.fold.digest.contents import DISTINCT_CHARS, FileContent
+from proxy.compaction.fold.digest import tuning
+from proxy.compaction.fold.digest.contents import DISTINCT_CHARS, known_files
+from proxy.compaction.fold.digest.definitions import definitions, is_signature
 from proxy.compaction.fold.digest.fragments import Fragment, Kind, without_line_numbers
-from proxy.compaction.fold.digest.words import plain_words
+from proxy.compaction.fold.digest.relevance import relevance
 from proxy.store.records import Excerpt
-from proxy.text.lines import GAP, rough_tokens
+from proxy.text.lines import GAP, one_line, rough_tokens, short_paths
 
 _MOST_FRAGMENTS = 3000
 _MOST_LINES = 60_000
-_PARAGRAPH_CHARS = 120
-_STRETCH_CHARS = 320
-_LINE_CHARS = 1200
-_REPEATED_CHARS = 80
-"""Up to this much is repeated rather than break an excerpt with a gap."""
-_KIND_WEIGHTS = {Kind.USER: 4.0, Kind.OUTPUT: 0.6}
-_WHOLE_FILE_WEIGHT = 2.5
-"""Plans and scripts that the agent wrote in one piece are what it most often copies from."""
-_TOPIC_FRAGMENTS = 8
-_TOPIC_CHARS = 3000
+_LINE_CHARS = 2000
+_SIGNATURE_CHARS = 120
+_TOPIC_FRAGMENTS = 6
 
 
 @dataclass(slots=True, eq=False)
-class _Text:
-    """A file as it is now, or one message."""
+class Text:
+    """A file as it is now, or one output or command."""
 
     origin: str
     lines: list[str]
     fragments: list[Fragment]
-    weight: float
+    """For each line, what showed or wrote it last."""
+    is_file: bool
 
 
-@dataclass(slots=True)
-class _Stretch:
-    text: _Text
+@dataclass(slots=True, eq=False)
+class Definition:
+    """A definition, section or paragraph. It is kept whole or not at all."""
+
+    text: Text
     first: int
     end: int
     distinct: list[str]
-    score: float
+    turn: int
+    """The earliest turn that one of its lines was last seen in."""
+    tokens: float
+    score: float = 0
+    """How many later edits can be expected to need it, for each thousand of its tokens."""
+
+    @property
+    def lines(self) -> list[str]:
+        return self.text.lines[self.first : self.end]
 
 
 class Excerpts:
-    def __init__(self, fragments: Sequence[Fragment], attention: Mapping[str, float]) -> None:
-        """`attention` says how much the agent and the user have lately mentioned each name."""
+    """Ranks the definitions of one history, and shows the best for any cut and budget."""
+
+    def __init__(self, fragments: Sequence[Fragment], requests: Sequence[str]) -> None:
         fragments = _latest(fragments)
-        self._typed: Counter[str] = Counter()
-        for fragment in fragments:
-            if fragment.by_agent:
-                self._typed.update(set(map(str.strip, fragment.text.split("\n"))))
-        self._topic = _topic(fragments)
-        files = _files(fragments, attention)
+        files = [Text(p, known.lines, known.fragments, True) for p, known in known_files(fragments).items()]
         current = {line.strip() for text in files for line in text.lines}
         removed = {line.strip() for fragment in fragments for line in fragment.replaces.split("\n")}
-        self._superseded = {line for line in removed - current if len(line) >= DISTINCT_CHARS}
-        stretches = [
-            s for text in [*files, *_messages(fragments, self._typed)] for s in self._stretches(text)
-        ]
-        self._ranked = sorted(stretches, key=lambda stretch: -stretch.score)
+        superseded = {line for line in removed - current if len(line) >= DISTINCT_CHARS}
+        self.texts = [*files, *_outputs(fragments, superseded)]
+        found = [one for text in self.texts for one in definitions_of(text)]
+        for one, features in zip(found, _features(found, fragments, requests), strict=True):
+            one.score = math.exp(sum(tuning.WEIGHTS[name] * value for name, value in features.items()))
+        self._ranked = sorted(found, key=lambda one: -one.score)
 
-    def section(self, folded: int, visible: set[str], budget_tokens: float) -> layout.Section[Excerpt]:
-        """The best stretches that fit, in order and under their titles."""
-        shown = visible | self._superseded
-        chosen: dict[_Text, set[int]] = {}
-        for stretch in self._ranked:
-            if budget_tokens < 15:
-                break
-            if shown.issuperset(stretch.distinct):
+    def unseen(self, folded: int, visible: set[str]) -> Iterator[Definition]:
+        """The folded definitions that add to the visible lines and to those before them, the best first."""
+        shown = set(visible)
+        for one in self._ranked:
+            if one.turn < folded and _adds(one, shown if not one.text.is_file else visible):
+                shown.update(one.distinct)
+                yield one
+
+    def choose(self, folded: int, visible: set[str], budget_tokens: float) -> list[Definition]:
+        """The best that fit. A file of which little would be missing is completed."""
+        unseen, chosen = list(self.unseen(folded, visible)), list[Definition]()
+        missing: dict[Text, set[Definition]] = {}
+        for one in unseen:
+            missing.setdefault(one.text, set()).add(one)
+        left = {text: sum(one.tokens for one in ones) for text, ones in missing.items()}
+        begun: set[Text] = set()
+        for one in unseen:
+            text = one.text
+            if one not in missing[text]:
                 continue
-            text = stretch.text
-            wanted = self._wanted(stretch, folded, shown)
-            cost = rough_tokens("\n".join([_clipped(text.lines[at]) for at in wanted])) + 2
-            cost += 0 if text in chosen else rough_tokens(text.origin) + 6
-            if wanted and cost <= budget_tokens:
-                budget_tokens -= cost
-                chosen.setdefault(text, set()).update(wanted)
-                shown.update(text.lines[at].strip() for at in wanted)
-        excerpts = [_excerpt(text, sorted(positions)) for text, positions in chosen.items()]
-        excerpts.sort(key=lambda pair: pair[0].turn)
-        return layout.Section(
-            [item for item, _ in excerpts], [line for _, lines in excerpts for line in lines]
+            title = 0 if text in begun else rough_tokens(text.origin) + 12
+            completes = text.is_file and left[text] <= min(tuning.SMALL_REST_TOKENS, budget_tokens - title)
+            taken = list(missing[text]) if completes else [one]
+            if (cost := sum(each.tokens for each in taken)) + title <= budget_tokens:
+                budget_tokens, left[text] = budget_tokens - cost - title, left[text] - cost
+                missing[text].difference_update(taken)
+                begun.add(text)
+                chosen += taken
+        return chosen
+
+    def signatures(self, folded: int, visible: set[str], budget_tokens: float) -> str:
+        """The first lines of the best definitions that are not shown, by file."""
+        by_file: dict[Text, dict[int, str]] = {}
+        for one in self.unseen(folded, visible):
+            if budget_tokens < 20:
+                break
+            for at, line in enumerate(one.lines if one.text.is_file else (), one.first):
+                if is_signature(line) and line.strip() not in visible:
+                    budget_tokens -= 0 if one.text in by_file else rough_tokens(one.text.origin)
+                    signature = one_line(line.rstrip(" {:"), _SIGNATURE_CHARS)
+                    by_file.setdefault(one.text, {})[at] = signature
+                    budget_tokens -= rough_tokens(signature) + 1
+        return "\n".join(
+            "\n".join([f"{short_paths(text.origin)}:", *(f" {found[at]}" for at in sorted(found))])
+            for text, found in by_file.items()
         )
 
-    def _stretches(self, text: _Text) -> list[_Stretch]:
-        bare = [line.strip() for line in text.lines]
-        stretches = []
-        for first, end in _bounds(bare):
-            if distinct := [line for line in bare[first:end] if len(line) >= DISTINCT_CHARS]:
-                fragment = min(text.fragments[first:end], key=lambda fragment: fragment.age_tokens)
-                stretches.append(
-                    _Stretch(text, first, end, distinct, text.weight * self._score(distinct, fragment))
-                )
-        # What stands beside a region in use is likely to be touched next, and makes it readable.
-        own = [stretch.score for stretch in stretches]
-        for at, stretch in enumerate(stretches):
-            stretch.score += (max(own[max(0, at - 1) : at + 2]) - own[at]) / 2
-        return stretches
 
-    def _score(self, distinct: list[str], fragment: Fragment) -> float:
-        """Recent lines that the agent typed or is talking about come first. Long ones are seldom repeated."""
-        times_typed = sum([self._typed.get(line, 0) for line in distinct]) / len(distinct)
-        line_chars = max(40, sum(map(len, distinct)) / len(distinct))
-        score = math.sqrt((1 + times_typed) / (4000 + fragment.age_tokens) / line_chars)
-        topical = len(self._topic.intersection(plain_words(" ".join(distinct))))
-        return score * math.pow(1 + topical, 0.25) * (_WHOLE_FILE_WEIGHT if fragment.whole else 1)
+def definitions_of(text: Text) -> Iterator[Definition]:
+    for first, end in definitions(text.lines):
+        lines = text.lines[first:end]
+        if distinct := [line for line in map(str.strip, lines) if len(line) >= DISTINCT_CHARS] or (
+            [line for line in map(str.strip, lines) if line] if text.is_file else []
+        ):
+            turn = min(fragment.turn for fragment in text.fragments[first:end])
+            yield Definition(
+                text, first, end, distinct, turn, rough_tokens("\n".join(map(_clipped, lines))) + 2
+            )
 
-    def _wanted(self, stretch: _Stretch, folded: int, shown: set[str]) -> list[int]:
-        """Its positions, without what is superseded and without longer runs that the model sees elsewhere."""
-        lines, fragments = stretch.text.lines, stretch.text.fragments
 
-        def is_new(at: int) -> bool | None:
-            line = lines[at].strip()
-            if fragments[at].turn >= folded or line in self._superseded:
-                return None
-            return len(line) >= DISTINCT_CHARS and line not in shown
+def excerpts_of(chosen: Sequence[Definition]) -> list[Excerpt]:
+    """The definitions under their files and outputs, in order, with a mark wherever lines are missing."""
+    by_text: dict[Text, list[Definition]] = {}
+    for one in chosen:
+        by_text.setdefault(one.text, []).append(one)
+    excerpts = []
+    for text, ones in by_text.items():
+        lines, end = list[str](), 0
+        for one in sorted(ones, key=lambda one: one.first):
+            lines += [GAP] * any(map(str.strip, text.lines[end : one.first])) + [*map(_clipped, one.lines)]
+            end = one.end
+        lines += [GAP] * any(map(str.strip, text.lines[end:]))
+        turn = max(fragment.turn for one in ones for fragment in text.fragments[one.first : one.end])
+        step = "" if text.is_file else text.fragments[0].origin
+        excerpts.append(Excerpt(text.origin, turn, "\n".join(lines).strip("\n"), step))
+    return sorted(excerpts, key=lambda excerpt: (excerpt.turn, excerpt.origin))
 
-        wanted: list[int] = []
-        any_new = False
-        for new, group in groupby(range(stretch.first, stretch.end), is_new):
-            run = list(group)
-            if new or (new is False and sum(len(lines[at].strip()) for at in run) <= _REPEATED_CHARS):
-                wanted += run
-                any_new = any_new or new
-        return wanted if any_new else []
+
+def excerpt_text(excerpt: Excerpt) -> str:
+    when = "turn" if excerpt.output_of else "as of turn"
+    return f"=== {excerpt.origin}, {when} {excerpt.turn}\n{excerpt.text}"
 
 
 def bare_lines(text: str) -> set[str]:
@@ -141,6 +158,16 @@ def bare_lines(text: str) -> set[str]:
     return found
 
 
+def _adds(one: Definition, shown: set[str]) -> bool:
+    """A file's definition is needed for one missing line. An output that mostly repeats is not."""
+    new = sum(line not in shown for line in one.distinct)
+    return new > (0 if one.text.is_file else len(one.distinct) // 3)
+
+
+def _clipped(line: str) -> str:
+    return line if len(line) <= _LINE_CHARS else f"{line[:_LINE_CHARS]}{GAP}"
+
+
 def _latest(fragments: Sequence[Fragment]) -> Sequence[Fragment]:
     lines = 0
     for taken, fragment in enumerate(reversed(fragments)):
@@ -150,71 +177,56 @@ def _latest(fragments: Sequence[Fragment]) -> Sequence[Fragment]:
     return fragments
 
 
-def _topic(fragments: Sequence[Fragment]) -> set[bytes]:
-    """The words of the user's latest message and of the agent's latest remarks."""
-    asked = [fragment.text for fragment in fragments if fragment.kind is Kind.USER][-1:]
-    said = [fragment.text for fragment in fragments if fragment.kind is Kind.PROSE][-_TOPIC_FRAGMENTS:]
-    return {word for text in asked + said for word in plain_words(text[-_TOPIC_CHARS:]) if len(word) > 3}
-
-
-def _files(fragments: Sequence[Fragment], attention: Mapping[str, float]) -> list[_Text]:
-    contents: dict[str, FileContent] = {}
+def _outputs(fragments: Sequence[Fragment], superseded: set[str]) -> Iterator[Text]:
+    """Outputs and long commands, without the lines that an edit has since replaced."""
     for fragment in fragments:
-        if fragment.is_file:
-            contents.setdefault(fragment.origin, FileContent()).learn(fragment)
-    texts = []
-    for path, content in contents.items():
-        mentions = attention.get(path.rpartition("/")[2], 0)
-        texts.append(_Text(path, content.lines, content.fragments, math.sqrt(1 + 5 * mentions)))
-    return texts
+        is_script = fragment.kind is Kind.ARGUMENTS and len(fragment.text) > tuning.SCRIPT_CHARS
+        if is_script or (fragment.kind is Kind.OUTPUT and len(fragment.text) > tuning.IN_STEP_LINE_CHARS):
+            lines = [GAP if line.strip() in superseded else line for line in fragment.text.split("\n")]
+            origin = f"{'output' if fragment.kind is Kind.OUTPUT else 'call'} of {fragment.origin}"
+            yield Text(origin, lines, [fragment] * len(lines), False)
 
 
-def _messages(fragments: Sequence[Fragment], typed: Counter[str]) -> Iterator[_Text]:
-    for fragment in fragments:
-        if fragment.is_file or fragment.kind in (Kind.LISTED, Kind.EARLIER_NAMES, Kind.TARGET):
-            continue
-        lines, origin = fragment.text.split("\n"), fragment.origin
-        if fragment.kind is Kind.ARGUMENTS:
-            # The list of steps has the gist of a brief call. One that is made again and again is worth more.
-            if len(fragment.text) < _STRETCH_CHARS and typed[lines[0].strip()] < 2:
-                continue
-            origin = f"call of {origin.partition(' ')[0]}"
-        elif fragment.kind is Kind.OUTPUT:
-            origin = layout.OUTPUT_OF + origin
-        yield _Text(origin, lines, [fragment] * len(lines), _KIND_WEIGHTS.get(fragment.kind, 1.0))
+def _features(
+    found: Sequence[Definition], fragments: Sequence[Fragment], requests: Sequence[str]
+) -> list[dict[str, float]]:
+    """What `tuning.WEIGHTS` weighs, for each definition."""
+    spoken = [f for f in fragments if f.kind in (Kind.USER, Kind.PROSE, Kind.ARGUMENTS)]
+    remarks = [f.text for f in fragments if f.kind is Kind.PROSE][-_TOPIC_FRAGMENTS:]
+    bodies = ["\n".join(one.distinct) for one in found]
+    asked, discussed = relevance(bodies, requests), relevance(bodies, ["\n".join(remarks)])
+    edits: dict[str, float] = {}
+    for turn_of_file in {(f.origin, f.turn): f for f in fragments if f.kind is Kind.WRITTEN}.values():
+        edits[turn_of_file.origin] = edits.get(turn_of_file.origin, 0) + _recency(turn_of_file)
+    of_text: dict[Text, dict[str, float]] = {}
+    features = []
+    for at, one in enumerate(found):
+        text = one.text
+        if text not in of_text:
+            name = text.origin.rpartition("/")[2]
+            mentions = sum(_recency(f) for f in spoken if name in f.text) if text.is_file else 0
+            of_text[text] = {
+                "file" if text.is_file else "output": 1.0,
+                "edited": text.origin in edits,
+                "edits": math.log1p(edits.get(text.origin, 0)),
+                "mentions": math.log1p(mentions),
+                "size": math.log1p(sum(map(len, text.lines)) / 4000),
+                "age": math.log1p(min(f.age_tokens for f in text.fragments) / tuning.RECENT_TOKENS),
+            }
+        own = text.fragments[one.first : one.end]
+        features.append(
+            of_text[text]
+            | {
+                "written": any(f.by_agent for f in own),
+                "top": text.is_file and one.first == 0,
+                "length": math.log(one.tokens / 100),
+                "asked": math.log1p(asked[at]),
+                "discussed": math.log1p(discussed[at]),
+            }
+        )
+    return features
 
 
-def _bounds(bare: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """Stretches of a few lines, which end at a blank line where there is one."""
-    first = chars = 0
-    for at, line in enumerate(bare):
-        if (
-            (chars > _STRETCH_CHARS and len(line) > 3)
-            or (not line and chars > _PARAGRAPH_CHARS)
-            or line == GAP
-        ):
-            yield first, at
-            first, chars = at, 0
-        chars += len(line)
-    yield first, len(bare)
-
-
-def _clipped(line: str) -> str:
-    return line if len(line) <= _LINE_CHARS else f"{line[:_LINE_CHARS]}{GAP}"
-
-
-def _excerpt(text: _Text, positions: list[int]) -> tuple[Excerpt, list[str]]:
-    """The excerpt of these positions, at the turn that last showed any of it, and its lines with a title."""
-    lines: list[str] = []
-    for previous, at in zip([-1, *positions], positions, strict=False):
-        for line in [GAP] * (at != previous + 1) + [_clipped(text.lines[at])]:
-            if (lines and lines[-1] != GAP) or (line.strip() and (line != GAP or not lines)):
-                lines.append(line)
-    if lines[-1] != GAP and any(line.strip() for line in text.lines[positions[-1] + 1 :]):
-        lines.append(GAP)
-    turn = max(text.fragments[at].turn for at in positions)
-    last = text.fragments[positions[-1]]
-    item = Excerpt(
-        text.origin, turn, "\n".join(lines).strip("\n"), last.origin if last.kind is Kind.OUTPUT else ""
-    )
-    return item, [layout.excerpt_title(text.origin, turn), *lines]
+def _recency(fragment: Fragment) -> float:
+    """A weight from 1 towards 0. It falls slowly at the far end, since agents do come back to old work."""
+    return 1 / (1 + fragment.age_tokens / (2 * tuning.RECENT_TOKENS)) ** 2

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from proxy.activity import Action, path_spellings
+from proxy.history.sources import Source
 from proxy.history.turn import Turn
 from proxy.text.lines import GAP, SCAN_CHARS, head_and_tail, one_line, rough_tokens, short_paths
 
@@ -14,9 +15,14 @@ _SHORTEST_CHARS = 300
 _WHOLE_FRAGMENTS = 30
 _ORIGIN_CHARS = 60
 _LINE_NUMBER = re.compile(r"\n {0,8}L?(\d{1,7})(?:[\t→]|: ?| ?\| ?|-(?!\d))")
+_CODE_FILE = re.compile(
+    r"\.(?:[cm]?[jt]sx?|pyi?|go|rs|c|cc|[ch]pp|h|cs|java|kt|scala|swift|rb|php|lua|exs?|dart|vue|svelte|s?css|sh)$"
+)
 
 
 class Kind(Enum):
+    """Who wrote a fragment, and as what."""
+
     USER = auto()
     PROSE = auto()
     ARGUMENTS = auto()
@@ -56,6 +62,10 @@ class Fragment:
     def is_file(self) -> bool:
         return self.kind in (Kind.WRITTEN, Kind.READ)
 
+    @property
+    def is_code(self) -> bool:
+        return self.is_file and _CODE_FILE.search(self.origin) is not None
+
 
 def fragments_of(turn: Turn, actions: Sequence[Action]) -> Iterator[Fragment]:
     if turn.prose:
@@ -75,12 +85,14 @@ def _action_fragments(action: Action) -> Iterator[Fragment]:
         return
     if not action.in_prose:
         only_edits = typed and (not call.command or "*** Begin Patch" in call.command)
-        about_file = only_edits or (files.printed and not call.command)
+        about_file = only_edits or (files.printed and not call.command) or action.source is not Source.OUTPUT
         text = action.argument if only_edits else call.text
         yield Fragment(turn, Kind.TARGET if about_file else Kind.ARGUMENTS, step, head_and_tail(text))
     for edit in files.edits:
         yield Fragment(turn, Kind.WRITTEN, one_line(edit.path, 500), edit.after, edit.before, edit.whole)
-    if files.printed:
+    if action.source is not Source.OUTPUT and not (files.printed and action.source is Source.INSTRUCTION):
+        yield Fragment(turn, Kind.LISTED, step, output)
+    elif files.printed:
         yield Fragment(turn, Kind.READ, one_line(files.printed, 500), output)
     elif typed and not call.command and _LINE_NUMBER.search(output, 0, 1000):
         # After a line of its own, the tool shows the edited region.

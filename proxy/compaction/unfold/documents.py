@@ -8,7 +8,7 @@ from threading import Lock
 
 import structlog
 
-from proxy.compaction.recall.passages import Passage, split_passages
+from proxy.compaction.unfold.search import Corpus, Passage, split_passages
 from proxy.errors import UserError
 from proxy.textfile import decode_text
 
@@ -27,10 +27,11 @@ class Documents:
     def __init__(self, folder: Path, passage_tokens: int) -> None:
         self._folder, self._passage_tokens = folder, passage_tokens
         self._files: dict[Path, tuple[_Version, list[Passage]]] = {}
+        self._corpus = Corpus([])
         self._warned: set[str] = set()
         self._lock = Lock()
 
-    def passages(self) -> list[Passage]:
+    def corpus(self) -> Corpus:
         with self._lock:
             files: dict[Path, tuple[_Version, list[Passage]]] = {}
             left_bytes = _TOTAL_BYTES
@@ -42,8 +43,10 @@ class Documents:
                 version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
                 known = self._files.get(path)
                 files[path] = known if known and known[0] == version else (version, self._read(path))
+            if files != self._files:
+                self._corpus = Corpus(passage for _, passages in files.values() for passage in passages)
             self._files = files
-            return [passage for _, passages in files.values() for passage in passages]
+            return self._corpus
 
     def _listing(self) -> Iterator[tuple[Path, os.stat_result]]:
         """Regular files only: no link is followed, and hidden entries are passed over."""

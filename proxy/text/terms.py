@@ -10,10 +10,12 @@ _RUN = re.compile(rf"([{_UNSPACED}]+)|([^\W{_UNSPACED}\u3040-\u309f]+)")
 _IS_HAN = re.compile(f"[{_HAN}]")
 _SUFFIX = re.compile(r"(?<=\w{3})(?:ations?|ings?|ie[sd]|ed|es|ly|(?<!s)s|e|y)$")
 _STEM_CHARS = 6
-_UNSPACED_FILLER = re.compile(
+_FILLER_PHRASES = re.compile(
     "什么|什麼|怎么|怎麼|多少|哪里|哪个|我们|我們|你们|之前|刚才|记得|告诉|一下|继续|繼續|可以|谢谢|謝謝|请问"
-    "|了解|大丈夫|계속|[的了吗嗎呢吧啊是在我你他她它这這那和请請好嗯有谁哪何私続願教覚]"
+    "|了解|大丈夫|계속"
 )
+_FILLER_CHARACTERS = frozenset("的了吗嗎呢吧啊是在我你他她它这這那和请請好嗯有谁哪何私続願教覚")
+"""These mostly stand alone, but also begin and end words such as 私钥 and 教室."""
 _FILLER_WORDS = """
     a about above after again ago ahead all already also am an and any anything are aren as at back be
     because been before being but by can carry continue cool could did didn do does doesn doing don done
@@ -37,10 +39,14 @@ _ROUTINE = frozenset(_ROUTINE_WORDS.split())
 
 @dataclass(frozen=True, slots=True)
 class Term:
+    """A word, or a part of one, to search for."""
+
     stem: str
     weight: float = 1.0
     whole_word: bool = False
     """A short stem would otherwise be found inside unrelated words."""
+    doubtful: bool = False
+    """It may be no word at all, so its absence from a text means nothing."""
 
     def pattern(self) -> re.Pattern[str]:
         # The stem comes first and the look-behind after it, so that the engine can skip to the literal.
@@ -53,7 +59,7 @@ class Term:
 
 def terms_of(text: str) -> list[Term]:
     terms: list[Term] = []
-    for unspaced, word in _RUN.findall(_UNSPACED_FILLER.sub(" ", text)):
+    for unspaced, word in _RUN.findall(_FILLER_PHRASES.sub(" ", text)):
         if unspaced:
             terms += _unspaced_terms(unspaced)
         elif 1 < len(word) <= 200 and word.casefold() not in _FILLER:
@@ -76,7 +82,14 @@ def _stem(word: str) -> str:
 
 def _unspaced_terms(run: str) -> list[Term]:
     """Without spaces the words are unknown, so each pair of characters counts as part of one."""
+    if _FILLER_CHARACTERS.issuperset(run):
+        return []
     if len(run) == 1:
         return [Term(run)] if _IS_HAN.match(run) else []
-    pairs = [Term(run[at : at + 2], 1.0 if len(run) == 2 else 0.6) for at in range(len(run) - 1)]
-    return pairs + [Term(character, 0.2) for character in _IS_HAN.findall(run)]
+    terms = [Term(one, 0.2) for one in _IS_HAN.findall(run) if one not in _FILLER_CHARACTERS]
+    alone = sum(one not in _FILLER_CHARACTERS for one in run) <= 2
+    for pair in (run[at : at + 2] for at in range(len(run) - 1)):
+        if not _FILLER_CHARACTERS.issuperset(pair):
+            doubtful = not _FILLER_CHARACTERS.isdisjoint(pair)
+            terms.append(Term(pair, 1.0 if alone else 0.6, doubtful=doubtful))
+    return terms

@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from proxy.compaction.recall.documents import Documents
-from proxy.compaction.recall.passages import Passage, find_passages, split_passages
+from proxy.compaction.unfold.documents import Documents
+from proxy.compaction.unfold.search import Corpus, Passage, find_passages, passages_of, split_passages
 from proxy.store import open_store
-from tests.compaction.recall.planted import FACTS
+from tests.compaction.unfold.planted import FACTS
 from tests.support.histories import assistant, system, user
 from tests.support.turns import Run
 
@@ -24,15 +24,8 @@ def small_talk(seed, sentences=8):
 
 
 def search(question, run, *, visible="", documents=(), limit=3, min_score=0.3):
-    return find_passages(
-        question,
-        run.turns,
-        visible=visible,
-        documents=documents,
-        limit=limit,
-        min_score=min_score,
-        passage_tokens=200,
-    )
+    corpora = [Corpus(documents), Corpus(passages_of(run.turns, 200))]
+    return find_passages(question, corpora, visible=visible, limit=limit, min_score=min_score)
 
 
 @pytest.fixture(scope="module")
@@ -107,12 +100,12 @@ def test_documents_are_searched_and_their_changes_noticed(tmp_path):
     (tmp_path / "ops").mkdir()
     (tmp_path / "ops" / "rota.md").write_text("The pager rota changes on Mondays.", encoding="utf-16")
     documents = Documents(tmp_path, 200)
-    (found,) = search("When does the pager rota change?", Run(), documents=documents.passages())
+    (found,) = search("When does the pager rota change?", Run(), documents=documents.corpus().passages)
     assert (found.source, found.text) == ("ops/rota.md", "The pager rota changes on Mondays.")
     (tmp_path / "ops" / "rota.md").write_text("It is Fridays now.")
-    assert documents.passages() == [Passage("ops/rota.md", "It is Fridays now.")]
+    assert documents.corpus().passages == [Passage("ops/rota.md", "It is Fridays now.")]
     (tmp_path / "ops" / "rota.md").unlink()
-    assert documents.passages() == []
+    assert documents.corpus().passages == []
 
 
 def test_only_plain_text_files_inside_the_folder_are_read(tmp_path):
@@ -125,8 +118,8 @@ def test_only_plain_text_files_inside_the_folder_are_read(tmp_path):
     (folder / "binary.txt").write_bytes(b"ab\xff\xfe\xfd")
     (folder / "huge.txt").write_bytes(b"x" * (2**20 + 1))
     os.mkfifo(folder / "pipe.txt")
-    assert [passage.source for passage in Documents(folder, 200).passages()] == ["good.txt"]
-    assert Documents(tmp_path / "missing", 200).passages() == []
+    assert [passage.source for passage in Documents(folder, 200).corpus().passages] == ["good.txt"]
+    assert Documents(tmp_path / "missing", 200).corpus().passages == []
 
 
 @pytest.mark.parametrize(
@@ -148,7 +141,13 @@ async def test_planted_facts_are_forwarded_when_asked_about(start_proxy, provide
     assert len([made for made in proxy.checkpoints() if made.method != "recall"]) >= 4
     shown = [fact in await exchange("I see.", question) for fact, question, _ in FACTS]
     assert sum(shown) in answered
-    # A recall hands on the details of the checkpoint that it extends.
     with open_store(proxy.settings) as store:
-        tasks = {store.checkpoint(made.id).details.words.task for made in proxy.checkpoints()}
-    assert tasks == {"Let us chat."}
+        stored = [store.checkpoint(made.id) for made in proxy.checkpoints() if made.method == "recall"]
+    # Only one that comes with a compaction can have to repeat the message that it is added to.
+    assert sum(len(made.layout) + len(made.digest) > 4000 for made in stored) <= len(stored) // 4
+
+
+@pytest.mark.parametrize("word", ["私钥", "教室"])
+def test_a_word_with_a_common_character_is_found(word):
+    run = Run().say("好。", f"{word}在三楼的柜子里面。").say("好。", "今天天气不错。")
+    assert search(f"{word}在哪里？", run)[0].source == "turn 1, user"

@@ -1,0 +1,73 @@
+"""The fitted numbers of the digest. docs/savings.md says how they are measured."""
+
+# Shares of a digest. What a part does not need goes to the working files, and what they leave to the outline.
+
+DIALOGUE_SHARE = 0.5
+"""The dialogue comes first. Beyond this, its older part would crowd out what the next edit needs."""
+STEPS_SHARE = 0.14
+STATE_SHARE = 0.06
+PASSAGES_SHARE = 0.04
+SIGNATURES_SHARE = 0.05
+NAMES_SHARE = 0.03
+IDS_SHARE = 0.01
+LAST_RESORTS_FROM_TOKENS = 1500
+"""A smaller digest has no room for first lines of definitions."""
+FIRST_TOKENS = 350
+"""Steps, state, passages and ids may each take this much, or a good part of a smaller digest."""
+
+# The outline
+
+RECENT_ANSWERS = 6
+"""These are kept whole before all else: "the second one" refers to them."""
+LONGEST_ANSWER_CHARS = 24_000
+LONGEST_THOUGHT_CHARS = 700
+"""Agents that write commands in their prose think aloud on every turn, which is no part of the dialogue."""
+SHORT_ANSWER_CHARS = 420
+SHORT_REMARK_CHARS = 200
+REPORT_CHARS = (4000, 1000)
+"""A sub-agent's report at its longest and shortest. Its start and its end have the conclusion."""
+DETAILED_STEPS_SHARE = 0.7
+"""Of the steps' budget, when not every step can have a line. The rest is for runs of older steps."""
+SHORTEST_RUN_TURNS = 5
+NAMES_IN_RUN = 4
+
+# Working files and outputs
+
+RECENT_TOKENS = 4000
+"""The scale of ages: how much history may follow a text before it begins to count as old."""
+SMALL_REST_TOKENS = 500
+"""A file is completed when no more than this is missing."""
+IN_STEP_LINE_CHARS = 130
+"""A step's line shows a shorter output whole."""
+SCRIPT_CHARS = 400
+"""A shorter command is written again sooner than copied."""
+WEIGHTS = {
+    "file": -2.5,
+    "output": -3.3,
+    "edited": 0.25,  # its file was ever changed
+    "edits": 0.4,  # how often and how lately
+    "mentions": 0.3,  # of its file, by the user or the agent
+    "size": -0.1,  # of its file or output
+    "age": -0.47,  # since anything of that was last seen
+    "written": 0.9,  # the agent wrote some of it
+    "top": 0.5,  # imports
+    "length": -0.5,
+    "asked": 0.3,  # words of the task and the latest requests
+    "discussed": 0.3,  # words of the agent's latest remarks
+}
+"""A definition's score is e to the weighted sum of its features.
+
+They are from a Poisson regression, drawn towards plain guesses, of the definitions that later edits quoted.
+"""
+WORKING_SCORE = 0.05
+"""From this score on a definition is in use, and the policy waits until a checkpoint can hold it."""
+LEAST_RELEVANCE = 0.25
+"""About one word of the request that few other sentences have."""
+
+# What the policy is told that a digest needs
+
+NEEDED_DIALOGUE_TOKENS = 8000
+NEEDED_STEPS_TOKENS = 2500
+"""More of the outline than these can get coarser at little loss."""
+NEEDED_MARGIN = 1.2
+"""For the state, the passages and the last resorts."""

@@ -1,1 +1,0 @@
-"""Bring folded passages back when the user's message bears on them."""
