@@ -81,4 +81,5 @@ class Call(Struct, frozen=True):
 
     @property
     def price(self) -> Price | None:
-        return self.config.prices.find(self.labels.upstream, self.labels.request_model, self.labels.at_ms)
+        """The model's price, or a stand-in for it."""
+        return self.config.prices.likely(self.labels.upstream, self.labels.request_model, self.labels.at_ms)

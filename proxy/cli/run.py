@@ -11,6 +11,7 @@ from proxy.cli.options import COMPACTION, STORE, UPSTREAM, with_settings
 from proxy.errors import UserError
 from proxy.launch.run import RunResult, run, run_totals
 from proxy.settings import Settings
+from proxy.spend.unpriced import no_price_notice
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -49,6 +50,8 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
         yield f"{output.count(totals['calls'], 'call')}{failed}, cost {output.cost(totals)}, {saved}."
         if note := output.subscription_note(totals):
             yield f"* {note}."
+        for model, stand_in in totals["unpriced_models"].items():
+            yield no_price_notice(model, stand_in)
         yield f"The ledger has them under the tag {finished.tag}; the log is {finished.log_path}."
     elif not finished.other_pleats:
         yield f"No call came through. {finished.hint}"

@@ -56,9 +56,10 @@ def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> RunR
 
 
 def run_totals(settings: Settings, tag: str) -> JsonObject:
-    """The totals of the run with this tag, whoever else writes to the ledger."""
+    """The totals and `unpriced_models` of the run with this tag, whoever else writes to the ledger."""
     with open_ledger(settings) as store, store.read() as reader:
-        return sums_fields(reader.sums("tag", Scope(), [tag]).get(tag, Sums()))
+        sums = reader.sums("tag", Scope(), [tag]).get(tag, Sums())
+        return sums_fields(sums) | {"unpriced_models": reader.unpriced_models(Scope(), tag)}
 
 
 async def _supervise(plan: Launch, given: Settings, finished: RunResult, scratch: Path) -> None:

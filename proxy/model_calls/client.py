@@ -117,7 +117,7 @@ class ModelClient:
         carried = self._count(repeated) + max(self._count(earlier), min(room // 4, _LEAST_REPLY_TOKENS))
         piece_tokens = max(_LEAST_PIECE_TOKENS, min(_MOST_PIECE_TOKENS, room - carried))
         total_tokens = piece_tokens * settings.summary_max_pieces
-        price = model.config.prices.find(model.target.upstream.name, model.name, model.labels.at_ms)
+        price = model.config.prices.likely(model.target.upstream.name, model.name, model.labels.at_ms)
         if price and price.base.input:
             affordable = int(settings.summary_max_usd * NANOS_PER_USD / price.base.input)
             total_tokens = min(total_tokens, max(_LEAST_PIECE_TOKENS, affordable))

@@ -51,7 +51,7 @@ class Windows:
         if model_settings.context_window:
             known.append(Limit(model_settings.context_window, "the settings"))
         if not any(known):
-            known = [self._published(target, model, model_settings.price_as or model, caller)]
+            known = [self._published(target, model, model_settings.price_as, caller)]
         known.append(experience.limit(LimitKind.RATE))
         return min(filter(None, known), key=lambda limit: limit.usable(reply_limit), default=None)
 
@@ -116,20 +116,23 @@ class Windows:
         except (*TransportError, ValueError):
             return None
 
-    def _published(self, target: Target, model: str, catalogue_name: str, caller: str) -> Limit | None:
+    def _published(self, target: Target, model: str, price_as: str | None, caller: str) -> Limit | None:
         """The window by the server's list or the catalogue, unless a beta header asks for a wider one."""
         listed = self._listed.get((target.upstream.name, model, caller))
-        window = (listed and listed.window) or self._from_catalogue(catalogue_name, target.upstream.base_url)
-        asked = beta_window_tokens(target.headers) if "claude" in catalogue_name.lower() else 0
+        window = (listed and listed.window) or self._from_catalogue(model, target.upstream.base_url, price_as)
+        asked = beta_window_tokens(target.headers) if "claude" in (price_as or model).lower() else 0
         if asked > (window.amount if window else 0):
             return Limit(asked, "the beta header", shares_reply=True, unverified=True)
         return window
 
-    def _from_catalogue(self, model: str, base_url: str) -> Limit | None:
-        found = self._catalogue.find(model, base_url)
-        if not found or not (tokens := found[1].context_window):
+    def _from_catalogue(self, model: str, base_url: str, price_as: str | None) -> Limit | None:
+        """The listed window, or that of the nearest model in the family. Neither is grounds to clip."""
+        own = self._catalogue.find(model, base_url, price_as)
+        found = own or self._catalogue.stand_in(price_as or model, base_url)
+        if not found or not (tokens := found.model.context_window):
             return None
-        name, source = found[1].id.rpartition("/")[2], self._catalogue.source
+        name = found.model.id.rpartition("/")[2]
+        source = self._catalogue.source if own else f"{name}, as a stand-in"
         if tokens >= _OPENAI_LARGE_WINDOW and name.startswith("gpt-"):
             return Limit(tokens - _OPENAI_REPLY_TOKENS, source, unverified=True)
         claude = "claude" in name  # it stops at the window, where others refuse to start

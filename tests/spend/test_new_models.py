@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from proxy.cli import main
 from proxy.store import Scope
-from tests.support.histories import user
+from tests.support.histories import agent_run, compactions, play, user
 from tests.support.proxy import eventually
 
 NEW = "claude-opus-99-1"
@@ -109,3 +109,19 @@ async def test_a_model_of_ones_own_takes_no_vendors_price(start_proxy, provider,
     proxy = await start_proxy()
     await ask(proxy, asked)
     assert [(row.cost_nanos, row.stand_in_nanos) for row in proxy.rows()] == [(None, 0)]
+
+
+async def test_its_stand_in_window_is_no_grounds_to_clip(start_proxy, provider):
+    proxy = await start_proxy(summarizer="none")
+    text = "word " * 20_000
+    for model in ("gpt-4.2-32k", "deepseek-r1:8b"):
+        response = await proxy.chat([user(text * 3)], model=model)
+        assert response.status == 200 and provider.calls[-1].body["messages"] == [user(text * 3)]
+    stand_in, own = proxy.rows()
+    assert 0 < stand_in.window_tokens < stand_in.tokens_forwarded and not own.window_tokens
+
+
+async def test_it_is_compacted_for_money_and_the_reason_says_at_which_prices(start_proxy):
+    proxy = await start_proxy(saving_patience=1000, summarizer="none")
+    responses = await play(proxy, agent_run(15, words=7000), start=-4, model="claude-haiku-5-5-1")
+    assert "at the prices of claude-haiku-5-5" in compactions(responses)[0].headers["x-pleat-compaction"]

@@ -102,7 +102,8 @@ def decide(now: Situation, settings: Settings) -> Decision:
         ]
     pressing = options[0][0]
     if now.price and now.threshold == Threshold():
-        options += _savings(now, now.price, limit, settings)
+        basis = f", at the prices of {now.price.stand_in}" if now.price.stand_in else ""
+        options += [(urgency, why + basis) for urgency, why in _savings(now, now.price, limit, settings)]
     urgency, reason = max(options, key=lambda option: option[0])
     reason = warning if warning and urgency is Urgency.NONE else reason
     return Decision(urgency, reason, limit, warning, for_money=urgency > pressing)
