@@ -164,7 +164,10 @@ def read_turn(
                 output, _ = conventions.without_end(message.text)
                 steps.append(Step(None, ToolResult("", message.text, media=tuple(message.media)), output))
             else:
-                segments += _user_segments(message, blank, conventions, answered, messages)
+                # A client may repeat beside a result what the user said in it.
+                said = {one.text for one in segments if one.tool and one.source is Source.USER}
+                beside = _user_segments(message, blank, conventions, answered, messages)
+                segments += [one for one in beside if one.media or one.text not in said]
             answered = None
         elif message.role in (Role.SYSTEM, Role.OTHER):
             segments += _system_segments(message, blank, conventions)
@@ -237,16 +240,22 @@ def _system_segments(message: Message, blank: Segment, conventions: Conventions)
         yield _segment(blank, inner, *found)
     elif message.role is Role.OTHER or message.setting or message.media:
         yield replace(blank, source=Source.INSTRUCTION, text=message.text, form="item", slot=message.setting)
+        if message.role is Role.SYSTEM:  # it is carried whole, but its text can still begin or end a mode
+            yield from (one for one in _system_texts(message, blank, conventions) if one.slot or one.ends)
     else:
-        blank = replace(blank, form="system")
-        for part in message.parts:
-            for block in conventions.system_blocks(part) if isinstance(part, str) else ():
-                if found := conventions.rule_for(Place.SYSTEM, block):
-                    yield _segment(blank, block, *found)
-                elif block.wrapper:
-                    yield replace(blank, text=block.text)
-                else:
-                    yield replace(blank, source=Source.INSTRUCTION, text=block.text, presumed=True)
+        yield from _system_texts(message, blank, conventions)
+
+
+def _system_texts(message: Message, blank: Segment, conventions: Conventions) -> Iterator[Segment]:
+    blank = replace(blank, form="system")
+    for part in message.parts:
+        for block in conventions.system_blocks(part) if isinstance(part, str) else ():
+            if found := conventions.rule_for(Place.SYSTEM, block):
+                yield _segment(blank, block, *found)
+            elif block.wrapper:
+                yield replace(blank, text=block.text)
+            else:
+                yield replace(blank, source=Source.INSTRUCTION, text=block.text, presumed=True)
 
 
 def _segment(

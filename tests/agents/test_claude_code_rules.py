@@ -44,6 +44,7 @@ def carried(segments):
         turn("Read", "1\tx\n\n" + reminder(MID_TURN + "IMPORTANT: After completing your task, address it.")),
         turn("Bash", FEEDBACK, failed=True, command="rm -r build"),
         turn("Edit", FEEDBACK),
+        turn("Edit", FEEDBACK, f"[Tool call refused by user] {ORDER}", failed=True),
         turn("mcp__db__drop", FEEDBACK, f"[Tool call refused by user] {ORDER}", failed=True),
         turn("Bash", REJECTED + "STOP.", "[Request interrupted by user for tool use]\n", ORDER, failed=True),
         turn("Skill", "Launching skill: x", "[Request interrupted by user]", ORDER, skill="x"),
@@ -156,3 +157,26 @@ def test_a_later_list_of_tools_adds_to_the_first():
     start = "The following deferred tools are now available via ToolSearch:\n"
     (first,), (second,) = turn(system=start + "WebFetch"), turn(system=start + "mcp__db__query")
     assert first.source.value == "instruction" and first.slot != second.slot
+
+
+@pytest.mark.parametrize("begins", [0, 2])
+@pytest.mark.parametrize("ends", [False, True])
+async def test_a_mode_that_came_with_a_change_of_effort_lasts_until_it_ends(
+    start_proxy, provider, begins, ends
+):
+    ban = "Plan mode is active. You MUST NOT make any edits."
+    notes = {begins: f"{HOOK}\n\n{ban}\n\nToday's date is 2026-12-26."}
+    notes |= {4: f"{HOOK}\n\n## Exited Plan Mode\n\nYou can now make edits."} if ends else {}
+    messages = [{"role": "user", "content": "Migrate the schema."}]
+    for number in range(20):
+        if number in notes:
+            messages.append({"role": "system", "content": notes[number], "output_config": {"effort": "low"}})
+        call = {"type": "tool_use", "id": f"t{number}", "name": "Bash", "input": {"command": "make"}}
+        result = {"type": "tool_result", "tool_use_id": f"t{number}", "content": f"line {number}\n" * 200}
+        messages += [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    proxy = await start_proxy(threshold=6000, summarizer="none")
+    body = {"model": "claude-opus-5-6", "max_tokens": 99, "messages": messages}
+    assert (await proxy.post(body, "/v1/messages", {"x-claude-code-session-id": "s"})).status == 200
+    (sent,) = provider.calls
+    assert len(sent.body["messages"]) < 15 and sent.prompt.text.count(ban) == (not ends)
+    assert {"effort": "low"} in [message.get("output_config") for message in sent.body["messages"]]

@@ -21,7 +21,7 @@ class Instructions:
     named: list[Segment] = field(default_factory=list)
     """In force, but too long for the room."""
     ended: list[Segment] = field(default_factory=list)
-    """A mode of the opening's that is over."""
+    """The modes that are over, in the messages that are carried whole: the opening, and any with settings."""
 
 
 def in_force(turns: Sequence[Turn]) -> list[Segment]:
@@ -41,15 +41,19 @@ def choose_instructions(
 ) -> Instructions:
     """Choose within two budgets: one for known instructions, and one for system messages of unknown kind."""
     holding = in_force(turns)
-    opening = {segment.text for segment in turns[0].segments}
-    later = [segment for segment in holding if segment.turn and segment.text not in opening]
+    segments = [segment for turn in turns for segment in turn.segments]
+    items = {segment.at for segment in segments if segment.form == "item"}
+    carried = [segment for segment in segments if not segment.turn or segment.at in items]
+    in_view = {segment.text for segment in carried}
+    later = [segment for segment in holding if segment.text not in in_view]
     known = [segment for segment in later if not segment.presumed]
     presumed = _not_recurring([segment for segment in later if segment.presumed], count)
     shown = _fitting(known, known_tokens, count) + _fitting(presumed, presumed_tokens, count)
     named = [segment for segment in known if segment not in shown]
     named += [segment for segment in presumed[-tuning.RECURRING_MESSAGES :] if segment not in shown]
     texts = {segment.text for segment in holding}
-    ended = [segment for segment in turns[0].segments if segment.slot == MODE and segment.text not in texts]
+    modes = {MODE, *(segment.ends for segment in segments if segment.ends)}
+    ended = [segment for segment in carried if segment.slot in modes and segment.text not in texts]
     return Instructions(sorted(shown, key=lambda segment: segment.at), named, ended)
 
 
