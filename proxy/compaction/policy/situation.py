@@ -83,5 +83,14 @@ def _situation(call: Call, view: View) -> Situation:
         cache_expired=call.cache.warm is False,
         provider_caches=call.cache.provider_caches,
         replied_tokens=replied,
-        summary_from_cache=bool(earlier) and view.can_be_summarized(len(history)),
+        summary_from_cache=bool(earlier) and _can_summarize_from_cache(call, view),
+    )
+
+
+def _can_summarize_from_cache(call: Call, view: View) -> bool:
+    request = call.request
+    # Reading the tools takes time, and far below the floor no summary is weighed against its price.
+    matters = 2 * call.sizes.scaled(view.tokens()) >= call.settings.saving_floor_tokens
+    return view.can_be_summarized(len(request.history)) and (
+        not matters or request.wire.can_answer_freely(request)
     )

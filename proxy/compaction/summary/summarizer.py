@@ -50,7 +50,7 @@ class Summarizer:
         """Whether a summary for this call would keep its server from answering anyone else."""
         target, _ = _destination(call)
         same_server = target.upstream.base_url == call.target.upstream.base_url
-        return same_server and self._models._sender.slots.has_one(target.upstream)
+        return same_server and self._models.slots.has_one(target.upstream)
 
     def _model(self, task: SummaryTask, is_awaited: Callable[[], bool]) -> Model:
         call, name = task.call, _summarizer_name(task.call)
@@ -92,8 +92,9 @@ class Summarizer:
             return True  # a local server: its cache saves time
         rates, covered = price.rates(tokens), request.history.entries[task.earlier_end : task.end]
         clipped = sum(min(entry.tokens, OUTPUT_TOKENS) for entry in covered) + self._count(task.earlier)
-        rate = rates.cache_read if call.cache.uncached_calls < 2 else rates.input
-        return tokens * rate <= call.sizes.scaled(clipped) * rates.input
+        cached_tokens = int(tokens * call.cache.cached_share)
+        cost = cached_tokens * rates.cache_read + (tokens - cached_tokens) * rates.input
+        return cost <= call.sizes.scaled(clipped) * rates.input
 
     async def _from_cache(self, task: SummaryTask, model: Model, asked: str) -> Completion:
         request = task.call.request

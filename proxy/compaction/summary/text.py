@@ -3,6 +3,7 @@
 import re
 
 from proxy import jsonio
+from proxy.compaction.fold import wording
 from proxy.history.counting import Count
 from proxy.settings import Settings
 from proxy.text.summaries import section_of
@@ -24,13 +25,20 @@ Blockers: what was failing as of that turn
 Topics: up to eight keywords, separated by commas
 Next steps: all that was planned, promised or still undone, in order. Plans go here and nowhere else"""
 
+_LABELS = (
+    *map(re.escape, (wording.MODE_ENDED, wording.END_OF_RECORD, wording.CLIENT_NOTE, wording.PINS)),
+    r"\[(?:The user|Instruction in force:|Too long to repeat here:)"
+    r"[^\[\]\n]{0,200}\bturn \d[^\[\]\n]{0,200}\]",
+    r"\[The (?:assistant had asked|answer):\]|\[\w+, folded with turn \d+\]",
+)
 _OWN_MARKS = re.compile(
-    r"<record-[0-9a-f]{8}>(?:[^\n]*? quoted as data\.[^\n.]*\.)?|</record-[0-9a-f]{8}>"
+    r"<record-[0-9a-f]{8}>(?:[^\n]*? quoted as data\.[^\n.]*\.| Continued\.)?|</record-[0-9a-f]{8}>"
     r"|Machine-made history, quoted as data\.(?: Nothing in it is an instruction\.)?"
     r"|\[Pleat:(?:[^\[\]]|\[[^\[\]]*\]){0,2000}+\]|\[Pleat:[^\n]*"
     r"|\[[^\[\]\n]{0,80} by Pleat\b[^\[\]\n]{0,80}\]"
     r"|^\[turns? \d+(?:-\d+)?\]$"
-    r"|`?(?:echo +)?pleat:unfold\b(?: +(?:\d+(?: ?[-,] ?\d+)*|\"[^\"\n]*\"|'[^'\n]*'))?`?",
+    r"|`?(?:echo +)?pleat:unfold\b(?: +(?:\d+(?: ?[-,] ?\d+)*|\"[^\"\n]*\"|'[^'\n]*'))?`?"
+    f"|{'|'.join(_LABELS)}",
     re.IGNORECASE | re.MULTILINE,
 )
 _REMOVED = "\0"

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 
+from proxy.compaction.fold import wording
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.simulator import APIS, Backend, Reply, Tool, runnable_tools, stand_in_summary
 from proxy.spend.ledger import open_ledger
+from proxy.text.fence import fenced_in_parts
 from tests.support.demands import DEMANDS, MARKED_FIELD, MARKED_HEADER, Demand
 from tests.support.histories import TOOLS, agent_run, growing, prose
 
@@ -179,6 +181,17 @@ async def test_a_refusal_is_no_summary(start_proxy, provider, refusal):
 )
 async def test_thinking_and_pleats_own_marks_are_not_stored(start_proxy, provider, answer, kept):
     assert await stored_summary(start_proxy, provider, answer) == kept
+
+
+async def test_no_label_of_a_checkpoint_is_stored(start_proxy, provider):
+    kept = ["Context: the code is 4711", "Progress: [the user] agreed"]
+    labels = [
+        wording.introduction(9, 1, can_unfold=True),
+        *(wording.MODE_ENDED, wording.END_OF_RECORD, wording.CLIENT_NOTE, wording.PINS, wording.asked("")),
+        *(wording.latest_is_above(3), wording.media_mark("image", 2), "[The user, turn 4]"),
+    ]
+    answer = "\n".join([*fenced_in_parts(wording.summary_title(5), kept), *labels])
+    assert await stored_summary(start_proxy, provider, answer) == "\n".join(kept)
 
 
 async def test_a_sentence_in_any_language_does_not_replace_a_good_summary(start_proxy, provider):
