@@ -12,6 +12,8 @@ _CLEARED = re.compile(
     r"(?:cleared|pruned|removed|omitted|elided|compacted)\b|\W+cleared\W+$",
     re.IGNORECASE,
 )
+# Cline puts this in place of each file that it has read again. The rest of a batch stays.
+_OUTDATED_READ = '"result":"[outdated - see the latest file content]"'
 
 
 class Role(StrEnum):
@@ -67,6 +69,8 @@ class ToolResult:
     @property
     def cleared(self) -> bool:
         """Whether the client has put a short note in place of the output."""
+        if self.text.startswith('[{"query":'):
+            return _OUTDATED_READ in self.text
         return len(self.text) < _NOTE_CHARS and _CLEARED.match(self.text) is not None
 
 

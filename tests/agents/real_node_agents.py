@@ -2,8 +2,10 @@
 
 The file's name keeps it out of the default suite. To run it:
 
-    tests/agents/install-node-agents .agents
-    NODE_AGENTS=.agents pytest tests/agents/real_node_agents.py
+    tests/agents/install-node-agents .venv-node
+    NODE_AGENTS=.venv-node pytest tests/agents/real_node_agents.py
+
+opencode's skills need ripgrep in /usr/bin. Each run leaves `last-prompt.txt` in its temporary folder.
 """
 
 import json

@@ -421,3 +421,26 @@ def test_files_are_followed_through_scripts_and_batches():
 def test_an_agent_is_recognised(agent, user_agent, system_text):
     assert agent_by_system_text(system_text) is AGENTS[agent]
     assert agent_by_headers({"user-agent": user_agent}) is (AGENTS[agent] if user_agent else None)
+
+
+async def test_a_checkpoint_outlasts_clines_rewriting_of_an_old_read(provider, start_proxy):
+    def history(first_read):
+        messages = [{"role": "user", "content": "Fix the rates."}]
+        for number in range(14):
+            text = f"{number} | x = 1\n" * 150 if number else first_read
+            result = json.dumps([{"query": "a.py", "result": text, "success": True}], separators=(",", ":"))
+            call = {
+                "id": f"c{number}",
+                "type": "function",
+                "function": {"name": "read_files", "arguments": "{}"},
+            }
+            messages.append({"role": "assistant", "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": f"c{number}", "content": result})
+        return messages
+
+    proxy = await start_proxy(threshold=6000, summarizer="none")
+    await proxy.chat(history("1 | x = 0"))
+    await proxy.chat(history("[outdated - see the latest file content]"))
+    await proxy.stop()
+    assert len(proxy.checkpoints()) == 1
+    assert provider.calls[1].raw == provider.calls[0].raw

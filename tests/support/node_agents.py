@@ -162,7 +162,9 @@ class Cline(Program):
         return "run_commands", {"commands": [command]}
 
     def loading_calls(self):
-        return [("skills", {"skill": "release"})]
+        # Cline rewrites a read once the file is read again.
+        read = ("read_files", {"files": [{"path": f"{self.project}/billing/rates.py"}]})
+        return [read, ("skills", {"skill": "release"}), read]
 
     async def say(self, message, *flags, resume=False):
         quiet = {"CLINE_TELEMETRY_DISABLED": "1", "CLINE_NO_AUTO_UPDATE": "1"}
