@@ -12,6 +12,12 @@ from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.textfile import printable
 
+_SIGNS = {
+    "files_reread": "folded files read again",
+    "edits_failed": "failed edits of folded files",
+    "unfoldings": "unfoldings",
+}
+
 
 @click.command("show")
 @with_settings(*STORE)
@@ -36,13 +42,24 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     console.print(output.one_line(found["conversation"]), style="bold")
     console.print(output.one_line(", ".join([period, *labels])), style="dim")
     console.print(output.totals_table(found["totals"]))
+    if found["checkpoints"]:
+        console.print(_signs_of_forgetting(found["totals"]))
     _print_calls(console, found["calls"], found["checkpoints"])
     _print_checkpoints(console, found["checkpoints"])
     return _print_history(console, found)
 
 
+def _signs_of_forgetting(totals: JsonObject) -> str:
+    signs = [f"{what} {totals[name]:,}" for name, what in _SIGNS.items() if totals[name]]
+    return f"\nSigns of forgetting: {', '.join(signs) or 'none'}"
+
+
 def _print_calls(console: Console, calls: list[JsonObject], checkpoints: list[JsonObject]) -> None:
-    compacting = {found["call_id"] for found in checkpoints if found["method"] != "recall"}
+    made: dict[str, dict[str, None]] = {}
+    for found in checkpoints:
+        made.setdefault(found["call_id"], {})["unfolded" if found["method"] == "recall" else "compacted"] = (
+            None
+        )
     rows = (
         [
             call["time"][11:19],
@@ -53,7 +70,7 @@ def _print_calls(console: Console, calls: list[JsonObject], checkpoints: list[Js
             call["cache_read_tokens"],
             call["output_tokens"],
             "-" if call["cost_source"] == "none" else _cost(call),
-            _remark(call, compacted=call["id"] in compacting),
+            _remark(call, ", ".join(made.get(call["id"], ()))),
         ]
         for call in calls
     )
@@ -67,20 +84,20 @@ def _cost(call: JsonObject) -> str:
     return "~" * estimated + output.dollars(call["cost_usd"]) + marks
 
 
-def _what_was_done(call: JsonObject, *, compacted: bool) -> str:
-    """`compacted` says that the call made a checkpoint, which the provider may still have refused."""
+def _what_was_done(call: JsonObject, made: str) -> str:
+    """`made` names the checkpoints that the call made, which the provider may still have refused."""
     if call["purpose"] != "client":
         return f"({call['purpose']} call)"
     if call["shadow"]:
         return "shadow" if call["turn"] else ""
     if not call["checkpoint_id"]:
         return ""
-    return "compacted" if compacted else "reused"
+    return made or "reused"
 
 
-def _remark(call: JsonObject, *, compacted: bool) -> str:
+def _remark(call: JsonObject, made: str) -> str:
     """What was done, and what went wrong. The reason for a compaction is long, so only `--json` has it."""
-    remarks = [what] if (what := _what_was_done(call, compacted=compacted)) else []
+    remarks = [what] if (what := _what_was_done(call, made)) else []
     if call["outcome"] != "ok":
         cause = f"{call['error_class']} {call['status'] or ''}".strip()
         remarks.append(f"{call['outcome']} ({cause})" if cause else call["outcome"])
@@ -92,17 +109,22 @@ def _print_checkpoints(console: Console, checkpoints: list[JsonObject]) -> None:
         [
             number,
             found["turn"],
-            found["method"] + " (shadow)" * found["shadow"],
+            found["method"].replace("recall", "unfolded") + " (shadow)" * found["shadow"],
             f"{found['messages_before']:,} > {found['messages_after']:,}",
             f"{found['tokens_before']:,} > {found['tokens_after']:,}",
-            "; ".join(found["topics"] or [str(passage.get("source")) for passage in found["recalled"]]),
+            "; ".join(found["topics"] or map(_unfolded, found["recalled"])),
         ]
         for number, found in enumerate(checkpoints, 1)
     ]
     if rows:
-        headings = [">Checkpoint", ">Turn", "Method", ">Messages", ">Tokens", "Topics"]
+        headings = [">Checkpoint", ">Turn", "Method", ">Messages", ">Tokens", "About"]
         console.print("", output.table(headings, rows))
         console.print("For the text that the model was given: --checkpoint N", style="dim")
+
+
+def _unfolded(item: JsonObject) -> str:
+    score = "" if item["score"] is None else f" (score {item['score']:.2f})"
+    return f"{item['trigger']}: {item.get('source')}{score}"
 
 
 def _print_history(console: Console, found: JsonObject) -> None:

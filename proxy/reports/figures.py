@@ -54,7 +54,14 @@ def checkpoint_fields(checkpoint: CheckpointRecord) -> JsonObject:
     """A checkpoint's public fields, without its texts."""
     fields = {name: value for name, value in asdict(checkpoint).items() if name not in _UNPUBLISHED}
     ratio = round(checkpoint.tokens_after / checkpoint.tokens_before, 4) if checkpoint.tokens_before else None
-    return fields | {"ratio": ratio}
+    return fields | {"ratio": ratio, "recalled": [_unfolded(item) for item in checkpoint.recalled]}
+
+
+def _unfolded(item: JsonObject) -> JsonObject:
+    """One thing that an unfolding brought back. Only a passage, which a search has ranked, has a score."""
+    trigger, score = item.get("trigger", "recall"), item.get("score")
+    is_passage = trigger == "recall" or (trigger == "request" and score not in (0, 1))
+    return item | {"trigger": trigger, "score": score if is_passage else None}
 
 
 def to_json(document: object, *, indent: bool = False) -> bytes:

@@ -1,6 +1,7 @@
 """One try at sending a call: the bytes that a plan comes to, and the record of what was really sent."""
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from proxy.compaction import Plan, View
 from proxy.faults import contained
@@ -81,4 +82,5 @@ def _sent_prompt(plan: Plan) -> SentPrompt:
         dialogue_tokens=max(0, original - system - tools - results),
         compaction=plan.note,
         checkpoint_id=view.checkpoint_id,
+        **asdict(plan.forgetting) if compacted else {},
     )

@@ -25,6 +25,9 @@ class SentPrompt(Struct, frozen=True, kw_only=True):
     dialogue_tokens: int = 0
     compaction: str = ""
     checkpoint_id: str = ""
+    files_reread: int = 0
+    edits_failed: int = 0
+    unfoldings: int = 0
 
 
 class Result(Struct, frozen=True):

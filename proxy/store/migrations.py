@@ -165,12 +165,19 @@ def refused_checkpoints(session: Session) -> None:
     session.define("CREATE INDEX refusals_by_root ON refusals (root, length)")
 
 
+def signs_of_forgetting(session: Session) -> None:
+    for table in ("calls", "rollups"):
+        for name in ("files_reread", "edits_failed", "unfoldings"):
+            session.define(f"ALTER TABLE {table} ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0")
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
     costs_of_every_kind,
     subscriptions,
     refused_checkpoints,
+    signs_of_forgetting,
 ]
 
 

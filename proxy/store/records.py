@@ -23,7 +23,7 @@ EventKind = Literal[
     "context_level", "compaction_done", "compaction_fallback", "budget_warning", "budget_reached"
 ]
 Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
-"""How a checkpoint was made. A `recall` adds passages to the one before it, and is not a compaction."""
+"""How a checkpoint was made. A `recall` is an unfolding: it adds to the one before, and is no compaction."""
 
 
 class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="call"):
@@ -113,6 +113,11 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     """A hash that the rows of one batch, or of other work that outlasts its call, have in common."""
     subscription: str = ""
     """`claude` or `chatgpt`, where a plan covered the call. Its cost is then a list-price equivalent."""
+
+    # Signs, in its newest turn, that the model missed something that was folded.
+    files_reread: int = 0
+    edits_failed: int = 0
+    unfoldings: int = 0
 
     @property
     def is_unpriced(self) -> bool:
@@ -222,7 +227,7 @@ class CheckpointRecord(Struct, kw_only=True, tag="checkpoint"):
     tokens_after: int
     topics: list[str] = []
     recalled: list[dict[str, Any]] = []
-    """For a `recall`: the `source` and `score` of each passage."""
+    """For a `recall`: the `source`, `score` and `trigger` of each thing that it brought back."""
     text: str  # exact
     """Everything that Pleat wrote for the model, in order."""
     summary: str  # exact

@@ -47,6 +47,9 @@ class Sums(msgspec.Struct, gc=False):
     stand_in_nanos: int = 0
     extras: int = 0
     subscription_calls: int = 0
+    files_reread: int = 0
+    edits_failed: int = 0
+    unfoldings: int = 0
 
     @property
     def input_tokens(self) -> int:
@@ -58,6 +61,8 @@ def _when(condition: str, value: str = "1") -> str:
 
 
 NAMES: tuple[str, ...] = Sums.__struct_fields__
+# The retry of a failed call shows the same signs again, unless that call has unfolded something.
+_SHOWS_SIGNS = "purpose = 'client' AND (outcome NOT IN ('error', 'incomplete', 'refused') OR unfoldings > 0)"
 # What one row adds to each sum.
 MEASURES = {name: name for name in NAMES} | {
     "cost_nanos": "coalesce(cost_nanos, 0)",
@@ -74,6 +79,7 @@ MEASURES = {name: name for name in NAMES} | {
     "subscription_calls": _when("subscription <> ''"),
     "tokens_original": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_original"),
     "tokens_forwarded": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_forwarded"),
+    **{sign: _when(_SHOWS_SIGNS, sign) for sign in ("files_reread", "edits_failed", "unfoldings")},
 }
 # A failed call has no model in its reply, so the one that was asked for groups better.
 MODEL = "coalesce(nullif(request_model, ''), response_model)"

@@ -98,7 +98,7 @@ async def test_a_checkpoint_comes_with_its_exact_text(client, store):
         ]
     )
     (listed,) = (await get(client, "conversation", name=name))["checkpoints"]
-    assert listed["recalled"] == recalled
+    assert listed["recalled"] == [recalled[0] | {"trigger": "recall"}]
     assert (await get(client, "checkpoint", id=listed["id"]))["text"] == text
 
 

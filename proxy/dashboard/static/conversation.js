@@ -15,14 +15,14 @@ const RECHECKED_CALLS = 20;
 export function conversationPage(name, refresh) {
   const wanted = { calls: 10, events: 5 };
   const extend = (what) => more(() => { wanted[what] += 50; refresh(); });
-  const slots = Object.fromEntries(["title", "figures", "calls", "events"].map((id) => [id, h("div", { id })]));
+  const slots = Object.fromEntries(["title", "figures", "forgetting", "calls", "events"].map((id) => [id, h("div", { id })]));
   const charts = { tokens: chart("Tokens of each call", 260), cost: chart("Cost of each turn", 210), parts: chart("Where the tokens go", 210) };
   const checkpoints = checkpointList();
   const plotted = h("div.stack", {},
     card("Tokens of each call", charts.tokens.element),
     h("div.columns", {}, card("Cost of each turn", charts.cost.element), card("Where the tokens go", charts.parts.element)));
   const content = h("div.stack", { hidden: true },
-    slots.figures, plotted, card("Checkpoints", checkpoints.element), card("Calls", slots.calls), card("Events", slots.events));
+    slots.figures, plotted, card("Checkpoints", slots.forgetting, checkpoints.element), card("Calls", slots.calls), card("Events", slots.events));
   let known = { conversation: null, calls: [] };
   let drawn = "";
 
@@ -43,6 +43,8 @@ export function conversationPage(name, refresh) {
     content.hidden = false;
     show(slots.title, { ...labels, checkpoints: null, when: ago(found.last_ms, now_ms) }, title);
     show(slots.figures, totals, figures);
+    show(slots.forgetting, found.checkpoints.length ? signs(totals) : null, (list) =>
+      list && h("p.soft.small", {}, `Signs of forgetting: ${list.join(", ") || "none"}`));
     checkpoints.update(found.checkpoints);
     const version = [found.conversation, calls.length, found.checkpoints.length].join();
     if (version !== drawn) {
@@ -85,6 +87,12 @@ function title({ conversation, model, tag, caller, first_ms, last_ms, when, scor
       h("span.soft.small", {}, `Began ${moment(first_ms)} · ran ${duration(last_ms - first_ms)} · last call ${when}`)));
 }
 
+const signs = ({ files_reread, edits_failed, unfoldings }) => [
+  files_reread > 0 && `${count(files_reread, "folded file")} read again`,
+  edits_failed > 0 && `${count(edits_failed, "failed edit")} of a folded file`,
+  unfoldings > 0 && count(unfoldings, "unfolding"),
+].filter(Boolean);
+
 const byCall = (requests) => ({
   length: requests.length,
   format: whole,
@@ -117,7 +125,7 @@ function tokenChart(requests, checkpoints) {
     keys: [
       far && { ...limit, name: `Window of ${short(far)}, far above` },
       marks.some(({ tone }) => tone === "c2") && { name: requests.at(-1).shadow ? "Would compact" : "Compaction", tone: "c2", shape: "pin" },
-      marks.some(({ tone }) => tone === "c4") && { name: "Recall", tone: "c4", shape: "pin" },
+      marks.some(({ tone }) => tone === "c4") && { name: "Unfolding", tone: "c4", shape: "pin" },
     ].filter(Boolean),
     marks,
     notes: (index) => [requests[index].compaction],
