@@ -8,10 +8,10 @@ from proxy.compaction.checkpoint.records import renumbered
 from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
 from proxy.compaction.checkpoint.view import Checkpoint, View
 from proxy.compaction.fold.build import CompactionRequest
+from proxy.compaction.fold.within_caps import compacted_within_caps, without_old_media
 from proxy.compaction.plan import Plan
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.caps import exceeded_cap
-from proxy.compaction.within_caps import compacted_within_caps, without_old_media
 from proxy.history.counting import Tokenizer
 from proxy.sizing import FULL_SHARE
 from proxy.spend.accounting import Accounting

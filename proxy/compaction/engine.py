@@ -22,7 +22,7 @@ from proxy.compaction.summary.jobs import Jobs
 from proxy.compaction.summary.misses import Misses
 from proxy.compaction.summary.summarizer import Summarizer
 from proxy.compaction.summary.task import summary_task
-from proxy.compaction.unfold.attach import Unfolder
+from proxy.compaction.unfold.attach import Unfolder, within_caps
 from proxy.compaction.unfold.signs import may_unfold, read_signs
 from proxy.conversations import Warnings
 from proxy.faults import contained
@@ -200,12 +200,22 @@ class Engine:
             found = await asyncio.to_thread(
                 find, call, plan.view, triggers, limit, limit - plan.view.tokens()
             )
-        if not found:
+        if not plan.switched and within_caps(found, call.sizes, plan.view) != found:
+            plan = await self._with_room_for_media(plan, decision)
+        if not (found := within_caps(found, call.sizes, plan.view)):
             return replace(plan, forgetting=signs)
         record = await asyncio.to_thread(self._unfolder.attached, call, plan.view, found)
         view = View(call.request, await self._compactor.store(record, plan.view.checkpoint))
         note = f"{plan.note}; unfolded {len(found)}"
         return Plan(call, view, note, plan.compaction, replace(signs, unfoldings=1))
+
+    async def _with_room_for_media(self, plan: Plan, decision: Decision) -> Plan:
+        """The plan with fewer old images, so that those which were asked for fit the provider's caps."""
+        call, view, reason = plan.call, plan.view, "what is unfolded needs the room"
+        match = await self._checkpoints.find(call)
+        if view.can_fold_media():
+            return await self._compactor.fold_media(call, view, match, reason) or plan
+        return await self._act(call, view, match, Decision(Urgency.MUST, reason, decision.limit_tokens))
 
 
 def _why_trivial(call: Call) -> str:
@@ -216,9 +226,11 @@ def _why_trivial(call: Call) -> str:
 
 
 def _rests_after_refusals(call: Call, view: View, match: Match) -> bool:
-    """Whether to leave a history alone for now, since its checkpoints and their repairs are refused."""
+    """Whether to leave a history alone for now, since its checkpoints have lately been refused."""
     history = call.request.history
-    ends = [end for anchor in match.refused if (end := end_of(history, anchor.prefix)) > view.end]
-    if len(ends) < 2 or call.mode == "force" or not fits(call.sizes, view):
+    ends = [end_of(history, anchor.prefix) for anchor in match.refused]
+    repaired = view.checkpoint and view.checkpoint.record.method == "repair"
+    if sum(end > view.end for end in ends) < 2 and not (ends and repaired):
         return False
-    return len(history.turn_starts) - history.turns_before(max(ends)) < tuning.REST_TURNS * len(ends)
+    turns_since = len(history.turn_starts) - history.turns_before(max(ends))
+    return turns_since < tuning.REST_TURNS * len(ends) and call.mode != "force" and fits(call.sizes, view)

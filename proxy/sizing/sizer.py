@@ -84,6 +84,7 @@ class Sizer:
     def after_unknown_refusal(self, call: Call, sent: PromptSize, *, about_bytes: bool) -> Call | None:
         """The call with the sizes for one smaller try. None if a prompt as large as this has passed."""
         passed = self._experience(call).passed
+        about_bytes = about_bytes and sent.bytes > passed.bytes  # some servers answer 413 for tokens
         kinds = [LimitKind.BYTES] if about_bytes else _suspects(sent, passed)
         kinds = [kind for kind in kinds if sent.of(kind) > passed.of(kind)]
         if call.sizes.implied or not kinds or (sent.bytes < _SMALL_BYTES and not sent.images):

@@ -1,9 +1,8 @@
 """Name the start of a history, and recognise it in a later one."""
 
-from bisect import bisect_left
-
 from proxy.history.entry import HASH_BYTES, short_hash
 from proxy.history.history import History
+from proxy.history.message import Role
 from proxy.store.records import Prefix
 
 
@@ -21,8 +20,9 @@ def begins_with(history: History, prefix: Prefix) -> bool:
     end = end_of(history, prefix)
     if end > len(history) or history.key(end) != prefix.key:
         return False
-    at = bisect_left(history.turn_starts, end)
-    return end == len(history) or history.turn_starts[at : at + 1] == [end]
+    # A reply can open with items in no speaker's role, such as an MCP server's list of tools.
+    between = history.entries[end : history.turn_end(history.turns_before(end))]
+    return all(entry.role in (Role.SYSTEM, Role.OTHER) for entry in between)
 
 
 def result_hashes(history: History, end: int) -> bytes:

@@ -18,7 +18,7 @@ from proxy.history.sources import Segment, Source
 from proxy.history.turn import Turn
 from proxy.store.records import QuotedWords
 from proxy.text.clipping import clip_tokens
-from proxy.text.fence import fenced, fenced_in_parts
+from proxy.text.fence import fenced, fenced_in_parts, is_fenced
 from proxy.wire.request import Request
 
 
@@ -127,7 +127,9 @@ class _DraftWriter:
             and (self._wire.system_follows_user or not lasting)
         )
         for at in own[: len(own) - joins]:
-            if opening.messages[at].role is Role.USER and not spec.with_media:
+            if self._is_echoed_checkpoint(at):
+                self._write(self._wire.with_texts_rewritten(history.raw(at), self._without_record))
+            elif opening.messages[at].role is Role.USER and not spec.with_media:
                 self._join(at)
                 self._flush()
             else:
@@ -137,6 +139,16 @@ class _DraftWriter:
             self._keep_lasting()
         if joins:
             self._join(own[-1])
+
+    def _is_echoed_checkpoint(self, at: int) -> bool:
+        """Whether this is an earlier checkpoint. A provider's own compaction returns every user message."""
+        message, *later = self._turns[0].messages[at:]
+        return wording.OPENS_CHECKPOINT in message.text and any(one.role is Role.OTHER for one in later)
+
+    def _without_record(self, text: str) -> str:
+        """A part of such a checkpoint. Only the user's words and instructions stay, or each would add up."""
+        outdated = is_fenced(text) or text.startswith(wording.OPENS_CHECKPOINT)
+        return wording.SUMMARIZED_SINCE if outdated else self._clip_words(text)
 
     def _join(self, at: int) -> None:
         """Begin a user's message with one of the opening."""

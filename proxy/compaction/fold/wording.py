@@ -5,6 +5,8 @@ from proxy.history.sources import Segment, Source
 MARKER = "pleat:unfold"
 MODE_ENDED = "[A mode was set here. It has ended since.]"
 END_OF_RECORD = "[End of the record. Carry on from there.]"
+OPENS_CHECKPOINT = "[Pleat: the conversation began as above."
+SUMMARIZED_SINCE = "[Left out: the summary below covers it.]"
 CLIENT_NOTE = "[The client added:]"
 PINS = "[The user pinned these words.]"
 OUTLINE = "An outline of those turns"
@@ -19,7 +21,7 @@ def span(first: int, last: int) -> str:
 def introduction(last_folded: int, left_out: int, *, can_unfold: bool) -> str:
     folded = f"turns 1 to {last_folded} are" if last_folded > 1 else "turn 1 is"
     lines = [
-        f"[Pleat: the conversation began as above. To save space, {folded} folded into what follows.",
+        f"{OPENS_CHECKPOINT} To save space, {folded} folded into what follows.",
         "The user's words and instructions below still hold, unless later ones change them.",
     ]
     if left_out:
@@ -60,6 +62,12 @@ def latest_is_above(turn: int) -> str:
 
 def media_mark(kind: str, turn: int) -> str:
     return f"[{kind}, folded with turn {turn}]"
+
+
+def media_left_out(kind: str, turn: int, *, can_unfold: bool) -> str:
+    """The mark for an image or file whose turn is otherwise there."""
+    way_back = f" Write {MARKER} {turn} beside a tool call to see it." if can_unfold else ""
+    return f"[Pleat: the {kind} of turn {turn} is left out to save space.{way_back}]"
 
 
 def not_shown(segment: Segment, *, can_unfold: bool) -> str:

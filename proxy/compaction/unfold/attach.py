@@ -3,6 +3,8 @@
 The attachment is stored as a checkpoint that extends the current one, so later calls repeat it exactly.
 """
 
+import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +12,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from proxy import jsonio
-from proxy.call import Call
+from proxy.call import Call, Sizes
 from proxy.compaction.checkpoint.increments import as_increment
 from proxy.compaction.checkpoint.records import new_record
 from proxy.compaction.checkpoint.view import Kept, Piece, View, Written
@@ -50,6 +52,8 @@ _MOST_OF_LIMIT = 0.4  # for all triggers together
 _FENCE_TOKENS, _LABEL_TOKENS = 70, 50
 _FILLED_SHARE = 0.85  # finds are cut to size by an estimate
 _LEAST_TOKENS = 40
+_FENCE_BYTES = 600
+_NO_ROOM = "[Its images and files are left out: the provider takes no more in one request.]"
 _ASKED_PASSAGES, _ASKED_MIN_SCORE = 6, 0.05
 
 
@@ -161,6 +165,24 @@ class Unfolder:
         )
         nothing = [Find(f'"{trigger.words}"', "No folded text has these words, but for what is above.", 0)]
         return [Find(one.source, one.text, one.score) for one in passages] or nothing * asked
+
+
+def within_caps(found: Sequence[Found], sizes: Sizes, view: View) -> list[Found]:
+    """The finds that the caps on bytes and images leave room for. One goes without its media if need be."""
+    room_bytes = sizes.bytes_cap.amount - view.size_bytes() - _FENCE_BYTES if sizes.bytes_cap else math.inf
+    room_images = sizes.images_cap.amount - view.images() if sizes.images_cap else math.inf
+    fitting = []
+    for one in found:
+        bare = dataclasses.replace(one.find, text=f"{one.find.text}\n{_NO_ROOM}", media=())
+        for find in (one.find, bare):
+            texts = [find.source, find.text, *(instruction.text for instruction in find.instructions)]
+            size_bytes = len(jsonio.dumps([*texts, *(media.part for media in find.media)]))
+            images = sum(media.is_image for media in find.media)
+            if size_bytes <= room_bytes and images <= room_images:
+                fitting.append(Found(one.trigger, find, one.tokens))
+                room_bytes, room_images = room_bytes - size_bytes, room_images - images
+                break
+    return fitting
 
 
 def _texts_in(view: View) -> Iterator[str]:

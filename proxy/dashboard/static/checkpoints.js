@@ -6,6 +6,7 @@ import { count, moment, percent, short, whole, words } from "./format.js";
 import { chip, nothing } from "./parts.js";
 
 const METHODS = {
+  media: ["Old images only", "good"],
   summary: ["Summary", "good"],
   digest: ["Digest only", "warn"],
   window: ["Sliding window", "warn"],

@@ -8,12 +8,12 @@ from functools import partial
 from proxy import jsonio
 from proxy.call import Sizes
 from proxy.compaction.checkpoint.view import Kept, Piece, View, Written
+from proxy.compaction.fold import wording
 from proxy.history.counting import Count
 from proxy.history.history import History
 from proxy.history.message import Media
 
-_MARK = "[Pleat: the {kind} of turn {turn} is left out here to save space.]"
-_MARK_BYTES = 200  # with the JSON around it
+_MARK_BYTES = 150  # with the JSON around it
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +29,8 @@ class FoldedMedia:
 def fold_media(view: View, sizes: Sizes, keep_share: float, count: Count) -> FoldedMedia:
     """Fold the media of old turns, down to `keep_share` of the caps.
 
-    The media of the task, of the user's latest message and of the newest turn go only if they are over a cap
-    that the provider has confirmed. The view must hold no signed thinking: an edit would void it.
+    The media of the task and of the newest turn go only if they are over a cap that the provider has
+    confirmed. The view must hold no signed thinking: an edit would void it.
     """
     history, folder = view.request.history, _Folder(view, count)
     caps = (sizes.bytes_cap, sizes.images_cap)
@@ -72,6 +72,8 @@ class _Folder:
     def __init__(self, view: View, count: Count) -> None:
         self._wire, self._history, self._count = view.request.wire, view.request.history, count
         self._bytes, self._images = view.size_bytes(), view.images()
+        self._can_unfold = bool(view.request.tools) or any(entry.call_ids for entry in self._history.entries)
+        self._ends_in_writing = view.end == len(self._history)
         self.messages = list(_one_by_one(view))
         self.marks: list[str] = []
         self.changed_end = 0
@@ -80,10 +82,11 @@ class _Folder:
         """Fold from the oldest on, until the bytes and the images are within these goals."""
         history = self._history
         for index, (piece, at) in enumerate(self.messages):
-            old = at is not None and history.opening_end <= at < history.newest_start
-            if (old or not old_only) and _has_media(history, piece) and self._is_over(goals):
-                marks_before = len(self.marks)
-                raw = self._wire.with_media_replaced(_raw(history, piece), partial(self._mark, goals, at))
+            # What has just been unfolded is as new as the turn that it is attached to.
+            newest = self._ends_in_writing and index == len(self.messages) - 1
+            if _has_media(history, piece) and not (old_only and newest) and self._is_over(goals):
+                marks_before, mark = len(self.marks), partial(self._mark, goals, at, old_only)
+                raw = self._wire.with_media_replaced(_raw(history, piece), mark)
                 if len(self.marks) > marks_before:
                     self.messages[index] = (Written.of(raw, self._wire, self._count), at)
                     self.changed_end = max(self.changed_end, 0 if at is None else at + 1)
@@ -91,16 +94,15 @@ class _Folder:
     def _is_over(self, goals: list[float]) -> bool:
         return self._bytes > goals[0] or self._images > goals[1]
 
-    def _mark(self, goals: list[float], at: int | None, media: Media) -> str | None:
+    def _mark(self, goals: list[float], at: int | None, old_only: bool, media: Media) -> str | None:
         """The mark for one image or file, or None if it may stay."""
         saved_bytes = _size_bytes(media) - _MARK_BYTES
-        if not (self._bytes > goals[0] and saved_bytes > 0) and not (
-            self._images > goals[1] and media.is_image
-        ):
+        helps = (self._bytes > goals[0] and saved_bytes > 0) or (self._images > goals[1] and media.is_image)
+        turn = self._history.turns_before((self._origin(media) if at is None else at) + 1) if helps else 0
+        if not helps or (old_only and turn in (0, len(self._history.turn_starts))):
             return None
         self._bytes, self._images = self._bytes - saved_bytes, self._images - media.is_image
-        turn = self._history.turns_before((self._origin(media) if at is None else at) + 1)
-        self.marks.append(_MARK.format(kind=media.kind, turn=turn))
+        self.marks.append(wording.media_left_out(media.kind, turn, can_unfold=self._can_unfold))
         return self.marks[-1]
 
     def _origin(self, media: Media) -> int:

@@ -1,12 +1,14 @@
 """Make checkpoints that meet the caps on bytes and images. Slow enough to belong in a thread."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from proxy.call import Call
-from proxy.compaction.checkpoint.media import fold_media, media_bytes
 from proxy.compaction.checkpoint.records import new_record
-from proxy.compaction.checkpoint.view import Checkpoint, Layout, View
+from proxy.compaction.checkpoint.view import Checkpoint, View
 from proxy.compaction.fold.build import CompactionRequest, compacted
+from proxy.compaction.fold.media import fold_media, media_bytes
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.caps import exceeded_cap
 from proxy.history.counting import Count
@@ -23,7 +25,7 @@ def without_old_media(call: Call, view: View, reason: str, count: Count) -> Chec
     record = _media_folded(call, view, view, "media", reason, count)
     after, cap = View(call.request, Checkpoint.of(record)), call.sizes.bytes_cap
     mostly_text = cap and after.size_bytes() - media_bytes(after) > tuning.PREPARE_SHARE * cap.amount
-    return None if mostly_text or exceeded_cap(call.sizes, after) else record
+    return None if not record.text or mostly_text or exceeded_cap(call.sizes, after) else record
 
 
 def compacted_within_caps(
@@ -42,7 +44,7 @@ def compacted_within_caps(
         # The ladder knows only tokens, so it is given the window that these bytes come to.
         window = int(_SQUEEZE_SHARE * record.tokens_after * room_bytes / text_bytes) or 1
         squeezed = replace(call, sizes=replace(call.sizes, window_tokens=window, may_clip=not cap.unverified))
-        wanted = CompactionRequest(wanted.reason, window, wanted.repair)
+        wanted = dataclasses.replace(wanted, limit_tokens=window)
     if squeezed is call and not exceeded_cap(call.sizes, after):
         return record
     final = _media_folded(call, view, after, record.method, wanted.reason, count)
@@ -55,7 +57,7 @@ def _media_folded(
 ) -> CheckpointRecord:
     """The checkpoint after `before`'s, which is `view` with media folded."""
     folded = fold_media(view, call.sizes, tuning.MOST_OF_ROOM, count)
-    layout = view.checkpoint.layout if view.checkpoint else Layout([], 0, 0, 0)
+    layout = view.layout
     squeezed_for = (call.sizes.window_tokens or 0) if layout.squeezed_for_tokens else 0
     layout = replace(layout, pieces=folded.pieces, squeezed_for_tokens=squeezed_for)
     record = new_record(call, before, folded.end, layout, method, reason)
