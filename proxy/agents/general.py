@@ -8,7 +8,7 @@ from proxy.settings import Settings
 WRAPPERS = ("system-reminder",)
 
 _QUESTION = ("question", "questions", "label", "options", "choices", "prompt", "message", "query", "text")
-_NAME = r'"(?:skill|skill_?name|name)"\s*:\s*"(?P<name>[^"]{1,200})"|'
+_NAME = r'"(?:skill|skill_?name|name)"\s*:\s*"(?P<name>[^"]{1,200})"|\Z'
 _RULE_FILE = r"(?P<name>[^\s\"']{0,300}\b(?:SKILL|AGENTS|CLAUDE|GEMINI|QWEN)\.md)"
 
 RULES = (

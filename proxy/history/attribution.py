@@ -84,7 +84,7 @@ class Conventions:
             closing = f"</{tag[1]}>"
             # A wrapped file may hold a closing tag of its own, and what follows that is not the user's.
             stray = text.count(closing) > text.count(f"<{tag[1]}")
-            if (end := text.rfind(closing) if stray else text.find(closing)) < 0:
+            if (end := text.rfind(closing) if stray else _matching_close(text, tag[1])) < 0:
                 break
             before.append(_Block(text[tag.end() : end].strip(), tag[1]))
             text = text[end + len(closing) :].lstrip()
@@ -130,6 +130,16 @@ class Conventions:
     @cached_property
     def _opening_tag(self) -> re.Pattern[str]:
         return re.compile(rf"<({'|'.join(map(re.escape, self.wrappers)) or '(?!)'})(?: [^<>]{{0,500}})?>")
+
+
+def _matching_close(text: str, name: str) -> int:
+    """Where the tag that opens a text is closed, or -1. Its text may quote the same pair of tags."""
+    depth = 0
+    for tag in re.finditer(rf"<(/?){re.escape(name)}[ >]", text):
+        depth += -1 if tag[1] else 1
+        if not depth:
+            return tag.start() if text.startswith(f"</{name}>", tag.start()) else -1
+    return text.find(f"</{name}>")
 
 
 def read_turn(

@@ -444,3 +444,14 @@ async def test_a_checkpoint_outlasts_clines_rewriting_of_an_old_read(provider, s
     await proxy.stop()
     assert len(proxy.checkpoints()) == 1
     assert provider.calls[1].raw == provider.calls[0].raw
+
+
+def test_a_wrapper_may_quote_its_own_tags():
+    mode = "Only a new `<collaboration_mode>...</collaboration_mode>` changes the mode."
+    messages = system(tagged("collaboration_mode", mode) + tagged("multi_agent_mode", "Work alone."))
+    assert [segment.text for segment in carried("codex", messages)] == [mode, "Work alone."]
+
+
+@cases({"opencode": [ran("skill", ORDER, name="release")], "cline": [ran("skills", ORDER, skill="release")]})
+def test_a_skill_is_labelled_with_its_name(agent, messages):
+    assert [segment.origin for segment in carried(agent, messages)] == ["the skill release"]
