@@ -233,6 +233,8 @@ class Settings(Table):
     """A header that names the caller where tokens rotate. Only for a header that clients cannot forge."""
     caller_identity: str | None = None
     """Count all calls as this one caller. For a single user whose token rotates."""
+    login_identity: str | None = None
+    """Count all calls on subscription logins as this one caller. For a single user; `pleat run` sets it."""
 
     # Limits
     max_body_bytes: Bytes = 128 * 2**20

@@ -54,7 +54,9 @@ class Summarizer:
 
     def _model(self, task: SummaryTask, is_awaited: Callable[[], bool]) -> Model:
         call, name = task.call, _summarizer_name(task.call)
-        labels = replace(call.labels, purpose="summary", request_model=label(name))
+        target, like = _destination(call)
+        plan = call.labels.subscription if target.upstream == call.target.upstream and like else ""
+        labels = replace(call.labels, purpose="summary", request_model=label(name), subscription=plan)
         covered_tokens = call.request.history.tokens(task.earlier_end, task.end)
 
         def validate(text: str, body: bytes, tokens: int, earlier: str) -> str:
@@ -63,7 +65,6 @@ class Summarizer:
                 text, body, min(max(tokens, covered_tokens), 2 * tokens), earlier, self._count
             )
 
-        target, like = _destination(call)
         same_server = target.upstream.base_url == call.target.upstream.base_url
         wire, ratio = (call.request.wire, call.sizes.ratio) if same_server else (SUMMARIZER_WIRE, 1.0)
         return Model(
