@@ -47,6 +47,7 @@ EXAMPLES = {
     "client_keys": {"laptop": "another long secret"},
     "caller_header": "x-forwarded-user",
     "caller_identity": "me",
+    "login_identity": "me",
     "price_as": "gpt-5",
     "input_usd_per_mtok": 1.25,
     "output_usd_per_mtok": 10,
