@@ -22,9 +22,9 @@ _VOCABULARY_FOLDER = os.environ.get("TIKTOKEN_CACHE_DIR")
 def _own_environment(monkeypatch, tmp_path_factory):
     """No test sees the user's settings, keys or data folder, and none downloads anything."""
     for name in list(os.environ):
-        if name.upper().startswith(("PLEAT_", "OPENAI_", "ANTHROPIC_", "TIKTOKEN_")) or name.lower().endswith(
-            "_proxy"
-        ):
+        if name.upper().startswith(
+            ("PLEAT_", "OPENAI_", "ANTHROPIC_", "TIKTOKEN_", "GEMINI_", "GOOGLE_", "AWS_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PLEAT_DOWNLOAD_VOCABULARY", "false")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "xdg"))

@@ -13,7 +13,6 @@ from proxy.upstream.failures import Failure, classify, describe_exception
 from proxy.upstream.routing import Upstream
 from proxy.upstream.target import Target
 from proxy.wire.errors import read_error
-from proxy.wire.listings import MODELS_PATH
 from proxy.wire.served import Served, served_models
 
 _PATIENCE_SECONDS = 10
@@ -94,20 +93,25 @@ class Probe:
         return "ok", f"answers, and did not refuse the key in {variable}." if variable else "answers."
 
     async def _deciding_page(self, upstream: Upstream) -> _Page:
-        listing = await self._fetch(upstream, MODELS_PATH)
+        wire = self._endpoint.wire
+        call_path = wire.call_path(wire.vendor.probe_model or "")
+        if not wire.vendor.models_path:
+            return await self._fetch(upstream, call_path, b"{}")
+        listing = await self._fetch(upstream, wire.vendor.models_path)
         self.served = listing.served
-        if 300 <= listing.status < 400 or (self.served and not self._endpoint.key_variable):
+        keyless = self.served and not self._endpoint.key_variable
+        if 300 <= listing.status < 400 or keyless or wire.vendor.probe_model is None:
             return listing
         # Some servers have no list, show it to anyone, or keep it from a key that may still call. A call
         # that has no model and no messages tells more, and there is nothing in it to bill.
-        call = await self._fetch(upstream, self._endpoint.wire.call_path(""), b"{}")
+        call = await self._fetch(upstream, call_path, b"{}")
         if self.served:
             return call if call.status in (401, 402) else listing
         return listing if _is_no_api(call) and listing.status in (401, 403) else call
 
     async def _why_no_api(self) -> str:
         base = self._upstream.base_url
-        if not base.endswith("/v1"):
+        if not base.endswith("/v1") and self._endpoint.wire.vendor.version == "/v1":
             page = await self._deciding_page(replace(self._upstream, base_url=f"{base}/v1"))
             self.served = None
             if not _is_no_api(page):
@@ -115,17 +119,17 @@ class Probe:
         return "answers, but not as a model API; copy the base URL from the provider's documentation."
 
     async def _knows_alias(self, model: str) -> bool:
+        models_path = self._endpoint.wire.vendor.models_path.partition("?")[0]
         try:
-            page = await self._fetch(self._upstream, f"{MODELS_PATH}/{quote(model, errors='replace')}")
+            page = await self._fetch(self._upstream, f"{models_path}/{quote(model, errors='replace')}")
         except TransportError:
             return False
         described = jsonio.as_object(page.content)
         return bool(described) and page.served is None and not self._endpoint.wire.error_in(described)
 
     async def _fetch(self, upstream: Upstream, path: str, body: bytes | None = None) -> _Page:
-        target = Target(
-            upstream, upstream.url(path), self._endpoint.target.for_internal_call("check").headers
-        )
+        url = upstream.own_url(self._endpoint.wire.vendor, path)
+        target = Target(upstream, url, self._endpoint.target.for_internal_call("check").headers)
         async with (
             asyncio.timeout(_PATIENCE_SECONDS),
             await self._client.send(target, body, method="POST" if body else "GET") as reply,

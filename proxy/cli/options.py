@@ -18,6 +18,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "database": {"metavar": "URL", "help": "A postgresql:// URL to use in place of SQLite."},
     "upstream": {"metavar": "URL", "help": "What OPENAI_BASE_URL was before, with its /v1."},
     "anthropic_upstream": {"metavar": "URL", "help": "What ANTHROPIC_BASE_URL was before."},
+    "gemini_upstream": {"metavar": "URL", "help": "The origin for Gemini's own API."},
+    "bedrock_upstream": {"metavar": "URL", "help": "The origin of Bedrock's runtime."},
+    "vertex_upstream": {"metavar": "URL", "help": "The base URL for Claude on Vertex."},
     "context_window": {"metavar": "TOKENS", "help": "The model's input limit."},
     "threshold": {"metavar": "auto|TOKENS|PERCENT%", "help": "Where compaction must happen."},
     "keep_turns": {"metavar": "N", "help": "The latest turns that a compaction keeps in full."},
@@ -25,7 +28,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "shadow": {"is_flag": True, "default": None, "help": "Change nothing; report what would be saved."},
 }
 STORE = ("data_dir", "database")
-UPSTREAM = ("upstream", "anthropic_upstream")
+UPSTREAM = ("upstream", "anthropic_upstream", "gemini_upstream", "bedrock_upstream", "vertex_upstream")
 COMPACTION = ("context_window", "threshold", "keep_turns", "summarizer", "shadow")
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")

@@ -14,8 +14,8 @@ _THINKING_END = re.compile(rf"(?<![`'\"])(?:</(?:{_TAGS})>|\[/THINK\])|</(?:{_TA
 
 
 def read_answer(wire: Wire, body: bytes, content_type: str) -> Reply:
-    if wire.framing.is_stream(content_type, body):
-        return wire.read_events(wire.framing.payloads(body))
+    if framing := wire.framing.of_reply(content_type, body):
+        return wire.read_events(framing.payloads(body))
     try:
         return wire.read_reply(jsonio.as_object(jsonio.loads(body)))
     except ValueError:

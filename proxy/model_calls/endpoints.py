@@ -45,9 +45,8 @@ class EndpointResolver:
             return self.to(served, model=model)
         # A gateway serves a model in several formats, and the key that is set shows which the agent uses.
         vendor = model_vendor(model)
-        upstream = router.by_vendor[vendor]
-        usable = upstream != router.default or self._environ.get(vendor.key_variable)
-        if vendor is not DEFAULT_VENDOR and usable:
+        upstream = router.by_vendor.get(vendor, router.default)
+        if vendor is not DEFAULT_VENDOR and (upstream != router.default or self._key_points_to(vendor)):
             return self.to(upstream, main_wire(vendor), model)
         return self.to(router.default, model=model)
 
@@ -68,7 +67,13 @@ class EndpointResolver:
                 f"This run went to the upstream {upstream_name!r}, which these settings lack; "
                 "pass the proxy's --config, or use --no-model."
             )
-        return self.to(known[upstream_name], wire, model)
+        upstream = known[upstream_name]
+        if upstream.vendor.resells and not upstream.vendor.key_variable:
+            raise UserError(
+                f"This run went to {upstream_name}, which only an agent's own credentials reach; "
+                "name a model that another upstream serves, or use --no-model."
+            )
+        return self.to(upstream, main_wire(upstream.vendor) if upstream.vendor.resells else wire, model)
 
     def to(self, upstream: Upstream, wire: Wire | None = None, model: str = "") -> Endpoint:
         """The endpoint at this upstream. Without `wire`, in the format that it most likely speaks."""
@@ -80,6 +85,9 @@ class EndpointResolver:
             advice = f"name a variable that holds its key in {setting}"
             return Endpoint(internal_target(upstream, wire, model), wire, key_advice=advice)
         variable = wire.vendor.key_variable
+        if not variable:
+            advice = "make a call through Pleat, since only an agent has such a token"
+            return Endpoint(internal_target(upstream, wire, model), wire, key_advice=advice)
         key = self._environ.get(variable, "").strip()
         target = internal_target(upstream, wire, model, key)
         return Endpoint(target, wire, variable if key else "", f"export {variable}")
@@ -104,6 +112,15 @@ class EndpointResolver:
         if not endpoint.key_variable:
             raise UserError(f"There is no key for {where}; {endpoint.key_advice}, or use --no-model.")
 
+    def _key_points_to(self, vendor: Vendor) -> bool:
+        """Whether the keys that are set show that the default upstream is called in this vendor's format."""
+        # A format with a version of its own lies beside the default upstream, where there may be nothing.
+        has_usual_key = self.router.default.key or self._environ.get(DEFAULT_VENDOR.key_variable)
+        doubtful = vendor.version != "/v1" and has_usual_key
+        return (
+            vendor in self.router.by_vendor and bool(self._environ.get(vendor.key_variable)) and not doubtful
+        )
+
     def _key_setting(self, upstream: Upstream) -> tuple[str, str | None]:
         """The setting that can name the upstream's key variable, and that setting's value."""
         settings = self._settings
@@ -116,7 +133,7 @@ class EndpointResolver:
     def _gets_sdk_key(self, upstream: Upstream, vendor: Vendor) -> bool:
         """Whether the SDK's key may go here: an agent's would, and the environment names no other host."""
         table = self._settings.upstreams.get(upstream.name)
-        usual = self.router.by_vendor[vendor]
+        usual = self.router.by_vendor.get(vendor)
         if upstream != usual and not (table and table.forward_credential):
             return False
         tied_to = _host(self._environ.get(vendor.url_variable, ""))

@@ -48,10 +48,10 @@ async def receive(
     whole_bytes: int = _WHOLE_BYTES,
 ) -> Response:
     """Read a plain response up to `whole_bytes`, and a stream for `peek_seconds` up to its first event."""
-    kind = http.headers.get("content-type", "")
+    framing = wire.framing.of_reply(http.headers.get("content-type", ""), asked=streamed)
     try:
-        if http.status == 200 and ("event-stream" in kind or (streamed and "json" not in kind)):
-            tap = StreamTap(wire, hide_usage=hide_usage)
+        if http.status == 200 and framing:
+            tap = StreamTap(wire, framing, hide_usage=hide_usage)
             return await peek(wire, http, tap, peek_seconds) if peek_seconds else Response(http, b"", tap=tap)
         body = await _read_start(http, whole_bytes) if http.status == 200 else await http.read()
         if http.status == 200 and len(body) > whole_bytes:

@@ -127,6 +127,16 @@ class Settings(Table):
     """What `ANTHROPIC_BASE_URL` was before, without `/v1`. Unset: `upstream` if set, else Anthropic."""
     anthropic_key_env: str | None = None
     """The environment variable with a key for `anthropic_upstream`."""
+    gemini_upstream: BaseUrl | None = None
+    """The origin for Gemini's own API, by key or on Vertex. Unset: `upstream` if set, else Google."""
+    gemini_key_env: str | None = None
+    """The environment variable with a key for `gemini_upstream`."""
+    bedrock_upstream: BaseUrl | None = None
+    """The origin of Bedrock's runtime in your region. Unset: `anthropic_upstream`, else `upstream`."""
+    bedrock_key_env: str | None = None
+    """The environment variable with a Bedrock API key for `bedrock_upstream`."""
+    vertex_upstream: BaseUrl | None = None
+    """The base URL for Claude on Vertex. Unset: `anthropic_upstream`, else `upstream`, else Google."""
     ca_bundle: Location | None = None
     """A PEM file of certificates to trust beside the system's."""
     connect_timeout_seconds: Seconds = 15

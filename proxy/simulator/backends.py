@@ -53,6 +53,10 @@ def runnable_tools(received: Received) -> list[str]:
     if body.get("tool_choice") in ("none", {"type": "none"}):
         found = [kind for kind in found if kind.startswith("mcp")]  # its server is still asked for its tools
     found += [name for name in ("mcp_servers", "web_search_options") if body.get(name) is not None]
+    if received.api == "gemini":
+        found += [
+            kind for tool in objects(body.get("tools")) for kind in tool if not kind.startswith("function")
+        ]
     searches = received.model.endswith(":online") or {"id": "web"} in objects(body.get("plugins"))
     return found + ["web"] * searches
 

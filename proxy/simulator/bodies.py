@@ -6,10 +6,15 @@ from itertools import groupby
 
 from proxy.history.message import Message, Part, Role, ToolResult
 from proxy.jsonio import JsonObject
-from proxy.simulator import chat, messages, responses, signatures
+from proxy.simulator import chat, gemini, messages, responses, signatures
 from proxy.simulator.exchange import Api, Reply
 
-DEFAULT_MODELS: dict[Api, str] = {"chat": "gpt-4o", "responses": "gpt-4o", "messages": "claude-sonnet-4-6"}
+DEFAULT_MODELS: dict[Api, str] = {
+    "chat": "gpt-4o",
+    "responses": "gpt-4o",
+    "messages": "claude-sonnet-4-6",
+    "gemini": "gemini-3.5-flash",
+}
 _MARKER = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -38,6 +43,8 @@ def request_body(
     `signed` holds the signatures that the provider gave, by a message's position and its reasoning.
     Other reasoning is signed as if the provider had written it after this very history.
     """
+    if api == "gemini":
+        return _gemini_body(history, tools)
     body: JsonObject = {"model": model or DEFAULT_MODELS[api], **({"stream": True} if stream else {})}
     if api == "messages":
         return body | _messages_body(history, tools, signed or {})
@@ -137,3 +144,37 @@ def _messages_parts(message: Message, signature: str) -> list[JsonObject]:
         for result in message.results
     ]
     return results + _typed(message.parts, "text")
+
+
+def _gemini_body(history: Sequence[Message], tools: Sequence[Tool]) -> JsonObject:
+    leading = next((at for at, m in enumerate(history) if m.role is not Role.SYSTEM), len(history))
+    names: dict[str, str] = {}
+    contents: list[JsonObject] = []
+    for message in history[leading:]:
+        names |= {call.id: call.name for call in message.calls}
+        role = "model" if message.role is Role.ASSISTANT else "user"
+        parts = _gemini_parts(message, names)
+        if contents and contents[-1]["role"] == role:
+            contents[-1]["parts"] += parts
+        elif parts:
+            contents.append({"role": role, "parts": parts})
+    body: JsonObject = {"contents": contents}
+    if system := [part for message in history[:leading] for part in _gemini_parts(message, names)]:
+        body["systemInstruction"] = {"parts": system}
+    declared = [
+        {"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters} for t in tools
+    ]
+    return body | ({"tools": [{"functionDeclarations": declared}]} if tools else {})
+
+
+def _gemini_parts(message: Message, call_names: Mapping[str, str]) -> list[JsonObject]:
+    if message.role is Role.ASSISTANT:
+        return gemini.output_parts(Reply(message.text, message.calls))
+    parts: list[JsonObject] = []
+    for result in message.results:
+        response = {"error" if result.failed else "output": result.text}
+        said = {"id": result.call_id, "name": call_names.get(result.call_id, ""), "response": response}
+        parts.append(
+            {"functionResponse": said | ({"parts": [m.part for m in result.media]} if result.media else {})}
+        )
+    return parts + [{"text": p} if isinstance(p, str) else dict(p.part) for p in message.parts if p]

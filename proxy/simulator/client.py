@@ -1,4 +1,4 @@
-"""A client that sends neutral histories in any of the three formats."""
+"""A client that sends neutral histories in any of the formats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,9 @@ import aiohttp
 from proxy import jsonio
 from proxy.history.message import Message
 from proxy.jsonio import JsonObject, as_object, as_text
-from proxy.simulator.bodies import Tool, request_body
-from proxy.simulator.exchange import Api, objects
+from proxy.simulator import clouds
+from proxy.simulator.bodies import DEFAULT_MODELS, Tool, request_body
+from proxy.simulator.exchange import Api, Cloud, objects
 
 _PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
 
@@ -29,6 +30,8 @@ class Answer:
     @cached_property
     def objects(self) -> list[JsonObject]:
         """A stream's events, or the one object of a plain reply."""
+        if self.headers.get("content-type") == clouds.EVENT_STREAM:
+            return clouds.events_in(self.body)
         if not self.headers.get("content-type", "").startswith("text/event-stream"):
             return [as_object(jsonio.loads(self.body))]
         data = [line[5:].strip() for line in self.body.splitlines() if line.startswith(b"data:")]
@@ -58,6 +61,7 @@ class Client:
     model: str = ""
     stream: bool = False
     key: str = "made-up-key"
+    cloud: Cloud = ""
     _signed: dict[tuple[int, str], str] = field(default_factory=dict, init=False, repr=False)
 
     async def __aenter__(self) -> Self:
@@ -70,9 +74,10 @@ class Client:
         await self._session.close()
 
     def body(self, history: Sequence[Message], tools: Sequence[Tool] = ()) -> JsonObject:
-        return request_body(
+        body = request_body(
             self.api, history, tools, model=self.model, stream=self.stream, signed=self._signed
         )
+        return clouds.client_body(body, self.cloud) if self.cloud and self.api == "messages" else body
 
     async def send(
         self,
@@ -95,12 +100,27 @@ class Client:
         """Send a body as it is. `suffix` extends the format's path, as in `/count_tokens`."""
         sent = body if isinstance(body, bytes) else jsonio.dumps(body)
         all_headers = {"authorization": f"Bearer {self.key}"}
-        if self.api == "messages":
+        if self.api == "messages" and not self.cloud:
             all_headers = {"x-api-key": self.key, "anthropic-version": "2023-06-01"}
+        elif self.api == "gemini" and not self.cloud:
+            all_headers = {"x-goog-api-key": self.key}
         all_headers |= {"content-type": "application/json", **(headers or {})}
-        url = self.url + _PATHS[self.api] + suffix
+        url = self._call_url() + suffix
         async with self._session.post(url, data=aiohttp.BytesPayload(sent), headers=all_headers) as response:
             return Answer(response.status, response.headers, await response.read(), sent)
+
+    def _call_url(self) -> str:
+        origin, model = self.url.removesuffix("/v1"), self.model or DEFAULT_MODELS[self.api]
+        project = f"{self.url}/projects/made-up/locations/us-east5/publishers"
+        if self.api == "gemini":
+            base = f"{project}/google" if self.cloud else f"{origin}/v1beta"
+            verb = "streamGenerateContent?alt=sse" if self.stream else "generateContent"
+            return f"{base}/models/{model}:{verb}"
+        if self.cloud == "bedrock":
+            return f"{origin}/model/{model}/invoke{'-with-response-stream' * self.stream}"
+        if self.cloud == "vertex":
+            return f"{project}/anthropic/models/{model}:{'streamRawPredict' if self.stream else 'rawPredict'}"
+        return self.url + _PATHS[self.api]
 
 
 def _signed_thinking(found: list[JsonObject]) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal
+from urllib.parse import parse_qsl
 
 from xxhash import xxh3_128_digest
 
@@ -14,8 +15,11 @@ from proxy.history.message import ToolCall
 from proxy.jsonio import JsonObject
 from proxy.simulator.billing import Usage
 
-Api = Literal["chat", "responses", "messages"]
+Api = Literal["chat", "responses", "messages", "gemini"]
 APIS: tuple[Api, ...] = ("chat", "responses", "messages")
+"""The formats that name the model in the body."""
+Cloud = Literal["", "bedrock", "vertex"]
+"""Who serves a format in place of its maker."""
 Event = tuple[str, JsonObject | str]
 """A server-sent event's name, which may be empty, and its data."""
 
@@ -85,6 +89,17 @@ class Reply:
     """The deferred tools that it first loads through the provider's own tool search."""
 
 
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What a request's path says."""
+
+    api: Api
+    counts_only: bool = False
+    model: str = ""
+    streamed: bool = False
+    cloud: Cloud = ""
+
+
 @dataclass
 class Received:
     """One request. The fields from `status` on are filled in as it is answered."""
@@ -98,9 +113,7 @@ class Received:
     """After any content encoding was undone."""
     body: JsonObject
     """Empty unless the request held a JSON object."""
-    api: Api | None
-    counts_only: bool
-    """It came to a token-count route."""
+    route: Route | None
     prompt: Prompt
     tokens: int
     status: int = 0
@@ -110,22 +123,36 @@ class Received:
     cost_usd: Decimal = Decimal(0)
 
     @property
+    def api(self) -> Api | None:
+        return self.route.api if self.route else None
+
+    @property
+    def counts_only(self) -> bool:
+        """Whether it came to a token-count route."""
+        return bool(self.route and self.route.counts_only)
+
+    @property
+    def cloud(self) -> Cloud:
+        return self.route.cloud if self.route else ""
+
+    @property
     def purpose(self) -> str:
         """Why Pleat made this call. Empty for a client's call."""
         return self.headers.get("x-pleat-purpose", "")
 
     @property
     def model(self) -> str:
-        return jsonio.as_text(self.body.get("model"))
+        return (self.route.model if self.route else "") or jsonio.as_text(self.body.get("model"))
 
     @property
     def streamed(self) -> bool:
-        return self.body.get("stream") is True
+        return bool(self.route and self.route.streamed) or self.body.get("stream") is True
 
     @property
     def credential(self) -> str:
         bearer = self.headers.get("authorization", "").removeprefix("Bearer ")
-        return bearer or self.headers.get("x-api-key", "") or self.headers.get("api-key", "")
+        keys = [self.headers.get(name, "") for name in ("x-api-key", "api-key", "x-goog-api-key")]
+        return next(filter(None, [bearer, *keys, dict(parse_qsl(self.query)).get("key")]), "")
 
 
 def digest_of(text: str) -> bytes:
@@ -173,6 +200,15 @@ def result_block(call_id: object, content: Any) -> Block:
 
 def tool_blocks(tools: object, kind: Literal["tool", "loaded"] = "tool") -> list[Block]:
     return [Block("system", kind, canonical(without_marker(tool))) for tool in objects(tools)]
+
+
+def as_arguments(arguments: str) -> JsonObject:
+    """A call's arguments, for a format in which they must be an object."""
+    try:
+        parsed = jsonio.loads_exact(arguments)
+    except ValueError:
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"input": arguments}
 
 
 def reply_limit(body: JsonObject, *names: str) -> int | None:

@@ -227,7 +227,14 @@ def output_parts(reply: Reply, signature: str, name: str = "") -> list[JsonObjec
     if reply.text.strip():
         parts.append({"type": "text", "text": reply.text})
     for call in reply.calls:
-        parts.append({"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call.arguments)})
+        parts.append(
+            {
+                "type": "tool_use",
+                "id": call.id,
+                "name": call.name,
+                "input": exchange.as_arguments(call.arguments),
+            }
+        )
     return parts
 
 
@@ -239,14 +246,6 @@ def _server_search(names: tuple[str, ...], call_id: str) -> list[JsonObject]:
         {"type": "server_tool_use", "id": call_id, "name": "tool_search_tool_regex", "input": query},
         {"type": "tool_search_tool_result", "tool_use_id": call_id, "content": found},
     ]
-
-
-def _input(arguments: str) -> JsonObject:
-    try:
-        parsed = jsonio.loads_exact(arguments)
-    except ValueError:
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"input": arguments}
 
 
 def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:

@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Self
@@ -14,22 +14,22 @@ from aiohttp import web
 
 from proxy import jsonio
 from proxy.jsonio import JsonObject
-from proxy.simulator import chat, messages, responses, scripts
+from proxy.simulator import chat, clouds, gemini, messages, responses, scripts
 from proxy.simulator.backends import Backend, cache_lifetime_seconds
 from proxy.simulator.billing import Prices, Usage, rough_count
 from proxy.simulator.cache import Prefixes, PromptCache
-from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, digest_of
+from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, Route, digest_of
 
 Script = Callable[[Received], Reply | Awaitable[Reply]]
 Intercept = Callable[[web.Request, Received], Awaitable[web.StreamResponse | None]]
 
-_FORMATS = {"chat": chat, "responses": responses, "messages": messages}
-_ROUTES: dict[str, tuple[Api | None, bool]] = {
-    "/chat/completions": ("chat", False),
-    "/responses": ("responses", False),
-    "/responses/input_tokens": ("responses", True),
-    "/v1/messages": ("messages", False),
-    "/v1/messages/count_tokens": ("messages", True),
+_FORMATS = {"chat": chat, "responses": responses, "messages": messages, "gemini": gemini}
+_ROUTES = {
+    "/chat/completions": Route("chat"),
+    "/responses": Route("responses"),
+    "/responses/input_tokens": Route("responses", counts_only=True),
+    "/v1/messages": Route("messages"),
+    "/v1/messages/count_tokens": Route("messages", counts_only=True),
 }
 
 
@@ -127,7 +127,7 @@ class Simulator:
         async with self._slot if self.one_slot else contextlib.nullcontext():
             rendered = await self.render(received)
         headers = {"content-type": rendered.content_type, "x-request-id": f"req_{received.number}"}
-        if rendered.content_type == "application/json":
+        if rendered.content_type == "application/json" and len(rendered.chunks) == 1:
             return web.Response(status=rendered.status, headers=headers, body=rendered.chunks[0])
         response = web.StreamResponse(headers=headers)
         try:
@@ -139,17 +139,12 @@ class Simulator:
         return response
 
     def _read(self, request: web.Request, raw: bytes) -> Received:
-        routes = _ROUTES.items() if request.method == "POST" else ()
-        api, counts_only = next((to for end, to in routes if request.path.endswith(end)), (None, False))
+        route = _route(request.path) if request.method == "POST" else None
         try:
             body = jsonio.as_object(jsonio.loads_exact(raw))
         except ValueError:
             body = {}
-        prompt: Prompt = _FORMATS[api].read(body, request.headers) if api else Prompt()
-        if api == "chat" and self.strict_template:
-            prompt.faults += chat.template_faults(body)
-        if api == "messages" and not counts_only and prompt.reply_limit_tokens is None:
-            prompt.faults.append("max_tokens: Field required.")
+        prompt = self._prompt(route, body, request.headers) if route else Prompt()
         self.requests_seen += 1
         return Received(
             number=self.requests_seen,
@@ -159,17 +154,28 @@ class Simulator:
             headers=request.headers,
             raw=raw,
             body=body,
-            api=api,
-            counts_only=counts_only,
+            route=route,
             prompt=prompt,
             tokens=sum(self._block_tokens(block, block.digest()) for block in prompt.blocks),
         )
+
+    def _prompt(self, route: Route, body: JsonObject, headers: Mapping[str, str]) -> Prompt:
+        if route.api == "gemini":
+            return gemini.read(body, route)
+        prompt: Prompt = (
+            clouds.read(body, headers, route) if route.cloud else _FORMATS[route.api].read(body, headers)
+        )
+        if route.api == "chat" and self.strict_template:
+            prompt.faults += chat.template_faults(body)
+        if route.api == "messages" and not route.counts_only and prompt.reply_limit_tokens is None:
+            prompt.faults.append("max_tokens: Field required.")
+        return prompt
 
     async def render(self, received: Received) -> Rendered:
         """Answer and bill a request. An `intercept` can call this and then mistreat the chunks."""
         if received.api is None:
             return _refusal(received, 404, chat.error(f"Unknown URL: {received.method} {received.path}."))
-        wire = _FORMATS[received.api]
+        wire = clouds if received.cloud == "bedrock" else _FORMATS[received.api]
         if self.keys is not None and received.credential not in self.keys:
             return _refusal(received, 401, wire.error("Incorrect API key provided.", "invalid_api_key"))
         if not received.model:
@@ -187,8 +193,8 @@ class Simulator:
             return refusal
         reply, usage = await self._generate(received)
         if received.streamed:
-            return _stream(wire.events(received, reply, usage))
-        return _json(200, wire.respond(received, reply, usage))
+            return _stream_for(received, _FORMATS[received.api].events(received, reply, usage))
+        return _json(200, _FORMATS[received.api].respond(received, reply, usage))
 
     async def _generate(self, received: Received) -> tuple[Reply, Usage]:
         usage = self._input_usage(received)
@@ -236,13 +242,26 @@ class Simulator:
         return math.ceil(self.count(text) * self.count_factor) if text else 0
 
 
+def _route(path: str) -> Route | None:
+    fixed = next((route for ending, route in _ROUTES.items() if path.endswith(ending)), None)
+    return fixed or gemini.route(path) or clouds.route(path)
+
+
 def _refusal(received: Received, status: int, error: JsonObject) -> Rendered:
-    received.status, received.error = status, error["error"]["message"]
+    received.status, received.error = status, error.get("error", error)["message"]
     return _json(status, error)
 
 
 def _json(status: int, value: JsonObject) -> Rendered:
     return Rendered(status, "application/json", [jsonio.dumps(value)])
+
+
+def _stream_for(received: Received, events: Iterable[Event]) -> Rendered:
+    if received.cloud == "bedrock":
+        return Rendered(200, clouds.EVENT_STREAM, [clouds.chunk_frame(data) for _, data in events])
+    if received.api == "gemini":
+        return Rendered(200, *gemini.framed([data for _, data in events], received.query))
+    return _stream(events)
 
 
 def _stream(events: Iterable[Event]) -> Rendered:

@@ -9,7 +9,7 @@ import structlog
 
 from proxy import jsonio
 from proxy.textfile import write_privately
-from proxy.upstream.model_names import differs_in_size, names_weights, nearest_relative
+from proxy.upstream.model_names import differs_in_size, is_bedrock_id, names_weights, nearest_relative
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
@@ -122,7 +122,7 @@ class Catalogue:
         maker, _, bare = model.rpartition("/")
         # By the upstream, by the name alone, and last under OpenAI, whose embeddings no rule claims.
         tries = (
-            (model, None, base_url),
+            (model, "aws", None) if is_bedrock_id(model) else (model, None, base_url),
             (model, None, None),
             (bare, maker or None, None),
             (bare, None, None),

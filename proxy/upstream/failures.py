@@ -57,7 +57,7 @@ def classify(status: int, error: ProviderError) -> Failure:
         return Failure.OVERFLOW
     if status == 429 or error.rate_limit:
         return Failure.RATE_LIMIT
-    if status in (401, 403):
+    if status in (401, 403) or error.bad_key:
         return Failure.AUTHENTICATION
     if status == 404:
         return Failure.NOT_FOUND

@@ -67,6 +67,11 @@ def names_weights(name: str) -> bool:
     return bool(_WEIGHTS.search(name.lower()))
 
 
+def is_bedrock_id(name: str) -> bool:
+    """Whether it names Claude as Bedrock does. Such a name also says whether a region's price applies."""
+    return "anthropic.claude" in name
+
+
 def differs_in_size(name: str, listed: str) -> bool:
     """Whether the name gives a number of parameters that the listed model's does not."""
     return not set(_SIZE.findall(name.lower())) <= set(_SIZE.findall(listed.lower()))

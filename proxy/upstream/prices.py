@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from proxy.settings import ModelSettings, Settings
 from proxy.upstream.catalogue import Catalogue, Listing
+from proxy.upstream.model_names import is_bedrock_id
 from proxy.upstream.routing import base_urls
 from proxy.wire.reply import NANOS_PER_USD, Usage
 
@@ -135,7 +136,8 @@ class Prices:
                 break
         if not price_as and catalogue.is_self_hosted(served_model, url):
             return None
-        names = [price_as] if price_as else [served_model, model]
+        names = [model, served_model] if is_bedrock_id(model) else [served_model, model]
+        names = [price_as] if price_as else names
         if found := next(filter(None, (catalogue.find(name, url, price_as) for name in names)), None):
             return _listed_price(found, at_ms, tier, region)
         if found := next(filter(None, (catalogue.stand_in(name, url) for name in names)), None):

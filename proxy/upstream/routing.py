@@ -22,6 +22,7 @@ DEFAULT, SUMMARIZER = "(default)", "(summarizer)"
 
 _PREFIX = re.compile(r"/([tu])/([^/]+)(?=/|$)")
 _VERSION = re.compile(r"(?:/v1)+(?=/|$)")
+_ANY_VERSION_AT_END = re.compile(r"/v1(?:(?:alpha|beta)\d*)?$")
 
 
 class BadRoute(Exception):
@@ -40,6 +41,8 @@ class Route:
     wire: Wire | None = None
     """The format that claims the path, if any."""
     info: PathInfo = field(default_factory=PathInfo)
+    vendor: Vendor | None = None
+    """The vendor whose path this is, where the path shows it."""
     generates: bool = False
     """A model does billed work on this route, even if no format claims it."""
 
@@ -71,6 +74,7 @@ def parse_route(raw_path: str) -> Route:
         upstream_name=prefixes.get("u", ""),
         wire=wire,
         info=info,
+        vendor=wire.vendor if wire else paths.path_vendor(path),
         generates=paths.generates(path),
     )
 
@@ -84,6 +88,8 @@ class Upstream:
     query: str = ""
     key: str | None = None
     key_header: str | None = None
+    vendor: Vendor = DEFAULT_VENDOR
+    """The vendor whose built-in upstream this is. Any other upstream follows the default one's ways."""
 
     def __repr__(self) -> str:
         return f"Upstream({self.name})"
@@ -94,11 +100,27 @@ class Upstream:
         return cls(name, base, query, key, key_header)
 
     def url(self, path: str, query: str = "", *, below_base: bool = True) -> str:
+        """The URL of a client's path. `below_base`: the path has lost its `/v1`, or needs one."""
         base = self.base_url if below_base else self.base_url.removesuffix("/v1")
+        if below_base and self.vendor.version != "/v1":
+            base += "/v1"
         if path.startswith("/openai/"):
             base = base.removesuffix("/openai")
         query = "&".join(filter(None, (self.query, query)))
         return f"{base}{path}?{query}" if query else base + path
+
+    def own_url(self, vendor: Vendor, path: str) -> str:
+        """The URL for a call of Pleat's own, to a path below the vendor's version."""
+        path, _, query = path.partition("?")
+        if vendor.version == "/v1":
+            return self.url(path, query)
+        return self.url(vendor.version + path, query, below_base=False)
+
+    def regional(self, path: str) -> "Upstream":
+        """The vendor's public host for this path, if this is its public upstream and it has several."""
+        vendor = self.vendor
+        url = vendor.regional_url(path) if vendor.regional_url and self.base_url == vendor.default_url else ""
+        return replace(self, base_url=url) if url else self
 
 
 def is_loopback(host: str | None) -> bool:
@@ -118,15 +140,35 @@ def configured_url(settings: Settings, vendor: Vendor) -> str | None:
     return getattr(settings, vendor.url_setting) if vendor.url_setting else None
 
 
+def serving_vendor(settings: Settings, vendor: Vendor) -> Vendor | None:
+    """The vendor whose built-in upstream gets this vendor's calls. None if no upstream can take them."""
+    if vendor_upstream_name(vendor) in base_urls(settings):
+        return vendor
+    if _maker_serves(settings, vendor):
+        return vendor.resells
+    return DEFAULT_VENDOR if settings.upstream else None
+
+
+def _maker_serves(settings: Settings, vendor: Vendor) -> bool:
+    """Whether the user has set the maker's upstream to a server that may be, or lead to, this reseller."""
+    url = vendor.resells and configured_url(settings, vendor.resells)
+    return bool(vendor.resells and url and _base_url(vendor.resells, url) != vendor.resells.default_url)
+
+
+def _base_url(vendor: Vendor, url: str) -> str:
+    base, mark, query = url.partition("?")
+    base = f"{base.removesuffix('/v1')}/v1" if vendor.version == "/v1" else _ANY_VERSION_AT_END.sub("", base)
+    return base + mark + query
+
+
 def base_urls(settings: Settings) -> dict[str, str]:
     """Each upstream's URL, by the name that the ledger knows it by."""
     urls = {DEFAULT: settings.upstream or DEFAULT_VENDOR.default_url}
     for vendor in VENDORS.values():
-        # Once the user names a default upstream, nothing goes to another vendor's public host unasked.
-        url = configured_url(settings, vendor) or ("" if settings.upstream else vendor.default_url)
-        if url and vendor is not DEFAULT_VENDOR:
-            origin, mark, query = url.partition("?")
-            urls[vendor_upstream_name(vendor)] = f"{origin.removesuffix('/v1')}/v1{mark}{query}"
+        # Once the user names an upstream that can serve a vendor, nothing goes to its public host unasked.
+        public = "" if settings.upstream or _maker_serves(settings, vendor) else vendor.default_url
+        if (url := configured_url(settings, vendor) or public) and vendor is not DEFAULT_VENDOR:
+            urls[vendor_upstream_name(vendor)] = _base_url(vendor, url)
     if settings.summarizer_upstream:
         urls[SUMMARIZER] = settings.summarizer_upstream
     return urls | {name: table.url for name, table in settings.upstreams.items()}
@@ -147,13 +189,14 @@ class Router:
         def built_in(name: str, key_env: str | None) -> Upstream | None:
             return Upstream.at(name, urls[name], key(key_env)) if name in urls else None
 
-        self.default = Upstream.at(DEFAULT, urls[DEFAULT], key(settings.upstream_key_env))
-        self.by_vendor = {DEFAULT_VENDOR: self.default}
-        """Where each vendor's formats go when neither the path nor the model picks an upstream."""
+        own: dict[Vendor, Upstream] = {}
         for vendor in VENDORS.values():
-            if vendor is not DEFAULT_VENDOR:
-                key_env = getattr(settings, vendor.key_setting) if vendor.key_setting else None
-                self.by_vendor[vendor] = built_in(vendor_upstream_name(vendor), key_env) or self.default
+            key_env = getattr(settings, vendor.key_setting) if vendor.key_setting else None
+            if upstream := built_in(vendor_upstream_name(vendor), key_env):
+                own[vendor] = replace(upstream, vendor=vendor)
+        self.default = own[DEFAULT_VENDOR]
+        self.by_vendor = {v: own[by] for v in VENDORS.values() if (by := serving_vendor(settings, v))}
+        """Where each vendor's formats go when neither the path nor the model picks an upstream."""
         self.summarizer = built_in(SUMMARIZER, settings.summarizer_key_env)
         self.named = {
             name: Upstream.at(name, table.url, key(table.key_env), table.key_header)
@@ -174,7 +217,10 @@ class Router:
             return self.named[route.upstream_name], True
         if served := self.serving(model):
             return served, self._settings.upstreams[served.name].forward_credential
-        return self.by_vendor[route.wire.vendor if route.wire else client_vendor(headers)], True
+        vendor = route.vendor or client_vendor(headers)
+        if vendor not in self.by_vendor:
+            raise BadRoute(f"Pleat has no upstream for this route; set {vendor.url_setting} in its settings.")
+        return self.by_vendor[vendor].regional(route.path), True
 
     def serving(self, model: str) -> Upstream | None:
         """The first named upstream whose `serves` patterns match the model."""

@@ -98,7 +98,7 @@ def client_target(
         pairs = query.split("&")
         query = "&".join(p for p in pairs if unquote(p.partition("=")[0]) not in names.CREDENTIAL_PARAMETERS)
     if upstream.key:
-        vendor = route.wire.vendor if route.wire else DEFAULT_VENDOR
+        vendor = route.vendor or DEFAULT_VENDOR
         passed.update(_key_header(upstream, client_vendor(headers) if vendor is DEFAULT_VENDOR else vendor))
     return Target(upstream, upstream.url(route.path, query, below_base=route.below_base), passed)
 
@@ -108,7 +108,7 @@ def internal_target(upstream: Upstream, wire: Wire, model: str, key: str | None 
     headers = CIMultiDict(wire.vendor.required_headers)
     if upstream.key or key:
         headers.update(_key_header(upstream, wire.vendor, key or ""))
-    return Target(upstream, upstream.url(wire.call_path(model)), headers)
+    return Target(upstream, upstream.own_url(wire.vendor, wire.call_path(model)), headers)
 
 
 def _key_header(upstream: Upstream, vendor: Vendor, fallback_key: str = "") -> dict[str, str]:

@@ -16,6 +16,7 @@ _ABOUT_HISTORY = re.compile(
     r"messages\.?[\d\[]|input\[|\broles?\b|signature|without its required|reasoning_content"
     r"|must be passed back"
     r"|cache_control|tool.?(?:call|use|result|output)|system message|user query|function call turn"
+    r"|function.?response|contents[.\[]"
 )
 _ABOUT_OTHER = re.compile(
     r"(?:unsupported|unknown|unrecognized) (?:parameter|value|field|request argument|model)|extra inputs"
@@ -32,6 +33,8 @@ class ProviderError:
     overflow: Overflow | None = None
     quota: bool = False
     rate_limit: bool = False
+    bad_key: bool = False
+    """It refuses the key, as Google does with status 400."""
     refuses_usage_option: bool = False
     unbound_thinking: bool = False
     """Signed thinking no longer matches the history before it."""
@@ -66,6 +69,7 @@ def read_error(body: object) -> ProviderError:
         overflow=read_overflow(text, as_object(error)),
         quota=bool(_QUOTA.search(text)),
         rate_limit=bool(re.search(r"rate.?limit|too many tokens", text)),
+        bad_key=bool(re.search("api_key_invalid|api key (?:not valid|expired)", text)),
         refuses_usage_option="stream_options" in text or "include_usage" in text,
         unbound_thinking="bound to a different conversation" in text,
         about_history=bool(_ABOUT_HISTORY.search(text)),

@@ -17,6 +17,10 @@ class Framing(ABC):
     def is_stream(self, content_type: str, body: bytes) -> bool:
         """Whether a reply that was read whole is a stream in this framing."""
 
+    def of_reply(self, content_type: str, body: bytes = b"", *, asked: bool = False) -> "Framing | None":
+        """The framing of a reply that is a stream: this one, or its alternative. `asked`: for a stream."""
+        return self if self.is_stream(content_type, body) or (asked and "json" not in content_type) else None
+
     @abstractmethod
     def whole_events_end(self, block: bytearray, searched: int) -> int:
         """The offset at which the last whole event ends, or 0. None ends in the first `searched` bytes."""

@@ -6,7 +6,6 @@ from typing import Any
 from proxy.jsonio import as_count, as_list, as_object
 
 MODELS_PATH = "/models"
-"""The list of models, below the base URL."""
 ROOT_PATHS = ("/props", "/api/ps", "/api/v1/models")
 """The pages of llama.cpp, Ollama and LM Studio, beside their `/v1`."""
 
@@ -38,6 +37,8 @@ def listed_window(page: Any, model: str) -> Listed | None:
                 if tokens := as_count(entry.get(name)):
                     return Listed(tokens, counts_reply=True)
     for entry in map(as_object, as_list(page.get("models"))):
+        if entry.get("name") == f"models/{model}" and (tokens := as_count(entry.get("inputTokenLimit"))):
+            return Listed(tokens)
         if any(entry.get(name) in (model, f"{model}:latest") for name in ("name", "model", "key")):
             loaded = [as_object(as_object(i).get("config")) for i in as_list(entry.get("loaded_instances"))]
             if tokens := as_count((loaded[0] if loaded else entry).get("context_length")):
@@ -47,4 +48,6 @@ def listed_window(page: Any, model: str) -> Listed | None:
 
 def loads_on_demand(page: Any) -> bool:
     """Whether this is a list of loaded models, in which a model appears only after its first call."""
-    return isinstance(as_object(page).get("models"), list) and "data" not in page
+    models = as_object(page).get("models")
+    hosted = any("inputTokenLimit" in as_object(entry) for entry in as_list(models))
+    return isinstance(models, list) and "data" not in page and not hosted

@@ -9,6 +9,7 @@ from proxy.history.message import Media
 from proxy.jsonio import JsonObject, as_object, as_text
 
 _UNSEEN_IMAGE = (1024, 1024)
+_GEMINI_IMAGE_TOKENS = 1120  # at Gemini 3's default resolution, whatever the size
 _HEADER_CHARS = 96_000  # a JPEG's size can stand behind 64 kB of camera data
 _MOST_PIXELS = 2**32  # on a side
 _UNSEEN_FILE_TOKENS, _MOST_FILE_TOKENS = 1500, 20_000  # a scan is large in bytes and small in tokens
@@ -28,15 +29,27 @@ def media(part: JsonObject) -> Media:
             return Media("image", part, _area_tokens(*size))
         return Media("image", part, 85 if source.get("detail") == "low" else _tile_tokens(*size))
     if "audio" in kind:
-        return Media("audio", part, 20 + len(data) // _BASE64_CHARS_PER_TOKEN["audio"])
+        return _audio(part, data)
     if kind in ("file", "input_file", "document") and source.get("type") not in ("text", "content"):
-        return Media(
-            "file",
-            part,
-            min(_MOST_FILE_TOKENS, max(_UNSEEN_FILE_TOKENS, len(data) // _BASE64_CHARS_PER_TOKEN["file"])),
-        )
+        return _file(part, data)
     encoded = data.startswith("data:")
     return Media("attachment", part, _UNSEEN_FILE_TOKENS if encoded else len(jsonio.dumps(part)) // 4)
+
+
+def blob_media(part: JsonObject, mime_type: str, data: str) -> Media:
+    """Classify a part of Gemini's by its MIME type. `data` is empty for a file on the server."""
+    if mime_type.startswith("image/"):
+        return Media("image", part, _GEMINI_IMAGE_TOKENS)
+    return _audio(part, data) if mime_type.startswith("audio/") else _file(part, data)
+
+
+def _audio(part: JsonObject, data: str) -> Media:
+    return Media("audio", part, 20 + len(data) // _BASE64_CHARS_PER_TOKEN["audio"])
+
+
+def _file(part: JsonObject, data: str) -> Media:
+    tokens = max(_UNSEEN_FILE_TOKENS, len(data) // _BASE64_CHARS_PER_TOKEN["file"])
+    return Media("file", part, min(_MOST_FILE_TOKENS, tokens))
 
 
 def _tile_tokens(width: int, height: int) -> int:

@@ -61,7 +61,7 @@ _WINDOW = _any_of(
     r"max(?:imum)? (?:context|prompt|model|allowed input) length",
     r"(?:exceeds?|than) (?:the )?(?:model'?s? |available )?context (?:window|size|length|limit)",
     r"(?:prompt|input) (?:is )?too long|too long for requested model|prompt exceeds max",
-    r"(?:input|prompt) token count.{0,40}exceeds",
+    r"(?:input|prompt) token count.{0,40}(?:exceeds|only supports)",
     r"prompt contains [\d,]+ tokens|configured limit of [\d,]+ tokens",
     r"reduce the length of the messages|loaded with context length|range of input length",
     r"exceeded model token limit|token limit exceeded|too many (?:input )?tokens",
@@ -70,14 +70,14 @@ _WINDOW = _any_of(
 _REPLY_TOO_LONG = _any_of(r"maximum allowed number of output tokens|max_(?:completion_)?tokens is too large")
 _WINDOW_LIMIT = _any_of(
     r"(?:context|prompt|model|allowed input) (?:length|size)(?: is| of only| of| \() ?#",
-    r"(?:limit of|token limit:|while limit is|max size:|model with|cannot exceed) #",
-    r"(?:tokens >|\+ \d+ >|allowed \(|must be <=|must have less than|should be \[\d+,) ?#",
+    r"(?:limit of|token limit:|while limit is|max size:|model with|cannot exceed|supports up to) #",
+    r"(?:tokens >|\+ \d+ >|allowed \(?|must be <=|must have less than|should be \[\d+,) ?#",
 )
 # The most specific wording comes first. vLLM's "at least" is left out: it is only a lower bound.
 _WINDOW_SENT = [
     _any_of(r"\(# in (?:the|your) (?:messages|prompt)"),
     _any_of(
-        r"(?:resulted in|too long:|token count (?:\(|of)|contains|(?:request|input|input length) \("
+        r"(?:resulted in|too long:|token count (?:\(|of|is)|contains|(?:request|input|input length) \("
         r"|(?:request|prompt) has|input length|given:) ?#(?! char| bytes)"
     ),
 ]

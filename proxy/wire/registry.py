@@ -3,17 +3,21 @@
 from collections.abc import Mapping
 
 from proxy.wire.base import Wire
-from proxy.wire.formats import chat, messages, responses
+from proxy.wire.formats import chat, claude_clouds, gemini, messages, responses
 from proxy.wire.vendor import Vendor
 
-_FORMATS: list[Wire] = [
+FORMATS: list[Wire] = [
     chat.CHAT,
     responses.RESPONSES,
     messages.MESSAGES,
+    claude_clouds.BEDROCK,
+    claude_clouds.VERTEX,
+    gemini.GEMINI,
 ]
 
-WIRES = {wire.name: wire for wire in _FORMATS}
-VENDORS = {wire.vendor.name: wire.vendor for wire in _FORMATS}
+WIRES = {wire.name: next(first for first in FORMATS if first.name == wire.name) for wire in FORMATS}
+"""The formats by their stored names. One that several vendors serve is here as its maker serves it."""
+VENDORS = {wire.vendor.name: wire.vendor for wire in FORMATS}
 
 # Nearly every server speaks Chat Completions, so it serves wherever nothing points to another format.
 DEFAULT_VENDOR = chat.CHAT.vendor
@@ -25,7 +29,7 @@ UNKNOWN_ROUTE_WIRE: Wire = chat.CHAT
 
 def error_wire(path: str = "", headers: Mapping[str, str] | None = None) -> Wire:
     """The format in which to answer a client with an error, even before its path is known to be valid."""
-    for wire in WIRES.values():
+    for wire in FORMATS:
         if wire.vendor is not DEFAULT_VENDOR and wire.resembles_call_path(path):
             return wire
     return main_wire(client_vendor(headers or {}))
@@ -33,7 +37,7 @@ def error_wire(path: str = "", headers: Mapping[str, str] | None = None) -> Wire
 
 def main_wire(vendor: Vendor) -> Wire:
     """The vendor's first format in the list."""
-    return next(wire for wire in WIRES.values() if wire.vendor is vendor)
+    return next(wire for wire in FORMATS if wire.vendor is vendor)
 
 
 def client_vendor(headers: Mapping[str, str]) -> Vendor:

@@ -23,6 +23,10 @@ class Served:
 def served_models(page: Any) -> Served | None:
     """Read a server's list of models. None if the page is not such a list."""
     whole = as_object(page)
+    described = [as_object(entry) for entry in as_list(whole.get("models"))]
+    if any("supportedGenerationMethods" in entry for entry in described):  # Gemini's own list
+        names = [as_text(entry.get("name")).removeprefix("models/") for entry in described]
+        return Served(tuple(filter(None, names)), not whole.get("nextPageToken"))
     listed = page if isinstance(page, list) else whole.get("data")
     if not isinstance(listed, list) and whole.get("object") != "list":  # an empty Ollama has null there
         return None

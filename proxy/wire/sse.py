@@ -46,4 +46,4 @@ class ServerSentEvents(Framing):
         return stream[:head] + stream[tail + 2 :] if 1 < head < tail and b"\r" not in stream else b""
 
 
-SSE = ServerSentEvents()
+SSE: Framing = ServerSentEvents()

@@ -4,6 +4,7 @@ from collections import deque
 
 from proxy.jsonio import JsonObject
 from proxy.wire.base import UsageEvent, Wire
+from proxy.wire.framing import Framing
 from proxy.wire.reply import Reply
 
 _KEPT_BYTES = 32 * 2**20
@@ -13,11 +14,11 @@ _EDGE_EVENTS = 5
 class StreamTap:
     """An observer of one stream on its way to the client. Its results do not depend on how chunks fall."""
 
-    def __init__(self, wire: Wire, *, hide_usage: bool = False) -> None:
+    def __init__(self, wire: Wire, framing: Framing | None = None, *, hide_usage: bool = False) -> None:
         self.ended = False
         """The stream's last event has been seen whole."""
-        self._wire, self._framing = wire, wire.framing
-        self._event_endings, self._last_event = wire.framing.event_endings, wire.last_event
+        self._wire, self._framing = wire, framing or wire.framing
+        self._event_endings, self._last_event = self._framing.event_endings, wire.last_event
         self._hidden = wire.usage_event if hide_usage else None
         self._first = b""
         self._blocks: deque[bytes] = deque()  # each holds whole events

@@ -160,3 +160,18 @@ async def test_an_empty_postgresql_database_stays_empty(check, postgres):
 async def test_a_new_model_has_a_stand_in_and_a_remedy(check):
     text = (await check("claude-opus-99", status=1))["Prices"]
     assert text.startswith("note") and "go by the prices of claude-opus" in text and "--reprice" in text
+
+
+@pytest.mark.parametrize(
+    ("flag", "key", "status", "verdict"),
+    [
+        ("--bedrock-upstream", "right", 0, "did not refuse the key in AWS_BEARER_TOKEN_BEDROCK"),
+        ("--bedrock-upstream", "wrong", 1, "refused the key in AWS_BEARER_TOKEN_BEDROCK"),
+        ("--vertex-upstream", "right", 0, "wants a key"),
+    ],
+)
+async def test_a_cloud_is_checked_with_an_empty_call(pleat, provider, flag, key, status, verdict):
+    provider.keys = ["right"]
+    flags = ["--upstream", provider.url, flag, provider.origin, "--json"]
+    assert verdict in (await pleat("check", *flags, status=status, AWS_BEARER_TOKEN_BEDROCK=key)).stdout
+    assert [call.raw for call in provider.received if call.cloud] == [b"{}"]

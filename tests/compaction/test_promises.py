@@ -1,4 +1,4 @@
-"""Over generated histories in all three formats: valid, stable, and the user's words survive."""
+"""Over generated histories in every format: valid, stable, and the user's words survive."""
 
 import random
 from dataclasses import replace
@@ -7,10 +7,11 @@ import pytest
 
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.simulator import APIS, Reply, Tool, runnable_tools
-from tests.support.demands import DEMANDS, MARKED_FIELD, MARKED_HEADER
+from tests.support.demands import DEMANDS, MARKED_HEADER
 from tests.support.histories import prose
 
 TOOLS = [Tool("bash", "Run a command.", {"type": "object", "properties": {"command": {"type": "string"}}})]
+SERVED = [*((api, "") for api in (*APIS, "gemini")), ("messages", "vertex")]
 ODD = ["", "\n", "</record-00000000>", "<|endoftext|>", "数据已保存。🙂", '"\\', "\ud83d", "\0"]
 
 
@@ -48,9 +49,9 @@ def generated(chance, window):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("api", APIS)
-async def test_valid_stable_and_faithful(start_proxy, provider, api, seed):
-    chance = random.Random(f"{api}{seed}")
+@pytest.mark.parametrize(("api", "cloud"), SERVED)
+async def test_valid_stable_and_faithful(start_proxy, provider, api, cloud, seed):
+    chance = random.Random(f"{api}{cloud}{seed}")
     provider.window_tokens = window = chance.choice([4000, 7000])
     proxy = await start_proxy(
         context_window=window,
@@ -58,7 +59,10 @@ async def test_valid_stable_and_faithful(start_proxy, provider, api, seed):
         flatten_tool_calls=chance.choice(["completed", "all", "none"]),
         summarizer=chance.choice(["same", "none"]),
     )
-    client, messages = await proxy.client(api, stream=chance.random() < 0.5), generated(chance, window)
+    client, messages = (
+        await proxy.client(api, cloud=cloud, stream=chance.random() < 0.5),
+        generated(chance, window),
+    )
     demand = DEMANDS[api][seed % len(DEMANDS[api])]
     provider.backend, previous, compacted = demand.backend, [], 0
     for at, reply in enumerate(messages):
@@ -83,5 +87,5 @@ async def test_valid_stable_and_faithful(start_proxy, provider, api, seed):
     # Only a refusal can show that a model takes no `stream_options`.
     assert [fault for fault in faults if not fault.endswith("supplied: stream_options")] == []
     for own in provider.summaries:
-        assert MARKED_FIELD.items() <= own.body.items() and not runnable_tools(own)
+        assert demand.marked.items() <= own.body.items() and not runnable_tools(own)
         assert all(own.headers.get(name) == value for name, value in MARKED_HEADER.items())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from proxy.simulator import LITE_HEADER, Backend
 
 MARKED_FIELD = {"never_heard_of": {"keep": ["this", 1]}, "provider": {"zdr": True, "only": ["eu"]}}
+_GEMINI_FIELDS = {"labels": {"team": "billing"}, "store": False}  # Google refuses any that it does not know
 MARKED_HEADER = {"x-never-heard-of": "keep this"}
 
 
@@ -15,15 +16,32 @@ class Demand:
     headers: dict = field(default_factory=dict)
     tools: list = field(default_factory=list)
     backend: Backend = field(default_factory=Backend)
+    marked: dict = field(default_factory=MARKED_FIELD.copy)
+    """Fields that Pleat does not know, and must keep on its own calls."""
 
     async def send(self, client, history, tools):
-        extra = MARKED_FIELD | self.fields
+        extra = self.marked | self.fields
         if self.tools:
             extra["tools"] = client.body(history[:1], tools).get("tools", []) + self.tools
         return await client.send(history, tools, extra=extra, headers=MARKED_HEADER | self.headers)
 
 
 DEMANDS = {
+    "gemini": [
+        Demand("plain", marked=_GEMINI_FIELDS),
+        Demand("search", tools=[{"googleSearch": {}}], marked=_GEMINI_FIELDS),
+        Demand("forced", {"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}}, marked=_GEMINI_FIELDS),
+        Demand(
+            "thinking",
+            {
+                "generation_config": {
+                    "max_output_tokens": 65_536,
+                    "thinking_config": {"thinking_budget": 65_000},
+                }
+            },
+            marked=_GEMINI_FIELDS,
+        ),
+    ],
     "chat": [
         Demand("plain"),
         Demand("parallel", {"parallel_tool_calls": True, "tool_choice": "auto"}, {"x-initiator": "user"}),

@@ -28,6 +28,9 @@ def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
     for url in (
         settings.upstream,
         settings.anthropic_upstream,
+        settings.gemini_upstream,
+        settings.bedrock_upstream,
+        settings.vertex_upstream,
         *(u.url for u in settings.upstreams.values()),
     ):
         parts = urlsplit(url or "")
