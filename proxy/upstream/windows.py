@@ -63,6 +63,7 @@ class Windows:
             model_settings.context_window
             or not self._settings.discover_window
             or target.upstream.base_url == OPENAI_URL
+            or not target.upstream.vendor.models_path
             or subscription_of(target.headers)  # a login is not for listing models
         ):
             return None
@@ -83,7 +84,7 @@ class Windows:
 
     async def _probe(self, target: Target, model: str, finding: _Finding) -> None:
         upstream, headers = target.upstream, target.for_internal_call("discovery").headers
-        urls = [upstream.url(listings.MODELS_PATH)]
+        urls = [upstream.own_url(upstream.vendor, upstream.vendor.models_path)]
         urls += [url for p in listings.ROOT_PATHS if (url := upstream.url(p, below_base=False)) not in urls]
         try:
             pages = await asyncio.gather(*(self._page(Target(upstream, url, headers)) for url in urls))

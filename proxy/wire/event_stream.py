@@ -37,7 +37,7 @@ class EventStream(Framing):
     def payload(self, event: bytes) -> JsonObject:
         """The model's event inside a frame. AWS's own exceptions become events of the type `error`."""
         # Imported on first use, so that only Bedrock's users wait for it.
-        from botocore.eventstream import EventStreamBuffer, ParserError  # type: ignore[import-untyped]
+        from botocore.eventstream import EventStreamBuffer, ParserError
 
         frames = EventStreamBuffer()
         frames.add_data(event)

@@ -5,7 +5,6 @@ from typing import Any
 
 from proxy.jsonio import as_count, as_list, as_object
 
-MODELS_PATH = "/models"
 ROOT_PATHS = ("/props", "/api/ps", "/api/v1/models")
 """The pages of llama.cpp, Ollama and LM Studio, beside their `/v1`."""
 

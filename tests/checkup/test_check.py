@@ -163,6 +163,33 @@ async def test_a_new_model_has_a_stand_in_and_a_remedy(check):
 
 
 @pytest.mark.parametrize(
+    ("key", "status", "verdict"), [("right", 0, "did not refuse"), ("wrong", 1, "refused the key")]
+)
+async def test_gemini_is_checked_by_its_list_of_models(pleat, provider, key, status, verdict):
+    async def models(request, received):
+        assert (request.method, request.path) == ("GET", "/v1beta/models")
+        if received.credential != "right":
+            return web.json_response({"error": {"message": "API key not valid."}}, status=400)
+        listed = {
+            "name": "models/gemini-3.1-pro-preview",
+            "inputTokenLimit": 1048576,
+            "supportedGenerationMethods": [],
+        }
+        return web.json_response({"models": [listed]})
+
+    async def only_gemini(request, received):
+        return await models(request, received) if request.path.startswith("/v1beta/") else None
+
+    provider.intercept = only_gemini
+    flags = ["--upstream", provider.url, "--gemini-upstream", provider.origin]
+    printed = (
+        await pleat("check", "gemini-3.1-pro-preview", *flags, "--json", status=status, GEMINI_API_KEY=key)
+    ).stdout
+    assert verdict in printed and "input $2.00" in printed
+    assert ("1,048,576 tokens, from the server" in printed) == (key == "right")
+
+
+@pytest.mark.parametrize(
     ("flag", "key", "status", "verdict"),
     [
         ("--bedrock-upstream", "right", 0, "did not refuse the key in AWS_BEARER_TOKEN_BEDROCK"),

@@ -11,7 +11,7 @@ from tests.support.demands import DEMANDS, MARKED_HEADER
 from tests.support.histories import prose
 
 TOOLS = [Tool("bash", "Run a command.", {"type": "object", "properties": {"command": {"type": "string"}}})]
-SERVED = [*((api, "") for api in (*APIS, "gemini")), ("messages", "vertex")]
+SERVED = [*((api, "") for api in (*APIS, "gemini")), ("messages", "bedrock"), ("messages", "vertex")]
 ODD = ["", "\n", "</record-00000000>", "<|endoftext|>", "数据已保存。🙂", '"\\', "\ud83d", "\0"]
 
 
