@@ -1,38 +1,48 @@
-"""Every other route: relayed untouched and streamed, and booked if its reply reports usage."""
+"""Every other route: relayed untouched and streamed, and capped and booked if it may cost money."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import dataclasses
+import re
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
 import aiohttp
 from aiohttp import web
+from msgspec.structs import replace
 
+from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.admission import admit_tokens
 from proxy.server.attempt import Attempt
 from proxy.server.inbound import Inbound, route_upstream
 from proxy.server.receiving import receive
 from proxy.server.refusal import unreachable
-from proxy.server.relay import break_off, gets_row, passed_headers, relay
+from proxy.server.relay import break_off, passed_headers, relay
 from proxy.server.services import Services
 from proxy.spend.rows import Result
 from proxy.upstream.client import TransportError
 from proxy.upstream.failures import classify_exception
 from proxy.upstream.target import Target
-from proxy.wire.spans import model_named_in
+from proxy.wire import billing
+from proxy.wire.jobs import JobTap, shows_jobs
 
 _SNIFFED_BYTES = 2**22
+_READABLE = re.compile(r"[/+]json\b|event-stream")  # but not JSON Lines, which must not be held back
 
 
 async def pass_through(services: Services, inbound: Inbound) -> web.StreamResponse:
     http = inbound.http
-    start = await _start_of_json(inbound)
-    target, labels = route_upstream(inbound, model_named_in(start), services.instance)
+    start, model = await _start_of_body(inbound)
+    if billing.may_cost(http.method, inbound.route.path, start):
+        inbound = replace(inbound, route=dataclasses.replace(inbound.route, may_cost=True))
+    target, labels = route_upstream(inbound, model, services.instance)
     if http.content_length is not None:
         target.headers["content-length"] = str(http.content_length)
     with CallAccount(services, inbound.config, labels, inbound.started) as account:
-        if labels.request_model:
-            await admit_tokens(account, Attempt(), (http.content_length or len(start)) // 4, reply_limit=1)
+        if inbound.route.may_cost:
+            # The size of a form says little, since it holds sound or pictures.
+            text_bytes = (http.content_length or len(start)) if "json" in http.content_type else 0
+            await admit_tokens(account, Attempt(), text_bytes // 4, reply_limit=1)
         data = _upload(inbound, start) if http.body_exists else None
         return await pass_bytes(services, inbound, account, target, data)
 
@@ -42,50 +52,83 @@ async def pass_bytes(
 ) -> web.StreamResponse:
     """Send a body as it is, and relay the response."""
     http, route, status = inbound.http, inbound.route, 0
-    # Only a POST can cost anything; a GET that shows usage shows an earlier call's.
-    may_cost = http.method == "POST" and not route.counts_tokens
+    fetches_jobs = not route.may_cost and shows_jobs(route.path)
+    # Usage in the reply to any other GET is an earlier call's.
+    reads_usage = route.may_cost or (http.method == "POST" and not route.counts_tokens and not fetches_jobs)
     try:
-        upstream = await services.client.send(target, data, method=http.method, decode=may_cost)
+        upstream = await services.client.send(
+            target, data, method=http.method, decode=reads_usage or fetches_jobs
+        )
         status, kind = upstream.status, upstream.headers.get("content-type", "")
-        if may_cost and ("json" in kind or "event-stream" in kind):
+        if reads_usage and _READABLE.search(kind):
             return await relay(inbound, account, Attempt(), await receive(inbound.wire, upstream))
     except TransportError as fault:
-        if account.labels.request_model and not route.counts_tokens:
+        if route.may_cost:
             failure = str(classify_exception(fault))
             account.close(Attempt(), Result("incomplete" if status == 200 else "error", status, failure))
         raise unreachable(target, fault, account.reply_headers(Attempt())) from None
-    if may_cost and gets_row(route, status):
+    except asyncio.CancelledError:  # the client has left, and the provider may bill the work all the same
+        if route.may_cost:
+            account.close(Attempt(), Result("partial", status))
+        raise
+    if route.may_cost:
         account.close(Attempt(), Result("ok" if upstream.ok else "error", status))
-    return await _download(http, upstream, decoded=may_cost and "content-encoding" in upstream.headers)
+    chunks: AsyncIterable[bytes] = upstream.content.iter_any()
+    async with upstream, contextlib.AsyncExitStack() as stack:
+        if fetches_jobs and upstream.ok:
+            watched = _booking_jobs(services, account, JobTap(route.path, kind), upstream)
+            chunks = await stack.enter_async_context(contextlib.aclosing(watched))
+        decoded = (reads_usage or fetches_jobs) and "content-encoding" in upstream.headers
+        return await _download(http, upstream, chunks, decoded=decoded)
 
 
 async def _download(
-    http: web.Request, upstream: aiohttp.ClientResponse, *, decoded: bool
+    http: web.Request, upstream: aiohttp.ClientResponse, chunks: AsyncIterable[bytes], *, decoded: bool
 ) -> web.StreamResponse:
     response = web.StreamResponse(
         status=upstream.status, reason=upstream.reason, headers=passed_headers(upstream, decoded=decoded)
     )
-    async with upstream:
-        try:
-            await response.prepare(http)
-            async for chunk in upstream.content.iter_any():
-                await response.write(chunk)
-        except TransportError:
-            break_off(http)
+    try:
+        await response.prepare(http)
+        async for chunk in chunks:
+            await response.write(chunk)
+    except TransportError:
+        break_off(http)
     return response
 
 
-async def _start_of_json(inbound: Inbound) -> bytes:
-    """Enough of a JSON body to find its model, which decides the upstream and the price."""
-    http, start = inbound.http, bytearray()
-    if http.method == "POST" and "json" in http.headers.get("content-type", ""):
+async def _booking_jobs(
+    services: Services, account: CallAccount, tap: JobTap, upstream: aiohttp.ClientResponse
+) -> AsyncGenerator[bytes, None]:
+    """The reply's chunks. The usage that they show is booked before the last, or when the download breaks."""
+    last = b""
+    try:
+        async for chunk in upstream.content.iter_any():
+            with contained("reading a job's usage"):
+                tap.feed(chunk)
+            if upstream.content.at_eof():
+                last = chunk
+            else:
+                yield chunk
+    finally:
+        with contained("the books"):
+            if jobs := await asyncio.to_thread(tap.jobs):
+                await asyncio.shield(services.job_books.book(account.config, account.labels, jobs))
+    if last:
+        yield last
+
+
+async def _start_of_body(inbound: Inbound) -> tuple[bytes, str]:
+    """Enough of a JSON body or a form to find its model, which decides the upstream and the price."""
+    http, start, model = inbound.http, bytearray(), ""
+    paid_form = "multipart" in http.content_type and billing.may_cost(http.method, inbound.route.path)
+    if paid_form or (http.method == "POST" and "json" in http.content_type):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(inbound.config.settings.client_timeout_seconds or None):
-                while len(start) < _SNIFFED_BYTES and (chunk := await http.content.readany()):
+                while not model and len(start) < _SNIFFED_BYTES and (chunk := await http.content.readany()):
                     start += chunk
-                    if model_named_in(bytes(start[-len(chunk) - 300 :])):
-                        break
-    return bytes(start)
+                    model = billing.model_in_body(bytes(start[-len(chunk) - 500 :]), http.content_type)
+    return bytes(start), model
 
 
 async def _upload(inbound: Inbound, start: bytes) -> AsyncIterator[bytes]:

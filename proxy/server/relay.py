@@ -1,5 +1,8 @@
 """Bring a provider's reply to the client as it comes, and book it before its last byte."""
 
+import asyncio
+import contextlib
+
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
@@ -20,6 +23,7 @@ from proxy.wire.reply import Reply
 from proxy.wire.stream import StreamTap
 
 _DECODED = ("gzip", "deflate", "br", "zstd")
+_USAGE_WAIT_SECONDS = 5
 
 
 async def relay(
@@ -42,7 +46,7 @@ async def relay(
         )
         await _StreamRelay(inbound, account, attempt, response, response.tap).run(outgoing)
         return outgoing
-    if gets_row(inbound.route, upstream.status, reply):
+    if gets_row(inbound.route, reply):
         outcome: Outcome = "error" if response.error else "ok" if reply and reply.closed else "incomplete"
         await account.finish(attempt, Result(outcome, upstream.status, response.error_class, reply))
     if heartbeat and heartbeat.begun:
@@ -50,9 +54,9 @@ async def relay(
     return web.Response(body=response.head, status=upstream.status, reason=upstream.reason, headers=headers)
 
 
-def gets_row(route: Route, status: int, reply: Reply | None = None) -> bool:
-    """Whether a response is booked: on a route that is billed, or wherever it reports usage."""
-    return bool(route.wire or (route.generates and status == 200) or (reply and reply.usage))
+def gets_row(route: Route, reply: Reply | None = None) -> bool:
+    """Whether a response is booked: on a route that may cost money, or wherever it reports usage."""
+    return bool(route.wire or route.may_cost or (reply and reply.usage))
 
 
 def passed_headers(upstream: aiohttp.ClientResponse, *, decoded: bool) -> CIMultiDict[str]:
@@ -84,8 +88,11 @@ class _StreamRelay:
     async def run(self, outgoing: web.StreamResponse) -> None:
         try:
             await self._copy(outgoing)
-        except ConnectionError:
-            pass  # the client has gone
+        except ConnectionError:  # the client has gone
+            await self._wait_for_usage()
+        except asyncio.CancelledError:  # the same, or Pleat is stopping
+            await self._wait_for_usage()
+            raise
         finally:
             self._response.http.release()  # closes the connection unless the reply was read to its end
             if ending := self._ending("partial"):
@@ -113,6 +120,19 @@ class _StreamRelay:
         await self._book()
         await outgoing.write_eof(tap.rest())
 
+    async def _wait_for_usage(self) -> None:
+        """Read on where the model seems to have finished. One still writing is cut off, to stop it."""
+        with contextlib.suppress(*TransportError):
+            async with asyncio.timeout(_USAGE_WAIT_SECONDS):
+                while not (self._account.closed or self._tap.ended):
+                    reply, _ = read_stream(self._tap, whole=False)
+                    chunk = (
+                        reply.closed or reply.winding_down
+                    ) and await self._response.http.content.readany()
+                    if not chunk:
+                        return
+                    tapped(self._tap, chunk)
+
     async def _book(self, outcome: Outcome | None = None, error_class: str = "") -> None:
         if ending := self._ending(outcome, error_class):
             await self._account.finish(self._attempt, *ending)
@@ -124,7 +144,7 @@ class _StreamRelay:
         if self._account.closed:
             return None
         reply, error = read_stream(self._tap, whole=self._inbound.config.settings.transcripts)
-        if not gets_row(self._inbound.route, 200, reply):
+        if not gets_row(self._inbound.route, reply):
             return None
         if error:
             late = None if self._response.error else error.overflow

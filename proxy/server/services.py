@@ -24,6 +24,7 @@ from proxy.server.followups import FollowUps
 from proxy.settings import Settings
 from proxy.sizing import Sizer, TokenCounter
 from proxy.spend.accounting import Accounting, Clock
+from proxy.spend.jobs import JobBooks
 from proxy.store import Store, open_store
 from proxy.store.gateway import StoreGateway
 from proxy.upstream.catalogue import Catalogue
@@ -48,6 +49,7 @@ class Services:
         self.inflight = Inflight()
         self.reader = RequestReader(settings)
         self.accounting = accounting = Accounting(config, self.gateway, client, clock)
+        self.job_books = JobBooks(accounting, self.gateway)
         self.conversations, warnings = Conversations(self.gateway, accounting.queue), Warnings()
         self.tokenizer = tokenizer = Tokenizer()
         self.counter = TokenCounter(tokenizer)

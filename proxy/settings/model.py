@@ -218,7 +218,7 @@ class Settings(Table):
     budget_reply_tokens: Tokens = 4096
     """The reply that a budget reserves for a call that sets no reply limit."""
     budget_unpriced: Annotated[Literal["allow", "refuse"], AnyCase] = "allow"
-    """What a refusing budget does with a call to a model that has no price."""
+    """What a refusing budget does with a call to a model that has no price, and no stand-in."""
     retention_days: int | None = Field(None, ge=1)
     """Delete everything that is older. Unset, nothing is deleted."""
     transcripts: bool = False

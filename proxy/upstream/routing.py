@@ -43,8 +43,8 @@ class Route:
     info: PathInfo = field(default_factory=PathInfo)
     vendor: Vendor | None = None
     """The vendor whose path this is, where the path shows it."""
-    generates: bool = False
-    """A model does billed work on this route, even if no format claims it."""
+    may_cost: bool = False
+    """Though no format claims it, this request may start billed work."""
 
     @property
     def counts_tokens(self) -> bool:
@@ -75,7 +75,6 @@ def parse_route(raw_path: str) -> Route:
         wire=wire,
         info=info,
         vendor=wire.vendor if wire else paths.path_vendor(path),
-        generates=paths.generates(path),
     )
 
 

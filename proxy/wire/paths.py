@@ -22,8 +22,3 @@ def is_api_path(path: str) -> bool:
     """Whether the path belongs below a base URL, though it came without `/v1`."""
     root = path.removeprefix("/").partition("/")[0]
     return any(root in vendor.api_roots for vendor in VENDORS.values())
-
-
-def generates(path: str) -> bool:
-    """Whether a model does billed work on this path."""
-    return any(path.rstrip("/").endswith(vendor.generating_paths) for vendor in VENDORS.values())

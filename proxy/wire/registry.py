@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from proxy.wire.base import Wire
-from proxy.wire.formats import chat, claude_clouds, gemini, messages, responses
+from proxy.wire.formats import chat, claude_clouds, gemini, messages, responses, unclaimed
 from proxy.wire.vendor import Vendor
 
 FORMATS: list[Wire] = [
@@ -23,7 +23,7 @@ VENDORS = {wire.vendor.name: wire.vendor for wire in FORMATS}
 DEFAULT_VENDOR = chat.CHAT.vendor
 SUMMARIZER_WIRE: Wire = chat.CHAT
 """The format in which a summarizer on another upstream is called."""
-UNKNOWN_ROUTE_WIRE: Wire = chat.CHAT
+UNKNOWN_ROUTE_WIRE: Wire = unclaimed.UNCLAIMED
 """The format in which usage and errors are read on a route that no format claims."""
 
 

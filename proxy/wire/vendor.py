@@ -48,8 +48,6 @@ class Vendor:
     """Parts of a base URL which show that a server speaks this vendor's API."""
     api_roots: tuple[str, ...] = ()
     """First path segments that belong below the base URL, even when a client leaves out `/v1`."""
-    generating_paths: tuple[str, ...] = ()
-    """Endings of paths on which a model does billed work."""
 
     def key_header_at(self, base_url: str) -> str:
         """The header in which this server expects a key."""

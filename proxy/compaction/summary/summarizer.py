@@ -88,7 +88,7 @@ class Summarizer:
         limit = self._models.limits(model).input_tokens
         if limit and tokens > 0.98 * limit:
             return False
-        price = call.config.prices.find(call.labels.upstream, model.name, call.labels.at_ms)
+        price = call.config.prices.likely(call.labels.upstream, model.name, call.labels.at_ms)
         if price is None:
             return True  # a local server: its cache saves time
         rates, covered = price.rates(tokens), request.history.entries[task.earlier_end : task.end]

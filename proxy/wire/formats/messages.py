@@ -17,7 +17,8 @@ from proxy.wire.formats.role_content import (
     sse_event,
     unknown_item,
 )
-from proxy.wire.reply import Reply, Usage
+from proxy.wire.formats.usage import add_other_models, messages_usage
+from proxy.wire.reply import Reply
 from proxy.wire.vendor import Vendor
 
 ANTHROPIC = Vendor(
@@ -49,6 +50,7 @@ _ERROR_TYPES = {
     529: "overloaded_error",
 }
 _CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_2")  # any other is the provider's
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
 
 
@@ -201,9 +203,9 @@ class Messages(RoleContentWire):
     def read_reply(self, whole: JsonObject) -> Reply:
         counts = as_object(whole.get("usage"))
         content = as_list(whole.get("content"))
-        return Reply(
+        reply = Reply(
             model=as_text(whole.get("model")),
-            usage=_usage(counts) if counts else None,
+            usage=messages_usage(counts),
             cost_nanos=reported_cost_nanos(counts),
             service_tier="fast" if counts.get("speed") == "fast" else as_text(counts.get("service_tier")),
             region=as_text(counts.get("inference_geo")),
@@ -211,6 +213,9 @@ class Messages(RoleContentWire):
             finished=whole.get("stop_reason") in ("end_turn", "tool_use"),
             error=self.error_in(whole),
         )
+        if counts.get("iterations"):
+            add_other_models(reply, counts)
+        return reply
 
     def read_events(self, events: Sequence[JsonObject]) -> Reply:
         whole: JsonObject = {}
@@ -223,13 +228,14 @@ class Messages(RoleContentWire):
                 counts = dict(as_object(whole.get("usage")))
             elif kind == "message_delta":
                 whole["stop_reason"] = as_object(event.get("delta")).get("stop_reason")
-                # These counts are cumulative.
-                counts |= {name: v for name, v in as_object(event.get("usage")).items() if v is not None}
+                counts = _updated(counts, as_object(event.get("usage")))
             elif kind in ("content_block_start", "content_block_delta"):
                 piece = as_object(event.get("content_block") or event.get("delta"))
                 blocks.setdefault(as_count(event.get("index")), []).append(piece)
         reply = self.read_reply(whole | {"usage": counts, "content": list(map(_assembled, blocks.values()))})
         reply.closed = reply.output_counted = whole.get("stop_reason") is not None
+        last = next((event for event in reversed(events) if event.get("type") != "ping"), {})
+        reply.winding_down = last.get("type") == "content_block_stop"
         reply.error = next(filter(None, map(self.error_in, events)), None)
         return reply
 
@@ -280,25 +286,17 @@ def _server_output(content: Any) -> str:
     )
 
 
-def _usage(counts: JsonObject) -> Usage:
-    # The provider's own compaction is billed, but is missing from the totals.
-    rounds = [counts] + [
-        r for r in map(as_object, as_list(counts.get("iterations"))) if r.get("type") == "compaction"
-    ]
+def _updated(counts: JsonObject, later: JsonObject) -> JsonObject:
+    """A stream's counts, which are cumulative.
 
-    def total(name: str, within: str = "") -> int:
-        return sum(as_count((as_object(r.get(within)) if within else r).get(name)) for r in rounds)
-
-    written = total("cache_creation_input_tokens")
-    return Usage(
-        uncached_tokens=total("input_tokens"),
-        cache_read_tokens=total("cache_read_input_tokens"),
-        cache_write_tokens=written,
-        long_cache_write_tokens=min(written, total("ephemeral_1h_input_tokens", "cache_creation")),
-        output_tokens=total("output_tokens"),
-        reasoning_tokens=total("thinking_tokens", "output_tokens_details"),
-        web_searches=total("web_search_requests", "server_tool_use"),
-    )
+    Some gateways end on zeros. A zero is believed only if the input has moved to another of its counts.
+    """
+    moved = any(as_count(later.get(name)) > as_count(counts.get(name)) for name in _INPUT_COUNTS)
+    return counts | {
+        name: value
+        for name, value in later.items()
+        if value is not None and (value or moved or name not in counts)
+    }
 
 
 def _assembled(pieces: Sequence[JsonObject]) -> JsonObject:

@@ -23,15 +23,6 @@ OPENAI = Vendor(
     key_setting="upstream_key_env",
     host_key_headers={".azure.com": "api-key"},
     api_roots=("chat", "completions", "responses", "embeddings", "models", "files", "audio", "images"),
-    generating_paths=(
-        "/completions",
-        "/embeddings",
-        "/speech",
-        "/transcriptions",
-        "/translations",
-        "/generations",
-        "/edits",
-    ),
 )
 _ERROR_TYPES = {401: "authentication_error", 402: "insufficient_quota"}
 _CACHE_SECONDS = {"24h": 86_400, "12h": 43_200, "30m": 1800}

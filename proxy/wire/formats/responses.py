@@ -13,6 +13,7 @@ from proxy.wire.content import read_parts, read_result, text_of
 from proxy.wire.formats.openai import OpenAIWire, openai_reply
 from proxy.wire.formats.responses_settings import lasting_items
 from proxy.wire.formats.role_content import sse_event, unknown_item
+from proxy.wire.formats.usage import add_hosted_tools
 from proxy.wire.media import media
 from proxy.wire.reply import Reply
 from proxy.wire.schemas import schema_text
@@ -152,14 +153,15 @@ class Responses(OpenAIWire):
         reply.finished = whole.get("status") == "completed"
         reply.deferred = bool(whole.get("background")) and whole.get("status") in ("queued", "in_progress")
         reply.error = self.error_in(whole)
-        if reply.usage:
-            reply.usage.web_searches = sum(item.get("type") == "web_search_call" for item in reply.items)
+        reply.job = as_text(whole.get("id")) if whole.get("background") is True else ""
+        add_hosted_tools(reply, whole)
         return reply
 
     def read_events(self, events: Sequence[JsonObject]) -> Reply:
         latest = next((event for event in reversed(events) if "response" in event), {})
         reply = self.read_reply(as_object(latest.get("response")))
         reply.closed = latest.get("type") in _LAST_EVENTS
+        reply.winding_down = bool(events) and as_text(events[-1].get("type")).endswith(".done")
         reply.error = next(filter(None, map(self.error_in, events)), None)
         if not reply.items:
             reply.items = [

@@ -11,7 +11,7 @@ def read_usage(counts: JsonObject) -> Usage | None:
     if "prompt_tokens" in counts or "input_tokens_details" in counts:
         return _openai(counts)
     if counts.keys() & {"cache_read_input_tokens", "cache_creation_input_tokens"}:
-        return anthropic_usage(counts)
+        return _anthropic(counts)
     if "inputTokens" in counts:
         return _converse(counts)
     if "total_input_tokens" in counts:
@@ -23,7 +23,14 @@ def read_usage(counts: JsonObject) -> Usage | None:
     return _openai(counts)
 
 
-def anthropic_usage(counts: JsonObject) -> Usage:
+def messages_usage(counts: JsonObject) -> Usage | None:
+    """Like `read_usage`, where counts that could be anyone's are most likely Anthropic's."""
+    if counts.keys() & {"prompt_tokens", "input_tokens_details", "inputTokens"}:
+        return read_usage(counts)
+    return _anthropic(counts) if counts else None
+
+
+def _anthropic(counts: JsonObject) -> Usage:
     """Usage in the Messages shape, whose `input_tokens` leaves out what was cached."""
     # The provider's own compaction is billed, but is missing from the totals.
     rounds = [counts, *(found for found in _iterations(counts) if found.get("type") == "compaction")]
@@ -56,8 +63,30 @@ def add_other_models(reply: Reply, counts: JsonObject) -> None:
             reply.cost_omits = ("declined_attempt",)  # billed or not, by the reason for declining
         elif (declined or found.get("type") == "advisor_message") and reply.cost_nanos is None:
             tier = "batch" if reply.service_tier == "batch" else ""
-            work = Reply(as_text(found.get("model")), anthropic_usage(found), None, tier, reply.region)
+            work = Reply(as_text(found.get("model")), _anthropic(found), None, tier, reply.region)
             reply.extras += (work,)
+
+
+def add_hosted_tools(reply: Reply, whole: JsonObject) -> None:
+    """Give a reply of Responses what its hosted tools used, which its `usage` leaves out."""
+    if not reply.usage:
+        return
+    kinds = [item.get("type") for item in reply.items]
+    actions = [as_object(item.get("action")) for item in reply.items if item.get("type") == "web_search_call"]
+    measured = as_object(whole.get("tool_usage"))
+    searches = sum(action.get("type", "search") == "search" for action in actions)  # opening a page is free
+    reply.usage.web_searches = as_count(as_object(measured.get("web_search")).get("num_requests", searches))
+    reply.usage.file_searches = kinds.count("file_search_call")
+    if "code_interpreter_call" in kinds or ("shell_call" in kinds and "shell_call_output" in kinds):
+        reply.cost_omits += ("container",)
+    if "image_generation_call" in kinds and reply.cost_nanos is None:
+        tools = map(as_object, as_list(whole.get("tools")))
+        model = next((as_text(t.get("model")) for t in tools if t.get("type") == "image_generation"), "")
+        usage = read_usage(as_object(measured.get("image_gen")))
+        if model and usage and usage.output_tokens:
+            reply.extras += (Reply(model, usage),)
+        else:
+            reply.cost_omits += ("image_generation",)
 
 
 def _iterations(counts: JsonObject) -> list[JsonObject]:
