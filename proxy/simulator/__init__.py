@@ -24,6 +24,7 @@ from proxy.simulator.billing import Prices, Usage
 from proxy.simulator.bodies import Tool, request_body
 from proxy.simulator.client import Answer, Client
 from proxy.simulator.exchange import APIS, Api, Block, Prompt, Received, Reply
+from proxy.simulator.limits import Limits
 from proxy.simulator.provider import Rendered, Simulator
 from proxy.simulator.scripted_run import ScriptedRun, coding_run
 from proxy.simulator.scripts import SUMMARY_HEADINGS, stand_in_summary
@@ -37,6 +38,7 @@ __all__ = [
     "Backend",
     "Block",
     "Client",
+    "Limits",
     "Prices",
     "Prompt",
     "Received",

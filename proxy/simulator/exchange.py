@@ -87,6 +87,8 @@ class Reply:
     """It stopped at the reply limit."""
     found_tools: tuple[str, ...] = ()
     """The deferred tools that it first loads through the provider's own tool search."""
+    compacts: bool = False
+    """Its text stands for the whole history, as the provider's own compaction."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +132,12 @@ class Received:
     def counts_only(self) -> bool:
         """Whether it came to a token-count route."""
         return bool(self.route and self.route.counts_only)
+
+    @property
+    def asks_for_compaction(self) -> bool:
+        """Whether the client wants the provider's own compaction, in any of its three forms."""
+        triggered = any(item.get("type") == "compaction_trigger" for item in objects(self.body.get("input")))
+        return triggered or self.path.endswith("/compact") or bool(self.body.get("compaction"))
 
     @property
     def cloud(self) -> Cloud:

@@ -14,6 +14,7 @@ _MAX_MARKERS = 4
 _NO_SAMPLING_VERSION = "2026-10-21"
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
+_ASSISTANT_ONLY = ("_tool_use", "_tool_result", "mcp_tool_listing", "fallback", "compaction")
 _Turn = tuple[object, list[JsonObject]]
 
 
@@ -118,7 +119,7 @@ def _message_faults(message: JsonObject) -> Iterator[str]:
     kinds = {as_text(part.get("type")) for part in parts}
     if "tool_reference" in kinds:
         yield "Input tag 'tool_reference' is only permitted in the content of a `tool_result`."
-    if role != "assistant" and kinds & {"server_tool_use", "tool_search_tool_result"}:
+    if role != "assistant" and any(kind.endswith(_ASSISTANT_ONLY) for kind in kinds):
         yield "server tool blocks can only be in `assistant` messages."
     if role != "system":
         misplaced = [name for name in ("clear_at", "output_config") if message.get(name) is not None]
@@ -168,10 +169,11 @@ def _pairing_faults(turns: list[_Turn]) -> Iterator[str]:
         if used.intersection(waiting):
             yield f"messages.{at}: `tool_use` ids must be unique."
         used.update(waiting)
-        used.update(str(part.get("id")) for part in parts if part.get("type") == "server_tool_use")
+        used.update(str(part.get("id")) for part in parts if as_text(part.get("type")).endswith("_tool_use"))
         for part in parts:
-            if part.get("type") == "tool_search_tool_result" and part.get("tool_use_id") not in used:
-                yield f"messages.{at}: a `tool_search_tool_result` must have a `server_tool_use` before it."
+            kind = as_text(part.get("type"))
+            if kind.endswith("_tool_result") and str(part.get("tool_use_id")) not in used:
+                yield f"messages.{at}: a `{kind}` must have a `server_tool_use` before it."
 
 
 def _opens_with_thinking(turns: list[_Turn]) -> bool:
@@ -219,6 +221,8 @@ def token_count(tokens: int) -> JsonObject:
 
 
 def output_parts(reply: Reply, signature: str, name: str = "") -> list[JsonObject]:
+    if reply.compacts:
+        return [{"type": "compaction", "content": reply.text}]
     parts: list[JsonObject] = []
     if reply.thinking:
         parts.append({"type": "thinking", "thinking": reply.thinking, "signature": signature})
@@ -250,13 +254,14 @@ def _server_search(names: tuple[str, ...], call_id: str) -> list[JsonObject]:
 
 def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     signature = signatures.sign(received.prompt.blocks, reply.thinking) if reply.thinking else ""
+    stop_reason = "max_tokens" if reply.cut_short else "tool_use" if reply.calls else "end_turn"
     return {
         "id": f"msg_{received.number}",
         "type": "message",
         "role": "assistant",
         "model": received.model,
         "content": output_parts(reply, signature, str(received.number)),
-        "stop_reason": "max_tokens" if reply.cut_short else "tool_use" if reply.calls else "end_turn",
+        "stop_reason": "compaction" if reply.compacts else stop_reason,
         "stop_sequence": None,
         "usage": {
             "input_tokens": usage.uncached_tokens,
@@ -294,7 +299,7 @@ def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
 
 def _deltas(part: JsonObject) -> list[JsonObject]:
     kind = part["type"]
-    if kind == "tool_search_tool_result":
+    if kind in ("tool_search_tool_result", "compaction"):
         return []
     if kind in ("tool_use", "server_tool_use"):
         text = jsonio.dumps(part["input"]).decode()

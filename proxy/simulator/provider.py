@@ -19,6 +19,7 @@ from proxy.simulator.backends import Backend, cache_lifetime_seconds
 from proxy.simulator.billing import Prices, Usage, rough_count
 from proxy.simulator.cache import Prefixes, PromptCache
 from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, Route, digest_of
+from proxy.simulator.limits import Limits
 
 Script = Callable[[Received], Reply | Awaitable[Reply]]
 Intercept = Callable[[web.Request, Received], Awaitable[web.StreamResponse | None]]
@@ -27,6 +28,7 @@ _FORMATS = {"chat": chat, "responses": responses, "messages": messages, "gemini"
 _ROUTES = {
     "/chat/completions": Route("chat"),
     "/responses": Route("responses"),
+    "/responses/compact": Route("responses"),
     "/responses/input_tokens": Route("responses", counts_only=True),
     "/v1/messages": Route("messages"),
     "/v1/messages/count_tokens": Route("messages", counts_only=True),
@@ -56,6 +58,7 @@ class Simulator:
     intercept: Intercept | None = None
     """Sees every request first. It may wait, answer in the simulator's place, or return None."""
     window_tokens: int | None = None
+    limits: Limits = field(default_factory=Limits)
     overflow_in_stream: bool = False
     """Report a streamed Responses call's overflow inside a 200."""
     strict: bool = True
@@ -127,7 +130,7 @@ class Simulator:
         async with self._slot if self.one_slot else contextlib.nullcontext():
             rendered = await self.render(received)
         headers = {"content-type": rendered.content_type, "x-request-id": f"req_{received.number}"}
-        if rendered.content_type == "application/json" and len(rendered.chunks) == 1:
+        if rendered.content_type in ("application/json", "text/html") and len(rendered.chunks) == 1:
             return web.Response(status=rendered.status, headers=headers, body=rendered.chunks[0])
         response = web.StreamResponse(headers=headers)
         try:
@@ -178,6 +181,9 @@ class Simulator:
         wire = clouds if received.cloud == "bedrock" else _FORMATS[received.api]
         if self.keys is not None and received.credential not in self.keys:
             return _refusal(received, 401, wire.error("Incorrect API key provided.", "invalid_api_key"))
+        if too_large := self.limits.refusal(received, wire.error):
+            received.status, received.error = too_large.status, too_large.message
+            return Rendered(too_large.status, too_large.content_type, [too_large.body])
         if not received.model:
             return _refusal(received, 400, wire.error("The body must be a JSON object that names a model."))
         if self.strict and received.prompt.faults:
@@ -185,8 +191,9 @@ class Simulator:
         received.status = 200
         if received.counts_only:
             return _json(200, wire.token_count(received.tokens))
-        if self.window_tokens is not None and received.tokens > self.window_tokens:
-            refusal = _refusal(received, 400, wire.overflow(received.tokens, self.window_tokens))
+        window_tokens = self.limits.window_tokens(received, self.window_tokens)
+        if window_tokens is not None and received.tokens > window_tokens:
+            refusal = _refusal(received, 400, wire.overflow(received.tokens, window_tokens))
             if self.overflow_in_stream and received.api == "responses" and received.streamed:
                 received.status = 200
                 return _stream(responses.overflow_events(received))
@@ -205,6 +212,8 @@ class Simulator:
             reply = Reply(f"I have no tool named {missing[0]}.")
         if received.prompt.must_think and not reply.thinking:
             reply = replace(reply, thinking=f"Considering request {received.number}.")
+        if received.asks_for_compaction:
+            reply = Reply(f"By request {received.number}: {reply.text}", compacts=True)
         said = [reply.thinking, reply.text, *(f"{call.name} {call.arguments}" for call in reply.calls)]
         tokens, limit = max(1, sum(map(self._tokens, said))), received.prompt.reply_limit_tokens
         if self.cuts_replies and limit is not None and tokens > limit:

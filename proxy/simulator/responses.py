@@ -25,6 +25,9 @@ _CALLS = (
     "local_shell_call",
     "tool_search_call",
     "mcp_approval_request",
+    "clock_call",
+    "video_metadata_call",
+    "video_read_call",
 )
 _ANSWERS = (*(f"{kind}_output" for kind in _CALLS), "tool_search_output", "mcp_approval_response")
 _ANSWER_IDS = ("call_id", "approval_request_id", "id")
@@ -78,6 +81,8 @@ def _blocks(item: JsonObject) -> list[Block]:
         return exchange.content_blocks(as_text(item.get("role")), item.get("content"))
     if kind == "reasoning":
         return [Block("assistant", "thinking", _unsealed(item), str(item.get("id")))]
+    if kind == "compaction":
+        return [Block("", "other", _unsealed(item))]
     if kind in ("function_call", "custom_tool_call"):
         text = f"{item.get('name')} {item.get('arguments', item.get('input'))}"
         return [Block("assistant", "call", text, str(item.get("call_id")))]
@@ -90,6 +95,10 @@ def _blocks(item: JsonObject) -> list[Block]:
     return [
         Block("tool", "result", canonical(item)) if kind in _ANSWERS else Block("", "other", canonical(item))
     ]
+
+
+def _sealed(text: str) -> str:
+    return _SEALED + base64.b64encode(text.encode("utf-8", "surrogatepass")).decode()
 
 
 def _unsealed(item: JsonObject) -> str:
@@ -165,6 +174,18 @@ def token_count(tokens: int) -> JsonObject:
 
 
 def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+    whole = _response(received, reply, usage)
+    if not received.path.endswith("/compact"):
+        return whole
+    # The user's messages come back before the item that stands for everything else.
+    output = [item for item in _items(received.body) if item.get("role") == "user"] + whole["output"]
+    return {name: whole[name] for name in ("id", "created_at", "usage")} | {
+        "object": "response.compaction",
+        "output": output,
+    }
+
+
+def _response(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     return _envelope(received) | {
         "status": "incomplete" if reply.cut_short else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if reply.cut_short else None,
@@ -183,12 +204,15 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
 
 
 def output_items(reply: Reply, name: str, tools: Mapping[str, Declared] | None = None) -> list[JsonObject]:
+    if reply.compacts:
+        return [{"type": "compaction", "id": f"cmp_{name}", "encrypted_content": _sealed(reply.text)}]
     tools = tools or {}
     items: list[JsonObject] = []
     if reply.thinking:
         name = "rs_" + exchange.digest_of(name + reply.thinking).hex()[:24]
-        sealed = _SEALED + base64.b64encode(reply.thinking.encode("utf-8", "surrogatepass")).decode()
-        items.append({"type": "reasoning", "id": name, "summary": [], "encrypted_content": sealed})
+        items.append(
+            {"type": "reasoning", "id": name, "summary": [], "encrypted_content": _sealed(reply.thinking)}
+        )
     if reply.found_tools:
         search = {"call_id": None, "execution": "server", "status": "completed"}
         paths, found = {"paths": list(reply.found_tools)}, [tools[n].definition for n in reply.found_tools]
