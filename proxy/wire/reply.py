@@ -74,5 +74,7 @@ class Reply:
     """Kinds of charge that the call incurred and that no usage measures."""
     winding_down: bool = False
     """A stream's last event ended a piece of output, so that its usage may come next."""
+    prompt_tokens: int | None = None
+    """The request's own size, where `usage` adds up several passes over it. 0 if the reply does not tell."""
     error: object = None
     """The payload of an error that came with status 200."""

@@ -215,6 +215,7 @@ class Gemini(Wire):
             closed=bool(reason or blocked),
             output_counted=bool(reason or blocked),
             cost_omits=("grounding",) if any(map(_used_other_grounding, candidates)) else (),
+            prompt_tokens=as_count(counts.get("promptTokenCount")),  # what its tools read is counted apart
             error=_last([self.error_in(event) for event in events]),
         )
 

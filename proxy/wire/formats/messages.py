@@ -51,6 +51,7 @@ _ERROR_TYPES = {
 }
 _CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_2")  # any other is the provider's
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_PLACEHOLDER_TOKENS = 100  # some gateways open a stream with a token count that means nothing
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
 
 
@@ -215,17 +216,20 @@ class Messages(RoleContentWire):
         )
         if counts.get("iterations"):
             add_other_models(reply, counts)
+        reply.prompt_tokens = _prompt_tokens(counts, content)
         return reply
 
     def read_events(self, events: Sequence[JsonObject]) -> Reply:
         whole: JsonObject = {}
         counts: JsonObject = {}
+        first_pass = 0
         blocks: dict[int, list[JsonObject]] = {}
         for event in events:
             kind = event.get("type")
             if kind == "message_start":
                 whole = dict(as_object(event.get("message")))
                 counts = dict(as_object(whole.get("usage")))
+                first_pass = _input_tokens(counts)
             elif kind == "message_delta":
                 whole["stop_reason"] = as_object(event.get("delta")).get("stop_reason")
                 counts = _updated(counts, as_object(event.get("usage")))
@@ -233,6 +237,9 @@ class Messages(RoleContentWire):
                 piece = as_object(event.get("content_block") or event.get("delta"))
                 blocks.setdefault(as_count(event.get("index")), []).append(piece)
         reply = self.read_reply(whole | {"usage": counts, "content": list(map(_assembled, blocks.values()))})
+        # A stream's middle may go unread, but counts that have doubled since its start show several passes.
+        if not counts.get("iterations") and _PLACEHOLDER_TOKENS < first_pass <= _input_tokens(counts) / 2:
+            reply.prompt_tokens = 0
         reply.closed = reply.output_counted = whole.get("stop_reason") is not None
         last = next((event for event in reversed(events) if event.get("type") != "ping"), {})
         reply.winding_down = last.get("type") == "content_block_stop"
@@ -283,6 +290,22 @@ def _server_output(content: Any) -> str:
             else part
         )
         for part in found
+    )
+
+
+def _input_tokens(counts: JsonObject) -> int:
+    return sum(as_count(counts.get(name)) for name in _INPUT_COUNTS)
+
+
+def _prompt_tokens(counts: JsonObject, content: list[Any]) -> int | None:
+    """The smallest pass over the prompt, if there were several: later ones also hold what a tool found."""
+    passes = [
+        one for one in map(as_object, as_list(counts.get("iterations"))) if one.get("type") == "message"
+    ]
+    if passes:
+        return min(map(_input_tokens, passes))
+    return (
+        0 if any(as_text(as_object(block).get("type")).endswith("_tool_use") for block in content) else None
     )
 
 

@@ -155,6 +155,8 @@ class Responses(OpenAIWire):
         reply.error = self.error_in(whole)
         reply.job = as_text(whole.get("id")) if whole.get("background") is True else ""
         add_hosted_tools(reply, whole)
+        if any(item.get("type") in _SERVER_RUN or item.get("execution") == "server" for item in reply.items):
+            reply.prompt_tokens = 0
         return reply
 
     def read_events(self, events: Sequence[JsonObject]) -> Reply:
