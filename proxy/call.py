@@ -67,6 +67,8 @@ class Call(Struct, frozen=True):
     config: Config
     mode: CompactMode = "auto"
     cache: CacheState = CacheState()
+    history_slides: bool = False
+    """The client changes how its history begins on every call, so no checkpoint would be used twice."""
     sizes: Sizes = Sizes()
     wait_until: float = math.inf
     """By `time.perf_counter`, when a client that cannot be kept listening must have its reply begun."""

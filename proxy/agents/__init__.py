@@ -3,5 +3,15 @@
 from proxy.agents.agent import Agent
 from proxy.agents.general import rules_in
 from proxy.agents.registry import AGENTS, agent_by_headers, agent_by_system_text, conventions_for
+from proxy.agents.sessions import Helper, Sessions
 
-__all__ = ["AGENTS", "Agent", "agent_by_headers", "agent_by_system_text", "conventions_for", "rules_in"]
+__all__ = [
+    "AGENTS",
+    "Agent",
+    "Helper",
+    "Sessions",
+    "agent_by_headers",
+    "agent_by_system_text",
+    "conventions_for",
+    "rules_in",
+]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from proxy.agents.launcher import Launcher
+from proxy.agents.sessions import Sessions
 from proxy.history.sources import Rule
 
 
@@ -18,6 +19,7 @@ class Agent:
     """Or by this regular expression, found near the start of its system text."""
     launcher: Launcher | None = None
     """Set where `pleat run` has more to do than set the usual variables."""
+    sessions: Sessions = field(default_factory=Sessions)
 
     wrappers: tuple[str, ...] = ()
     """Tags that it puts around text of its own."""

@@ -1,6 +1,7 @@
 """aider. It has no tool calls: it sends files, output and its own notices as the user's messages."""
 
 from proxy.agents.agent import Agent
+from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import Place, Rule, Source
 
 _FILES = (
@@ -29,6 +30,41 @@ _EXAMPLES = (
     r"|Change the greeting to be more casual|Replace is_prime with a call to sympy\.)$"
 )
 
+_SESSIONS = Sessions(
+    helpers=(
+        Helper(
+            "side commit message",
+            "You are an expert software engineer that generates concise, one-line Git commit",
+            quote=r"(?m)^USER: (?P<text>.+)",
+        ),
+        Helper(
+            "side summary",
+            r"\*Briefly\* summarize this partial conversation about programming",
+            quote=r"(?m)^# USER\n(?!I committed|I spoke to you|I updated)(?P<text>.+)",
+        ),
+        Helper(
+            "subagent editor",
+            "Act as an expert software developer (?:who edits|and make changes to) source code",
+        ),
+    ),
+    # For some models its reminder follows the request, but only while that is the latest.
+    request=r"(?P<text>.+?)(?:\n\n|$)",
+    own_summary=r"^I spoke to you previously about a number of things\.",
+    examples_end=(
+        "I switched to a new code base. Please don't consider the above files or try to edit them any longer."
+    ),
+    stock_replies=(
+        "Ok.",
+        "Ok, any changes I propose will be to those files.",
+        "Ok, I will use that as the true, current contents of the files.",
+        "Ok, I won't try and edit those files without asking first.",
+        "Ok, I will use these files as references.",
+        "Ok, I will use these images as references.",
+        "Ok, based on your requests I will suggest which files need to be edited and then stop and wait "
+        "for your approval.",
+    ),
+)
+
 AGENT = Agent(
     name="aider",
     system_text=(
@@ -36,6 +72,7 @@ AGENT = Agent(
         r"(?:Take requests for changes|Answer questions about the supplied|Study the change request"
         r"|Understand the user's question|(?:edits|changes to) source code)"
     ),
+    sessions=_SESSIONS,
     rules=tuple(
         Rule(Source.INSTRUCTION, Place.USER, start, origin=what) for start, what in _STANDING.items()
     ),

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from proxy.agents.agent import Agent
 from proxy.agents.claude_code_launch import LAUNCHER
+from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _OWN_TOOLS = "Read|Edit|MultiEdit|Write|NotebookEdit|Glob|Grep|Bash|TodoWrite|TaskCreate|TaskUpdate"
@@ -135,11 +136,27 @@ _COMMAND = Rule(
     origin="the skill {name}",
 )
 
+_SESSIONS = Sessions(
+    id_header="x-claude-code-session-id",
+    subagent_header="x-claude-code-agent-id",
+    helpers=(
+        Helper(
+            "side title", r"(?:Generate|You are (?:coming up with|naming))[^\n]{0,80}\b(?:title|session)\b"
+        ),
+        Helper("side title", "Analyze if this message indicates a new conversation topic"),
+        Helper("side suggestion", last_message=r"\[SUGGESTION MODE"),
+        Helper("side summary", last_message="Your task is to create a detailed summary of the conversation"),
+        Helper("side quota", last_message=r"\Aquota\Z"),
+    ),
+    folder=r"(?m)^(?: - Primary working|Working) directory: (?P<folder>.+)",
+)
+
 AGENT = Agent(
     name="claude-code",
     headers={"x-claude-code-session-id": "", "user-agent": "claude-cli/"},
     system_text="You are Claude Code|x-anthropic-billing-header: cc_version=",
     launcher=LAUNCHER,
+    sessions=_SESSIONS,
     wrappers=(
         *("local-command-caveat", "local-command-stdout", "local-command-stderr"),
         *("bash-stdout", "bash-stderr", "ide_opened_file"),

@@ -1,11 +1,18 @@
 """Cline. Its project rules are in the system text. Older versions and forks write tool calls as prose."""
 
 from proxy.agents.agent import Agent
+from proxy.agents.sessions import Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
+
+_SESSIONS = Sessions(
+    folder=r"Working Directory(?:: | \()(?P<folder>[^\n)]+)",
+    request=r"<(task|user_input)\b[^>]*>(?P<text>.+?)</\1>",
+)
 
 AGENT = Agent(
     name="cline",
     system_text="You are Cline",
+    sessions=_SESSIONS,
     wrappers=("environment_details", "hook_context", "mode_notice"),
     rules=(
         Rule(

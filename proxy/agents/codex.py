@@ -2,6 +2,7 @@
 
 from proxy.agents.agent import Agent
 from proxy.agents.codex_launch import LAUNCHER
+from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _SETTINGS = {
@@ -36,11 +37,20 @@ _PRINTED = (
     r'(?!\n|(?:cat|sed|head): |\{[^\n]{0,200}"exit_code":[1-9])(?P<text>.+)'
 )
 
+_SESSIONS = Sessions(
+    id_header="thread-id",
+    parent_header="x-codex-parent-thread-id",
+    subagent_name=("x-codex-turn-metadata", r'"agent_name":\s*"/root/(?P<name>[^"]+)'),
+    helpers=(Helper("side summary", header=("x-codex-turn-metadata", r'"request_kind":\s*"compaction"')),),
+    folder="<cwd>(?P<folder>[^<\n]+)</cwd>",
+)
+
 AGENT = Agent(
     name="codex",
     headers={"originator": "codex", "user-agent": "codex"},
     system_text="You are Codex|You are [^\n]{0,60}running in the Codex CLI",
     launcher=LAUNCHER,
+    sessions=_SESSIONS,
     wrappers=(
         *_SETTINGS,
         *_NOTES,

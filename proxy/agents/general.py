@@ -6,6 +6,13 @@ from proxy.history.sources import Place, Rule, Source
 from proxy.settings import Settings
 
 WRAPPERS = ("system-reminder",)
+SESSION_HEADERS = ("x-session-id", "session-id", "session_id")
+OWN_SUMMARY = (
+    r"(?i)\W*(?:this session is being continued|(?:(?:here|this|below|the following) is )?(?:an? |the )?"
+    r"(?:summary of (?:the |our |your )?(?:previous |earlier |prior )?(?:conversation|session|work)"
+    r"|(?:(?:previous|earlier|prior) )?(?:conversation|session|context) summary|summary so far))"
+)
+"""How a client's own summary begins, where it stands in place of the history."""
 
 _QUESTION = ("question", "questions", "label", "options", "choices", "prompt", "message", "query", "text")
 _NAME = r'"(?:skill|skill_?name|name)"\s*:\s*"(?P<name>[^"]{1,200})"|\Z'

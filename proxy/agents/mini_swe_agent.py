@@ -1,11 +1,15 @@
 """mini-swe-agent. Without tool calls, a command's output comes as the user's message."""
 
 from proxy.agents.agent import Agent
+from proxy.agents.sessions import Sessions
 from proxy.history.sources import Place, Rule, Source
+
+_SESSIONS = Sessions(request=r"Please solve this issue: (?P<text>.+?)(?:\n+You can execute bash|$)")
 
 AGENT = Agent(
     name="mini-swe-agent",
     system_text="You are a helpful assistant that can interact (?:multiple times )?with a computer",
+    sessions=_SESSIONS,
     rules=(
         Rule(Source.OUTPUT, Place.USER, r"<(?:returncode|exception)>|The last command <command>"),
         Rule(Source.OUTPUT, Place.USER, "Please always provide EXACTLY ONE action"),

@@ -1,6 +1,7 @@
 """opencode. It adds its own texts to the user's message as parts, and a folder's rules to a read."""
 
 from proxy.agents.agent import Agent
+from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _OWN_TOOLS = "bash|read|edit|write|multiedit|patch|apply_patch|glob|grep|list|task|skill|todowrite"
@@ -9,10 +10,21 @@ _FEEDBACK = _REJECTED + " with the following feedback: (?P<text>.+)"
 _FILE = r"<path>(?P<name>[^\n]{0,500}%s)</path>\n<type>\w+</type>\n"
 _REPORT = r'(?:<task id="[^\n]*>|task_id: [^\n]*)\n.{0,500}?<task_result>(?P<text>.*)</task_result>'
 
+_SESSIONS = Sessions(
+    id_header="x-opencode-session-id",
+    parent_header="x-parent-session-id",
+    helpers=(
+        Helper("side title", "You are a title generator"),
+        Helper("side summary", r"You are an? [^\n]{0,60}summariz"),
+    ),
+    folder=r"<env>\s*Working directory: (?P<folder>.+)",
+)
+
 AGENT = Agent(
     name="opencode",
     headers={"x-opencode-session-id": "", "user-agent": "opencode/"},
     system_text="You are [Oo]pen[Cc]ode",
+    sessions=_SESSIONS,
     rules=(
         Rule(
             Source.USER,

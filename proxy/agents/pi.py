@@ -1,11 +1,19 @@
 """pi. Its project rules are in the system text, and the model loads a skill by reading its file."""
 
 from proxy.agents.agent import Agent
+from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import Place, Rule, Source
+
+_SESSIONS = Sessions(
+    helpers=(Helper("side summary", r"You are a context summarization assistant\. Your task is to read"),),
+    folder=r"(?m)^Current working directory: (?P<folder>.+)",
+    own_summary="^The conversation history before this point was compacted",
+)
 
 AGENT = Agent(
     name="pi",
     system_text="You are an expert coding assistant operating inside pi",
+    sessions=_SESSIONS,
     wrappers=("skill",),
     rules=(
         Rule(

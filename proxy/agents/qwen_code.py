@@ -1,6 +1,7 @@
 """Qwen Code. It puts reminders before the user's words, and a folder's rules after a file tool's output."""
 
 from proxy.agents.agent import Agent
+from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _FILE_TOOLS = "read_file|edit|write_file|notebook_edit|grep_search|glob|list_directory|lsp"
@@ -14,10 +15,27 @@ _STANDING = {
 }
 _PLANNING = "Plan mode is active"
 
+_SESSIONS = Sessions(
+    helpers=(
+        Helper("side memory", "You are now acting as the managed memory"),
+        Helper("side permission", "You are a security classifier"),
+        Helper("side progress", "You are an assistant that rewrites raw coding-agent output"),
+        Helper("side summary", "You are the component that summarizes"),
+        Helper(
+            "subagent",
+            r"You are an? (?:general-purpose subagent|subagent spawned|file search specialist|forked worker"
+            r"|web search agent|status line setup agent)",
+        ),
+    ),
+    folder="I'm currently working in the directory: (?P<folder>.+)",
+    own_summary="Resume the prior task|^<state_snapshot>",
+)
+
 AGENT = Agent(
     name="qwen-code",
     headers={"user-agent": "QwenCode/"},
     system_text="You are Qwen Code",
+    sessions=_SESSIONS,
     wrappers=("qwen:user-prompt-submit-context",),
     rules=(
         Rule(Source.USER, Place.USER, r"\[User message received during tool execution\]:(?P<text>.*)"),

@@ -12,6 +12,7 @@ from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.textfile import printable
 
+_MAIN = ("main", "")
 _SIGNS = {
     "files_reread": "folded files read again",
     "edits_failed": "failed edits of folded files",
@@ -37,16 +38,27 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     if as_json:
         return output.print_json(found)
     console = output.console()
-    labels = [f"{name} {found[name]}" for name in ("model", "tag", "caller") if found[name]]
+    labels = [
+        f"{name} {found[name]}" for name in ("agent", "project", "model", "tag", "caller") if found[name]
+    ]
     period = " to ".join(f"{local(found[end]):%Y-%m-%d %H:%M:%S}" for end in ("first_ms", "last_ms"))
     console.print(output.one_line(found["conversation"]), style="bold")
+    if found["title"]:
+        console.print(output.one_line(found["title"]))
     console.print(output.one_line(", ".join([period, *labels])), style="dim")
     console.print(output.totals_table(found["totals"]))
+    _print_threads(console, found["threads"])
     if found["checkpoints"]:
         console.print(_signs_of_forgetting(found["totals"]))
     _print_calls(console, found["calls"], found["checkpoints"])
     _print_checkpoints(console, found["checkpoints"])
     return _print_history(console, found)
+
+
+def _print_threads(console: Console, threads: list[JsonObject]) -> None:
+    if any(one["thread"] not in _MAIN for one in threads):
+        rows = ([one["thread"] or "(none)", one["calls"], output.cost(one)] for one in threads)
+        console.print("", output.table(["Thread", ">Calls", ">Cost"], rows))
 
 
 def _signs_of_forgetting(totals: JsonObject) -> str:
@@ -98,6 +110,8 @@ def _what_was_done(call: JsonObject, made: str) -> str:
 def _remark(call: JsonObject, made: str) -> str:
     """What was done, and what went wrong. The reason for a compaction is long, so only `--json` has it."""
     remarks = [what] if (what := _what_was_done(call, made)) else []
+    if call["thread"] not in _MAIN:
+        remarks.insert(0, call["thread"])
     if call["outcome"] != "ok":
         cause = f"{call['error_class']} {call['status'] or ''}".strip()
         remarks.append(f"{call['outcome']} ({cause})" if cause else call["outcome"])

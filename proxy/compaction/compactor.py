@@ -30,6 +30,9 @@ class Compactor:
     async def compact(self, call: Call, view: View, wanted: CompactionRequest) -> Plan | None:
         """A plan with a checkpoint that is newer than the view's. None where that would not be smaller."""
         history = call.request.history
+        if call.history_slides:  # it serves this call alone, so it is not stored
+            record = await self.build(call, view, Match(), wanted)
+            return self._switched(call, Checkpoint.of(record), wanted) if record else None
         async with self._locks.setdefault(history.key(history.root_end), asyncio.Lock()):
             match = await self._checkpoints.find(call)
             latest = View(call.request, match.checkpoint)
@@ -59,13 +62,14 @@ class Compactor:
 
         if (record := await asyncio.to_thread(build)) is None:
             return None
-        stored = await self.store(renumbered(record, match.refused))
+        record = renumbered(record, match.refused)
+        stored = Checkpoint.of(record) if call.history_slides else await self.store(record)
         plan = self._switched(call, stored, CompactionRequest(reason, None))
         return None if exceeded_cap(call.sizes, plan.view) else plan
 
     def _switched(self, call: Call, stored: Checkpoint, wanted: CompactionRequest) -> Plan:
         record, latest = stored.record, View(call.request, stored)
-        if record.call_id == call.labels.id:
+        if record.call_id == call.labels.id and not call.history_slides:
             self._raise_event(call, record, wanted)
         sizes = f"{record.tokens_before:,} to {record.tokens_after:,} tokens"
         return Plan(call, latest, f"compacted ({record.method}, {sizes}): {wanted.reason}", record)

@@ -66,11 +66,14 @@ class Engine:
         self._warnings.once(call.labels.conversation, decision.warning)
         if decision.urgency is Urgency.NONE:
             plan = Plan.unchanged(call, view, decision.reason)
+        elif call.history_slides and decision.urgency is not Urgency.MUST:
+            self._warnings.once(call.labels.conversation, _KEEPS_MISSING)
+            plan = Plan.unchanged(call, view, _KEEPS_MISSING)
         elif _rests_after_refusals(call, view, match):
             plan = Plan.unchanged(call, view, "the provider refused the last checkpoints")
         else:
             plan = await self._act(call, view, match, decision)
-        if may_unfold(plan):
+        if may_unfold(plan) and not call.history_slides:
             with contained("unfolding"):
                 return await self._unfolded(plan, view, decision)
         return plan
@@ -158,7 +161,7 @@ class Engine:
             return plan
         job = self._jobs.running_for(history)
         if job is None and (task := summary_task(call, view, match.summary, decision)):
-            if self._misses.keeps_missing(history, task.end):
+            if call.history_slides or self._misses.keeps_missing(history, task.end):
                 self._warnings.once(call.labels.conversation, _KEEPS_MISSING)
                 if urgency is not Urgency.MUST:
                     return Plan.unchanged(call, view, _KEEPS_MISSING)

@@ -42,7 +42,9 @@ def sums_fields(sums: Sums) -> JsonObject:
 
 
 def call_fields(call: CallRecord, zone: tzinfo | None = None) -> JsonObject:
-    return {"id": call.id, "time": iso(call.at_ms, zone)} | _in_dollars(call)
+    fields = {"id": call.id, "time": iso(call.at_ms, zone)} | _in_dollars(call)
+    del fields["exchange"]
+    return fields
 
 
 def conversation_fields(conversation: Conversation) -> JsonObject:

@@ -54,7 +54,11 @@ def rows_by(
 
 def subject_rows(reader: Reader, per: Per, scope: Scope, subjects: Sequence[str]) -> list[JsonObject]:
     sums = reader.sums(per, scope, subjects)
-    return [{per: subject} | sums_fields(sums.get(subject, Sums())) for subject in subjects]
+    rows = [{per: subject} | sums_fields(sums.get(subject, Sums())) for subject in subjects]
+    if per != "conversation":
+        return rows
+    described = reader.descriptions(subjects)
+    return [row | described[row[per]]._asdict() for row in rows]
 
 
 def _days(reader: Reader, scope: Scope, zone: tzinfo | None) -> list[JsonObject]:
@@ -76,12 +80,13 @@ def _turns(reader: Reader, scope: Scope) -> Iterator[JsonObject]:
 
 
 def conversation_report(reader: Reader, name: str) -> JsonObject:
-    """One conversation's labels, totals, checkpoints and scores."""
+    """One conversation's labels, totals, threads, checkpoints and scores."""
     found = reader.conversation(name)
     if found is None:
         raise UserError(f"There is no conversation {name!r}; it may have been forgotten.")
     return conversation_fields(found) | {
         "totals": totals(reader, Scope(conversation=name)),
+        "threads": [{"thread": one} | sums_fields(sums) for one, sums in reader.threads(name).items()],
         "checkpoints": [checkpoint_fields(checkpoint) for checkpoint in reader.checkpoints(name)],
         "scores": [asdict(score) for score in reader.scores(name)],
     }

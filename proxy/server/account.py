@@ -69,6 +69,11 @@ class CallAccount:
         """Note how long the call has spent in Pleat."""
         self._added_us = int((time.perf_counter() - self._started) * 1e6)
 
+    async def wait_until_findable(self) -> None:
+        """Hold a first reply until whichever process gets the next call can find its conversation."""
+        if self._conversation and self._conversation.storing:
+            await asyncio.wait([self._conversation.storing])
+
     def reply_headers(self, attempt: Attempt) -> dict[str, str]:
         name, prompt = self.labels.conversation, attempt.prompt
         return {
@@ -100,6 +105,9 @@ class CallAccount:
         if self.closed:
             return
         self.closed = True
+        if self._conversation:
+            with contained("following the conversation"):
+                self._services.conversations.end(self._conversation, result.outcome)
         estimate, counterfactual = self._unreported_usage(attempt, result)
         with contained("the books"):
             row = build_row(

@@ -3,11 +3,10 @@
 import asyncio
 
 from aiohttp import web
-from msgspec.structs import replace
 
 from proxy.call import Call
 from proxy.compaction import Plan, View
-from proxy.conversations import ConversationState, task_id
+from proxy.conversations import ConversationState
 from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.admission import admit
@@ -35,6 +34,7 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
         await body.read(inbound.http)
         request = await _parse(services, inbound, body.plain)
         target, labels = route_upstream(inbound, request.model, services.instance)
+        labels = await services.conversations.names.resolved(labels, inbound.http.headers)
         if inbound.route.counts_tokens:
             return await _count_tokens(services, inbound, request, body.sent, target, labels)
 
@@ -45,6 +45,7 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
                 with account:
                     await admit(services, account, plan)
                     sent = await forward(services, account, inbound.wire, target, body.sent, plan, heartbeat)
+                    await account.wait_until_findable()
                     return await relay(inbound, account, *sent, heartbeat)
             except Refusal as refusal:
                 if not heartbeat.begun:
@@ -66,7 +67,7 @@ async def _prepare(
     call = Call(
         request, target, labels, inbound.config, compact_mode(inbound), wait_until=heartbeat.wait_until
     )
-    call, conversation = await _identify(services, call)
+    call, conversation = await _identify(services, inbound, call)
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
     return plan, CallAccount(services, inbound.config, call.labels, inbound.started, conversation, shadow)
 
@@ -91,24 +92,13 @@ async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request |
     return Unread(model_named_in(body), len(body) // 4, why)
 
 
-async def _identify(services: Services, call: Call) -> tuple[Call, ConversationState | None]:
+async def _identify(
+    services: Services, inbound: Inbound, call: Call
+) -> tuple[Call, ConversationState | None]:
     """Find the call's conversation. Fallback: it has none, unless a header names one."""
     with contained("finding the conversation"):
-        conversation = await services.conversations.find(call.request.history, call.labels.at_ms)
-        return _within(conversation, call), conversation
+        return await services.conversations.find(call, inbound.http.headers)
     return call, None
-
-
-def _within(conversation: ConversationState, call: Call) -> Call:
-    request, labels = call.request, call.labels
-    labels = replace(
-        labels,
-        conversation=labels.conversation or conversation.id,
-        task=task_id(request.history),
-        turn=len(request.history.turn_starts) + 1,
-    )
-    cache = conversation.cache_state(request, labels.at_ms, call.settings.cache_lifetime_seconds)
-    return replace(call, labels=labels, cache=cache)
 
 
 async def _plan(services: Services, call: Call) -> Plan:
@@ -143,7 +133,7 @@ async def _count_tokens(
     if isinstance(request, Request):
         with contained("compaction"):
             call = Call(request, target, labels, inbound.config, mode)
-            call = _within(services.conversations.peek(request.history), call)
+            call = services.conversations.peek(call, inbound.http.headers)
             view = await services.engine.preview(await services.sizer.measure(call))
             if view.checkpoint:
                 data, target = view.body(), target.unencoded()

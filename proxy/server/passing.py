@@ -36,6 +36,7 @@ async def pass_through(services: Services, inbound: Inbound) -> web.StreamRespon
     if billing.may_cost(http.method, inbound.route.path, start):
         inbound = replace(inbound, route=dataclasses.replace(inbound.route, may_cost=True))
     target, labels = route_upstream(inbound, model, services.instance)
+    labels = await services.conversations.names.resolved(labels, http.headers)
     if http.content_length is not None:
         target.headers["content-length"] = str(http.content_length)
     with CallAccount(services, inbound.config, labels, inbound.started) as account:

@@ -50,7 +50,10 @@ class Services:
         self.reader = RequestReader(settings)
         self.accounting = accounting = Accounting(config, self.gateway, client, clock)
         self.job_books = JobBooks(accounting, self.gateway)
-        self.conversations, warnings = Conversations(self.gateway, accounting.queue), Warnings()
+        self.conversations, warnings = (
+            Conversations(self.gateway, accounting.queue, accounting.events),
+            Warnings(),
+        )
         self.tokenizer = tokenizer = Tokenizer()
         self.counter = TokenCounter(tokenizer)
         self.windows = Windows(settings, client, config.prices.catalogue)
@@ -105,7 +108,6 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
         services = Services(config, store, client, clock)
         accounting = services.accounting
         stack.callback(services.gateway.close)
-        await services.conversations.load_recent()
         work = (
             services.load(),
             accounting.run(),

@@ -221,6 +221,8 @@ class Settings(Table):
     """What a refusing budget does with a call to a model that has no price, and no stand-in."""
     retention_days: int | None = Field(None, ge=1)
     """Delete everything that is older. Unset, nothing is deleted."""
+    titles: bool = True
+    """Store the user's first words in each conversation as its title."""
     transcripts: bool = False
     """Keep each conversation's messages in the data folder, for `analyze`, `handoff` and `export`."""
 

@@ -24,6 +24,8 @@ class Labels(Struct, frozen=True, kw_only=True):
     conversation: str = ""
     task: str = ""
     turn: int = 0
+    thread: str = ""
+    exchange: str = ""
     caller: str = ""
     tag: str = ""
     upstream: str = ""

@@ -5,6 +5,7 @@ event loop) and `journal` (records that wait for the database).
 """
 
 from proxy.store.claims import Cap
+from proxy.store.conversations import Link
 from proxy.store.copying import adopt_secret, copy_records
 from proxy.store.database import StoreUnavailable, storable
 from proxy.store.forgetting import Forgotten
@@ -24,6 +25,7 @@ __all__ = [
     "Carry",
     "Conversation",
     "Forgotten",
+    "Link",
     "Per",
     "Reader",
     "Scope",

@@ -18,7 +18,8 @@ _IDS_PER_QUERY = 1024
 _NOTE_CONVERSATIONS = """
     INSERT INTO conversations (name, task, first_ms, last_ms)
     SELECT name, max(task), min(at_ms), max(at_ms)
-    FROM (SELECT conversation || '' AS name, task, at_ms FROM calls WHERE seq > ? AND seq <= ?) AS added
+    FROM (SELECT conversation || '' AS name, CASE WHEN thread IN ('', 'main') THEN task ELSE '' END AS task,
+        at_ms FROM calls WHERE seq > ? AND seq <= ?) AS added
     WHERE name <> '' GROUP BY name
     ON CONFLICT (name) DO UPDATE SET
         task = coalesce(nullif(conversations.task, ''), excluded.task),

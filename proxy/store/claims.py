@@ -1,4 +1,4 @@
-"""What processes claim from one another: a run's ordinal, a summary job, a part of a budget.
+"""What processes claim from one another: a summary job, or a part of a budget.
 
 Each function that claims expects its caller to hold the matching lock.
 """
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from proxy.store import rollups
 from proxy.store.database import Session
-from proxy.store.records import JobLease, Prefix, RunRecord
+from proxy.store.records import JobLease, Prefix
 
 
 class Cap(NamedTuple):
@@ -29,33 +29,6 @@ class Hold(NamedTuple):
     caller: str
     nanos: int
     expires_at_ms: int
-
-
-def stored_ordinal(session: Session, root: str) -> int | None:
-    ordinal: int | None = session.value("SELECT ordinal FROM runs WHERE root = ?", [root])
-    return ordinal
-
-
-def add_run(session: Session, run: RunRecord) -> bool:
-    sql = "INSERT INTO runs (root, opening, ordinal, at_ms) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
-    return session.run(sql, [run.root, run.opening, run.ordinal, run.at_ms]) > 0
-
-
-def claim_run(session: Session, run: RunRecord) -> int:
-    free = session.value("SELECT coalesce(max(ordinal) + 1, 0) FROM runs WHERE opening = ?", [run.opening])
-    add_run(session, RunRecord(run.root, run.opening, free, run.at_ms))
-    return stored_ordinal(session, run.root) or 0
-
-
-def next_ordinals(session: Session, limit: int) -> dict[str, int]:
-    """The next free ordinal of each recent opening, oldest first.
-
-    Only the latest runs are read, so that the time taken does not grow with the ledger.
-    """
-    sql = """SELECT opening, (SELECT max(ordinal) + 1 FROM runs WHERE runs.opening = latest.opening)
-        FROM (SELECT opening, at_ms FROM runs ORDER BY at_ms DESC LIMIT ?) AS latest
-        GROUP BY opening ORDER BY max(at_ms) DESC LIMIT ?"""
-    return {row[0]: row[1] for row in reversed(session.rows(sql, [max(10 * limit, 10_000), limit]))}
 
 
 def claim_job(session: Session, lease: JobLease, now_ms: int, blocks: Callable[[JobLease], bool]) -> bool:

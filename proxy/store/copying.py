@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from proxy.store import checkpoints
+from proxy.store import checkpoints, conversations
 from proxy.store.database import Lock
 from proxy.store.reader import Scope
-from proxy.store.records import Record, RunRecord
+from proxy.store.records import Record
 from proxy.store.store import Store
 
 _BATCH_ROWS = 1000
@@ -59,11 +59,11 @@ def _copy_carried_spend(source: Store, target: Store) -> None:
 
 def _rows(source: Store) -> Iterator[Record]:
     with source.database.reading() as session:
-        runs = session.rows("SELECT root, opening, ordinal, at_ms FROM runs")
+        ties = conversations.all_records(session)
         scored = session.rows("SELECT DISTINCT conversation FROM scores")
         refusals = checkpoints.refusals(session)
     yield from refusals
-    yield from (RunRecord(*row) for row in runs)
+    yield from ties
     with source.read() as reader:
         yield from reader.each_call(Scope())
         yield from reader.events(Scope())

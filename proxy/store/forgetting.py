@@ -1,7 +1,7 @@
 """Deleting a conversation or the past, in short transactions so that calls in flight are not held up."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.store import rollups
 from proxy.store.database import Database, Lock, Session, marks
@@ -34,6 +34,8 @@ def forget_conversation(database: Database, conversation: str) -> Forgotten:
         f"SELECT root FROM {table} WHERE conversation = ?" for table in ("checkpoints", "summaries")
     )
     _delete(database, "runs", "root", f"root IN ({roots})", [conversation] * 2)
+    for table, key in (("runs", "root"), ("starts", "conversation"), ("names", "name, caller")):
+        _delete(database, table, key, "conversation = ?", [conversation])
     _delete(database, "carried_spend", _CARRIED_KEY, "per = 'conversation' AND subject = ?", [conversation])
     return _forget(database, "conversation = ?", conversation)
 
@@ -42,7 +44,22 @@ def forget_before(database: Database, before_ms: int, carry: rollups.Carry | Non
     if carry is None:
         _delete(database, "carried_spend", _CARRIED_KEY, "last_ms < ?", [before_ms])
     _delete(database, "runs", "root", "at_ms < ?", [before_ms])
-    return _forget(database, "at_ms < ?", before_ms, carry)
+    # A conversation that goes on keeps its name and project, but its first words are as old as it is.
+    goes_on = "EXISTS (SELECT 1 FROM calls WHERE calls.conversation = {}.conversation AND calls.at_ms >= ?)"
+    _delete(
+        database, "starts", "conversation", f"at_ms < ? AND NOT {goes_on.format('starts')}", [before_ms] * 2
+    )
+    with database.writing(Lock.LEDGER, _WAIT_SECONDS) as session:
+        session.run(
+            "UPDATE starts SET title = '', folded_title = '' WHERE at_ms < ? AND title <> ''", [before_ms]
+        )
+    forgotten = _forget(database, "at_ms < ?", before_ms, carry)
+    # While a budget counts what was spent under a name, no other caller may have it.
+    counted = "SELECT 1 FROM carried_spend WHERE per = 'conversation' AND subject = names.conversation"
+    unused = f"at_ms < ? AND NOT {goes_on.format('names')} AND NOT EXISTS ({counted})"
+    if _delete(database, "names", "name, caller", unused, [before_ms] * 2):
+        return replace(forgotten, scrubbed=database.scrub())
+    return forgotten
 
 
 def _forget(database: Database, which: str, value: object, carry: rollups.Carry | None = None) -> Forgotten:

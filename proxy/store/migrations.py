@@ -171,6 +171,30 @@ def signs_of_forgetting(session: Session) -> None:
             session.define(f"ALTER TABLE {table} ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0")
 
 
+def conversation_starts(session: Session) -> None:
+    """Add what ties calls to their conversations, and what describes those."""
+    for table, name in (("calls", "thread"), ("calls", "exchange"), ("runs", "conversation")):
+        session.define(f"ALTER TABLE {table} ADD COLUMN {name} TEXT NOT NULL DEFAULT ''")
+    for statement in (
+        "CREATE INDEX calls_by_exchange ON calls (exchange, at_ms) WHERE exchange <> ''",
+        "DROP INDEX runs_by_opening",
+        "CREATE INDEX runs_by_conversation ON runs (conversation)",
+        f"""CREATE TABLE starts (
+            conversation TEXT PRIMARY KEY, at_ms INTEGER NOT NULL, continued BOOLEAN NOT NULL,
+            {_text("caller question prompt agent project title folded_title")}
+        )""",
+        "CREATE INDEX starts_by_time ON starts (at_ms)",
+        "CREATE INDEX starts_by_question ON starts (question, at_ms) WHERE question <> '' AND NOT continued",
+        "CREATE INDEX starts_by_agent ON starts (agent, caller, at_ms) WHERE agent <> ''",
+        "CREATE INDEX starts_by_project ON starts (project) WHERE project <> ''",
+        f"""CREATE TABLE names (
+            {_text("name caller conversation")}, at_ms INTEGER NOT NULL, PRIMARY KEY (name, caller)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX names_by_conversation ON names (conversation, at_ms)",
+    ):
+        session.define(statement)
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
@@ -178,6 +202,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     subscriptions,
     refused_checkpoints,
     signs_of_forgetting,
+    conversation_starts,
 ]
 
 

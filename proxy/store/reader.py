@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,7 +11,7 @@ from proxy import jsonio
 from proxy.errors import UserError
 from proxy.store import checkpoints, rollups
 from proxy.store.calls import COLUMNS
-from proxy.store.database import Session, storable
+from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, CheckpointRecord, EventRecord, ScoreRecord
 from proxy.store.rollups import DAY_MS, FOREVER_MS, MEASURES, NAMES, QUARTER_MS, Per, Sums
 
@@ -34,6 +34,14 @@ class Scope(NamedTuple):
         return "at_ms >= ? AND at_ms < ? AND conversation = ?", list(self)
 
 
+class Description(NamedTuple):
+    """What a person knows a conversation by. Each is empty where it is unknown."""
+
+    title: str = ""
+    agent: str = ""
+    project: str = ""
+
+
 class Conversation(NamedTuple):
     """A conversation's labels and times."""
 
@@ -41,7 +49,10 @@ class Conversation(NamedTuple):
     task: str
     first_ms: int
     last_ms: int
-    # The rest are those of its latest call.
+    title: str
+    agent: str
+    project: str
+    # The rest are those of the latest call on its main thread.
     model: str
     tag: str
     caller: str
@@ -105,10 +116,17 @@ class Reader:
         return found
 
     def turns(self, scope: Scope) -> dict[int, Sums]:
+        return self._sums_by("turn", scope)
+
+    def threads(self, conversation: str) -> dict[str, Sums]:
+        """The sums of a conversation's main thread, of each sub-agent and of each kind of side call."""
+        return self._sums_by("thread", Scope(conversation=conversation))
+
+    def _sums_by(self, column: str, scope: Scope) -> dict[Any, Sums]:
         which, values = scope.condition()
         measures = ", ".join(f"sum({MEASURES[name]}) AS {name}" for name in NAMES)
-        groups = f"(SELECT turn, {measures} FROM calls WHERE {which} GROUP BY turn) AS turns"
-        rows = self._session.select(f"turn, {', '.join(NAMES)}", groups, values)
+        groups = f"(SELECT {column}, {measures} FROM calls WHERE {which} GROUP BY {column}) AS sums"
+        rows = self._session.select(f"{column}, {', '.join(NAMES)}", groups, values)
         return {row[0]: Sums(*row[1:]) for row in sorted(map(tuple, rows))}
 
     def extent(self, scope: Scope) -> tuple[int, int] | None:
@@ -210,13 +228,25 @@ class Reader:
 
     def conversation(self, name: str) -> Conversation | None:
         latest = "SELECT seq FROM calls WHERE conversation = name {} ORDER BY at_ms DESC, seq DESC LIMIT 1"
+        own = "name, conversations.task, first_ms, last_ms"
+        on_main = "AND purpose = 'client' AND thread IN ('', 'main')"
+        described = ", ".join(f"coalesce({name}, '')" for name in Description._fields)
         rows = self._session.select(
-            f"name, conversations.task, first_ms, last_ms, {rollups.MODEL}, tag, caller, turn",
-            f"""conversations, calls WHERE name = ?
-            AND seq = coalesce(({latest.format("AND purpose = 'client'")}), ({latest.format("")}))""",
+            f"{own}, {described}, {rollups.MODEL}, tag, calls.caller, turn",
+            f"""conversations LEFT JOIN starts ON starts.conversation = name, calls WHERE name = ?
+            AND seq = coalesce(({latest.format(on_main)}), ({latest.format("")}))""",
             [storable(name)],
         )
         return Conversation(*rows[0]) if rows else None
+
+    def descriptions(self, conversations: Sequence[str]) -> dict[str, Description]:
+        found = dict.fromkeys(conversations, Description())
+        for at in range(0, len(conversations), _PAGE_ROWS):
+            some = conversations[at : at + _PAGE_ROWS]
+            which = f"starts WHERE conversation IN ({marks(len(some))})"
+            rows = self._session.select(f"conversation, {', '.join(Description._fields)}", which, some)
+            found |= {row[0]: Description(*row[1:]) for row in rows}
+        return found
 
     def checkpoints(self, conversation: str) -> list[CheckpointRecord]:
         """A conversation's checkpoints, oldest first.

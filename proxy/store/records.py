@@ -20,7 +20,12 @@ UsageSource = Literal["reported", "estimated", "none"]
 CostSource = Literal["provider", "settings", "catalogue", "unknown", "none", "pending"]
 """`none`: there was nothing to bill. `pending` exists only in the journal, until the prices have loaded."""
 EventKind = Literal[
-    "context_level", "compaction_done", "compaction_fallback", "budget_warning", "budget_reached"
+    "caller_changed",
+    "context_level",
+    "compaction_done",
+    "compaction_fallback",
+    "budget_warning",
+    "budget_reached",
 ]
 Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` is an unfolding: it adds to the one before, and is no compaction."""
@@ -118,6 +123,11 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     files_reread: int = 0
     edits_failed: int = 0
     unfoldings: int = 0
+
+    thread: str = ""
+    """Its part in its conversation: `main`, `subagent NAME` or `side PURPOSE`. Empty if unknown."""
+    exchange: str = ""
+    """A hash of its history's latest reply and what that answered, by which later calls find this one."""
 
     @property
     def is_unpriced(self) -> bool:
@@ -253,6 +263,34 @@ class RunRecord(Struct, frozen=True, tag="run"):
     opening: str
     ordinal: int
     at_ms: int
+    conversation: str = ""
+    """Empty in older records, whose conversation follows from the opening and the ordinal."""
+
+
+class StartRecord(Struct, frozen=True, omit_defaults=True, tag="start"):
+    """How a conversation began, and what a person knows it by."""
+
+    conversation: str
+    at_ms: int
+    caller: str
+    question: str = ""
+    """A hash of what its first call asked last. Empty where the client names the conversation."""
+    prompt: str = ""
+    """A hash of all that call's messages."""
+    continued: bool = False
+    """A later call has gone on from it."""
+    agent: str = ""
+    project: str = ""
+    title: str = ""
+
+
+class NameRecord(Struct, frozen=True, tag="name"):
+    """The conversation that one caller means by a name or a session's id."""
+
+    name: str
+    caller: str
+    conversation: str
+    at_ms: int
 
 
 class JobLease(Struct, frozen=True):
@@ -287,4 +325,14 @@ class ScoreRecord(Struct, kw_only=True, tag="score"):
     success: bool | None = None
 
 
-Record = CallRecord | SummaryRecord | CheckpointRecord | RefusalRecord | RunRecord | EventRecord | ScoreRecord
+Record = (
+    CallRecord
+    | SummaryRecord
+    | CheckpointRecord
+    | RefusalRecord
+    | RunRecord
+    | StartRecord
+    | NameRecord
+    | EventRecord
+    | ScoreRecord
+)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from proxy.store import calls, checkpoints, claims, forgetting, rollups
+from proxy.store import calls, checkpoints, claims, conversations, forgetting, rollups
 from proxy.store.checkpoints import Checksummed
 from proxy.store.claims import Cap
 from proxy.store.database import Database, Lock, Session, StoreUnavailable
@@ -15,10 +15,12 @@ from proxy.store.records import (
     CheckpointRecord,
     EventRecord,
     JobLease,
+    NameRecord,
     Record,
     RefusalRecord,
     RunRecord,
     ScoreRecord,
+    StartRecord,
     SummaryRecord,
 )
 
@@ -111,18 +113,48 @@ class Store:
             return checkpoints.load_or_delete(session, kind, record_id)
         return None
 
-    def claim_run(self, run: RunRecord) -> int:
-        """The ordinal of this root: the stored one, else the next of its opening."""
+    def run_of(self, root: str) -> RunRecord | None:
         with self.database.reading() as session:
-            if (ordinal := claims.stored_ordinal(session, run.root)) is not None:
-                return ordinal
-        with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, run.opening) as session:
-            return claims.claim_run(session, run)
+            return conversations.run_of(session, root)
 
-    def next_ordinals(self, limit: int) -> dict[str, int]:
-        """For the most recent openings, the next ordinal that is unclaimed."""
+    def has_conversation(self, name: str) -> bool:
         with self.database.reading() as session:
-            return claims.next_ordinals(session, limit)
+            return conversations.exists(session, name)
+
+    def last_turn(self, conversation: str) -> int:
+        with self.database.reading() as session:
+            return conversations.last_turn(session, conversation)
+
+    def links(self, exchanges: Sequence[str]) -> list[conversations.Link]:
+        with self.database.reading() as session:
+            return conversations.links(session, exchanges)
+
+    def open_starts(self, questions: Sequence[str]) -> list[tuple[StartRecord, str]]:
+        with self.database.reading() as session:
+            return conversations.open_starts(session, questions)
+
+    def latest_of_agent(self, caller: str, agent: str, project: str) -> tuple[int, str] | None:
+        with self.database.reading() as session:
+            return conversations.latest_of_agent(session, caller, agent, project)
+
+    def add_starts(self, starts: Sequence[StartRecord]) -> None:
+        with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, starts[0].conversation) as session:
+            for start in starts:
+                conversations.add_start(session, start)
+
+    def claim_start(self, run: RunRecord, starts: Sequence[StartRecord], *, again: bool = False) -> str:
+        """The conversation of a run: the stored one, or that of the first free start. Else empty."""
+        with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, starts[0].caller) as session:
+            return conversations.claim_start(session, run, starts, again=again)
+
+    def named(self, name: str, caller: str) -> str | None:
+        with self.database.reading() as session:
+            return conversations.named(session, name, caller)
+
+    def claim_name(self, wanted: NameRecord, spellings: Sequence[str]) -> str:
+        """The conversation that a caller means by a name. Of the spellings, the last is always free."""
+        with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, wanted.name) as session:
+            return conversations.claim_name(session, wanted, spellings)
 
     def claim_job(self, lease: JobLease, now_ms: int, blocks: Callable[[JobLease], bool]) -> bool:
         """Take the lease, unless an unexpired one of the same root `blocks` it."""
@@ -176,7 +208,14 @@ class Store:
 
 def _add(
     session: Session,
-    record: CheckpointRecord | SummaryRecord | RefusalRecord | RunRecord | EventRecord | ScoreRecord,
+    record: CheckpointRecord
+    | SummaryRecord
+    | RefusalRecord
+    | RunRecord
+    | StartRecord
+    | NameRecord
+    | EventRecord
+    | ScoreRecord,
 ) -> bool:
     match record:
         case CheckpointRecord():
@@ -186,7 +225,11 @@ def _add(
         case RefusalRecord():
             return checkpoints.add_refusal(session, record)
         case RunRecord():
-            return claims.add_run(session, record)
+            return conversations.add_run(session, record)
+        case StartRecord():
+            return conversations.add_start(session, record)
+        case NameRecord():
+            return conversations.add_name(session, record)
         case EventRecord():
             return calls.add_event(session, record)
         case ScoreRecord():

@@ -16,16 +16,6 @@ GATEWAY_CREDENTIAL = re.compile(r"auth|(api|subscription|virtual)-?key|token$|se
 ONE_CALL_ONLY = ("idempotency-key", "x-request-id", "x-client-request-id")
 NO_RETRY = {"x-should-retry": "false"}
 
-# The most specific first: a Codex sub-agent has its own thread in its parent's session.
-_SESSIONS = (
-    "thread-id",
-    "x-claude-code-session-id",
-    "x-opencode-session-id",
-    "x-session-id",
-    "session-id",
-    "session_id",
-)
-
 _SELECTS_LIMITS = re.compile(
     r"beta|(organization|project|account-id|workspace-id|provider|tier)$", re.IGNORECASE
 )
@@ -51,11 +41,6 @@ def beta_window_tokens(headers: Mapping[str, str]) -> int:
     """The window that a beta header asks Claude for, or 0."""
     found = (_MILLION_TOKENS.match(value) for _, value in limit_scope(headers))
     return max((int(match[1]) * 10**6 for match in found if match), default=0)
-
-
-def session_name(headers: Mapping[str, str]) -> str:
-    """The id that an agent gives its session, if it sends one."""
-    return next((headers[name] for name in _SESSIONS if name in headers), "")
 
 
 def key_header(name: str, key: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from proxy.history.history import History, HistoryIndex, Span
 from proxy.history.message import Message
 from proxy.settings import Settings
 from proxy.wire.base import PathInfo, Wire
-from proxy.wire.request import Request
+from proxy.wire.request import Request, system_text
 from proxy.wire.spans import Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
 
 _UNCOUNTED_BYTES = 48 * 2**20
@@ -107,7 +107,7 @@ class RequestReader:
             and wire.is_compaction_trigger(raw := body[slice(*index.spans[last])])
         ):
             trigger, index = raw, index.extended(last, [], [])
-        conventions = partial(self._conventions, wire, headers or {}, fields.get(wire.system_field))
+        conventions = partial(self._conventions, wire, headers or {}, fields)
         request = Request(
             wire, fields, History(body, index, partial(_decode, wire), conventions), tools, system
         )
@@ -122,13 +122,10 @@ class RequestReader:
         return request
 
     def _conventions(
-        self, wire: Wire, headers: Mapping[str, str], system: Span | None, history: History
+        self, wire: Wire, headers: Mapping[str, str], fields: dict[str, Span], history: History
     ) -> Conventions:
         """The conventions of the agent that sent a history. Most calls never need them."""
-        if not (agent := agent_by_headers(headers)):
-            messages = [wire.decode_system(jsonio.loads(history.body[slice(*system)]))] if system else []
-            messages += map(history.message, range(history.leading))
-            agent = agent_by_system_text("\n".join(m.text for m in messages if not m.setting))
+        agent = agent_by_headers(headers) or agent_by_system_text(system_text(wire, fields, history))
         return conventions_for(agent, *self._own_rules)
 
     def _read_whole(

@@ -48,6 +48,9 @@ class Request:
         except ValueError:
             return None
 
+    def system_text(self) -> str:
+        return system_text(self.wire, self.fields, self.history)
+
     def other_fields(self) -> jsonio.JsonObject:
         """A copy of every top-level field but the history."""
         spans = (item for item in self.fields.items() if item[0] != self.wire.history_field)
@@ -91,3 +94,11 @@ class Request:
         if items is not None:
             values[self.wire.history_field] = b"[%s]" % b",".join(items)
         return splice(self.body, self.fields, values) if values else self.body
+
+
+def system_text(wire: Wire, fields: Mapping[str, Span], history: History) -> str:
+    """The text of a request's system field and of its leading system messages."""
+    span = fields.get(wire.system_field)
+    messages = [wire.decode_system(jsonio.loads(history.body[slice(*span)]))] if span else []
+    messages += map(history.message, range(history.leading))
+    return "\n".join(message.text for message in messages if not message.setting)

@@ -357,7 +357,8 @@ async def test_a_sub_agent_starts_from_its_parents_checkpoint(proxy, provider):
 async def test_a_client_that_keeps_rewriting_its_past_stops_getting_summaries(proxy, provider):
     for turns in range(22, 32):
         assert (await proxy.chat(agent_run(turns, task=f"It is 09:{turns}. Fix the parser."))).status == 200
-    assert len({row.conversation for row in proxy.rows("summary")}) == 2
+    assert len({row.conversation for row in proxy.rows()}) == 1
+    assert len({row.turn for row in proxy.rows("summary")}) == 2
     assert proxy.logged("keeps changing earlier messages")
 
 
@@ -410,7 +411,8 @@ async def test_a_client_that_slides_its_own_window_stops_getting_summaries(proxy
     for first in range(12):
         await proxy.chat([*agent_run(0), *tool_turns(first, first + 19)])
         await proxy.summaries_done()
-    assert len({row.conversation for row in proxy.rows("summary")}) == 2
+    assert len({row.conversation for row in proxy.rows()}) == 1
+    assert len({row.exchange for row in proxy.rows("summary")}) == 2
 
 
 async def test_a_clients_notice_does_not_displace_the_users_latest_message(proxy, provider):

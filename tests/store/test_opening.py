@@ -75,7 +75,7 @@ def test_a_data_folder_of_each_format_still_opens(version, tmp_path):
         store.write([call(cost_nanos=5)])
         assert store.checkpoint("checkpoint-1").text == "what the model was told"
         assert store.summary("summary-1").text == "a summary"
-        assert store.next_ordinals(5) == {"opening": 1}
+        assert store.run_of("root").opening == "opening"
         with store.read() as reader:
             assert [row.cost_nanos for row in reader.calls(Scope())] == [1000, None, 5]
             assert reader.totals(Scope()).cost_nanos == 1005
@@ -113,7 +113,7 @@ def test_a_locked_sqlite_can_be_opened_and_read_but_not_written(tmp_path):
         other.execute("BEGIN EXCLUSIVE")
         with open_store(settings) as store:
             assert [anchor.id for anchor in store.anchors("root", 99)] == ["checkpoint-1"]
-            assert store.claim_run(run) == 4
+            assert store.run_of("root") == run
             with pytest.raises(StoreUnavailable, match="locked"):
                 store.add_checkpoint(checkpoint(id="second"))
             other.rollback()

@@ -5,7 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from proxy.store import Cap, open_store
-from proxy.store.records import Anchor, EventRecord, JobLease, Prefix, RunRecord, ScoreRecord
+from proxy.store.records import (
+    Anchor,
+    EventRecord,
+    JobLease,
+    NameRecord,
+    Prefix,
+    RunRecord,
+    ScoreRecord,
+    StartRecord,
+)
 from tests.support.ledger import NOON_MS, call, checkpoint, summary
 
 AWKWARD = "nul \0, half \ud83d, two halves \ud83d\ude00, whole 😀, 中文"
@@ -95,13 +104,20 @@ def test_a_damaged_checkpoint_is_dropped_and_can_be_rebuilt(store, read_first):
         assert store.checkpoint("checkpoint-1").text == column
 
 
-def test_runs_of_one_opening_get_distinct_ordinals(store, store_settings):
-    ordinals = race(store_settings, lambda own, index: own.claim_run(RunRecord(f"r{index}", "same", 0, 5)))
-    assert sorted(ordinals) == [0, 1, 2, 3, 4, 5]
-    assert store.claim_run(RunRecord("r2", "same", 99, 6)) == ordinals[2]
-    assert store.claim_run(RunRecord("new", "later", 99, 7)) == 0
-    assert store.next_ordinals(5) == {"same": 6, "later": 1}
-    assert store.next_ordinals(1) == {"later": 1}
+def test_each_start_goes_to_one_run_and_each_name_to_one_caller(store, store_settings):
+    starts = [StartRecord(f"c{index}", 5, "ann", "question") for index in range(6)]
+    names = race(store_settings, lambda own, at: own.claim_start(RunRecord(f"r{at}", "same", 0, 5), starts))
+    assert sorted(names) == [start.conversation for start in starts]
+    assert store.claim_start(RunRecord("r2", "same", 0, 6), starts) == names[2]
+    assert store.claim_start(RunRecord("new", "same", 0, 7), starts) == ""
+    assert store.open_starts(["question"]) == []
+
+    def claim(own, at):
+        return own.claim_name(NameRecord("main", f"u{at}", "main", 5), ["main", f"main@u{at}"])
+
+    names = race(store_settings, claim)
+    assert (names.count("main"), len(set(names))) == (1, 6)
+    assert [claim(store, at) for at in range(6)] == names
 
 
 def test_one_job_runs_until_its_lease_ends(store, store_settings):

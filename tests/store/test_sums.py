@@ -12,7 +12,7 @@ from proxy.reports.periods import local
 from proxy.reports.totals import rows_by
 from proxy.settings import Settings
 from proxy.store import Scope, open_store
-from proxy.store.records import CallRecord, EventRecord, RunRecord, ScoreRecord
+from proxy.store.records import CallRecord, EventRecord, NameRecord, RunRecord, ScoreRecord, StartRecord
 from proxy.store.rollups import DAY_MS, QUARTER_MS, Sums
 from tests.support.ledger import NOON_MS, call, checkpoint, summary
 
@@ -186,6 +186,8 @@ def everything_of(name, at_ms):
         EventRecord(id=name, kind="compaction_done", **labels),
         ScoreRecord(score=1, **labels),
         RunRecord(prefix.root, name, 0, at_ms),
+        StartRecord(name, at_ms, "ann", title=name, project=name),
+        NameRecord(name, "ann", name, at_ms),
     ]
 
 

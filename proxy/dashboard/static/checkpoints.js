@@ -11,7 +11,17 @@ const METHODS = {
   digest: ["Digest only", "warn"],
   window: ["Sliding window", "warn"],
   clip: ["Clipped", "warn"],
+  recall: ["Unfolded", ""],
 };
+const TRIGGERS = {
+  request: "asked for",
+  unchanged: "a result pointed at it",
+  "failed edit": "an edit failed",
+  file: "the file came up again",
+  instruction: "the instruction came up again",
+  recall: "the user's message bears on it",
+};
+const why = ({ trigger }) => TRIGGERS[trigger] ?? trigger;
 
 export function checkpointList() {
   const element = h("div", { id: "checkpoints" });
@@ -34,7 +44,7 @@ function entry(checkpoint, index) {
   const { method, turn, tokens_before, tokens_after, topics, recalled, shadow } = checkpoint;
   const [name, tone] = METHODS[method] ?? [method[0].toUpperCase() + method.slice(1), ""];
   const effect = method === "recall"
-    ? count(recalled.length, "passage")
+    ? [...new Set(recalled.map(why))].join(", ")
     : [`${short(tokens_before)} → ${short(tokens_after)} tokens `, tokens_after < tokens_before && h("b", {}, `−${percent(1 - tokens_after / tokens_before)}`)];
   const body = h("div.opened");
   const ontoggle = (event) => event.target.open && !body.querySelector("pre") && open(body, checkpoint);
@@ -53,8 +63,9 @@ async function open(body, { id, at_ms, reason, messages_before, messages_after, 
     const facts = `${moment(at_ms)} · ${words(reason)} · ${whole(messages_before)} → ${count(messages_after, "message")}`;
     put(body,
       h("div.chips", {}, h("span.soft.small", {}, facts), topics.map((topic) => chip(topic))),
-      recalled.length > 0 && h("ul.recalled", {}, recalled.map(({ source, score }) =>
-        h("li.wrap", {}, h("bdi", {}, String(source)), h("span.soft", {}, ` · score ${Number(score).toFixed(2)}`)))),
+      recalled.length > 0 && h("ul.recalled", {}, recalled.map((item) =>
+        h("li.wrap", {}, h("bdi", {}, String(item.source)),
+          h("span.soft", {}, ` · ${why(item)}`, item.score !== null && ` · score ${Number(item.score).toFixed(2)}`)))),
       h("p.soft.small", {}, `What Pleat ${shadow ? "would have written" : "wrote"} for the model, exactly:`),
       h("pre.exact", { tabindex: 0 }, text));
   } catch (fault) {

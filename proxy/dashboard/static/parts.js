@@ -83,6 +83,7 @@ const EVENTS = {
   compaction_fallback: (detail) => ["Compaction fell back", "warn", shrunk(detail)],
   budget_warning: (detail) => ["Budget warning", "warn", spent(detail)],
   budget_reached: (detail) => ["Budget reached", "bad", spent(detail)],
+  caller_changed: ({ advice }) => ["The credential changed", "warn", advice],
   context_level: ({ level, tokens, window_tokens }) => [
     `Context ${level}`,
     { warning: "warn", critical: "bad" }[level] ?? "",
@@ -105,6 +106,6 @@ export function eventList(rows, { linked }) {
           h("b", {}, title),
           linked && event.conversation && h("a.cut", { href: linkTo(event.conversation) }, label(event.conversation)),
           h("time.soft", { title: moment(event.at_ms) }, event.when)),
-        h("div.soft.small.cut", { title: detail }, detail)));
+        h(`div.soft.small.${event.detail.advice ? "wrap" : "cut"}`, { title: detail }, detail)));
   }));
 }

@@ -1,0 +1,73 @@
+"""Each caller's latest sessions, for the calls that carry nothing else to tie them to one."""
+
+import contextlib
+import re
+
+from proxy.agents.general import OWN_SUMMARY
+from proxy.bounded import BoundedCache
+from proxy.conversations.description import first_words, project_of
+from proxy.conversations.senders import system_key
+from proxy.conversations.trail import Trail
+from proxy.store import StoreUnavailable
+from proxy.store.gateway import StoreGateway
+from proxy.wire.request import Request
+
+_ACTIVE_MS = 60 * 60 * 1000
+_QUOTE_CHARS = 200
+_SUMMARY = "side summary"
+
+
+class LatestSessions:
+    """Knows which conversation a caller's agent was last in, overall and by what a call may hint at."""
+
+    def __init__(self, gateway: StoreGateway) -> None:
+        self._gateway = gateway
+        self._latest: BoundedCache[tuple[str, str, object], tuple[int, str]] = BoundedCache(2**23)
+
+    def note(self, request: Request, trail: Trail, conversation: str, project: str, at_ms: int) -> None:
+        """Take in a call whose conversation no header named."""
+        sender = trail.sender
+        hints: list[object] = [project, ""] if sender.agent else [system_key(request)]
+        if sender.helper:
+            hints = [sender.thread]
+        elif any(helper.quote for helper in sender.sessions.helpers):
+            hints.append(_quoted(trail.words_before(trail.turns + 1)))
+        for hint in hints:
+            self._latest.put((trail.caller, sender.name, hint), (at_ms, conversation))
+
+    async def of_helper(self, request: Request, trail: Trail, at_ms: int) -> str:
+        """The session that a sub-agent or side call belongs to, or empty."""
+        helper, history = trail.sender.helper, request.history
+        if helper and helper.quote:
+            found = re.search(helper.quote, history.message(len(history) - 1).text)
+            if found and (known := self._recall(trail, _quoted(found["text"]))):
+                return known[1]
+        return await self._of_agent(request, trail, at_ms)
+
+    async def after_own_summary(self, request: Request, trail: Trail, at_ms: int) -> str:
+        """The session that a client has replaced with its own summary, if this history opens with one."""
+        if not trail.sender.agent:
+            known = self._recall(trail, system_key(request), at_ms)
+            return known[1] if known and re.match(OWN_SUMMARY, first_words(trail)) else ""
+        pattern = trail.sender.sessions.own_summary
+        if not (pattern and re.search(pattern, first_words(trail))):
+            return ""
+        known = self._recall(trail, _SUMMARY, at_ms)
+        return known[1] if known else await self._of_agent(request, trail, at_ms)
+
+    async def _of_agent(self, request: Request, trail: Trail, at_ms: int) -> str:
+        caller, agent, project, stored = trail.caller, trail.sender.name, project_of(request, trail), None
+        with contextlib.suppress(StoreUnavailable):
+            stored = await self._gateway.read_inline(
+                lambda store: store.latest_of_agent(caller, agent, project)
+            )
+        last_ms, conversation = max(filter(None, (stored, self._recall(trail, project))), default=(0, ""))
+        return conversation if at_ms - last_ms < _ACTIVE_MS else ""
+
+    def _recall(self, trail: Trail, hint: object, at_ms: int = 0) -> tuple[int, str] | None:
+        known = self._latest.get((trail.caller, trail.sender.name, hint))
+        return known if known and at_ms - known[0] < _ACTIVE_MS else None
+
+
+def _quoted(words: str) -> tuple[str]:
+    return (words.strip().partition("\n")[0][:_QUOTE_CHARS],)

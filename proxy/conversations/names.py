@@ -1,0 +1,82 @@
+"""The conversations that clients name. A name belongs to its caller, and a sub-agent's to its session."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from proxy.agents import AGENTS
+from proxy.agents.general import SESSION_HEADERS
+from proxy.bounded import BoundedCache
+from proxy.faults import contained
+from proxy.spend.labels import Labels, label
+from proxy.spend.write_queue import WriteQueue
+from proxy.store import StoreUnavailable
+from proxy.store.gateway import StoreGateway
+from proxy.store.records import NameRecord
+
+_OWN_HEADER = "x-pleat-conversation"
+# An agent's own header comes first: a Codex sub-agent has a thread of its own in its parent's session.
+_ID_HEADERS = (
+    _OWN_HEADER,
+    *filter(None, (agent.sessions.id_header for agent in AGENTS.values())),
+    *SESSION_HEADERS,
+)
+_PARENT_HEADERS = tuple(filter(None, (agent.sessions.parent_header for agent in AGENTS.values())))
+_UNIQUE = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[a-z]*\d)[0-9a-z]{24}", re.IGNORECASE)
+_HASH = re.compile("[0-9a-f]{12}")
+_STEM_CHARS = 90
+
+
+def session_name(headers: Mapping[str, str]) -> str:
+    """The name that a client gives its conversation, if it sends one."""
+    return label(next(filter(None, map(headers.get, _ID_HEADERS)), ""))
+
+
+def is_credential_hash(caller: str) -> bool:
+    """Whether a caller is known only by its credential, and so changes when that does."""
+    return _HASH.fullmatch(caller) is not None
+
+
+class Names:
+    """Gives the first caller to use a name that very name, and later ones `NAME@CALLER`."""
+
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue) -> None:
+        self._gateway, self._queue = gateway, queue
+        self._known: BoundedCache[tuple[str, str], str] = BoundedCache(2**23)
+        self._owners: BoundedCache[str, str] = BoundedCache(2**23)
+
+    async def resolved(self, labels: Labels, headers: Mapping[str, str]) -> Labels:
+        """The labels with the conversation that their caller means by its name. Fallback: that name."""
+        if not labels.conversation:
+            return labels
+        with contained("finding the conversation"):
+            parent = next(filter(None, map(headers.get, _PARENT_HEADERS)), "") * (
+                not headers.get(_OWN_HEADER)
+            )
+            session = parent and await self._conversation(label(parent), labels)
+            return replace(
+                labels, conversation=await self._conversation(labels.conversation, labels, session)
+            )
+        return labels
+
+    async def _conversation(self, name: str, labels: Labels, session: str = "") -> str:
+        # Nobody else has a session's random id, so its session outlives a token that rotates.
+        caller = "" if is_credential_hash(labels.caller) and _UNIQUE.search(name) else labels.caller
+        if known := self._known.get((name, caller)):
+            return known
+        stem = f"{name[:_STEM_CHARS]}@{caller[:24]}"
+        spellings = [session or name] if session or not caller else [name, stem, f"{stem}-{labels.id[-8:]}"]
+        spellings = [one for one in spellings[:-1] if self._owners.get(one) in (None, caller)] + spellings[
+            -1:
+        ]
+        wanted = NameRecord(name, caller, spellings[0], labels.at_ms)
+        try:
+            found = await self._gateway.read_inline(lambda store: store.named(name, caller))
+            found = found or await self._gateway.write(lambda store: store.claim_name(wanted, spellings))
+        except StoreUnavailable:
+            found = wanted.conversation
+            self._queue.append(wanted)
+        self._known.put((name, caller), found)
+        self._owners.put(found, caller)
+        return found

@@ -1,0 +1,111 @@
+"""The keys by which a history is tied to earlier calls, even once the client has changed its start or end."""
+
+from functools import cache, cached_property
+
+from proxy.agents import Sessions
+from proxy.conversations.senders import Sender
+from proxy.history.entry import describe, encoded, short_hash
+from proxy.history.history import History
+from proxy.history.message import Message, Role
+from proxy.history.turn import Turn
+
+ID_CHARS = 16
+_LOOKED_BACK_REPLIES = 5
+_LOOKED_BACK_TURNS = 16
+_KEY_CHARS = 24
+_INPUT, _REPLY = (Role.USER, Role.TOOL), (Role.ASSISTANT,)
+
+
+class Trail:
+    """One history's keys. Reply N opens turn N, and the reply that is being asked for is `turns + 1`."""
+
+    def __init__(self, history: History, sender: Sender, caller: str) -> None:
+        self.history, self.sender, self.caller = history, sender, caller
+        last = history.entries[-1]
+        is_prefilled = bool(history.turn_starts) and last.role is Role.ASSISTANT and not last.call_ids
+        self.turns = len(history.turn_starts) - is_prefilled
+        self.root = history.key(history.root_end)
+        opening = history.entries[: history.opening_end]
+        self.task = _key(*[e.fingerprint for e in opening if e.role is Role.USER])[:ID_CHARS]
+        """Shared by every run that the user began with the same words, whatever the caller or model."""
+        self.replies = self._latest_replies() if self.turns else []
+        """The numbers of the last few replies that a model wrote, latest first."""
+
+    def _latest_replies(self) -> list[int]:
+        stock, examples_end = _fingerprints(self.sender.sessions)
+        if not stock:
+            return list(range(self.turns, 0, -1)[:_LOOKED_BACK_REPLIES])
+        real = []
+        for reply in range(self.turns, 0, -1)[:_LOOKED_BACK_TURNS]:
+            if self._last(_INPUT, self._start(reply)) == examples_end:
+                break
+            if self._last(_REPLY, self.history.turn_end(reply)) not in stock:
+                real.append(reply)
+        return real[:_LOOKED_BACK_REPLIES]
+
+    @cached_property
+    def exchanges(self) -> list[str]:
+        """For each of `replies`, a hash of it and of the message that it answered, whatever came before."""
+        return [self.exchange(reply) for reply in self.replies]
+
+    def exchange(self, reply: int) -> str:
+        # A tool call has an id of its own. "Done." says little without what it answers.
+        asked = b"" if self.calls_tools(reply) else self._last(_INPUT, self._start(reply))
+        return _key(asked, self._last(_REPLY, self.history.turn_end(reply)))
+
+    def whole_exchange(self, reply: int) -> str:
+        """Like `exchange`, but of all that came before too. It is for replies that may be mere examples."""
+        return _key(self.prompt(reply).encode(), self.exchange(reply).encode())
+
+    @cached_property
+    def earlier_wholes(self) -> list[str]:
+        return [self.whole_exchange(reply) for reply in self.replies[1:]]
+
+    def question(self, reply: int) -> str:
+        """A hash of what a reply answers. A known agent may rewrite all of that but the user's own words."""
+        start = self._start(reply)
+        if self.sender.agent and (words := self.words_before(reply)):
+            return _key(encoded(self.caller), encoded(words))
+        return _key(encoded(self.caller), self._last(_REPLY, start), self._last(_INPUT, start))
+
+    def words_before(self, reply: int) -> str:
+        return typed_words(self.history.turns(reply - 1, reply)[0], self.sender.sessions)
+
+    def prompt(self, reply: int) -> str:
+        """A hash of all that came before a reply."""
+        start = self._start(reply)
+        return self.history.key(start) if start else self.history.index.seed.hex()
+
+    def run(self, reply: int) -> str:
+        """A hash of all up to the answer to a reply. That of the first reply is the root."""
+        return self.root if reply == 1 else self.history.key(self.history.turn_end(reply))
+
+    def calls_tools(self, reply: int) -> bool:
+        """Whether a reply has tool calls. The examples that many prompts share seldom do."""
+        turn = self.history.entries[self._start(reply) : self.history.turn_end(reply)]
+        return any(entry.call_ids for entry in turn)
+
+    def _start(self, reply: int) -> int:
+        return self.history.turn_end(reply - 1)
+
+    def _last(self, roles: tuple[Role, ...], end: int) -> bytes:
+        entries = self.history.entries
+        return next(
+            (entries[at].fingerprint for at in range(end - 1, -1, -1) if entries[at].role in roles), b""
+        )
+
+
+def typed_words(turn: Turn, sessions: Sessions) -> str:
+    """What the user typed in a turn, without the agent's template."""
+    return sessions.narrowed("\n".join(said.text for said in turn.user_words if said.text))
+
+
+def _key(*parts: bytes) -> str:
+    return short_hash(b"".join(parts)).hex()[:_KEY_CHARS]
+
+
+@cache
+def _fingerprints(sessions: Sessions) -> tuple[frozenset[bytes], bytes]:
+    """Of an agent's stock replies, and of the message that ends its examples."""
+    stock = [describe(Message(Role.ASSISTANT, (text,))).fingerprint for text in sessions.stock_replies]
+    return frozenset(stock), describe(Message(Role.USER, (sessions.examples_end,))).fingerprint
