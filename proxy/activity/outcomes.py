@@ -47,6 +47,12 @@ _SHELL_REPORT = re.compile(
     r"\nExit Code: (?P<code>-?\d{1,4})\nSignal: [^\n]*\nProcess Group PGID: [^\n]*",
     re.DOTALL,
 )
+_UNTRUSTED = re.compile(r"<untrusted_context[^>\n]*>\n(?P<inner>.*)\n</untrusted_context>", re.DOTALL)
+_SHORT_SHELL_REPORT = re.compile(
+    r"Output: (?:\(empty\)(?=\n))?+(?P<output>.*?)(?:\nExit Code: (?P<code>-?\d{1,4}))?"
+    r"\nProcess Group PGID: \d+",
+    re.DOTALL,
+)
 
 
 @dataclass(slots=True)
@@ -96,6 +102,9 @@ def _unwrapped(text: str) -> tuple[str, int | None]:
         text = text[header.end() :]
     if report := _SHELL_REPORT.match(head_and_tail(text)):  # Qwen Code
         return report["output"], int(report["code"])
+    if wrapped := _UNTRUSTED.fullmatch(head_and_tail(text)):  # Gemini CLI
+        report = _SHORT_SHELL_REPORT.fullmatch(wrapped["inner"])
+        return (report["output"], int(report["code"] or 0)) if report else (wrapped["inner"], None)
     if not text.startswith(("{", '[{"query":')) or len(text) > SCAN_CHARS:
         return head_and_tail(text), None
     try:

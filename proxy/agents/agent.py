@@ -23,6 +23,8 @@ class Agent:
 
     wrappers: tuple[str, ...] = ()
     """Tags that it puts around text of its own."""
+    end_markers: tuple[tuple[str, str, str], ...] = ()
+    """Wrappers that are not tags, at the end of a text: a name for each, its first line and its last."""
     sections: tuple[str, ...] = ()
     """Where it joins several texts in one system message: regular expressions for how each begins."""
     rules: tuple[Rule, ...] = ()

@@ -42,8 +42,9 @@ def _hook_up(command: Command) -> Hookup:
     chosen = {*command.environment, *(name for layer in layers for name in layer.variables)}
     restored = {name: value for name, value in _OFF_BEHIND_A_BASE_URL.items() if name not in chosen}
     naming = next((layer for layer in reversed(layers) if _URL in layer.variables), None)
+    own = {name: str(value) for layer in layers for name, value in layer.variables.items()}
     if naming is None:
-        return Hookup(lambda url, scratch: Changes(command.arguments, restored))
+        return Hookup(lambda url, scratch: Changes(command.arguments, restored), own_variables=own)
 
     def changes(url: str, scratch: Path) -> Changes:
         # In a file, since the user's own `--settings` may hold a key and others can read a command line.
@@ -54,7 +55,7 @@ def _hook_up(command: Command) -> Hookup:
     objection = ""
     if naming.of_project and not _is_trusted(command):
         objection = "Claude Code has not been told to trust this folder; run it here once without Pleat"
-    return Hookup(changes, as_text(naming.variables[_URL]), f"{_URL} in {naming.source}", objection)
+    return Hookup(changes, as_text(naming.variables[_URL]), f"{_URL} in {naming.source}", objection, own)
 
 
 def _take_flag(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
@@ -127,6 +128,6 @@ LAUNCHER = Launcher(
     programs=("claude", "claude-code"),
     upstream_setting="anthropic_upstream",
     hook_up=_hook_up,
-    hint=f"Managed settings that name {_URL}, and CLAUDE_CODE_USE_BEDROCK or _VERTEX, bypass Pleat; "
+    hint=f"Managed settings that name {_URL} bypass Pleat, and so does Bedrock without an API key; "
     "see docs/agents.md.",
 )

@@ -40,6 +40,8 @@ class Hookup:
     """Where that URL is set, in words for the user."""
     objection: str = ""
     """Why that URL must not become the upstream."""
+    own_variables: Mapping[str, str] = field(default_factory=dict)
+    """The variables that the agent takes from its own settings."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,4 +46,7 @@ def conventions_for(
     rules = [*own_rules, *(rule for one in agents for rule in one.rules), *general.RULES]
     rules += agent.rules_if_recognised if agent else ()
     sections = tuple(section for one in agents for section in one.sections)
-    return Conventions(tuple(dict.fromkeys(wrappers)), tuple(dict.fromkeys(rules)), output_patterns, sections)
+    markers = tuple(marker for one in agents for marker in one.end_markers)
+    return Conventions(
+        tuple(dict.fromkeys(wrappers)), tuple(dict.fromkeys(rules)), output_patterns, sections, markers
+    )

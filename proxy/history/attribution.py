@@ -42,6 +42,8 @@ class Conventions:
     """From the settings: a user's message in whose opening one of these is found is a tool's output."""
     sections: tuple[str, ...] = ()
     """A paragraph of a system message that one of these matches begins a text of its own."""
+    end_markers: tuple[tuple[str, str, str], ...] = ()
+    """Wrappers that are not tags: a name, a first line and a last. One may stand before the closing tags."""
 
     def rule_for(
         self, place: Place, block: _Block, call: ToolCall | None = None, *, failed: bool = False
@@ -109,6 +111,10 @@ class Conventions:
             inline = bare[start - 1 : start] not in ("", "\n")
             after.append(_Block(bare[tag.end() : -len(name) - 3].strip(), name, inline))
             text = bare[:start].rstrip()
+        for name, first, last in self.end_markers:
+            if (bare := text.rstrip()).endswith(f"\n{last}") and (start := bare.rfind(f"\n{first}\n")) >= 0:
+                after.append(_Block(bare[start + len(first) + 1 : -len(last)].strip(), name))
+                text = bare[:start].rstrip()
         return text, after[::-1]
 
     @cached_property

@@ -7,6 +7,7 @@ from enum import StrEnum
 from proxy.jsonio import JsonObject
 
 _NOTE_CHARS = 300
+_MASKED, _PREVIEW_CHARS = "<tool_output_masked>", 4000  # this note holds a few lines of the output
 _CLEARED = re.compile(
     r"\W*(?:(?:old|previous|earlier|stale|tool|result|output|content|environment|was|has|been|context)\W+){1,7}"
     r"(?:cleared|pruned|removed|omitted|elided|compacted)\b|\W+cleared\W+$",
@@ -71,6 +72,8 @@ class ToolResult:
         """Whether the client has put a short note in place of the output."""
         if self.text.startswith('[{"query":'):
             return _OUTDATED_READ in self.text
+        if len(self.text) < _PREVIEW_CHARS and self.text.startswith(_MASKED):
+            return True
         return len(self.text) < _NOTE_CHARS and _CLEARED.match(self.text) is not None
 
 

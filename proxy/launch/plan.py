@@ -10,16 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 from proxy.agents import AGENTS
 from proxy.agents.launcher import Command, Hookup, Launcher
 from proxy.errors import UserError
+from proxy.launch.base_urls import VARIABLES, WITH_VERSION, variables_to_set, with_upstreams
 from proxy.settings import Settings
 from proxy.settings.values import BaseUrl
-from proxy.upstream.routing import ANTHROPIC_URL
 
-# LiteLLM and LangChain read the second of each pair.
-_VARIABLES = {
-    "upstream": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
-    "anthropic_upstream": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
-}
-_KEY_SETTINGS = {"upstream": "upstream_key_env", "anthropic_upstream": "anthropic_key_env"}
 _RUNNERS = ("npx", "bunx", "pnpx")
 _HINT = "If the agent ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL, see docs/agents.md for its recipe."
 _SHUTDOWN_SECONDS = 2
@@ -37,6 +31,10 @@ class Launch:
     """The base URLs that the command had, by the setting that each stands for."""
     launcher: Launcher | None
     hookup: Hookup | None
+    agent_environment: Mapping[str, str]
+    """The variables as the agent will see them, with those from its own settings."""
+    variables: Mapping[str, Sequence[str]]
+    """The base URL variables to set, by the setting that each stands for."""
 
     @property
     def hint(self) -> str:
@@ -52,17 +50,8 @@ class Launch:
         changes["shutdown_grace_seconds"] = min(given.shutdown_grace_seconds, _SHUTDOWN_SECONDS)
         # A run has one user, and a later run that resumes the session must find the same name.
         changes["login_identity"] = given.login_identity or f"login-{self.command.home.name}"
-        for name, url in self.earlier_urls.items():
-            if name not in chained and url != getattr(given, name):
-                # A key that the settings hold was meant for the upstream that they name.
-                changes |= {name: url, _KEY_SETTINGS[name]: None}
-        # OPENAI_BASE_URL never took an Anthropic client's calls, so it must not get that client's key now.
-        if "upstream" in changes and not (given.upstream or given.anthropic_upstream):
-            changes.setdefault("anthropic_upstream", ANTHROPIC_URL)
-        elif "upstream" in changes and not given.anthropic_upstream:
-            changes.setdefault("anthropic_upstream", given.upstream)
-            changes.setdefault("anthropic_key_env", given.upstream_key_env)
-        return given.model_copy(update=changes)
+        urls = {name: url for name, url in self.earlier_urls.items() if name not in chained}
+        return with_upstreams(given, urls, self.agent_environment).model_copy(update=changes)
 
     def pointed_at(
         self, origin: str, tag: str, chained: Collection[str], scratch: Path
@@ -71,11 +60,11 @@ class Launch:
 
         Files that the command needs for that are written to `scratch`.
         """
-        urls = {"upstream": f"{origin}/t/{tag}/v1", "anthropic_upstream": f"{origin}/t/{tag}"}
+        urls = {name: f"{origin}/t/{tag}{'/v1' * (name in WITH_VERSION)}" for name in self.variables}
         urls |= {name: _tagged(self.earlier_urls[name], tag) for name in chained}
         environment = {
             **self.command.environment,
-            **{v: urls[name] for name in urls for v in _VARIABLES[name]},
+            **{v: urls[name] for name in urls for v in self.variables[name]},
         }
         if any(
             environment.get(spelling(v)) for v in ("http_proxy", "all_proxy") for spelling in (str, str.upper)
@@ -106,9 +95,11 @@ def prepare_launch(
         at = next((at for at, word in enumerate(words) if at and not word.startswith("-")), 0)
     command, launcher = Command(words[at + 1 :], environment, folder, on_terminal), _launcher_of(words[at])
     hookup = launcher.hook_up(command) if launcher else None
-    urls = {}
-    for name, variables in _VARIABLES.items():
-        if name in flagged or environment.get(f"PLEAT_{name.upper()}"):
+    seen = {**environment, **hookup.own_variables} if hookup else environment
+    flagged = {*flagged, *(name for name in VARIABLES if environment.get(f"PLEAT_{name.upper()}"))}
+    urls, to_set = {}, variables_to_set(seen, flagged)
+    for name, variables in to_set.items():
+        if name in flagged:
             continue
         written = {variable: environment.get(variable, "") for variable in variables}
         flag = "--" + name.replace("_", "-")
@@ -121,7 +112,7 @@ def prepare_launch(
             raise UserError(f"{' and '.join(variables)} name different servers; unset one, or give {flag}.")
         if found:
             urls[name] = found.pop()
-    return Launch(words[: at + 1], command, urls, launcher, hookup)
+    return Launch(words[: at + 1], command, urls, launcher, hookup, seen, to_set)
 
 
 def _launcher_of(word: str) -> Launcher | None:

@@ -14,7 +14,7 @@ from proxy.settings import Settings
 from proxy.spend.labels import label
 from proxy.upstream.routing import Router, is_loopback
 from proxy.wire import headers as names
-from proxy.wire.logins import subscription_of
+from proxy.wire.logins import is_login
 
 KEY_HEADER = "x-pleat-key"
 _NAME_CHARS = 12
@@ -67,7 +67,7 @@ class Access:
         if (
             name := (settings.caller_header and headers.get(settings.caller_header))
             or settings.caller_identity
-            or (subscription_of(headers) and settings.login_identity)
+            or (is_login(headers) and settings.login_identity)
         ):
             return Caller(label(name), self._hash("name", name) + self._scope)
         sent = [names.key_in(headers[name]) for name in names.CREDENTIALS if name in headers]

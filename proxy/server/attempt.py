@@ -16,6 +16,8 @@ class Unread(Struct, frozen=True):
     model: str
     tokens: int
     why: str
+    stream: bool = False
+    """Its path asks for a stream."""
 
 
 class Rendered(Struct, frozen=True):

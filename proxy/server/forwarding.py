@@ -116,7 +116,7 @@ async def _send(
         response = await receive(
             wire,
             http,
-            streamed=isinstance(plan, Plan) and plan.call.request.stream,
+            streamed=plan.call.request.stream if isinstance(plan, Plan) else plan.stream,
             hide_usage=rendered.asks_for_usage,
             peek_seconds=heartbeat.hold_seconds(peek_seconds),
             whole_bytes=_WHOLE_REPLY_BYTES,

@@ -1,5 +1,6 @@
 """Make out the format of a request body or a list of messages that somebody saved."""
 
+from itertools import chain
 from typing import Any
 
 from proxy.jsonio import JsonObject, as_object, as_text
@@ -73,14 +74,22 @@ def model_of(holder: JsonObject) -> str:
 
 def system_of(body: JsonObject) -> Any:
     """The system prompt, where it stands outside the history."""
-    return body.get("system") or body.get("instructions")
+    geminis = as_object(body.get("systemInstruction") or body.get("system_instruction"))
+    return (
+        body.get("system")
+        or body.get("instructions")
+        or [p.get("text") for p in objects(geminis.get("parts"))]
+    )
 
 
 def tools_of(body: JsonObject) -> list[Tool]:
     tools = []
-    for declared in objects(body.get("tools")):
+    groups = (objects(tool.get("functionDeclarations")) or [tool] for tool in objects(body.get("tools")))
+    for declared in chain.from_iterable(groups):
         tool = as_object(declared.get("function")) or declared
-        schema = as_object(tool.get("parameters") or tool.get("input_schema"))
+        schema = as_object(
+            tool.get("parameters") or tool.get("input_schema") or tool.get("parametersJsonSchema")
+        )
         name = as_text(tool.get("name") or tool.get("type"))
         # A tool of another kind keeps its size, which is all that a replay needs of it.
         tools.append(

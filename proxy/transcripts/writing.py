@@ -132,6 +132,7 @@ class _LineBuilder:
             "at_ms": row.at_ms,
             "turn": row.turn,
             "origin": origin,
+            "model": row.request_model,
             "system": system,
             "last": last,
         }

@@ -85,7 +85,7 @@ def read_logs(path: Path) -> list[Log]:
 def _from_transcript(name: str, transcript: Transcript) -> Log:
     main = transcript.main_call
     seconds = {str(call["length"]): call.get("at_ms") for call in transcript.main_calls}
-    body = main["fields"] | {"seconds": seconds}
+    body = {"model": main.get("model")} | main["fields"] | {"seconds": seconds}  # some paths name the model
     return _log(name, body, transcript.items(), cast(Api, main["api"]))
 
 

@@ -75,6 +75,8 @@ class Wire(ABC):
 
     history_field: ClassVar[str]
     system_field: ClassVar[str]
+    system_field_alias: ClassVar[str] = ""
+    """Another spelling of it that the provider takes."""
     tools_field: ClassVar[str]
     system_follows_user: ClassVar[bool] = False
     """A system message inside the history is valid only straight after a user's."""

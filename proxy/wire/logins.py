@@ -30,3 +30,8 @@ def subscription_of(headers: Mapping[str, str]) -> Subscription | None:
     # The token's prefix is not documented, and the beta is.
     is_oauth = token and "oauth-" in headers.get("anthropic-beta", "") and "sk-ant-api" not in token
     return CLAUDE if is_oauth else None
+
+
+def is_login(headers: Mapping[str, str]) -> bool:
+    """Whether the credential is a token that its client refreshes: a subscription's, or Google Cloud's."""
+    return headers.get("authorization", "").startswith("Bearer ya29.") or bool(subscription_of(headers))

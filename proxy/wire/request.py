@@ -98,7 +98,7 @@ class Request:
 
 def system_text(wire: Wire, fields: Mapping[str, Span], history: History) -> str:
     """The text of a request's system field and of its leading system messages."""
-    span = fields.get(wire.system_field)
+    span = fields.get(wire.system_field) or fields.get(wire.system_field_alias)
     messages = [wire.decode_system(jsonio.loads(history.body[slice(*span)]))] if span else []
     messages += map(history.message, range(history.leading))
     return "\n".join(message.text for message in messages if not message.setting)

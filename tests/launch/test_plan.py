@@ -8,7 +8,7 @@ import pytest
 from proxy.errors import UserError
 from proxy.launch.plan import prepare_launch
 from proxy.settings import Settings
-from proxy.upstream.routing import ANTHROPIC_URL
+from proxy.upstream.routing import ANTHROPIC_URL, base_urls
 
 LOCAL, OTHER, PLEAT = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1", "http://127.0.0.1:3"
 
@@ -133,3 +133,75 @@ def test_a_folder_that_is_not_yet_trusted_cannot_name_the_upstream(tmp_path):
 def test_the_closing_hint_names_the_agents_own_variable(tmp_path):
     hint = prepare_launch(["claude"], {"HOME": str(tmp_path)}, (), tmp_path).hint
     assert "ANTHROPIC_BASE_URL" in hint and "OPENAI" not in hint
+
+
+BEDROCK_KEY = {"AWS_BEARER_TOKEN_BEDROCK": "made-up", "AWS_REGION": "eu-west-1"}
+TAGGED = f"{PLEAT}/t/tag"
+
+
+def test_a_base_url_gets_no_calls_of_gemini_or_a_cloud(tmp_path):
+    settings, _, environment = planned(
+        tmp_path, {"OPENAI_BASE_URL": LOCAL, "ANTHROPIC_BASE_URL": OTHER} | BEDROCK_KEY
+    )
+    assert settings.gemini_upstream == "https://generativelanguage.googleapis.com"
+    assert settings.vertex_upstream == "https://aiplatform.googleapis.com/v1"
+    assert settings.bedrock_upstream == "https://bedrock-runtime.eu-west-1.amazonaws.com"
+    assert environment["GOOGLE_GEMINI_BASE_URL"] == environment["ANTHROPIC_BEDROCK_BASE_URL"] == TAGGED
+    assert environment["ANTHROPIC_VERTEX_BASE_URL"] == f"{TAGGED}/v1"
+
+
+def test_an_upstream_that_the_user_set_keeps_the_clouds_calls_from_public_hosts(tmp_path):
+    settings, *_ = planned(tmp_path, BEDROCK_KEY, upstream=LOCAL)
+    assert set(base_urls(settings).values()) == {LOCAL}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"AWS_REGION": "eu-west-1"},
+        {"ANTHROPIC_BEDROCK_BASE_URL": OTHER},
+        BEDROCK_KEY | {"AWS_REGION": ""},
+        BEDROCK_KEY | {"AWS_REGION": "example.org/"},
+    ],
+)
+def test_bedrock_is_left_alone_with_signed_calls_or_no_region(tmp_path, given):
+    *_, environment = planned(tmp_path, given)
+    assert environment.get("ANTHROPIC_BEDROCK_BASE_URL") == given.get("ANTHROPIC_BEDROCK_BASE_URL")
+
+
+def test_claude_code_may_have_its_bedrock_key_in_its_settings(tmp_path):
+    claude_settings(tmp_path / ".claude/settings.json", OTHER, **BEDROCK_KEY)
+    settings, _, environment = planned(tmp_path, {}, ["claude"])
+    assert "eu-west-1" in settings.bedrock_upstream and environment["ANTHROPIC_BEDROCK_BASE_URL"] == TAGGED
+
+
+@pytest.mark.parametrize("words", [["agent"], ["gemini"]])
+def test_a_gateway_for_gemini_by_key_gets_no_calls_for_vertex(tmp_path, words):
+    settings, _, environment = planned(
+        tmp_path, {"GOOGLE_GEMINI_BASE_URL": OTHER, "GOOGLE_CLOUD_PROJECT": "p"}, words
+    )
+    assert settings.gemini_upstream == OTHER and "GOOGLE_VERTEX_BASE_URL" not in environment
+
+
+def test_gemini_cli_is_told_to_use_its_key_unless_it_has_a_login(tmp_path):
+    def override(**variables):
+        return planned(tmp_path, {"GEMINI_API_KEY": "k"} | variables, ["gemini"])[2].get(
+            "GEMINI_CLI_AUTH_OVERRIDE"
+        )
+
+    assert (override(), override(GOOGLE_GENAI_USE_VERTEXAI="true")) == ("gemini-api-key", None)
+    (tmp_path / ".gemini").mkdir()
+    (tmp_path / ".gemini/settings.json").write_text(
+        '// mine\n{"security": {"auth": {"selectedType": "vertex-ai"}}}'
+    )
+    assert override() is None
+
+
+def test_gemini_cli_keeps_the_base_url_in_its_own_env_file_but_not_a_projects(tmp_path):
+    (tmp_path / ".env").write_text(line := f'export GOOGLE_GEMINI_BASE_URL="{OTHER}"\n')
+    settings, _, environment = planned(tmp_path, {}, ["npx", "@google/gemini-cli"])
+    assert (settings.gemini_upstream, environment["GOOGLE_GEMINI_BASE_URL"]) == (OTHER, TAGGED)
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/.env").write_text(line)
+    with pytest.raises(UserError, match="export it yourself"):
+        planned(tmp_path, {}, ["gemini"])

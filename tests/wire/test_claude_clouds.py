@@ -144,6 +144,14 @@ async def test_a_folded_turn_is_unfolded_on_request(start_proxy, provider, cloud
     assert [prose(300, 2).strip() in call.prompt.text for call in provider.calls] == [False, True]
 
 
+async def test_a_refreshed_google_token_keeps_its_checkpoint(start_proxy):
+    proxy = await start_proxy(threshold=3000, summarizer="none", login_identity="me")
+    path = "/v1/projects/p/locations/global/publishers/anthropic/models/claude-sonnet-4-5:rawPredict"
+    sent = body(14) | {"anthropic_version": "vertex-2023-10-16"}
+    replies = [await proxy.post(sent, path, {"authorization": f"Bearer ya29.made-up-{n}"}) for n in range(2)]
+    assert [reply.headers["x-pleat-compaction"][:6] for reply in replies] == ["compac", "reused"]
+
+
 async def test_another_makers_model_behind_an_arn_is_not_compacted(start_proxy, provider):
     provider.intercept = answering(b'{"usage": {"inputTokens": 5000, "outputTokens": 9}}', "application/json")
     proxy, sent = await start_proxy(threshold=2000), json.dumps({"messages": body(14)["messages"]}).encode()

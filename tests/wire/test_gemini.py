@@ -3,9 +3,13 @@
 import json
 
 import pytest
+from aiohttp import web
 
 from proxy.history.message import Role
 from proxy.settings import Settings
+from proxy.simulator import coding_run
+from proxy.transcripts import Transcripts
+from proxy.trial.logs import read_logs
 from proxy.upstream.routing import parse_route
 from proxy.wire import WIRES, error_wire
 from proxy.wire.errors import read_error
@@ -202,6 +206,54 @@ async def test_a_clipped_call_keeps_its_signature(start_proxy, provider):
     assert provider.calls[-1].body["contents"][-2] == contents[-2]
 
 
+async def test_an_unfolded_turn_goes_into_the_result_and_is_repeated(start_proxy, provider):
+    proxy = await start_proxy(threshold=5000, summarizer="none")
+    asking = step(21, "ok")
+    asking[0]["parts"][0]["functionCall"]["args"] = {"command": "echo pleat:unfold 3"}
+    for contents in (run_of(20), [*run_of(20), *asking], [*run_of(20), *asking, *step(22, "ok")]):
+        assert (await proxy.post({"contents": contents}, CALL)).status == 200
+    folded, unfolded, later = provider.calls
+    assert prose(300, 2) not in folded.prompt.text
+    (part,) = unfolded.body["contents"][-1]["parts"]
+    assert prose(300, 2).strip() in part["functionResponse"]["response"]["output"]
+    assert later.body["contents"][:-2] == unfolded.body["contents"]
+
+
+async def test_a_checkpoint_outlasts_gemini_clis_masking_of_old_output(start_proxy, provider):
+    proxy = await start_proxy(threshold=5000, summarizer="none")
+    masked = run_of(20)
+    masked[1:3] = step(0, f"<tool_output_masked>\n{prose(100)}\n\nOutput too large.\n</tool_output_masked>")
+    await proxy.post({"contents": run_of(20)}, CALL)
+    await proxy.post({"contents": masked}, CALL)
+    assert len(proxy.checkpoints()) == 1 and provider.calls[1].raw == provider.calls[0].raw
+
+
+def test_an_image_gives_way_to_a_note_in_a_message_and_in_a_result():
+    image = {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
+    _, result = step(0, "shot")
+    result["parts"][0]["functionResponse"]["parts"] = [image]
+    for item in (said("user", "Look.", image), result):
+        raw = GEMINI.with_media_replaced(json.dumps(item).encode(), lambda media: f"[{media.kind} removed]")
+        assert GEMINI.decode(item).media and not GEMINI.decode(json.loads(raw)).media
+        assert b"[image removed]" in raw
+
+
+async def test_a_transcript_gives_back_a_request_a_handoff_and_a_run_to_replay(
+    start_proxy, provider, play, pleat
+):
+    proxy = await start_proxy(transcripts=True, context_window=3000)
+    run = coding_run(10, seed=2, file_functions=10)
+    answers = await play(proxy, run, "job", "gemini", stream=True)
+    await proxy.stop()
+    assert json.loads((await pleat("export", "--request", "job")).stdout) == json.loads(answers[-1].sent)
+    assert run.messages[1].text in (await pleat("handoff", "job")).stdout
+    path = Transcripts(proxy.settings.data_dir).path("job")
+    assert path.read_text().count(run.messages[-1].text) == 1
+    (log,) = read_logs(path)
+    assert (log.api, log.model, log.tools) == ("gemini", "gemini-3.5-flash", list(run.tools))
+    assert [m.text for m in log.messages[:2]] == [m.text for m in run.messages[:2]]
+
+
 async def test_a_prompt_that_starts_in_an_explicit_cache_is_left_alone(start_proxy, provider):
     proxy = await start_proxy(threshold=2000)
     body = json.dumps({"cachedContent": "cachedContents/x", "contents": run_of(20)}).encode()
@@ -246,6 +298,18 @@ async def test_another_summarizer_is_named_in_the_path_and_gets_the_held_key(
         ("gemini-3.5-flash-lite", "held", 200),
         ("gemini-3.5-flash", "held", 200),
     ]
+
+
+async def test_the_window_comes_from_the_list_of_models(start_proxy, provider):
+    async def models(request, received):
+        if request.path == "/v1beta/models":
+            return web.json_response({"models": [{"name": "models/gemini-9", "inputTokenLimit": 4000}]})
+        return None
+
+    provider.intercept, provider.window_tokens = models, 4000
+    proxy = await start_proxy(gemini_upstream=provider.origin, discover_window=True, summarizer="none")
+    await proxy.post({"contents": run_of(20)}, "/v1beta/models/gemini-9:generateContent")
+    assert [call.status for call in provider.calls] == [200]
 
 
 @pytest.mark.parametrize(

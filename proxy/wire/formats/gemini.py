@@ -75,6 +75,7 @@ class Gemini(Wire):
     name = "gemini"
     vendor = GOOGLE
     history_field, system_field, tools_field = "contents", "systemInstruction", "tools"
+    system_field_alias = "system_instruction"
     framing = EVENTS_OR_ARRAY
 
     def match_path(self, path: str) -> PathInfo | None:
