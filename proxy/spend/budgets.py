@@ -21,6 +21,7 @@ from proxy.store.records import EventKind
 from proxy.wire.reply import NANOS_PER_USD, Usage
 
 _REFRESH_SECONDS = 1.0
+_TURN_SECONDS = 300
 _HOLD_MS = 15 * 60 * 1000  # how long the reservation of a process that died stands
 # With room for this many calls like it, a call is not worth a reservation that other processes can see.
 _AMPLE_CALLS = 2000
@@ -28,6 +29,10 @@ _AMPLE_CALLS = 2000
 
 class BudgetRefusal(Exception):
     """A budget does not admit a call. The text names the budget, and is meant for the client."""
+
+
+class _NoRoomYet(BudgetRefusal):
+    """The cap is not spent, but calls in flight have reserved the rest of it."""
 
 
 def budget_period_start_ms(period: str, now_ms: int) -> int:
@@ -84,11 +89,27 @@ class Budgets:
     def __init__(self, gateway: StoreGateway, queue: WriteQueue, events: Events) -> None:
         self._gateway, self._queue, self._events = gateway, queue, events
         self._meters: BoundedCache[tuple[str, Budget, str, int], _Meter] = BoundedCache(2**25)
+        self._freed = asyncio.Event()
 
     async def reserve(
         self, config: Config, labels: Labels, input_tokens: int, reply_limit: int
     ) -> Reservation:
-        """Set aside the most that a call can cost, until it is settled or released. Raises BudgetRefusal."""
+        """Set aside the most that a call can cost, until it is settled or released. Raises BudgetRefusal.
+
+        Pleat's own calls wait for those in flight to end, since one agent's reply limit can fill a cap.
+        """
+        deadline = time.monotonic() + _TURN_SECONDS
+        while labels.purpose != "client" and time.monotonic() < deadline:
+            self._freed.clear()
+            with contextlib.suppress(_NoRoomYet):
+                return await self._reserve_now(config, labels, input_tokens, reply_limit)
+            with contextlib.suppress(TimeoutError):  # the call may be another process's
+                await asyncio.wait_for(self._freed.wait(), _REFRESH_SECONDS)
+        return await self._reserve_now(config, labels, input_tokens, reply_limit)
+
+    async def _reserve_now(
+        self, config: Config, labels: Labels, input_tokens: int, reply_limit: int
+    ) -> Reservation:
         settings, prices = config.settings, config.prices
         meters = self._meters_for(settings, labels)
         if not meters:
@@ -132,6 +153,7 @@ class Budgets:
     def settle(self, reservation: Reservation, cost_nanos: int) -> None:
         """Replace a reservation with the call's cost."""
         labels, stand_in = reservation.labels, reservation.stand_in
+        self._freed.set()
         for meter in reservation.meters:
             meter.held_nanos -= reservation.nanos
             meter.spent_nanos += cost_nanos
@@ -204,7 +226,8 @@ class Budgets:
         if meter.is_spent:
             self._raise_event("budget_reached", meter, labels, stand_in)
         note = f" {labels.request_model} has no price, so it counts at the prices of {stand_in}."
-        raise BudgetRefusal(_why_full(meter, taken_nanos) + note * bool(stand_in))
+        refusal = BudgetRefusal if meter.is_spent else _NoRoomYet
+        raise refusal(_why_full(meter, taken_nanos) + note * bool(stand_in))
 
     def _raise_event(self, kind: EventKind, meter: _Meter, labels: Labels, stand_in: str) -> None:
         self._events.raise_once(

@@ -36,7 +36,7 @@ async def test_it_is_warned_about_compacted_and_stopped(tmp_path):
     async with ClaudeCode(program, tmp_path, window_tokens=10**6) as claude:
         (tmp_path / "pleat.toml").write_text("[budgets.cap]\nusd = 0.50")
         await claude.pleat("prices", "--from", claude.write("../list.json", [PRICE_LIST]))
-        claude.model.replies += long_steps(range(6), lines=300) + long_steps(range(6, 150), lines=5)
+        claude.model.replies += long_steps(range(3), lines=500) + long_steps(range(3, 150), lines=1)
         printed = await claude.ask("Check every batch.", status=1)
         rows = [
             json.loads(line, parse_float=Decimal)
@@ -55,10 +55,3 @@ async def test_it_is_warned_about_compacted_and_stopped(tmp_path):
     assert {row["cost_usd"] for row in rows if row["outcome"] == "ok"} == {None}
     counted = [row["stand_in_usd"] for row in rows]
     assert Decimal("0.5") <= sum(counted) < Decimal("0.5") + max(counted)
-    print(
-        len(rows),
-        sum(counted),
-        [(r["turn"], r["compaction"]) for r in compacted],
-        printed,
-        [(r["tokens_forwarded"], float(r["stand_in_usd"])) for r in rows],
-    )

@@ -170,6 +170,20 @@ async def test_reservations_are_not_taken_for_spend(start_proxy, provider, repli
     assert [event["spent_usd"][:4] for event in await eventually(events)] == ["0.26"]
 
 
+async def test_a_summary_waits_for_a_call_that_has_reserved_the_whole_cap(start_proxy, provider):
+    async def slow(request, received):
+        await asyncio.sleep(0.3)
+
+    provider.intercept = slow
+    proxy = await start_proxy(budgets={"cap": {"usd": "0.5"}}, threshold=8000)
+    for turns in range(15, 45):
+        response = await proxy.chat(agent_run(turns), max_tokens=100_000)
+        if "a summary is being written" in response.headers["x-pleat-compaction"]:
+            break
+    await proxy.summaries_done()
+    assert [row.outcome for row in proxy.rows("summary")] == ["ok"]
+
+
 @pytest.mark.parametrize(("setting", "status"), [("allow", 200), ("refuse", 429)])
 async def test_unpriced_models(start_proxy, setting, status):
     proxy = await start_proxy(budgets={"cap": {"usd": 5}}, budget_unpriced=setting)

@@ -30,7 +30,7 @@ ACCOUNT = ("admin", "organization", "compliance", "with_raw_response", "with_str
 ONE_OF_SEVERAL = {
     "audio.voices.create": "prompt type",
     "beta.agents.automations.create": "run_at",
-    "beta.agents.environments.files.create": "data",
+    "beta.agents.environments.files.create": "file_id",
 }
 FILE = ("a.bin", b"bytes")
 ARGUMENTS = {"model": "gpt-4o", "messages": [user("Hi")], "input": "Hi", "max_tokens": 5, "requests": []}
@@ -38,6 +38,7 @@ ARGUMENTS |= {
     "file": FILE,
     "image": FILE,
     "video": FILE,
+    "data": FILE,
     "audio_sample": FILE,
     "recording": FILE,
     "files": [FILE],
