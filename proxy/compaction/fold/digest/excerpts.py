@@ -1,6 +1,7 @@
 """Working files and outputs: whole definitions, ranked by how likely the agent is to need each again."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -198,6 +199,8 @@ def _features(
     edits: dict[str, float] = {}
     for turn_of_file in {(f.origin, f.turn): f for f in fragments if f.kind is Kind.WRITTEN}.values():
         edits[turn_of_file.origin] = edits.get(turn_of_file.origin, 0) + _recency(turn_of_file)
+    requested = max((f.turn for f in fragments if f.kind is Kind.USER), default=0)
+    commands = [f.text for f in fragments if f.kind is Kind.ARGUMENTS]
     of_text: dict[Text, dict[str, float]] = {}
     features = []
     for at, one in enumerate(found):
@@ -207,6 +210,8 @@ def _features(
             mentions = sum(_recency(f) for f in spoken if name in f.text) if text.is_file else 0
             of_text[text] = {
                 "file" if text.is_file else "output": 1.0,
+                "current": text.is_file and max(f.turn for f in text.fragments) > requested,
+                "script": text.is_file and any(f.whole for f in text.fragments) and _was_run(name, commands),
                 "edited": text.origin in edits,
                 "edits": math.log1p(edits.get(text.origin, 0)),
                 "mentions": math.log1p(mentions),
@@ -225,6 +230,11 @@ def _features(
             }
         )
     return features
+
+
+def _was_run(name: str, commands: Sequence[str]) -> bool:
+    run = re.compile(rf"\b(?:python[\d.]*|node|tsx|bun|bash|sh|ruby|perl|run|-f) \S{{0,200}}{re.escape(name)}")
+    return any(name in command and run.search(command) for command in commands)
 
 
 def _recency(fragment: Fragment) -> float:

@@ -14,6 +14,7 @@ _HISTORY_CHARS = 2_000_000
 _SHORTEST_CHARS = 300
 _WHOLE_FRAGMENTS = 30
 _ORIGIN_CHARS = 60
+_FRAME_LINES = 6  # that a tool may put around a numbered file
 _LINE_NUMBER = re.compile(r"\n {0,8}L?(\d{1,7})(?:[\t→]|: ?| ?\| ?|-(?!\d))")
 _CODE_FILE = re.compile(
     r"\.(?:[cm]?[jt]sx?|pyi?|go|rs|c|cc|[ch]pp|h|cs|java|kt|scala|swift|rb|php|lua|exs?|dart|vue|svelte|s?css|sh)$"
@@ -112,7 +113,10 @@ def _listing(fragment: Fragment) -> str:
     """
     before, *parts = _LINE_NUMBER.split(f"\n{fragment.text}")
     numbers, lines = parts[::2], parts[1::2]
-    if len(numbers) < 2 or len(numbers) * 2 <= fragment.text.count("\n"):
+    length = fragment.text.count("\n")
+    framed = length - len(numbers) <= _FRAME_LINES and (not before or before.endswith(">"))
+    short_file = fragment.kind is Kind.READ and numbers[:1] == ["1"] and framed
+    if not short_file and (len(numbers) < 2 or len(numbers) * 2 <= length):
         return fragment.text
     if int(numbers[-1]) - int(numbers[0]) + 1 != len(numbers):
         for at in range(1, len(numbers)):

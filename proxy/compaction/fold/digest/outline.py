@@ -65,6 +65,13 @@ class Outline:
             sum(rough_tokens(lines) + 4 for number, lines in self._steps.items() if number < folded),
         )
 
+    def latest_answers_tokens(self, folded: int) -> float:
+        return sum(rough_tokens(said.whole) + _SAID_TOKENS for said in self._latest_answers(folded))
+
+    def _latest_answers(self, folded: int) -> list[_Said]:
+        answers = [s for s in self._said if s.turn < folded and not s.is_remark and s.speaker != _REPORTER]
+        return answers[: -tuning.RECENT_ANSWERS - 1 : -1]
+
     def write(
         self, folded: int, breaks: Collection[int], dialogue_tokens: float, steps_tokens: float
     ) -> list[Entry]:
@@ -89,8 +96,10 @@ class Outline:
         """The latest answers whole, since the user refers to them. Then the rest short, then whole."""
         latest_first = [said for said in reversed(self._said) if said.turn < folded]
         answers = [said for said in latest_first if not said.is_remark]
-        remarks = [said for said in latest_first if said.is_remark]
-        recent = [said for said in answers if said.speaker != _REPORTER][: tuning.RECENT_ANSWERS]
+        # A remark that only announces a step says less than the step's own line.
+        distinct = {said.whole: said for said in reversed(latest_first) if said.is_remark}.values()
+        remarks = sorted(distinct, key=lambda said: (_only_announces(said), -said.turn))
+        recent = self._latest_answers(folded)
         wishes = [(said, said.whole) for said in recent] + [(said, said.short) for said in answers]
         wishes += [(said, said.short) for said in remarks] + [
             (said, said.whole) for said in answers + remarks
@@ -158,6 +167,10 @@ class Outline:
         return f"[{span(run[0], run[-1])}] {'; '.join(told)}"
 
 
+def _only_announces(said: _Said) -> bool:
+    return said.whole.endswith((":", "：")) and ". " not in said.whole
+
+
 def step_line(action: Action) -> str:
     """A step, and what came of it."""
     if action.is_bookkeeping and not action.outcome.failed:
@@ -185,7 +198,7 @@ def _outcome(action: Action) -> str:
         return one_line(outcome.output, _OUTCOME_CHARS)
     if files := list(dict.fromkeys(_HIT.findall(outcome.output[:5000]))):
         return f"{length[0]}, naming {', '.join(files[:4])}{' and more' * (len(files) > 4)}"
-    start = short_paths(_RULER.sub(" ", outcome.output[:400]))
+    start = short_paths(_RULER.sub(" ", outcome.output[:400])).strip().replace("\n", " / ")
     return f"{length[0]}, beginning {one_line(start, _CHANGE_CHARS)}"
 
 

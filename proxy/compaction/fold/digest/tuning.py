@@ -1,14 +1,18 @@
 """The fitted numbers of the digest. docs/savings.md says how they are measured."""
 
-# Shares of a digest. What a part does not need goes to the working files, and what they leave to the outline.
+MOST_ANSWERS_SHARE = 0.6
+"""Of a digest, for the agent's latest answers. They come first, and then the definitions that are in use."""
+LEAST_REST_SHARE = 0.4
+"""Of what the answers leave, for all else: above all the older dialogue."""
 
-DIALOGUE_SHARE = 0.5
-"""The dialogue comes first. Beyond this, its older part would crowd out what the next edit needs."""
-STEPS_SHARE = 0.14
-STATE_SHARE = 0.06
-PASSAGES_SHARE = 0.04
+# Shares of the rest. What a part does not need goes to more excerpts, and what they leave to the outline.
+
+DIALOGUE_SHARE = 0.56
+STEPS_SHARE = 0.2
+STATE_SHARE = 0.08
+PASSAGES_SHARE = 0.05
 SIGNATURES_SHARE = 0.05
-NAMES_SHARE = 0.03
+NAMES_SHARE = 0.05
 IDS_SHARE = 0.01
 LAST_RESORTS_FROM_TOKENS = 1500
 """A smaller digest has no room for first lines of definitions."""
@@ -42,32 +46,31 @@ IN_STEP_LINE_CHARS = 130
 SCRIPT_CHARS = 400
 """A shorter command is written again sooner than copied."""
 WEIGHTS = {
-    "file": -2.5,
-    "output": -3.3,
-    "edited": 0.25,  # its file was ever changed
-    "edits": 0.4,  # how often and how lately
-    "mentions": 0.3,  # of its file, by the user or the agent
+    "file": -2.35,
+    "output": -3.9,
+    "current": 0.6,  # its file was seen since the user last spoke
+    "script": -1.0,  # its file was written to be run
+    "edited": 0.1,  # its file was ever changed
+    "edits": 0.15,  # how often and how lately
+    "mentions": 0.16,  # of its file, by the user or the agent
     "size": -0.1,  # of its file or output
-    "age": -0.47,  # since anything of that was last seen
-    "written": 0.9,  # the agent wrote some of it
-    "top": 0.5,  # imports
-    "length": -0.5,
-    "asked": 0.3,  # words of the task and the latest requests
-    "discussed": 0.3,  # words of the agent's latest remarks
+    "age": -0.42,  # since anything of that was last seen
+    "written": 1.0,  # the agent wrote some of it
+    "top": 0.25,  # imports
+    "length": -0.4,
+    "asked": 0.2,  # words of the task and the latest requests
+    "discussed": 0.35,  # words of the agent's latest remarks
 }
 """A definition's score is e to the weighted sum of its features.
 
 They are from a Poisson regression, drawn towards plain guesses, of the definitions that later edits quoted.
 """
-WORKING_SCORE = 0.05
+WORKING_SCORE = 0.1
 """From this score on a definition is in use, and the policy waits until a checkpoint can hold it."""
 LEAST_RELEVANCE = 0.25
 """About one word of the request that few other sentences have."""
 
 # What the policy is told that a digest needs
 
-NEEDED_DIALOGUE_TOKENS = 8000
-NEEDED_STEPS_TOKENS = 2500
-"""More of the outline than these can get coarser at little loss."""
-NEEDED_MARGIN = 1.2
-"""For the state, the passages and the last resorts."""
+NEEDED_REST_TOKENS = 5000
+"""Beside the working files and the latest answers. With less, the outline gets too coarse to follow."""

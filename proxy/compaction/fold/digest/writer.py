@@ -1,14 +1,14 @@
 """Share a budget out among the digest's parts, and write them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from proxy.activity import Facts, actions_of, facts_of_actions
 from proxy.compaction.fold.digest import tuning
 from proxy.compaction.fold.digest.cleared import ClearedResults
-from proxy.compaction.fold.digest.excerpts import Excerpts, bare_lines, excerpt_text, excerpts_of
+from proxy.compaction.fold.digest.excerpts import Definition, Excerpts, bare_lines, excerpt_text, excerpts_of
 from proxy.compaction.fold.digest.fragments import fragments_of, prepared
 from proxy.compaction.fold.digest.names import Names
 from proxy.compaction.fold.digest.outline import Entry, Outline
@@ -97,12 +97,11 @@ class DigestWriter:
         return Names(self._fragments)
 
     def needs(self, folded: int) -> DigestNeeds:
-        dialogue, steps = self._outline.whole_tokens(folded)
         unseen = list(self._excerpts.unseen(folded, set()))
-        working = sum(one.tokens for one in unseen if one.score >= tuning.WORKING_SCORE)
         missed = sum(one.score * one.tokens for one in unseen if one.score < tuning.WORKING_SCORE) / 1000
-        outline = min(dialogue, tuning.NEEDED_DIALOGUE_TOKENS) + min(steps, tuning.NEEDED_STEPS_TOKENS)
-        return DigestNeeds(int(tuning.NEEDED_MARGIN * (outline + working)), missed)
+        rest = min(sum(self._outline.whole_tokens(folded)), tuning.NEEDED_REST_TOKENS)
+        answers = self._outline.latest_answers_tokens(folded)
+        return DigestNeeds(int(_working_tokens(unseen) + answers + rest), missed)
 
     def write(self, *, folded: int, breaks: Collection[int], visible: str, budget_tokens: int) -> Digest:
         """The digest of `turns[:folded]`, without the lines and names that `visible` already shows.
@@ -128,8 +127,13 @@ class DigestWriter:
     def _draft(self, cut: _Cut, budget: float) -> Digest:
         folded, excerpts = cut.folded, self._excerpts
 
+        answers = min(self._outline.latest_answers_tokens(folded), tuning.MOST_ANSWERS_SHARE * budget)
+        working = _working_tokens(excerpts.unseen(folded, cut.visible_lines))
+        least_rest = min(tuning.LEAST_REST_SHARE * (budget - answers), tuning.NEEDED_REST_TOKENS)
+        rest = max(least_rest, budget - answers - working)
+
         def share(of_large: float, of_small: float = 0) -> float:
-            return max(of_large * budget, min(of_small * budget, tuning.FIRST_TOKENS))
+            return max(of_large * rest, min(of_small * budget, tuning.FIRST_TOKENS))
 
         def spare() -> float:
             written = [*(text for _, text in outline), *sections.values()]
@@ -142,7 +146,7 @@ class DigestWriter:
             sections.pop(heading, None)
             sections.update({heading: text} if text else {})
 
-        dialogue_tokens, steps_tokens = share(tuning.DIALOGUE_SHARE), share(tuning.STEPS_SHARE, 0.3)
+        dialogue_tokens, steps_tokens = answers + share(tuning.DIALOGUE_SHARE), share(tuning.STEPS_SHARE, 0.3)
         outline = self._outline.write(folded, cut.breaks, dialogue_tokens, steps_tokens)
         sections: dict[str, str] = {}
         lines = cut.visible_lines | bare_lines(shown())
@@ -182,6 +186,10 @@ class DigestWriter:
 
     def _shown_names(self, cut: _Cut, text: str) -> set[str]:
         return cut.visible_names | self._names.shown_in(text)
+
+
+def _working_tokens(unseen: Iterable[Definition]) -> float:
+    return sum(one.tokens for one in unseen if one.score >= tuning.WORKING_SCORE)
 
 
 def _listed(groups: Sequence[NameGroup]) -> str:
