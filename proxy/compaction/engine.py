@@ -17,7 +17,7 @@ from proxy.compaction.plan import Plan
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.caps import exceeded_cap, fits
 from proxy.compaction.policy.rules import Decision, Urgency
-from proxy.compaction.policy.situation import decision_for
+from proxy.compaction.policy.situation import allowance_for, decision_for
 from proxy.compaction.summary.jobs import Jobs
 from proxy.compaction.summary.misses import Misses
 from proxy.compaction.summary.summarizer import Summarizer
@@ -148,7 +148,8 @@ class Engine:
         decision = decision_for(call, view)
         if decision.for_money:
             with contained("reading what is in use"):
-                decision = decision_for(call, view, await self._outlook.needs(view, call.settings))
+                allowance = allowance_for(call, view, decision.limit_tokens)
+                decision = decision_for(call, view, await self._outlook.needs(view, allowance, call.settings))
         settled_end = self._outlook.settled_end(call.request.history)
         return dataclasses.replace(decision, settled_end=settled_end) if settled_end else decision
 

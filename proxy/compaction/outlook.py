@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from proxy.bounded import BoundedCache
 from proxy.compaction.checkpoint.view import View
 from proxy.compaction.fold.ladder import needs_of
+from proxy.compaction.policy.allowance import Allowance
 from proxy.compaction.policy.rules import Needs
 from proxy.history.history import History
 from proxy.settings import Settings
@@ -45,11 +46,11 @@ class Outlook:
         self._tails.put(root, now, 60 * len(now.chain))
         return len(history) - max(now.changed) if all(now.changed) else None
 
-    async def needs(self, view: View, settings: Settings) -> Needs:
+    async def needs(self, view: View, allowance: Allowance, settings: Settings) -> Needs:
         history, tokens = view.request.history, view.tokens()
         key = history.key(history.root_end), view.made_at
         known = self._needs.get(key)
         if known is None or abs(tokens - known[0]) > _STALE_SHARE * known[0]:
-            known = tokens, await asyncio.to_thread(needs_of, history, settings)
+            known = tokens, await asyncio.to_thread(needs_of, history, allowance, settings)
             self._needs.put(key, known)
         return known[1]

@@ -185,9 +185,10 @@ class _DraftWriter:
             self._add(wording.PINS, *pins)
         if spec.digest.details:
             self._add(fenced(wording.DETAILS, spec.digest.details))
-            if words.latest and words_tokens(words.latest, self._count) <= tuning.REPEATED_TOKENS:
+        if words.latest and self._count(spec.digest.details) > tuning.BURYING_TOKENS:
+            if words_tokens(words.latest, self._count) <= tuning.REPEATED_TOKENS:
                 self._quote([said for said in words.latest if said.text], latest=True)
-            elif words.latest:
+            else:
                 self._add(wording.latest_is_above(words.latest[0].turn))
         kept = [said for turn in self._turns[spec.first_kept : spec.untouched] for said in turn.user_words]
         task = [self._clip_words(said.text) for said in (*self._turns[0].user_words, *words.task)]
@@ -264,7 +265,7 @@ class _DraftWriter:
                 wording.label(segment, latest=latest and not segment.tool) if quoted else wording.CLIENT_NOTE
             )
             lines = [label] * (label != previous_label)
-            lines += [wording.asked(self._clip_words(segment.question))] if segment.question else []
+            lines += [wording.asked(segment, self._clip_words(segment.question))] if segment.question else []
             text = segment.part if whole else segment.text
             lines.append(self._clip_words(text) if quoted or whole else self._clip_output(text))
             self._add("\n".join(lines), *(self._media(m, segment.turn, shown=latest) for m in segment.media))

@@ -83,10 +83,11 @@ def fold(request: Request, limits: FoldLimits, settings: Settings, count: Count)
     return _Ladder(request, limits, settings, lru_cache(maxsize=None)(count)).descend()
 
 
-def needs_of(history: History, settings: Settings) -> Needs:
+def needs_of(history: History, allowance: Allowance, settings: Settings) -> Needs:
     """What a checkpoint made now would have to hold, by rough sizes. It reads the whole history."""
     turns = history.turns()
-    first_kept = max(1, len(turns) - 1 - settings.keep_turns)
+    kept = turns_that_fit(history, turns, settings.keep_turns, allowance.turns_tokens)
+    first_kept = max(1, len(turns) - 1 - kept)
     lasting = [said for turn in turns[1:first_kept] for said in turn.user_words]
     lasting += choose_instructions(turns[:first_kept], 2**62, 0, estimate_tokens).shown
     digest = DigestWriter(turns, estimate_tokens, DigestItems()).needs(first_kept)

@@ -37,8 +37,10 @@ RECURRING_MESSAGES = 4
 """This many longer system messages with the same first words are a client's notes."""
 RECURRING_RULES = 16
 """The same for short ones, such as "New rule: ...", which people do write several times."""
+BURYING_TOKENS = 1000
+"""After this much of files and details, the model is reminded of the user's latest message."""
 REPEATED_TOKENS = 250
-"""A latest message up to this size is said again below the working files, where the model is looking."""
+"""Up to this size, by the message itself."""
 SHORT_MESSAGE_TOKENS = 400
 """Up to this size a message may well be a rule or a correction, so its place counts and not its length."""
 LATE_MESSAGES_PER_EARLY = 4

@@ -52,8 +52,9 @@ def label(segment: Segment, *, latest: bool = False) -> str:
     return f"[{what} {where}]"
 
 
-def asked(question: str) -> str:
-    return f"[The assistant had asked:]\n{question}\n[The answer:]"
+def asked(answer: Segment, question: str) -> str:
+    verb = "proposed" if answer.origin else "asked"
+    return f"[The assistant had {verb}:]\n{question}\n[The answer:]"
 
 
 def latest_is_above(turn: int) -> str:

@@ -7,6 +7,8 @@ from proxy.compaction.policy import tuning
 # Shares of a checkpoint. They overlap, since few histories fill them all.
 _SUMMARY_SHARE = 0.5
 _KEPT_TURNS_SHARE = 0.4
+_KEPT_TURNS_TOKENS, _KEPT_TURNS_SHARE_OF_LARGE = 3000, 0.2
+"""Beyond this size, what a turn has read serves better among the working files."""
 _PRESUMED_SHARE = 0.15
 _LEAST_DIGEST_SHARE = 0.5
 _LEAST_DIGEST_TOKENS = 500
@@ -35,7 +37,12 @@ class Allowance:
 
     @property
     def turns_tokens(self) -> int:
-        return int(_KEPT_TURNS_SHARE * self.total_tokens)
+        return int(
+            min(
+                _KEPT_TURNS_SHARE * self.total_tokens,
+                max(_KEPT_TURNS_TOKENS, _KEPT_TURNS_SHARE_OF_LARGE * self.total_tokens),
+            )
+        )
 
     @property
     def presumed_tokens(self) -> int:

@@ -15,7 +15,7 @@ STALE_SUMMARY_SHARE = 2 / 3
 # When to compact
 LEAST_ROOM_SHARE = 0.1
 """Of a limit. With less left for the conversation, meeting the limit would take a compaction a call."""
-MOST_STAKED_SHARE = 0.135
+MOST_STAKED_SHARE = 0.16
 """Of the bill so far. A run may end right after its first compaction, which must then have cost little."""
 WORTH_COMPACTING_SHARE = 0.97
 """Of the prompt. A checkpoint that is no smaller is not worth the loss of the cache."""
@@ -39,11 +39,11 @@ MOST_CHECKPOINT_TOKENS = 40_000
 """More than this costs on every later call, and keeps little more of what is needed."""
 MOST_OF_ROOM = 0.4
 """Of the room below the limit. A checkpoint that filled more would soon need another."""
-MOST_OF_REMOVABLE = 0.6
+MOST_OF_REMOVABLE = 0.75
 """A checkpoint grows beyond its share for what is in use, but no further. A larger one would never pay."""
 
 # What forgetting costs
-REREAD_TOKENS = 2000
-"""What an agent usually reads to get one definition back."""
+REREAD_TOKENS = 1000
+"""What an agent reads to get one definition back, beyond what a checkpoint would have had to carry."""
 REREAD_REPLY_TOKENS = 200
 """What it writes to ask for that, reasoning included."""

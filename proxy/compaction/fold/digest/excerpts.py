@@ -233,7 +233,9 @@ def _features(
 
 
 def _was_run(name: str, commands: Sequence[str]) -> bool:
-    run = re.compile(rf"\b(?:python[\d.]*|node|tsx|bun|bash|sh|ruby|perl|run|-f) \S{{0,200}}{re.escape(name)}")
+    run = re.compile(
+        rf"\b(?:python[\d.]*|node|tsx|bun|bash|sh|ruby|perl|run|-f) \S{{0,200}}{re.escape(name)}"
+    )
     return any(name in command and run.search(command) for command in commands)
 
 

@@ -65,12 +65,12 @@ WEIGHTS = {
 
 They are from a Poisson regression, drawn towards plain guesses, of the definitions that later edits quoted.
 """
-WORKING_SCORE = 0.1
+WORKING_SCORE = 0.14
 """From this score on a definition is in use, and the policy waits until a checkpoint can hold it."""
 LEAST_RELEVANCE = 0.25
 """About one word of the request that few other sentences have."""
 
 # What the policy is told that a digest needs
 
-NEEDED_REST_TOKENS = 5000
+NEEDED_REST_TOKENS = 4000
 """Beside the working files and the latest answers. With less, the outline gets too coarse to follow."""
