@@ -158,13 +158,13 @@ class Settings(Table):
     keep_turns: int = Field(4, ge=1)
     """The latest turns that a compaction keeps in full, as far as they fit its token budget."""
     keep_share: Share = 0.28
-    """The share of the removable tokens that a compaction keeps, or more for the files in use."""
+    """The share of the removable tokens that a compaction aims to keep."""
     flatten_tool_calls: Annotated[Literal["completed", "all", "none"], AnyCase] = "completed"
     """Which kept tool turns become plain text: all but the newest, all, or none."""
     saving_floor_tokens: Tokens = 32_000
     """A prompt below this size is never compacted just to save money."""
-    saving_patience: float = Field(1.0, gt=0)
-    """Compact once carrying old turns has cost this many compactions, with the re-reads that they cause."""
+    saving_patience: float = Field(1.8, gt=0)
+    """Compact once carrying old turns has cost this many compactions. A run may end before one has paid."""
     cache_lifetime_seconds: Seconds = 600
     """The pause after which the provider's prompt cache counts as expired, unless the request sets one."""
     pin_marker: str = Field("@pin", min_length=1)

@@ -51,6 +51,7 @@ class Situation:
     threshold: Threshold
     price: Price | None
     buys_summaries: bool
+    """Whether a compaction for money would buy one."""
     cache_expired: bool = False
     provider_caches: bool = True
     summary_from_cache: bool = True
@@ -86,6 +87,7 @@ class Decision:
     """Only a cap on bytes or images presses, so folding old media may be enough."""
     for_money: bool = False
     """No limit presses, so it should be decided again with the history's `Needs`."""
+    wants_summary: bool = True
     settled_end: int | None = None
     """The client keeps changing what comes after this position, so no summary or checkpoint may cover it."""
 
@@ -106,7 +108,8 @@ def decide(now: Situation, settings: Settings) -> Decision:
         options += [(urgency, why + basis) for urgency, why in _savings(now, now.price, limit, settings)]
     urgency, reason = max(options, key=lambda option: option[0])
     reason = warning if warning and urgency is Urgency.NONE else reason
-    return Decision(urgency, reason, limit, warning, for_money=urgency > pressing)
+    wants_summary = urgency is not Urgency.NOW and (now.buys_summaries or pressing > Urgency.NONE or not urgency)
+    return Decision(urgency, reason, limit, warning, for_money=urgency > pressing, wants_summary=wants_summary)
 
 
 def _savings(

@@ -29,7 +29,7 @@ def decision_for(call: Call, view: View, needs: Needs | None = None) -> Decision
         turns <= settings.keep_turns + 1 and situation.removable_tokens < tuning.SHORT_HISTORY_TOKENS
     ):
         return replace(decision, urgency=Urgency.NONE, reason="the history is too short to compact")
-    return replace(decision, urgency=Urgency.MUST, reason="x-pleat-compact forced it")
+    return replace(decision, urgency=Urgency.MUST, reason="x-pleat-compact forced it", wants_summary=True)
 
 
 def _with_caps(decision: Decision, call: Call, view: View) -> Decision:
@@ -79,7 +79,7 @@ def _situation(call: Call, view: View) -> Situation:
         window_tokens=call.sizes.window_tokens,
         threshold=threshold,
         price=call.price if earlier else None,
-        buys_summaries=call.settings.buys_summaries,
+        buys_summaries=call.settings.buys_summaries and history.tokens(view.summary_end) > tuning.SUMMARY_DUE_SHARE * history.tokens(history.opening_end),
         cache_expired=call.cache.warm is False,
         provider_caches=call.cache.provider_caches,
         replied_tokens=replied,

@@ -31,7 +31,7 @@ def summary_task(
 ) -> SummaryTask | None:
     """The summary to buy, unless a recent one is `ready` or there is too little that is new."""
     settings, history = call.settings, call.request.history
-    if not settings.buys_summaries or settings.shadow or decision.urgency is Urgency.NOW:
+    if not settings.buys_summaries or settings.shadow or not decision.wants_summary:
         return None
     if call.request.compacts:  # the client's own summary is about to replace this history
         return None

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -201,6 +202,8 @@ def _features(
         edits[turn_of_file.origin] = edits.get(turn_of_file.origin, 0) + _recency(turn_of_file)
     requested = max((f.turn for f in fragments if f.kind is Kind.USER), default=0)
     commands = [f.text for f in fragments if f.kind is Kind.ARGUMENTS]
+    reads = Counter(f.turn for f in fragments if f.kind is Kind.READ)
+    reads_in_turn = (reads.total() + 2) / (len(reads) + 2)
     of_text: dict[Text, dict[str, float]] = {}
     features = []
     for at, one in enumerate(found):
@@ -209,10 +212,10 @@ def _features(
             name = text.origin.rpartition("/")[2]
             mentions = sum(_recency(f) for f in spoken if name in f.text) if text.is_file else 0
             of_text[text] = {
+                "bulk_reads": text.is_file * math.log(reads_in_turn),
                 "file" if text.is_file else "output": 1.0,
                 "current": text.is_file and max(f.turn for f in text.fragments) > requested,
                 "script": text.is_file and any(f.whole for f in text.fragments) and _was_run(name, commands),
-                "edited": text.origin in edits,
                 "edits": math.log1p(edits.get(text.origin, 0)),
                 "mentions": math.log1p(mentions),
                 "size": math.log1p(sum(map(len, text.lines)) / 4000),

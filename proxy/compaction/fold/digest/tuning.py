@@ -46,20 +46,20 @@ IN_STEP_LINE_CHARS = 130
 SCRIPT_CHARS = 400
 """A shorter command is written again sooner than copied."""
 WEIGHTS = {
-    "file": -2.35,
-    "output": -3.9,
+    "file": -2.75,
+    "output": -4.0,
+    "bulk_reads": 1.1,  # an agent that reads many files at once edits them without another look
     "current": 0.6,  # its file was seen since the user last spoke
     "script": -1.0,  # its file was written to be run
-    "edited": 0.1,  # its file was ever changed
-    "edits": 0.15,  # how often and how lately
-    "mentions": 0.16,  # of its file, by the user or the agent
+    "edits": 0.25,  # of its file: how often and how lately
+    "mentions": 0.2,  # of its file, by the user or the agent
     "size": -0.1,  # of its file or output
-    "age": -0.42,  # since anything of that was last seen
-    "written": 1.0,  # the agent wrote some of it
+    "age": -0.38,  # since anything of that was last seen
+    "written": 1.05,  # the agent wrote some of it
     "top": 0.25,  # imports
-    "length": -0.4,
+    "length": -0.45,
     "asked": 0.2,  # words of the task and the latest requests
-    "discussed": 0.35,  # words of the agent's latest remarks
+    "discussed": 0.45,  # words of the agent's latest remarks
 }
 """A definition's score is e to the weighted sum of its features.
 
