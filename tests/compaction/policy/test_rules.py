@@ -8,7 +8,7 @@ from tomllib import loads
 import pytest
 
 from proxy.compaction.policy.allowance import checkpoint_tokens
-from proxy.compaction.policy.rules import Situation, Urgency, decide
+from proxy.compaction.policy.rules import Needs, Situation, Urgency, decide
 from proxy.settings import Settings, Threshold
 from proxy.upstream.prices import Price, Rates
 
@@ -98,3 +98,18 @@ def settings_of(preset):
     if preset is None:
         return Settings()
     return Settings(**loads((Path(__file__).parents[3] / "config" / f"{preset}.toml").read_text()))
+
+
+def test_forgetting_has_a_price():
+    usual = first(Urgency.WHEN_READY)
+    assert first(Urgency.WHEN_READY, needs=Needs(rereads=5)) > usual
+    assert first(Urgency.WHEN_READY, needs=Needs(tokens=40_000)) > 55_000
+
+
+def test_no_compaction_for_money_while_the_working_files_do_not_fit():
+    assert first(Urgency.WHEN_READY, window_tokens=100_000, needs=Needs(tokens=40_000)) > 92_000
+
+
+def test_a_limit_wants_a_summary_even_where_money_would_do_without():
+    assert not decide(growing(90_000, buys_summaries=False), Settings()).wants_summary
+    assert decide(growing(390_000, buys_summaries=False), Settings()).wants_summary
