@@ -39,7 +39,7 @@ LEAST_CHECKPOINT_TOKENS = 500
 """A smaller one holds nothing of use."""
 MOST_CHECKPOINT_TOKENS = 40_000
 """More than this costs on every later call, and keeps little more of what is needed."""
-MOST_OF_ROOM = 0.4
+MOST_OF_ROOM = 0.45
 """Of the room below the limit. A checkpoint that filled more would soon need another."""
 MOST_OF_REMOVABLE = 0.75
 """A checkpoint grows beyond its share for what is in use, but no further. A larger one would never pay."""

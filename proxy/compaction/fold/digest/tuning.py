@@ -1,6 +1,6 @@
 """The fitted numbers of the digest. docs/savings.md says how they are measured."""
 
-MOST_ANSWERS_SHARE = 0.6
+MOST_ANSWERS_SHARE = 0.5
 """Of a digest, for the agent's latest answers. They come first, and then the definitions that are in use."""
 LEAST_REST_SHARE = 0.4
 """Of what the answers leave, for all else: above all the older dialogue."""
@@ -65,12 +65,12 @@ WEIGHTS = {
 
 They are from a Poisson regression, drawn towards plain guesses, of the definitions that later edits quoted.
 """
-WORKING_SCORE = 0.14
+WORKING_SCORE = 0.16
 """From this score on a definition is in use, and the policy waits until a checkpoint can hold it."""
 LEAST_RELEVANCE = 0.25
 """About one word of the request that few other sentences have."""
 
 # What the policy is told that a digest needs
 
-NEEDED_REST_TOKENS = 4000
+NEEDED_REST_TOKENS = 3200
 """Beside the working files and the latest answers. With less, the outline gets too coarse to follow."""
