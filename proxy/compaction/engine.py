@@ -85,7 +85,7 @@ class Engine:
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
         decision = await self._decide(call, view)
-        summary_is_ready = match.summary or not call.settings.buys_summaries
+        summary_is_ready = match.summary or not (call.settings.buys_summaries and decision.wants_summary)
         if decision.urgency < (Urgency.WHEN_READY if summary_is_ready else Urgency.NOW):
             return view
         wanted = CompactionRequest(decision.reason, decision.limit_tokens, settled_end=decision.settled_end)
@@ -178,7 +178,7 @@ class Engine:
             decision.reason,
             decision.limit_tokens,
             forced=call.mode == "force",
-            wants_summary=settings.buys_summaries and urgency is not Urgency.NOW,
+            wants_summary=settings.buys_summaries and decision.wants_summary,
             settled_end=decision.settled_end,
         )
         compacted = await self._compactor.compact(call, view, wanted)

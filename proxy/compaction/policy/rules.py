@@ -108,8 +108,12 @@ def decide(now: Situation, settings: Settings) -> Decision:
         options += [(urgency, why + basis) for urgency, why in _savings(now, now.price, limit, settings)]
     urgency, reason = max(options, key=lambda option: option[0])
     reason = warning if warning and urgency is Urgency.NONE else reason
-    wants_summary = urgency is not Urgency.NOW and (now.buys_summaries or pressing > Urgency.NONE or not urgency)
-    return Decision(urgency, reason, limit, warning, for_money=urgency > pressing, wants_summary=wants_summary)
+    wants_summary = urgency is not Urgency.NOW and (
+        now.buys_summaries or pressing > Urgency.NONE or not urgency
+    )
+    return Decision(
+        urgency, reason, limit, warning, for_money=urgency > pressing, wants_summary=wants_summary
+    )
 
 
 def _savings(

@@ -79,7 +79,8 @@ def _situation(call: Call, view: View) -> Situation:
         window_tokens=call.sizes.window_tokens,
         threshold=threshold,
         price=call.price if earlier else None,
-        buys_summaries=call.settings.buys_summaries and history.tokens(view.summary_end) > tuning.SUMMARY_DUE_SHARE * history.tokens(history.opening_end),
+        buys_summaries=call.settings.buys_summaries
+        and history.tokens(view.summary_end) > tuning.SUMMARY_DUE_SHARE * history.tokens(history.opening_end),
         cache_expired=call.cache.warm is False,
         provider_caches=call.cache.provider_caches,
         replied_tokens=replied,

@@ -7,7 +7,7 @@ from proxy.compaction.checkpoint.prefixes import end_of
 from proxy.compaction.checkpoint.view import View
 from proxy.compaction.fold.cuts import summary_end
 from proxy.compaction.policy import tuning
-from proxy.compaction.policy.rules import Decision, Urgency
+from proxy.compaction.policy.rules import Decision
 from proxy.compaction.policy.situation import allowance_for
 from proxy.store.records import SummaryRecord
 

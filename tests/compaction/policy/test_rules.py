@@ -107,7 +107,7 @@ def test_forgetting_has_a_price():
 
 
 def test_no_compaction_for_money_while_the_working_files_do_not_fit():
-    assert first(Urgency.WHEN_READY, window_tokens=100_000, needs=Needs(tokens=40_000)) > 92_000
+    assert first(Urgency.WHEN_READY, window_tokens=100_000, needs=Needs(tokens=45_000)) > 92_000
 
 
 def test_a_limit_wants_a_summary_even_where_money_would_do_without():
