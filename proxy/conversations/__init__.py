@@ -1,8 +1,7 @@
 """Which calls belong together, what a conversation is about, and what this process remembers of each."""
 
 from proxy.conversations.finder import Conversations
-from proxy.conversations.names import session_name
 from proxy.conversations.state import CACHEABLE_TOKENS, ConversationState
 from proxy.conversations.warnings import Warnings
 
-__all__ = ["CACHEABLE_TOKENS", "ConversationState", "Conversations", "Warnings", "session_name"]
+__all__ = ["CACHEABLE_TOKENS", "ConversationState", "Conversations", "Warnings"]

@@ -3,6 +3,7 @@
 import re
 
 from proxy.conversations.trail import Trail, typed_words
+from proxy.history.message import Role
 from proxy.spend.labels import label
 from proxy.wire.request import Request
 
@@ -13,6 +14,12 @@ _KEY = re.compile(r"\b(?:(?:sk|pk|rk|gh[opsu]|github_pat|xox[abp]|hf|gsk|xai)[-_
 
 
 def first_words(trail: Trail) -> str:
+    history = trail.history
+    if not trail.sender.agent and len(history) == history.leading + 1:
+        # Most small calls are one bare message, and the rules of every agent would take longer than the call.
+        message = history.message(history.leading)
+        if message.role is Role.USER and "</" not in message.text:
+            return message.text
     for number in range(min(trail.turns + 1, _READ_TURNS)):
         if words := typed_words(trail.history.turns(number, number + 1)[0], trail.sender.sessions):
             return words

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from proxy.agents import AGENTS
-from proxy.agents.general import SESSION_HEADERS
 from proxy.bounded import BoundedCache
 from proxy.faults import contained
 from proxy.spend.labels import Labels, label
@@ -14,23 +12,11 @@ from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import NameRecord
+from proxy.wire.headers import parent_name
 
-_OWN_HEADER = "x-pleat-conversation"
-# An agent's own header comes first: a Codex sub-agent has a thread of its own in its parent's session.
-_ID_HEADERS = (
-    _OWN_HEADER,
-    *filter(None, (agent.sessions.id_header for agent in AGENTS.values())),
-    *SESSION_HEADERS,
-)
-_PARENT_HEADERS = tuple(filter(None, (agent.sessions.parent_header for agent in AGENTS.values())))
 _UNIQUE = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[a-z]*\d)[0-9a-z]{24}", re.IGNORECASE)
 _HASH = re.compile("[0-9a-f]{12}")
 _STEM_CHARS = 90
-
-
-def session_name(headers: Mapping[str, str]) -> str:
-    """The name that a client gives its conversation, if it sends one."""
-    return label(next(filter(None, map(headers.get, _ID_HEADERS)), ""))
 
 
 def is_credential_hash(caller: str) -> bool:
@@ -51,9 +37,7 @@ class Names:
         if not labels.conversation:
             return labels
         with contained("finding the conversation"):
-            parent = next(filter(None, map(headers.get, _PARENT_HEADERS)), "") * (
-                not headers.get(_OWN_HEADER)
-            )
+            parent = parent_name(headers)
             session = parent and await self._conversation(label(parent), labels)
             return replace(
                 labels, conversation=await self._conversation(labels.conversation, labels, session)

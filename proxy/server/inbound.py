@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from proxy.call import CompactMode
 from proxy.config import Config
-from proxy.conversations import session_name
 from proxy.server.access import Caller
 from proxy.server.refusal import Refusal
 from proxy.spend.labels import Labels, label, new_call_id
@@ -51,7 +50,7 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
     return target, Labels(
         id=new_call_id(inbound.at_ms),
         at_ms=inbound.at_ms,
-        conversation=session_name(http.headers),
+        conversation=label(names.session_name(http.headers)),
         caller=inbound.caller.name,
         tag=label(http.headers.get("x-pleat-tag") or route.tag),
         upstream=target.upstream.name,

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+from proxy.agents import AGENTS
+from proxy.agents.general import SESSION_HEADERS
 from proxy.wire.registry import VENDORS
 
 _COMMON_CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
@@ -15,6 +17,11 @@ ACCOUNT = ("cookie", "openai-organization", "openai-project", "chatgpt-account-i
 GATEWAY_CREDENTIAL = re.compile(r"auth|(api|subscription|virtual)-?key|token$|secret", re.IGNORECASE)
 ONE_CALL_ONLY = ("idempotency-key", "x-request-id", "x-client-request-id")
 NO_RETRY = {"x-should-retry": "false"}
+
+_NAME = "x-pleat-conversation"
+# An agent's own header comes first: a Codex sub-agent has a thread of its own in its parent's session.
+_SESSIONS = (_NAME, *filter(None, (agent.sessions.id_header for agent in AGENTS.values())), *SESSION_HEADERS)
+_PARENTS = tuple(filter(None, (agent.sessions.parent_header for agent in AGENTS.values())))
 
 _SELECTS_LIMITS = re.compile(
     r"beta|(organization|project|account-id|workspace-id|provider|tier)$", re.IGNORECASE
@@ -41,6 +48,16 @@ def beta_window_tokens(headers: Mapping[str, str]) -> int:
     """The window that a beta header asks Claude for, or 0."""
     found = (_MILLION_TOKENS.match(value) for _, value in limit_scope(headers))
     return max((int(match[1]) * 10**6 for match in found if match), default=0)
+
+
+def session_name(headers: Mapping[str, str]) -> str:
+    """The name or id that a client gives its conversation, if it sends one."""
+    return next(filter(None, map(headers.get, _SESSIONS)), "")
+
+
+def parent_name(headers: Mapping[str, str]) -> str:
+    """The id of the session that started a sub-agent, unless the user has named the conversation."""
+    return "" if headers.get(_NAME) else next(filter(None, map(headers.get, _PARENTS)), "")
 
 
 def key_header(name: str, key: str) -> dict[str, str]:

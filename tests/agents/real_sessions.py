@@ -59,6 +59,7 @@ async def test_aider(model, provider, start_proxy, tmp_path):
     await aider.execute("sh", "-c", "git init -q && git add . && git commit -qm Start")
     aider.write(aider.home / "typed", "\n".join([REQUEST, *(f"Now batch {n}." for n in range(1, EDITS)), ""]))
     quiet = "--analytics-disable --no-check-update --no-show-model-warnings --no-show-release-notes"
+    quiet += " --no-fancy-input --no-pretty"
     flags = f"--model {model} --yes-always --no-auto-lint --max-chat-history-tokens 500 {quiet}"
     await aider.execute(
         *("sh", "-c", f'exec "$0" {flags} steps.py < ~/typed', aider.installs / "bin/aider"),

@@ -213,3 +213,22 @@ async def test_a_new_user_unlocks_the_page_connects_an_agent_and_sees_it_live(pa
         await expect(page.locator("#calls tbody tr")).to_have_count(2, timeout=20_000)
     await page.get_by_role("link", name="Overview").click()
     await expect(page.locator("#trouble")).to_contain_text("does not answer")
+
+
+async def test_an_unfolding_and_a_changed_credential_are_shown(page, tmp_path):
+    run = coding_run(turns=30, seed=1)
+    history = list(run.histories())[-1]
+    asking = [*history, Message(Role.ASSISTANT, ("Done.",)), Message(Role.USER, ("pleat:unfold 2",))]
+    async with running(tmp_path) as fresh:
+        for messages in (history, asking):
+            await fresh.call(messages, run.tools, conversation="long")
+        await visit(page, fresh, "#/conversation?name=long")
+        await expect(page.locator("#forgetting")).to_have_text("Signs of forgetting: 1 unfolding")
+        await expect(page.locator("#checkpoints summary").last).to_contain_text("Unfoldedasked for")
+        await page.locator("#checkpoints summary").last.click()
+        await expect(page.locator(".recalled li")).to_have_text(["turn 2 · asked for"])
+
+        async with Client(f"{fresh.origin}/v1", model="gpt-4o") as client:
+            await client.send(asking, run.tools, headers={"authorization": "Bearer rotated"})
+        await visit(page, fresh)
+        await expect(page.locator("main")).to_contain_text("set caller_identity", timeout=20_000)

@@ -28,6 +28,7 @@ INDISPENSABLE = (
     "encoded",
     "label",
     "new_call_id",
+    "Names.resolved",
     "Accounting.now_ms",
     "StreamTap.__init__",
     "StreamTap.rest",
