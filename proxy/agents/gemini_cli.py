@@ -2,15 +2,30 @@
 
 from proxy.agents.agent import Agent
 from proxy.agents.gemini_cli_launch import LAUNCHER
+from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _FILE_TOOLS = "read_file|read_many_files|list_directory|write_file|replace"
 _FOLDER_RULES = ("folder_context", "--- Newly Discovered Project Context ---", "--- End Project Context ---")
+_SESSIONS = Sessions(
+    helpers=(
+        Helper("side routing", "You are a (?:specialized )?Task Routing AI"),
+        Helper("side progress", "You are a diagnostic agent that determines whether"),
+        Helper("side summary", "You are a specialized system component responsible for distilling"),
+        Helper("side memory", "You are an Auto Memory Extraction Agent"),
+        Helper("side edit", "You are an expert code-editing assistant"),
+        Helper("subagent", r"You are \*\*(?:Codebase Investigator|CLI Help Agent)"),
+    ),
+    folder=r"Workspace Directories:\*\*\s+- (?P<folder>[^\n]+)",
+    own_summary="<state_snapshot>",
+    stock_replies=("Got it. Thanks for the additional context!",),
+)
 
 AGENT = Agent(
     name="gemini-cli",
     headers={"user-agent": "GeminiCLI"},
     system_text="You are Gemini CLI",
+    sessions=_SESSIONS,
     wrappers=("session_context", "hook_context"),
     end_markers=(_FOLDER_RULES,),
     rules=(

@@ -88,7 +88,6 @@ def gemini(installs, tmp_path):  # noqa: F811
     program = GeminiCli(installs, tmp_path / "home")
     program.write("GEMINI.md", PROJECT_RULE)
     program.write("billing/GEMINI.md", FOLDER_RULE)
-    program.write("steps.txt", "")  # its first message lists the folder, and is written anew on a resume
     program.write("billing/rates.py", "RATE = 1\n")
     program.write(program.skill_file, f"---\nname: release\ndescription: How to release\n---\n{SKILL}\n")
     return program
@@ -96,6 +95,9 @@ def gemini(installs, tmp_path):  # noqa: F811
 
 @pytest.mark.parametrize("login", LOGINS)
 async def test_a_session_is_compacted_resumed_and_booked(gemini, provider, login, tmp_path):
+    # Its first message lists the folder anew on a resume. One session has a new file by then.
+    if same_opening := login == "key":
+        gemini.write("steps.txt", "")
     model = provider.script
     model.pending += [
         ("activate_skill", {"name": "release"}),
@@ -122,9 +124,8 @@ async def test_a_session_is_compacted_resumed_and_booked(gemini, provider, login
     before, after = (
         [r.checkpoint_id for r in found if r.purpose == "client"] for found in (earlier_rows, rows)
     )
-    assert before[-1] and after[len(before)] == before[-1] != after[-1], (
-        "the resumed run found its checkpoint"
-    )
+    assert before[-1] and len(set(after) - {""}) >= 2
+    assert (after[len(before)] == before[-1]) == same_opening
     orders = (REQUEST, FOLLOW_UP, PROJECT_RULE, FOLDER_RULE, SKILL)
     assert [order for order in orders if order not in last.text] == []
     assert "record 55 of batch 1 was" not in earlier_prompt.text
