@@ -7,6 +7,7 @@ from proxy.activity.actions import Action, actions_of
 from proxy.activity.files import path_spellings
 from proxy.activity.outcomes import NO_RESULT
 from proxy.activity.todos import Todo, latest_todos
+from proxy.history.sources import Source
 from proxy.history.turn import Turn
 from proxy.text.lines import one_line
 
@@ -54,6 +55,7 @@ def facts_of_actions(actions: Sequence[Action]) -> Facts:
         for a in actions
     ]
     work = [step for step, action in zip(steps, actions, strict=True) if not action.is_bookkeeping]
+    tried = [step for step, action in zip(steps, actions, strict=True) if action.source is not Source.USER]
     succeeded = [step for step in work if not step.failed and step.outcome != NO_RESULT]
     edited = [edit.path for action in actions for edit in action.files.edits]
     viewed = [path for action in actions for path in action.files.read]
@@ -65,7 +67,7 @@ def facts_of_actions(actions: Sequence[Action]) -> Facts:
         files_read=[path for path in read if path not in changed],
         files_changed=list(changed),
         todos=latest_todos(actions),
-        errors=_unresolved(steps[-_RECENT_STEPS:]),
+        errors=_unresolved(tried[-_RECENT_STEPS:]),
         last_success=next(reversed(succeeded), None),
     )
 

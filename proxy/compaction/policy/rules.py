@@ -125,15 +125,15 @@ def _savings(
         return []
     room = None if limit is None else limit - now.standing_tokens
     kept, kept_soon = (
-        checkpoint_tokens(at.removable_tokens, room, settings.keep_share, now.needs.tokens)
+        checkpoint_tokens(at.removable_tokens, room, tuning.MONEY_SHARE * settings.keep_share, now.needs.tokens)
         for at in (now, soon)
     )
     options = [_price_tier(now, price, kept)] if now.tokens >= floor else []
     if now.needs.tokens > kept_soon:  # the working files would not fit
         return options
     if now.tokens >= floor:
-        options.append(_ski_rental(now, price, kept, settings.saving_patience))
-    if _ski_rental(soon, price, kept_soon, settings.saving_patience)[0]:
+        options.append(_ski_rental(now, price, kept, settings))
+    if _ski_rental(soon, price, kept_soon, settings)[0]:
         options.append((Urgency.PREPARE, "a compaction will soon pay"))
     return options
 
@@ -179,12 +179,12 @@ def _price_tier(now: Situation, price: Price, kept_tokens: int) -> tuple[Urgency
     return Urgency.NOW if now.tokens > start else close, f"prices rise above {start:,} tokens"
 
 
-def _ski_rental(now: Situation, price: Price, kept_tokens: int, patience: float) -> tuple[Urgency, str]:
+def _ski_rental(now: Situation, price: Price, kept_tokens: int, settings: Settings) -> tuple[Urgency, str]:
     """Ski rental: compact once the rent paid on old turns has passed the price of a compaction.
 
     Nobody knows how long a run will go on, and this rule is never far from the best choice in hindsight.
     """
-    rates = price.rates(now.tokens)
+    rates, patience = price.rates(now.tokens), settings.saving_patience
     read = float(rates.cache_read if now.provider_caches else rates.input)
     write = float(rates.cache_write if now.provider_caches else rates.input)
     after = now.standing_tokens + kept_tokens
@@ -199,8 +199,9 @@ def _ski_rental(now: Situation, price: Price, kept_tokens: int, patience: float)
             return Urgency.NOW, "the provider's cache has expired, so a shorter prompt is cheaper at once"
         return Urgency.NONE, ""
     asking = read if now.summary_from_cache else tuning.TRANSCRIPT_SHARE * float(rates.input)
-    summary = (now.tokens * asking + tuning.SUMMARY_TOKENS * float(rates.output)) * now.buys_summaries
-    stake = kept_tokens * (write - read) + summary
+    summary = now.tokens * asking + tuning.SUMMARY_TOKENS * float(rates.output)
+    stake = kept_tokens * (write - read) + summary * now.buys_summaries
+    forgetting += 0 if settings.buys_summaries else tuning.UNSUMMARIZED_SHARE * summary
     if now.replied_tokens is not None:
         bill = now.tokens * write + sum(now.earlier_tokens) * read + now.replied_tokens * float(rates.output)
         if stake > tuning.MOST_STAKED_SHARE * bill:

@@ -50,8 +50,10 @@ def allowance_for(call: Call, view: View, limit_tokens: int | None) -> Allowance
     limit = call.sizes.unscaled(limit_tokens)
     room = None if limit is None else limit - standing
     removable = view.tokens() - standing - history.tokens(history.newest_start)
+    pressed = call.mode == "force" or (limit and view.tokens() > tuning.EARLIEST_SHARE * limit)
+    share = call.settings.keep_share * (1 if pressed else tuning.MONEY_SHARE)
     total, most = (
-        checkpoint_tokens(removable, room, call.settings.keep_share, needed)
+        checkpoint_tokens(removable, room, share, needed)
         for needed in (0, int(tuning.MOST_OF_REMOVABLE * removable))
     )
     return Allowance(total, most, room)

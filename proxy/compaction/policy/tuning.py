@@ -17,7 +17,7 @@ STALE_SUMMARY_SHARE = 2 / 3
 # When to compact
 LEAST_ROOM_SHARE = 0.1
 """Of a limit. With less left for the conversation, meeting the limit would take a compaction a call."""
-MOST_STAKED_SHARE = 0.16
+MOST_STAKED_SHARE = 0.18
 """Of the bill so far. A run may end right after its first compaction, which must then have cost little."""
 WORTH_COMPACTING_SHARE = 0.97
 """Of the prompt. A checkpoint that is no smaller is not worth the loss of the cache."""
@@ -41,11 +41,15 @@ MOST_CHECKPOINT_TOKENS = 40_000
 """More than this costs on every later call, and keeps little more of what is needed."""
 MOST_OF_ROOM = 0.45
 """Of the room below the limit. A checkpoint that filled more would soon need another."""
+MONEY_SHARE = 0.6
+"""Of `keep_share`, for a compaction that no limit presses. Text that is not in use works against its purpose."""
 MOST_OF_REMOVABLE = 0.75
 """A checkpoint grows beyond its share for what is in use, but no further. A larger one would never pay."""
 
 # What forgetting costs
-REREAD_TOKENS = 1000
+UNSUMMARIZED_SHARE = 0.4
+"""Of a summary's price. Without a summarizer, what a summary would have kept is lost, and that costs too."""
+REREAD_TOKENS = 500
 """What an agent reads to get one definition back, beyond what a checkpoint would have had to carry."""
 REREAD_REPLY_TOKENS = 200
 """What it writes to ask for that, reasoning included."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from proxy import jsonio
+from proxy.activity import actions_of
+from proxy.compaction.fold.digest.fragments import is_code_file
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
 from proxy.text.lines import head_and_tail, one_line, strings_in
@@ -27,6 +29,8 @@ _LENGTH_EFFECT = 0.5
 _ABSENT_WEIGHT = 0.3
 """A word that is nowhere in the history is more often a paraphrase than a sign of another subject."""
 _TOOL_WEIGHT = 0.85
+_CODE_WEIGHT = 0.45
+"""A stretch of code as it once was may be stale, and the agent can read the file."""
 _QUESTION_WEIGHT = 0.8
 _NEAR_BEST = 0.6
 """A passage far behind the best one would only distract from it."""
@@ -133,12 +137,14 @@ def _only_asks(text: str) -> bool:
 
 def _texts(turn: Turn) -> Iterator[tuple[str, str, float]]:
     yield f"turn {turn.number}, assistant", turn.prose, 1.0
-    for step in turn.steps:
+    for step, action in zip(turn.steps, actions_of(turn), strict=True):
+        paths = [*action.files.read, *(edit.path for edit in action.files.edits)]
+        weight = _CODE_WEIGHT if any(map(is_code_file, paths)) else _TOOL_WEIGHT
         tool = one_line(step.call.name, 60) if step.call else "a command"
         if step.call:
-            yield f"turn {turn.number}, call of {tool}", _argument_text(step.call.arguments), _TOOL_WEIGHT
+            yield f"turn {turn.number}, call of {tool}", _argument_text(step.call.arguments), weight
         if step.result and not step.result.cleared and step.source is not Source.USER:
-            yield f"turn {turn.number}, output of {tool}", step.output, _TOOL_WEIGHT
+            yield f"turn {turn.number}, output of {tool}", step.output, weight
     for added in turn.segments:
         if added.source is not Source.USER and not added.tool:
             yield f"turn {turn.number}, {added.origin or 'added by the client'}", added.text, _TOOL_WEIGHT

@@ -65,7 +65,11 @@ class Fragment:
 
     @property
     def is_code(self) -> bool:
-        return self.is_file and _CODE_FILE.search(self.origin) is not None
+        return self.is_file and is_code_file(self.origin)
+
+
+def is_code_file(path: str) -> bool:
+    return _CODE_FILE.search(path) is not None
 
 
 def fragments_of(turn: Turn, actions: Sequence[Action]) -> Iterator[Fragment]:
