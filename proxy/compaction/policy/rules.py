@@ -125,7 +125,9 @@ def _savings(
         return []
     room = None if limit is None else limit - now.standing_tokens
     kept, kept_soon = (
-        checkpoint_tokens(at.removable_tokens, room, tuning.MONEY_SHARE * settings.keep_share, now.needs.tokens)
+        checkpoint_tokens(
+            at.removable_tokens, room, tuning.MONEY_SHARE * settings.keep_share, now.needs.tokens
+        )
         for at in (now, soon)
     )
     options = [_price_tier(now, price, kept)] if now.tokens >= floor else []

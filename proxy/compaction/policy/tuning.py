@@ -42,7 +42,7 @@ MOST_CHECKPOINT_TOKENS = 40_000
 MOST_OF_ROOM = 0.45
 """Of the room below the limit. A checkpoint that filled more would soon need another."""
 MONEY_SHARE = 0.6
-"""Of `keep_share`, for a compaction that no limit presses. Text that is not in use works against its purpose."""
+"""Of `keep_share`, for a compaction that no limit presses. More would work against its purpose."""
 MOST_OF_REMOVABLE = 0.75
 """A checkpoint grows beyond its share for what is in use, but no further. A larger one would never pay."""
 
