@@ -4,16 +4,22 @@ python -m benchmarks.limits [NAME ...]
 """
 
 import asyncio
+import hashlib
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from aiohttp import web
+
 from benchmarks.processes import Pleat, conclude, failed
-from proxy.simulator import Answer, Api, Client, Limits, Simulator, coding_run
+from proxy.history.message import Message, Role
+from proxy.simulator import Answer, Api, Client, Limits, Received, Simulator, coding_run
+from tests.support.histories import prose
 from tests.support.screenshots import take_screenshots
 
 MOST_REFUSALS = 2
+WINDOW_TOKENS = {"small": 32_000, "large": 1_000_000}
 Agent = Callable[[Client, Simulator], AsyncIterator[Answer]]
 
 
@@ -38,6 +44,8 @@ RUNS: dict[str, tuple[Api, Agent, Limits]] = {
 
 
 async def measure(name: str, folder: Path) -> list[str]:
+    if name == "callers":
+        return await compare_callers(folder)
     api, agent, limits = RUNS[name]
     async with (
         Simulator(limits=limits, recording=False) as provider,
@@ -65,9 +73,49 @@ async def measure(name: str, folder: Path) -> list[str]:
     )
 
 
+async def sent_by(keys: list[str], folder: Path) -> dict[str, list[bytes]]:
+    """A hash of each request that reaches the provider, as these callers take turns.
+
+    No summary is bought, since the call that first finds it ready would depend on timing.
+    """
+    sent: dict[str, list[bytes]] = {key: [] for key in keys}
+
+    async def note(request: web.Request, received: Received) -> None:
+        sent[received.credential].append(hashlib.sha256(received.raw).digest())
+
+    run, limits = coding_run(100, seed=1), Limits(window_tokens_by_key=WINDOW_TOKENS)
+    async with (
+        Simulator(limits=limits, intercept=note, recording=False) as provider,
+        Pleat(provider.url, folder / "-".join(keys), summarizer="none") as pleat,
+        Client(pleat.url, api="messages") as client,
+    ):
+        for history in [*run.histories(), [Message(Role.USER, (prose(400_000),))]]:
+            for client.key in keys:
+                assert not (await client.send(history, run.tools)).error
+    return sent
+
+
+async def compare_callers(folder: Path) -> list[str]:
+    together, problems = await sent_by(list(WINDOW_TOKENS), folder), []
+    for key, window_tokens in WINDOW_TOKENS.items():
+        same = together[key] == (await sent_by([key], folder))[key]
+        print(
+            f"callers: {len(together[key])} requests at {window_tokens:,} tokens; as when alone: {same}",
+            flush=True,
+        )
+        problems += failed({f"callers: the {key} one's requests differ": same})
+    return problems
+
+
 async def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        conclude([problem for name in sys.argv[1:] or RUNS for problem in await measure(name, Path(folder))])
+        conclude(
+            [
+                problem
+                for name in sys.argv[1:] or [*RUNS, "callers"]
+                for problem in await measure(name, Path(folder))
+            ]
+        )
 
 
 if __name__ == "__main__":
