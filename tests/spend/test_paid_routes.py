@@ -161,7 +161,10 @@ def fates(proxy, provider, now, calls):
     for name, call in calls.items():
         now[0], before, raised = now[0] + 1, len(provider.received), ""
         try:
-            call()
+            started = call()
+            if name.endswith(".stream"):  # nothing is sent until it is entered
+                with started:
+                    pass
         except Exception as fault:  # some methods cannot use an empty reply
             raised = str(fault)
         tried[name] = (now[0] * 1000, len(provider.received) - before, raised)
