@@ -48,6 +48,7 @@ EXAMPLES = {
     "summary_prompt_extra": "Keep every customer id.",
     "recall_folder": "~/notes",
     "retention_days": 90,
+    "spend_rate_usd": 5,
     "admin_token": "a long random secret",
     "client_keys": {"laptop": "another long secret"},
     "caller_header": "x-forwarded-user",

@@ -7,8 +7,6 @@ from typing import Any
 
 import click
 
-from proxy.settings import load_settings
-
 Command = Callable[..., Any]
 _FLAGS: dict[str, dict[str, Any]] = {
     "host": {"metavar": "HOST", "help": "The address to listen on."},
@@ -53,18 +51,29 @@ def filter_flags(command: Command) -> Command:
     return command
 
 
+def setting_flags(*names: str) -> Callable[[Command], Command]:
+    """Add `--config` and a flag for each named setting. The command gets them as they were typed."""
+
+    def decorate(command: Command) -> Command:
+        for name in reversed(names):
+            click.option("--" + name.replace("_", "-"), **_FLAGS[name])(command)
+        file = click.Path(path_type=Path)
+        return click.option("--config", type=file, metavar="FILE", help="A TOML file of settings.")(command)
+
+    return decorate
+
+
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """Add `--config` and a flag for each named setting. The command gets them as one `settings` argument."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def loaded(config: Path | None, **arguments: Any) -> Any:
+            from proxy.settings import load_settings  # slow, and `pleat status` does without
+
             flags = {name: arguments.pop(name) for name in names}
             return command(settings=load_settings(config, flags), **arguments)
 
-        for name in reversed(names):
-            click.option("--" + name.replace("_", "-"), **_FLAGS[name])(loaded)
-        file = click.Path(path_type=Path)
-        return click.option("--config", type=file, metavar="FILE", help="A TOML file of settings.")(loaded)
+        return setting_flags(*names)(loaded)
 
     return decorate

@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,12 @@ from rich.text import Text
 
 from proxy.jsonio import JsonObject
 from proxy.reports.figures import to_json
+from proxy.spend import money
 from proxy.store import Store
 from proxy.textfile import printable, write_output
 
 _PIPED_COLUMNS = 200
+dollars, cost = money.dollars, money.marked_cost
 
 
 class _PipedConsole(Console):
@@ -62,32 +63,6 @@ def warn_if_missing(store: Store) -> None:
         )
 
 
-def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
-    """An amount as text.
-
-    In cents if it is, or is part of, a dollar or more. Else finer, so that no cost shows as none.
-    """
-    if amount is None:
-        return "unknown"
-    size = abs(amount)
-    in_cents = size >= 1 or not size or (part_of >= 1 and size >= Decimal("0.005"))
-    unit = Decimal(1).scaleb(-2 if in_cents else min(-4, size.adjusted()))
-    return f"{'-' * (amount < 0)}${size.quantize(unit, ROUND_HALF_UP):,f}"
-
-
-def cost(sums: JsonObject, part_of: Decimal = Decimal(0)) -> str:
-    """A total cost as text.
-
-    `~` marks a cost that holds estimates, `+` one that leaves out charges with no price, and `*` one that
-    holds list prices for calls on a subscription.
-    """
-    if sums["unpriced_calls"] and not sums["cost_usd"]:
-        return "unknown"
-    amount = dollars(sums["cost_usd"], part_of)
-    marks = "+" * bool(sums["unpriced_calls"]) + "*" * bool(sums["subscription_calls"])
-    return "~" * bool(sums["estimated_calls"]) + amount + marks
-
-
 def subscription_note(sums: JsonObject) -> str:
     """What the mark `*` on these sums' cost means. Empty if there is none."""
     calls = sums["subscription_calls"]
@@ -122,7 +97,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def totals_table(totals: JsonObject) -> Table:
     spent, compactions = totals["cost_usd"], count(totals["compactions"], "compaction")
-    others = {"errors": "failed", "refused": "refused by a budget"}
+    others = {"errors": "failed", "refused": "refused by a budget or a stop"}
     purposes = {"summary_calls": "for summaries", "analysis_calls": "for analyses", "attempts": "sent again"}
     calls = [
         f"{totals['calls']:,}",

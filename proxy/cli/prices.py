@@ -15,7 +15,7 @@ from proxy.upstream import price_list
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.prices import Prices
 
-_RESTART = "Running servers take it up at their next start."
+_RELOAD = "Running servers take it up at `pleat reload`, or at their next start."
 
 
 @click.command("prices")
@@ -31,7 +31,7 @@ def command(settings: Settings, refresh: bool, source: str | None, reset: bool, 
     ask, and keeps it as prices.json in the data folder. That file wins until --reset, also after an upgrade.
     A list that cannot be read changes nothing.
 
-    Running servers take it up at their next start. Your own prices under [models] always win.
+    Running servers take it up at `pleat reload`. Your own prices under [models] always win.
     `pleat check MODEL` shows one model's prices.
 
     A row that has a cost keeps it. --reprice gives one to those that have none, from the list or from your
@@ -43,9 +43,9 @@ def command(settings: Settings, refresh: bool, source: str | None, reset: bool, 
     log_errors_only(settings)
     if refreshes:
         models = price_list.refresh(settings, source)
-        click.echo(f"Kept a price list of {output.count(models, 'model')} in {settings.data_dir}. {_RESTART}")
+        click.echo(f"Kept a price list of {output.count(models, 'model')} in {settings.data_dir}. {_RELOAD}")
     elif reset and price_list.reset(settings):
-        click.echo(f"The built-in price list is back. {_RESTART}")
+        click.echo(f"The built-in price list is back. {_RELOAD}")
     elif not reprice:
         click.echo(price_list.describe(settings))
     if reprice:

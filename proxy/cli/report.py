@@ -8,7 +8,8 @@ from rich.table import Table
 from proxy.cli import output
 from proxy.cli.options import STORE, filter_flags, json_flag, with_settings
 from proxy.jsonio import JsonObject
-from proxy.reports.periods import now_ms, parse_period
+from proxy.reports.periods import local, now_ms, parse_period
+from proxy.reports.quotas import quota_states
 from proxy.reports.totals import By, report
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
@@ -50,6 +51,7 @@ def command(
         if conversation is not None:
             scope = scope._replace(conversation=reader.resolve(conversation))
         found = report(reader, scope, groupings, limit or ALL)
+        found["quotas"] = quota_states(reader, now_ms())
     output.warn_if_missing(store)
     if as_json:
         output.print_json(found)
@@ -62,11 +64,33 @@ def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
     ends = [f"{end} {found[end][:16].replace('T', ' ')}" for end in ("since", "until") if found[end]]
     console.print(" ".join(ends).capitalize() or "All time", style="dim")
     console.print(output.totals_table(found["totals"]))
+    if found["quotas"]:
+        console.print("", _quota_table(found["quotas"]))
     for by in dict.fromkeys(groupings):
         if rows := found[f"by_{by}"]:
             console.print("", _table(by, rows, found["totals"]))
         if by in found["truncated"]:
             console.print(f"For the rest: --by {by} --limit 0", style="dim")
+
+
+def _quota_table(quotas: list[JsonObject]) -> Table:
+    def when(at_ms: int | None) -> str:
+        return f"{local(at_ms):%Y-%m-%d %H:%M}" if at_ms else "unknown"
+
+    return output.table(
+        ["Plan", "Window", ">Used", "Resets", "As of", "Caller"],
+        (
+            [
+                quota["plan"],
+                quota["window"],
+                output.percent(quota["used_share"]),
+                when(quota["resets_at_ms"]),
+                when(quota["at_ms"]),
+                quota["caller"],
+            ]
+            for quota in quotas
+        ),
+    )
 
 
 def _table(by: By, rows: list[JsonObject], totals: JsonObject) -> Table:

@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import asdict
 
+from proxy.dashboard import stopping
 from proxy.dashboard.budgets import budget_states
 from proxy.dashboard.query import NotFound, Query
 from proxy.dashboard.timeline import timeline
@@ -12,6 +13,7 @@ from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports import totals as reports
 from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
+from proxy.reports.quotas import quota_states
 from proxy.spend.unpriced import no_price_notice
 from proxy.store import Reader, Scope, Store
 
@@ -32,6 +34,8 @@ def overview(store: Store, query: Query) -> JsonObject:
                 {"model": model, "stand_in_model": stand_in, "notice": no_price_notice(model, stand_in)}
                 for model, stand_in in reader.unpriced_models(scope).items()
             ],
+            "quotas": quota_states(reader, query.now_ms),
+            "stops": stopping.listing(store)["items"],
             "empty": reader.extent(Scope()) is None,
             "shadow": query.settings.shadow,
             "now_ms": query.now_ms,
@@ -105,7 +109,27 @@ def budgets(store: Store, query: Query) -> JsonObject:
         return {"items": budget_states(reader, query.settings.budgets, query.now_ms), "next_offset": None}
 
 
+def quotas(store: Store, query: Query) -> JsonObject:
+    with store.read() as reader:
+        return {"items": quota_states(reader, query.now_ms), "next_offset": None}
+
+
+def stops(store: Store, query: Query) -> JsonObject:
+    return stopping.listing(store)
+
+
 ROUTES: dict[str, Answer] = {
     answer.__name__: answer
-    for answer in (overview, report, conversations, conversation, calls, checkpoint, events, budgets)
+    for answer in (
+        overview,
+        report,
+        conversations,
+        conversation,
+        calls,
+        checkpoint,
+        events,
+        budgets,
+        quotas,
+        stops,
+    )
 }

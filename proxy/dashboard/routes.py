@@ -8,12 +8,14 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from proxy.dashboard import answers, scores
+from proxy.dashboard import answers, scores, stopping
 from proxy.dashboard.query import NotFound, Query
 from proxy.errors import UserError
+from proxy.jsonio import JsonObject
 from proxy.reports.figures import to_json
 from proxy.settings import Settings
 from proxy.store import Store, StoreUnavailable
+from proxy.store.records import StopKind
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -30,12 +32,13 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-_MAX_SCORE_BYTES = 16 * 1024
+_MAX_BODY_BYTES = 16 * 1024
 # A harness scores a call the moment that it ends, which is just before its row is written.
 _ROW_WAITS_SECONDS = (0.05, 0.15, 0.3, 0.5, 1.0)
 
 
-def add_routes(app: web.Application, store: Store, settings: Settings) -> None:
+def add_routes(app: web.Application, store: Store, settings: Callable[[], Settings]) -> None:
+    """Mount the routes. `settings` gives those in force, which a reload replaces."""
     api = _Api(store, settings)
     app.on_cleanup.append(api.close)
     app.router.add_get("/pleat", _to_page)
@@ -46,13 +49,15 @@ def add_routes(app: web.Application, store: Store, settings: Settings) -> None:
     for name, answer in answers.ROUTES.items():
         app.router.add_get(f"/pleat/api/{name}", _with_json_errors(api.getter(answer)))
     app.router.add_post("/pleat/api/scores", _with_json_errors(api.post_score))
+    app.router.add_post("/pleat/api/stop", _with_json_errors(api.switch(stopping.stop)))
+    app.router.add_post("/pleat/api/resume", _with_json_errors(api.switch(stopping.resume)))
     app.router.add_route("*", "/pleat/{rest:.*}", _with_json_errors(_no_such_route))
 
 
 class _Api:
     """The API's handlers, and the threads in which they read the store."""
 
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Callable[[], Settings]) -> None:
         self._store = store
         self._settings = settings
         # Threads of its own, so that no call ever queues behind a report.
@@ -66,17 +71,28 @@ class _Api:
 
     def getter(self, answer: answers.Answer) -> Handler:
         async def get(request: web.Request) -> web.Response:
-            query = Query(request.query, self._settings)
+            query = Query(request.query, self._settings())
             return _json(await self._run(lambda: to_json(answer(self._store, query))))
 
         return get
 
+    def switch(self, change: Callable[[Store, StopKind, str], JsonObject]) -> Handler:
+        async def post(request: web.Request) -> web.Response:
+            if stopping.is_from_another_site(request.headers):
+                return _error(403, "Another site's page may not stop or resume calls.")
+            # A browser sends this type to another origin only after a preflight, which Pleat never grants.
+            if request.content_type != "application/json":
+                return _error(415, "Send the body with 'Content-Type: application/json'.")
+            if (body := await _small_body(request)) is None:
+                return _error(413, f"The body is at most {_MAX_BODY_BYTES} bytes; name one subject.")
+            per, subject = stopping.parse(body)
+            return _json(to_json(await self._run(lambda: change(self._store, per, subject))))
+
+        return post
+
     async def post_score(self, request: web.Request) -> web.Response:
-        body = b""
-        async for chunk in request.content.iter_chunked(_MAX_SCORE_BYTES):
-            body += chunk
-            if len(body) > _MAX_SCORE_BYTES:
-                return _error(413, f"A score is at most {_MAX_SCORE_BYTES} bytes; send one at a time.")
+        if (body := await _small_body(request)) is None:
+            return _error(413, f"A score is at most {_MAX_BODY_BYTES} bytes; send one at a time.")
         score = scores.parse(body)
         waits = list(_ROW_WAITS_SECONDS)
         while True:
@@ -86,6 +102,16 @@ class _Api:
                 if not waits:
                     raise
                 await asyncio.sleep(waits.pop(0))
+
+
+async def _small_body(request: web.Request) -> bytes | None:
+    """The request's body, or None if it is too large."""
+    body = b""
+    async for chunk in request.content.iter_chunked(_MAX_BODY_BYTES):
+        body += chunk
+        if len(body) > _MAX_BODY_BYTES:
+            return None
+    return body
 
 
 def _with_json_errors(handler: Handler) -> Handler:
@@ -124,5 +150,6 @@ async def _to_page(request: web.Request) -> web.Response:
 async def _no_such_route(request: web.Request) -> web.Response:
     known = ", ".join(answers.ROUTES)
     raise NotFound(
-        f"No such route. The dashboard is at /pleat/, and /pleat/api/ has GET {known} and POST scores."
+        "No such route. The dashboard is at /pleat/, "
+        f"and /pleat/api/ has GET {known} and POST scores, stop, resume."
     )

@@ -94,6 +94,8 @@ class ModelSender:
             upstream=model.target.upstream.name,
             api=model.wire.name,
         )
+        if why := await self._accounting.stops.refusal(labels):
+            return Completion(rejection=why, over_budget=True)
         try:
             budgets = self._accounting.budgets
             reservation = await budgets.reserve(model.config, labels, tokens, request.reply_tokens)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import Self
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ from proxy.server.services import Services
 from proxy.server.usage import counterfactual_usage, estimated_usage
 from proxy.spend.budgets import BudgetRefusal, Reservation
 from proxy.spend.labels import Labels, new_call_id
+from proxy.spend.quotas import note_quotas
 from proxy.spend.rows import Result, build_row
 from proxy.store.records import CallRecord
 from proxy.wire import WIRES
@@ -55,6 +57,12 @@ class CallAccount:
             with contained("the budgets"):
                 self._services.accounting.budgets.release(self._reservation)
 
+    async def stop_in_force(self) -> str:
+        """Why `pleat stop` refuses the call, if it does. Fallback: it passes."""
+        with contained("the stops"):
+            return await self._services.accounting.stops.refusal(self.labels)
+        return ""
+
     async def reserve(self, input_tokens: int, reply_limit: int) -> str:
         """Set aside the most that the call can cost. Returns why a budget refuses it. Fallback: it passes."""
         with contained("the budgets"):
@@ -64,6 +72,11 @@ class CallAccount:
             except BudgetRefusal as refusal:
                 return str(refusal)
         return ""
+
+    def note_quotas(self, reply_headers: Mapping[str, str]) -> None:
+        with contained("reading the plan's quota"):
+            accounting = self._services.accounting
+            note_quotas(accounting.queue, self.labels.caller, reply_headers, accounting.now_ms())
 
     def mark_forwarded(self) -> None:
         """Note how long the call has spent in Pleat."""

@@ -34,24 +34,34 @@ async def serving(
     settings: Settings, clock: Clock = time.time, sock: socket.socket | None = None
 ) -> AsyncIterator[str]:
     """Run the proxy, and yield its origin. On the way out, open calls get their grace period."""
-    with sock or listen(settings)[0] as sock:
+    sock = sock or listen(settings)[0]
+    async with serving_on(sock, settings, clock):
+        yield origin_of(sock)
+
+
+@contextlib.asynccontextmanager
+async def serving_on(
+    sock: socket.socket, settings: Settings, clock: Clock = time.time
+) -> AsyncIterator[Services]:
+    """Like `serving`, for a process that will give the services newer settings."""
+    with sock:
         async with running_services(settings, clock) as services:
             proxy = _Proxy(services)
             async with accepting(sock, proxy.application(), proxy.shortcut, settings):
-                yield origin_of(sock)
+                yield services
 
 
 class _Proxy:
     """The request handlers."""
 
     def __init__(self, services: Services) -> None:
-        self._services, self._settings = services, services.config.settings
+        self._services, self._max_header_bytes = services, services.config.settings.max_header_bytes
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/metrics", self._metrics)
-        dashboard.add_routes(app, self._services.store, self._settings)
+        dashboard.add_routes(app, self._services.store, lambda: self._services.config.settings)
         app.router.add_route("*", "/{path:(?s:.*)}", self._upstream)
         return app
 
@@ -64,8 +74,8 @@ class _Proxy:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if sum(map(len, chain.from_iterable(request.raw_headers))) > self._settings.max_header_bytes:
-                raise over_limit(431, "max_header_bytes", self._settings.max_header_bytes)
+            if sum(map(len, chain.from_iterable(request.raw_headers))) > self._max_header_bytes:
+                raise over_limit(431, "max_header_bytes", self._max_header_bytes)
             if _is_pleat_route(request.path) and request.path != "/healthz":
                 self._services.access.check_admin(request)
             return await handler(request)

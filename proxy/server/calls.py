@@ -104,6 +104,9 @@ async def _identify(
 async def _plan(services: Services, call: Call) -> Plan:
     """Measure the call, and decide what to forward. Fallback: the original."""
     with contained("compaction"):
+        if await services.accounting.stops.refusal(call.labels):
+            # A checkpoint made now would get no summary, and would still be in use after the resume.
+            return Plan(call, View(call.request), "none: stopped")
         call = await services.sizer.measure(call)
         return await services.engine.plan(call)
     with contained("the books"):

@@ -1,4 +1,4 @@
-"""What follows a call without holding it up: its transcript, its context level, and a handoff brief."""
+"""What follows a call without holding it up: its transcript, its events, and a handoff brief."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from proxy.conversations import ConversationState
 from proxy.faults import contained
 from proxy.handoff import handoff_from_turns
 from proxy.history.entry import encoded
+from proxy.server.loop_watch import LoopWatch
 from proxy.spend.events import Events
 from proxy.store.records import CallRecord
 from proxy.textfile import write_privately
@@ -28,7 +29,7 @@ class FollowUps:
     """Raises a conversation's context events, and writes its files in a thread."""
 
     def __init__(self, data_dir: Path, events: Events) -> None:
-        self._events = events
+        self._events, self._loops = events, LoopWatch(events)
         self._transcripts = Transcripts(data_dir)
         self._transcriber = Transcriber(self._transcripts)
         self._thread = ThreadPoolExecutor(1, "pleat-files")
@@ -44,10 +45,13 @@ class FollowUps:
                 self._transcriber.append, call.request, row, items, plan.compaction, url, call.target.headers
             )
             self._later(call, "the transcript", append)
+        if row.outcome == "ok":
+            self._loops.consider(call)
         if self._entered_level(call, conversation, row) == "critical" and call.settings.handoff_on_critical:
             self._later(call, "the handoff brief", lambda: self._write_handoff(plan))
 
     async def close(self) -> None:
+        await self._loops.close()
         await asyncio.to_thread(self._thread.shutdown)
 
     def _entered_level(self, call: Call, conversation: ConversationState, row: CallRecord) -> str | None:

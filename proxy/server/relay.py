@@ -34,6 +34,7 @@ async def relay(
     heartbeat: Heartbeat | None = None,
 ) -> web.StreamResponse:
     upstream, reply = response.http, response.reply
+    account.note_quotas(upstream.headers)
     headers = passed_headers(upstream, decoded=True)
     if inbound.route.wire:
         headers.update(account.reply_headers(attempt))

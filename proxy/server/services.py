@@ -16,11 +16,14 @@ from proxy.config import Config
 from proxy.conversations import Conversations, Warnings
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
+from proxy.locations import StoreLocation
 from proxy.model_calls import ModelClient, ModelSender
+from proxy.reports import status_file
 from proxy.retention import forget_expired
 from proxy.server.access import Access, check_keys_are_guarded
 from proxy.server.bodies import Inflight
 from proxy.server.followups import FollowUps
+from proxy.server.watching import LedgerWatch
 from proxy.settings import Settings
 from proxy.sizing import Sizer, TokenCounter
 from proxy.spend.accounting import Accounting, Clock
@@ -29,8 +32,9 @@ from proxy.store import Store, open_store
 from proxy.store.gateway import StoreGateway
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
+from proxy.upstream.routing import base_urls
 from proxy.upstream.windows import Windows
-from proxy.wire.reader import RequestReader
+from proxy.wire.reader import READER_SETTINGS, RequestReader
 
 _RETENTION_EVERY_SECONDS = 3600
 _FINISHING_SECONDS = 2
@@ -43,7 +47,8 @@ class Services:
 
     def __init__(self, config: Config, store: Store, client: UpstreamClient, clock: Clock) -> None:
         settings = config.settings
-        self.config, self.access = config, Access(settings, store.secret())
+        self._secret, self._reconfigured = store.secret(), asyncio.Event()
+        self.config, self.access = config, Access(settings, self._secret)
         """A request takes these two as it arrives, and nothing else on its path holds on to them."""
         self.store, self.client, self.gateway = store, client, StoreGateway(store)
         self.inflight = Inflight()
@@ -67,6 +72,22 @@ class Services:
         self.instance = f"pleat-{os.urandom(6).hex()}"
         self.without_usage_option = sender.without_usage_option
 
+    async def reconfigure(self, settings: Settings) -> None:
+        """Give new calls these settings, which `settings.changes` has made. Open calls keep theirs."""
+        old, catalogue = self.config.settings, self.config.prices.catalogue
+        with contained("loading the prices"):
+            await asyncio.to_thread(catalogue.load_if_changed)
+        # Nothing from here on waits, so no call sees half of the change.
+        self.config, self.access = Config.of(settings, catalogue, os.environ), Access(settings, self._secret)
+        self.accounting.reconfigure(self.config)
+        self.windows.discovers = settings.discover_window
+        if any(getattr(old, name) != getattr(settings, name) for name in READER_SETTINGS):
+            self.reader = RequestReader(settings)
+        if base_urls(old) != base_urls(settings):
+            self.without_usage_option.clear()
+        self._reconfigured.set()
+        self.accounting.stored.set()  # the status shows the budgets
+
     async def load(self) -> None:
         vocabulary = _in_daemon_thread(self._load_vocabulary)
         vocabulary.add_done_callback(lambda _: self.reader.forget_counts())
@@ -88,12 +109,13 @@ class Services:
                 )
 
     async def keep_forgetting(self) -> None:
-        while self.config.settings.retention_days:
-            with contained("deleting old records"):
-                await asyncio.to_thread(
-                    forget_expired, self.store, self.config.settings, self.accounting.now_ms()
-                )
-            await asyncio.sleep(_RETENTION_EVERY_SECONDS)
+        while True:
+            self._reconfigured.clear()
+            if (settings := self.config.settings).retention_days:
+                with contained("deleting old records"):
+                    await asyncio.to_thread(forget_expired, self.store, settings, self.accounting.now_ms())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._reconfigured.wait(), _RETENTION_EVERY_SECONDS)
 
 
 @contextlib.asynccontextmanager
@@ -102,13 +124,16 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
     config = Config.of(settings, Catalogue(settings.data_dir), os.environ)
     check_keys_are_guarded(settings, config.router)
     async with contextlib.AsyncExitStack() as stack:
+        last_steps = stack.enter_context(contextlib.ExitStack())
         store = stack.enter_context(open_store(settings))
         client = UpstreamClient(settings)
         stack.push_async_callback(client.close)
         services = Services(config, store, client, clock)
         accounting = services.accounting
         stack.callback(services.gateway.close)
+        watch = LedgerWatch(store, accounting, lambda: services.config.settings)
         work = (
+            watch.run(),
             services.load(),
             accounting.run(),
             accounting.events.keep_posting(),
@@ -123,6 +148,8 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
             await services.follow_ups.close()
             services.counter.close()
             await accounting.close()
+            if await watch.save_status() is not None:
+                last_steps.callback(status_file.confirm, StoreLocation(settings.data_dir, settings.database))
             await accounting.events.finish_posting(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
 
 

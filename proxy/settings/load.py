@@ -12,11 +12,10 @@ from pydantic_core import ErrorDetails
 
 from proxy import jsonio
 from proxy.errors import UserError
+from proxy.locations import CONFIG_VARIABLE, ENV_PREFIX, setting_name
 from proxy.settings.model import Budget, ModelSettings, NamedUpstream, Settings, Table
 from proxy.textfile import read_text
 
-ENV_PREFIX = "PLEAT_"
-CONFIG_VARIABLE = "PLEAT_CONFIG"
 TABLES: dict[str, type[Table]] = {"models": ModelSettings, "upstreams": NamedUpstream, "budgets": Budget}
 _SECRET = ("admin_token", "client_keys", "database", "url", "upstream")
 
@@ -43,6 +42,15 @@ def load_settings(
         raise UserError("\n".join(lines)) from None
 
 
+def load_again(config: Path | None, flags: Mapping[str, object]) -> Settings:
+    """`load_settings`, for a process that has done so before. Raises UserError."""
+    named = config or os.environ.get(CONFIG_VARIABLE)
+    if named and (path := Path(named).expanduser()).exists() and not path.is_file():
+        # A pipe would now read as empty, and so take away every key and budget.
+        raise UserError(f"{path} is not a file that can be read again; restart Pleat instead.")
+    return load_settings(config, flags)
+
+
 def _from_file(path: Path) -> dict[str, tuple[object, str]]:
     text = read_text(path)
     try:
@@ -58,7 +66,7 @@ def _respelled(table: Mapping[str, Any]) -> dict[str, Any]:
     """Setting names in any letter case, with dashes or underscores. Names that the user chose stay."""
     result: dict[str, Any] = {}
     for written, value in table.items():
-        name = written.strip().lower().replace("-", "_")
+        name = setting_name(written)
         if name in result:
             raise UserError(f"The setting {name} is given twice; remove one.")
         if name in TABLES and isinstance(value, dict):

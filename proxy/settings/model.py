@@ -1,13 +1,12 @@
 """Every setting. The docstrings here are the text of docs/settings.md and config/pleat.example.toml."""
 
-import os
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from proxy.locations import default_data_dir
 from proxy.settings.values import (
     AnyCase,
     BaseUrl,
@@ -93,10 +92,6 @@ class Budget(Table):
     """What happens at the cap."""
 
 
-def _default_data_dir() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "pleat"
-
-
 class Settings(Table):
     # Server
     host: str = "127.0.0.1"
@@ -105,7 +100,7 @@ class Settings(Table):
     """The port to listen on. 0 takes a free one."""
     workers: int = Field(1, ge=1, le=256)
     """Server processes that share the port and the database."""
-    data_dir: Location = Field(default_factory=_default_data_dir)
+    data_dir: Location = Field(default_factory=default_data_dir)
     """The folder for the ledger, checkpoints and vocabulary. Default: `$XDG_DATA_HOME/pleat`."""
     database: str | None = Field(None, repr=False)
     """A `postgresql://` URL, to use in place of the SQLite file in the data folder."""
@@ -233,6 +228,12 @@ class Settings(Table):
     """The share of the window at which it reaches the critical level."""
     handoff_on_critical: bool = False
     """Write a handoff brief into the data folder when a conversation reaches the critical level."""
+    loop_repeats: int = Field(4, ge=0, le=100)
+    """Raise the event `loop` when an agent repeats the same steps to no effect so often. 0 turns it off."""
+    spend_rate_usd: Usd | None = None
+    """Raise the event `spend_rate` when all calls together spend this much within `spend_rate_seconds`."""
+    spend_rate_seconds: Seconds = Field(600, ge=1, le=31 * 86_400)
+    """The stretch of time for `spend_rate_usd`, and the least time between two of its events."""
     webhook_url: Url | None = Field(None, repr=False)
     """Each event is posted here as JSON."""
 

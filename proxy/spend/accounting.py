@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import structlog
 
@@ -14,10 +14,11 @@ from proxy.spend.events import Events
 from proxy.spend.metrics import Metrics
 from proxy.spend.money import usd
 from proxy.spend.rows import extra_row
+from proxy.spend.stops import Stops
 from proxy.spend.unpriced import no_price_notice
 from proxy.spend.write_queue import WriteQueue
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import CallRecord
+from proxy.store.records import CallRecord, Record
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
 from proxy.upstream.prices import Prices
@@ -43,8 +44,11 @@ class Accounting:
         self.queue = WriteQueue(config.settings, gateway, config.prices)
         self.events = Events(self.queue, client, config.settings.webhook_url)
         self.budgets = Budgets(gateway, self.queue, self.events)
+        self.stops = Stops(gateway)
         self.metrics = Metrics(base_urls(config.settings))
-        self.queue.on_stored = self.events.announce
+        self.stored = asyncio.Event()
+        """Set whenever this process has written to the ledger. Whoever waits for it clears it."""
+        self.queue.on_stored = self._on_stored
         self._clock, self._on_recorded = clock, on_recorded
         self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
         self._unpublished: list[tuple[CallRecord, Prices]] = []
@@ -53,9 +57,13 @@ class Accounting:
     def now_ms(self) -> int:
         return int(self._clock() * 1000)
 
+    def reconfigure(self, config: Config) -> None:
+        self.events.webhook_url = config.settings.webhook_url
+        self.metrics.name_providers(base_urls(config.settings))
+
     async def run(self) -> None:
-        """Keep the database and the metrics up to date, until cancelled."""
-        await asyncio.gather(self.queue.keep_writing(), self._keep_tallying())
+        """Keep the database, the metrics and the stops up to date, until cancelled."""
+        await asyncio.gather(self.queue.keep_writing(), self._keep_tallying(), self.stops.keep_watching())
 
     def record(self, row: CallRecord, prices: Prices, reservation: Reservation | None = None) -> CallRecord:
         """Price a row and book it. It is on disk when this returns; the log and metrics follow."""
@@ -88,6 +96,10 @@ class Accounting:
     async def close(self) -> None:
         self.publish()
         await self.queue.close()
+
+    def _on_stored(self, records: Sequence[Record]) -> None:
+        self.events.announce(records)
+        self.stored.set()
 
     async def _keep_tallying(self) -> None:
         # A scrape reaches one worker, and must find the others' figures up to date.

@@ -28,9 +28,11 @@ class Events:
     """Raises events, and announces those that this process was the first to store."""
 
     def __init__(self, queue: WriteQueue, client: UpstreamClient, webhook_url: str | None) -> None:
-        self._queue, self._client, self._webhook_url = queue, client, webhook_url
+        self._queue, self._client = queue, client
+        self.webhook_url = webhook_url
+        """Where events go from now on. One that is already waiting keeps its address."""
         self._raised: BoundedCache[str, bool] = BoundedCache(2**23)
-        self._to_post: asyncio.Queue[EventRecord] = asyncio.Queue(_WAITING_EVENTS)
+        self._to_post: asyncio.Queue[tuple[URL, EventRecord]] = asyncio.Queue(_WAITING_EVENTS)
 
     def raise_once(self, kind: EventKind, identity: object, labels: Labels, **detail: object) -> bool:
         """Raise an event, unless this process has one of that kind and `identity`. Returns whether it did."""
@@ -50,22 +52,21 @@ class Events:
             (log.info if calm else log.warning)(
                 event.kind, conversation=event.conversation, detail=event.detail
             )
-            if self._webhook_url and self._to_post.full():
+            if self.webhook_url and self._to_post.full():
                 log.warning("the webhook is too far behind; an event is not posted", event_id=event.id)
-            elif self._webhook_url:
-                self._to_post.put_nowait(event)
+            elif self.webhook_url:
+                self._to_post.put_nowait((URL(self.webhook_url), event))
 
     async def keep_posting(self) -> None:
-        if self._webhook_url:
-            await asyncio.gather(*(self._post_each(URL(self._webhook_url)) for _ in range(_POSTERS)))
+        await asyncio.gather(*(self._post_each() for _ in range(_POSTERS)))
 
     async def finish_posting(self, seconds: float) -> None:
         await asyncio.wait([waiting := asyncio.create_task(self._to_post.join())], timeout=seconds)
         waiting.cancel()
 
-    async def _post_each(self, url: URL) -> None:
+    async def _post_each(self) -> None:
         while True:
-            event = await self._to_post.get()
+            url, event = await self._to_post.get()
             body = jsonio.dumps(msgspec.structs.asdict(event))
             for pause in (0, *BACKOFF_SECONDS):
                 await asyncio.sleep(pause)

@@ -43,7 +43,8 @@ _ADDED_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5, 30)
 
 class Metrics:
     def __init__(self, base_urls: Mapping[str, str]) -> None:
-        self._providers = {name: _provider_name(url) or name for name, url in base_urls.items()}
+        self._providers: dict[str, str] = {}
+        self.name_providers(base_urls)
         registry = self._registry = CollectorRegistry()
         self._totals = [
             Counter(name, text, _LABELS, registry=registry) for name, (text, _) in _TOTALS.items()
@@ -65,6 +66,9 @@ class Metrics:
         )
         self._models: set[str] = set()
         self._waiting: list[CallRecord] = []
+
+    def name_providers(self, base_urls: Mapping[str, str]) -> None:
+        self._providers |= {name: _provider_name(url) or name for name, url in base_urls.items()}
 
     def count_call(self, row: CallRecord) -> None:
         self._waiting.append(row)

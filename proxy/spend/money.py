@@ -1,6 +1,8 @@
-"""Exact dollars, from the whole nanodollars that the ledger stores."""
+"""Exact dollars, from the whole nanodollars that the ledger stores, and dollars as text."""
 
-from decimal import Decimal
+from collections.abc import Mapping
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any
 
 
 def usd(nanos: int) -> Decimal:
@@ -10,3 +12,29 @@ def usd(nanos: int) -> Decimal:
 def plain_number(amount: Decimal) -> str:
     """The amount as text, without an exponent or trailing zeros."""
     return format(amount.normalize(), "f")
+
+
+def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
+    """An amount as text.
+
+    In cents if it is, or is part of, a dollar or more. Else finer, so that no cost shows as none.
+    """
+    if amount is None:
+        return "unknown"
+    size = abs(amount)
+    in_cents = size >= 1 or not size or (part_of >= 1 and size >= Decimal("0.005"))
+    unit = Decimal(1).scaleb(-2 if in_cents else min(-4, size.adjusted()))
+    return f"{'-' * (amount < 0)}${size.quantize(unit, ROUND_HALF_UP):,f}"
+
+
+def marked_cost(sums: Mapping[str, Any], part_of: Decimal = Decimal(0)) -> str:
+    """A total cost as text.
+
+    `~` marks a cost that holds estimates, `+` one that leaves out charges with no price, and `*` one that
+    holds list prices for calls on a subscription.
+    """
+    if sums["unpriced_calls"] and not sums["cost_usd"]:
+        return "unknown"
+    amount = dollars(sums["cost_usd"], part_of)
+    marks = "+" * bool(sums["unpriced_calls"]) + "*" * bool(sums["subscription_calls"])
+    return "~" * bool(sums["estimated_calls"]) + amount + marks

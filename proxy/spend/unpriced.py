@@ -34,7 +34,7 @@ def price_remedy(model: str) -> str:
     table = f"[models.{jsonio.dumps(model).decode()}]"
     return (
         "run `pleat prices --refresh`, or set price_as, or input_usd_per_mtok and output_usd_per_mtok, "
-        f"under {table}; then restart, and run `pleat prices --reprice`"
+        f"under {table}; then run `pleat reload` and `pleat prices --reprice`"
     )
 
 

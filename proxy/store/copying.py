@@ -43,6 +43,11 @@ def copy_records(source: Store, target: Store, on_progress: Callable[[int], None
             seen += len(batch)
             on_progress(seen)
     _copy_carried_spend(source, target)
+    for stop in source.stops():
+        target.add_stop(stop)
+    with source.read() as reader:
+        quotas = reader.quotas()
+    target.write(quotas)
     return Copied(new, seen - new.total())
 
 

@@ -44,6 +44,7 @@ def forget_before(database: Database, before_ms: int, carry: rollups.Carry | Non
     if carry is None:
         _delete(database, "carried_spend", _CARRIED_KEY, "last_ms < ?", [before_ms])
     _delete(database, "runs", "root", "at_ms < ?", [before_ms])
+    _delete(database, "quotas", "caller, plan, window_minutes", "at_ms < ?", [before_ms])
     # A conversation that goes on keeps its name and project, but its first words are as old as it is.
     goes_on = "EXISTS (SELECT 1 FROM calls WHERE calls.conversation = {}.conversation AND calls.at_ms >= ?)"
     _delete(

@@ -195,6 +195,18 @@ def conversation_starts(session: Session) -> None:
         session.define(statement)
 
 
+def stops_and_quotas(session: Session) -> None:
+    session.define(
+        f"CREATE TABLE stops ({_text('per subject')}, {_integers('at_ms')}, PRIMARY KEY (per, subject))"
+    )
+    session.define(
+        f"""CREATE TABLE quotas (
+            {_text("caller plan")}, {_integers("window_minutes used_ppm at_ms")}, resets_at_ms INTEGER,
+            PRIMARY KEY (caller, plan, window_minutes)
+        )"""
+    )
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
@@ -203,6 +215,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     refused_checkpoints,
     signs_of_forgetting,
     conversation_starts,
+    stops_and_quotas,
 ]
 
 

@@ -9,10 +9,10 @@ import msgspec
 
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.store import checkpoints, rollups
+from proxy.store import checkpoints, quotas, rollups
 from proxy.store.calls import COLUMNS
 from proxy.store.database import Session, marks, storable
-from proxy.store.records import CallRecord, CheckpointRecord, EventRecord, ScoreRecord
+from proxy.store.records import CallRecord, CheckpointRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
 from proxy.store.rollups import DAY_MS, FOREVER_MS, MEASURES, NAMES, QUARTER_MS, Per, Sums
 
 ALL = 2**62
@@ -271,6 +271,18 @@ class Reader:
             )
             for at_ms, call_id, score, success in self._session.rows(sql, [conversation])
         ]
+
+    def quotas(self) -> list[QuotaRecord]:
+        """The last reading of each caller's quotas, latest first. Some may have been reset since."""
+        return quotas.quotas(self._session)
+
+    def spent_nanos(self, per: Per, subject: str, since_ms: int) -> int:
+        """What one subject has taken from its budgets."""
+        return int(self._session.value(*rollups.spent(per, subject, since_ms)))
+
+    def has_event(self, kind: EventKind, since_ms: int) -> bool:
+        sql = "SELECT 1 FROM events WHERE at_ms >= ? AND kind = ? LIMIT 1"
+        return bool(self._session.value(sql, [since_ms, kind]))
 
     def events(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[EventRecord]:
         """A page of events, newest first."""

@@ -15,7 +15,7 @@ Purpose = Literal["client", "attempt", "summary", "analysis", "extra"]
 is work for a client's call that the provider reported apart from it: on another model, or later."""
 Outcome = Literal["ok", "error", "incomplete", "partial", "rejected", "refused"]
 """`incomplete`: the provider broke off. `partial`: the client left. `rejected`: a summary that was of
-no use. `refused`: a budget stopped the call, and nothing went upstream."""
+no use. `refused`: a budget or a stop held the call back, and nothing went upstream."""
 UsageSource = Literal["reported", "estimated", "none"]
 CostSource = Literal["provider", "settings", "catalogue", "unknown", "none", "pending"]
 """`none`: there was nothing to bill. `pending` exists only in the journal, until the prices have loaded."""
@@ -26,7 +26,10 @@ EventKind = Literal[
     "compaction_fallback",
     "budget_warning",
     "budget_reached",
+    "loop",
+    "spend_rate",
 ]
+StopKind = Literal["conversation", "tag", "caller", "total"]
 Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` is an unfolding: it adds to the one before, and is no compaction."""
 
@@ -325,8 +328,30 @@ class ScoreRecord(Struct, kw_only=True, tag="score"):
     success: bool | None = None
 
 
+class Stop(Struct, frozen=True):
+    """An order to refuse one subject's calls until it is lifted."""
+
+    per: StopKind
+    subject: str
+    """Empty for `total`."""
+    at_ms: int
+
+
+class QuotaRecord(Struct, frozen=True, tag="quota"):
+    """How much of one window of a subscription is used, by the provider's latest reply to a caller."""
+
+    caller: str
+    plan: str
+    window_minutes: int
+    used_ppm: int
+    """In millionths of the quota."""
+    resets_at_ms: int | None
+    at_ms: int
+
+
 Record = (
     CallRecord
+    | QuotaRecord
     | SummaryRecord
     | CheckpointRecord
     | RefusalRecord

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from proxy.store import calls, checkpoints, claims, conversations, forgetting, rollups
+from proxy.store import calls, checkpoints, claims, conversations, forgetting, quotas, rollups, stops
 from proxy.store.checkpoints import Checksummed
 from proxy.store.claims import Cap
 from proxy.store.database import Database, Lock, Session, StoreUnavailable
@@ -16,15 +16,18 @@ from proxy.store.records import (
     EventRecord,
     JobLease,
     NameRecord,
+    QuotaRecord,
     Record,
     RefusalRecord,
     RunRecord,
     ScoreRecord,
     StartRecord,
+    Stop,
     SummaryRecord,
 )
 
 _LEDGER_WAIT_SECONDS = 2.0
+_COMMAND_WAIT_SECONDS = 10.0
 _CALL_WAIT_SECONDS = 0.25  # a client's call is waiting for these
 
 
@@ -197,6 +200,19 @@ class Store:
         with self.database.reading() as session:
             return int(session.value(*rollups.spent(per, subject, since_ms)))
 
+    def stops(self) -> list[Stop]:
+        """The stops in force, oldest first."""
+        with self.database.reading() as session:
+            return stops.in_force(session)
+
+    def add_stop(self, stop: Stop) -> None:
+        with self.database.writing(Lock.HOLDS, _COMMAND_WAIT_SECONDS) as session:
+            stops.add(session, stop)
+
+    def lift_stops(self, lifted: Sequence[Stop]) -> None:
+        with self.database.writing(Lock.HOLDS, _COMMAND_WAIT_SECONDS) as session:
+            stops.lift(session, lifted)
+
     def forget(
         self, *, conversation: str | None = None, before_ms: int = 0, carry: rollups.Carry | None = None
     ) -> Forgotten:
@@ -215,7 +231,8 @@ def _add(
     | StartRecord
     | NameRecord
     | EventRecord
-    | ScoreRecord,
+    | ScoreRecord
+    | QuotaRecord,
 ) -> bool:
     match record:
         case CheckpointRecord():
@@ -232,5 +249,7 @@ def _add(
             return conversations.add_name(session, record)
         case EventRecord():
             return calls.add_event(session, record)
+        case QuotaRecord():
+            return quotas.set_quota(session, record)
         case ScoreRecord():
             return calls.set_score(session, record)

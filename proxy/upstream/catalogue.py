@@ -36,6 +36,7 @@ class Catalogue:
         self._snapshot: DataSnapshot | None = None
         self._find = lru_cache(maxsize=1024)(self._look_up)
         self._stand_in = lru_cache(maxsize=1024)(self._look_up_relative)
+        self._read_file_time_ns: int | None = None
         self.source = "genai-prices"
 
     @property
@@ -43,10 +44,26 @@ class Catalogue:
         return self._snapshot is not None
 
     def load(self) -> None:
-        if self.loaded:
-            return
+        if not self.loaded:
+            self._read()
+
+    def load_if_changed(self) -> None:
+        """Take in a list that `pleat prices` has stored or removed since the last load."""
+        if self.loaded and self._file_time_ns() != self._read_file_time_ns:
+            self._read()
+            self._find.cache_clear()
+            self._stand_in.cache_clear()
+
+    def _file_time_ns(self) -> int | None:
+        try:
+            return self._refreshed.stat().st_mtime_ns
+        except OSError:
+            return None
+
+    def _read(self) -> None:
         from genai_prices.data_snapshot import get_snapshot
 
+        self._read_file_time_ns, self.source = self._file_time_ns(), "genai-prices"
         try:
             snapshot = _parse(self._refreshed.read_bytes())
             self.source = str(self._refreshed)

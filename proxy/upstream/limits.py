@@ -115,7 +115,7 @@ class Experiences:
         self._known: BoundedCache[tuple[object, ...], Experience] = BoundedCache(2**24)
 
     def of(self, target: Target, model: str, caller: str) -> Experience:
-        key = (target.upstream.name, model, caller, limit_scope(target.headers))
+        key = (target.upstream.name, target.upstream.base_url, model, caller, limit_scope(target.headers))
         if (experience := self._known.get(key)) is None:
             self._known.put(key, experience := Experience(), 1000)
         return experience

@@ -33,13 +33,19 @@ class _Finding:
     probes: int = 0
 
 
+def _listing_key(target: Target, model: str, caller: str) -> tuple[str, ...]:
+    """A gateway can list other windows for each key, and a reload can give a name to another server."""
+    return target.upstream.name, target.upstream.base_url, model, caller
+
+
 class Windows:
     """Finds a model's window, and remembers what servers and refusals have told each caller."""
 
     def __init__(self, settings: Settings, client: UpstreamClient, catalogue: Catalogue) -> None:
-        self._settings, self._client, self._catalogue = settings, client, catalogue
+        self._client, self._catalogue = client, catalogue
+        self.discovers = settings.discover_window
         self.experiences = Experiences()
-        self._listed: BoundedCache[tuple[str, str, str], _Finding] = BoundedCache(2**22)
+        self._listed: BoundedCache[tuple[str, ...], _Finding] = BoundedCache(2**22)
         self._probes: set[asyncio.Task[None]] = set()
 
     def find(
@@ -61,13 +67,13 @@ class Windows:
         """Ask the server in the background when that is due. Returns the task while no answer is known."""
         if (
             model_settings.context_window
-            or not self._settings.discover_window
+            or not self.discovers
             or target.upstream.base_url == OPENAI_URL
             or not target.upstream.vendor.models_path
             or subscription_of(target.headers)  # a login is not for listing models
         ):
             return None
-        key = (target.upstream.name, model, caller)  # a gateway can list other windows for each key
+        key = _listing_key(target, model, caller)
         finding = self._listed.get(key)
         if finding is None:
             self._listed.put(key, finding := _Finding())
@@ -119,7 +125,7 @@ class Windows:
 
     def _published(self, target: Target, model: str, price_as: str | None, caller: str) -> Limit | None:
         """The window by the server's list or the catalogue, unless a beta header asks for a wider one."""
-        listed = self._listed.get((target.upstream.name, model, caller))
+        listed = self._listed.get(_listing_key(target, model, caller))
         window = (listed and listed.window) or self._from_catalogue(model, target.upstream.base_url, price_as)
         asked = beta_window_tokens(target.headers) if "claude" in (price_as or model).lower() else 0
         if asked > (window.amount if window else 0):

@@ -36,6 +36,17 @@ class OverLimit(Exception):
         self.setting = setting
 
 
+READER_SETTINGS = (
+    "max_messages",
+    "max_nesting",
+    "observation_patterns",
+    "note_patterns",
+    "user_answer_tools",
+    "instruction_tools",
+)
+"""The settings that a `RequestReader` is made with, and that a reload can change."""
+
+
 @dataclass(slots=True)
 class _CachedRequest:
     """What is cached of an earlier request, so that parsing can resume where a later one departs from it."""

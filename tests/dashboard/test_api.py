@@ -22,7 +22,7 @@ BUDGETS = {
 @pytest.fixture
 async def client(aiohttp_client, store):
     app = web.Application()
-    add_routes(app, store, Settings(budgets=BUDGETS))
+    add_routes(app, store, lambda: Settings(budgets=BUDGETS))
     return await aiohttp_client(app)
 
 

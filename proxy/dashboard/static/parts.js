@@ -57,7 +57,7 @@ export function figures(totals) {
       figure("cache", "Cache hit rate", percent(totals.cache_hit_rate), `of ${short(totals.input_tokens)} input tokens`),
       figure("calls", "Calls", whole(calls), count(totals.compactions, "compaction")),
       figure("errors", "Errors", h(`span.${errors ? "bad" : ""}`, {}, whole(errors)),
-        refused ? `${whole(refused)} more refused by a budget` : errors ? `${((100 * errors) / calls).toFixed(1)}% of calls` : "no call failed")),
+        refused ? `${whole(refused)} more refused by a budget or a stop` : errors ? `${((100 * errors) / calls).toFixed(1)}% of calls` : "no call failed")),
     caveats(totals),
   ];
 }
@@ -84,6 +84,12 @@ const EVENTS = {
   budget_warning: (detail) => ["Budget warning", "warn", spent(detail)],
   budget_reached: (detail) => ["Budget reached", "bad", spent(detail)],
   caller_changed: ({ advice }) => ["The credential changed", "warn", advice],
+  loop: ({ tools, times }) => ["Loop", "warn", `${tools.join(", ")}: the same result ${times} times`],
+  spend_rate: ({ spent_usd, seconds }) => [
+    "Spending fast",
+    "warn",
+    `${dollars(Number(spent_usd))} in ${seconds % 60 ? `${seconds} s` : `${seconds / 60} min`}`,
+  ],
   context_level: ({ level, tokens, window_tokens }) => [
     `Context ${level}`,
     { warning: "warn", critical: "bad" }[level] ?? "",

@@ -4,41 +4,42 @@ import asyncio
 import contextlib
 import ctypes
 import gc
-import multiprocessing
 import os
 import resource
 import signal
 import socket
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING
 
-from proxy.errors import UserError
+from proxy.server.runtime.reloading import LOOK_EVERY_SECONDS, Reloader
 from proxy.server.runtime.sockets import listen, origin_of
+from proxy.server.runtime.workers import Supervisor, Workers
 from proxy.settings import Settings
 
+if TYPE_CHECKING:
+    from proxy.server.services import Services
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_REFUSED_TO_START = 3
 # A thread that counts or digests must hand the interpreter back to the event loop quickly.
 _SWITCH_SECONDS = 0.0001
 _M_ARENA_MAX = -8
 
 
-def serve(settings: Settings) -> None:
-    """Listen, and serve with one process or `workers` of them until a signal says to stop."""
+def serve(settings: Settings, load: Callable[[], Settings]) -> None:
+    """Serve with one process or `workers` of them until a signal says to stop. A reload calls `load`."""
     sockets = listen(settings, settings.workers)
     with contextlib.suppress(ValueError, OSError):  # every stream takes two descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**20) if most > 0 else 10_240, most))
-    if len(sockets) == 1:
-        _run(settings, sockets[0], greets=True)
-        return
-    with tempfile.TemporaryDirectory(prefix="pleat-metrics-") as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # read when prometheus_client is imported
-        _supervise(settings, sockets)
+    with contextlib.closing(Reloader(settings, load, sockets[0])) as reloader:
+        if len(sockets) == 1:
+            _run(settings, sockets[0], True, reloader)
+            return
+        with tempfile.TemporaryDirectory(prefix="pleat-metrics-") as folder:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # read when prometheus_client is imported
+            Workers(reloader, sockets, _run).supervise()
 
 
 def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
@@ -50,11 +51,11 @@ def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
     return uvloop.new_event_loop
 
 
-def _run(settings: Settings, sock: socket.socket, *, greets: bool, parent: int | None = None) -> None:
-    """Serve one socket in this process. `parent` is a descriptor that becomes readable when that one dies."""
+def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader | Supervisor) -> None:
+    """Serve one socket in this process. Newer settings come from `source`."""
     gc.disable()  # imports make many objects and little garbage
     from proxy.logs import configure_logging
-    from proxy.server.app import serving
+    from proxy.server.app import serving_on
 
     gc.freeze()
     gc.enable()
@@ -77,14 +78,20 @@ def _run(settings: Settings, sock: socket.socket, *, greets: bool, parent: int |
             loop.remove_reader(sentinel)
             stop.set()
 
-        for number in _STOP_SIGNALS if parent is None else (signal.SIGTERM,):
+        for number in _STOP_SIGNALS if isinstance(source, Reloader) else (signal.SIGTERM,):
             loop.add_signal_handler(number, on_signal, number)
-        if parent is not None:
-            loop.add_reader(parent, on_orphaned, parent)
-        async with serving(settings, sock=sock):
+        if isinstance(source, Supervisor):
+            loop.add_reader(source.sentinel, on_orphaned, source.sentinel)
+        async with serving_on(sock, settings) as services:
+            reloading = asyncio.create_task(
+                _keep_reloading(source, services)
+                if isinstance(source, Reloader)
+                else _keep_following(source, services)
+            )
             if greets:
                 print(_greeting(settings, origin_of(sock)), flush=True)
             await stop.wait()
+            reloading.cancel()
 
     with asyncio.Runner(loop_factory=loop_factory()) as runner:
         runner.run(until_stopped())
@@ -107,54 +114,32 @@ def _greeting(settings: Settings, origin: str) -> str:
     )
 
 
-def _work(settings: Settings, sockets: list[socket.socket], number: int, first_start: bool) -> None:
-    """The main function of a worker process."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor passes it on
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for other in sockets[:number] + sockets[number + 1 :]:
-        other.close()
-    parent = multiprocessing.parent_process()
-    assert parent
-    try:
-        _run(settings, sockets[number], greets=first_start and not number, parent=parent.sentinel)
-    except UserError as fault:
-        print(f"Error: {fault}", file=sys.stderr)
-        sys.exit(_REFUSED_TO_START if first_start else 1)
+async def _keep_reloading(reloader: Reloader, services: "Services") -> None:
+    """Reload on request, where one process is the whole server."""
+    loop = asyncio.get_running_loop()
+
+    def apply(settings: Settings) -> str:
+        asyncio.run_coroutine_threadsafe(services.reconfigure(settings), loop).result()
+        return ""
+
+    while True:
+        if reloader.is_due():
+            await asyncio.to_thread(reloader.reload, apply)
+        await asyncio.sleep(LOOK_EVERY_SECONDS)
 
 
-def _supervise(settings: Settings, sockets: list[socket.socket]) -> None:
-    """Keep a worker on each socket. One that dies is replaced, and its waiting connections go to the next."""
-
-    def start(number: int, first_start: bool) -> BaseProcess:
-        worker = multiprocessing.get_context("fork").Process(
-            target=_work, args=(settings, sockets, number, first_start)
-        )
-        worker.start()
-        return worker
-
-    workers = [start(number, True) for number in range(len(sockets))]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        while not any(worker.exitcode == _REFUSED_TO_START for worker in workers):
-            workers = [worker if worker.is_alive() else start(at, False) for at, worker in enumerate(workers)]
-            wait([worker.sentinel for worker in workers])
-            time.sleep(0.5)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        pass
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        for sock, worker in zip(sockets, workers, strict=True):
-            sock.close()
-            worker.terminate()
-        _join(workers)
-
-
-def _join(workers: list[BaseProcess]) -> None:
-    try:
-        for worker in workers:
-            worker.join()
-    except KeyboardInterrupt:  # a second Ctrl-C. The journal already has every finished call.
-        for worker in workers:
-            worker.kill()
-        sys.exit(130)
+async def _keep_following(supervisor: Supervisor, services: "Services") -> None:
+    """Apply the settings that the supervisor sends."""
+    loop, pipe, readable = asyncio.get_running_loop(), supervisor.pipe, asyncio.Event()
+    with contextlib.suppress(EOFError, OSError):  # it has died, and this worker is about to stop
+        while True:
+            loop.add_reader(pipe.fileno(), readable.set)
+            try:
+                await readable.wait()
+            finally:
+                loop.remove_reader(pipe.fileno())
+            readable.clear()
+            os.set_blocking(pipe.fileno(), True)  # uvloop has unset it, and a message can come in parts
+            number, settings = pipe.recv()
+            await services.reconfigure(settings)
+            pipe.send(number)

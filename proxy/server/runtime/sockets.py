@@ -25,6 +25,22 @@ def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
             f"Cannot listen on {host}:{settings.port}: {fault.strerror}; check --host and --port."
         ) from None
     address = first.getsockname()[:2]
+    try:
+        check_upstreams_are_elsewhere(settings, address)
+    except UserError:
+        first.close()
+        raise
+    if count == 1:
+        return [first]
+    first.close()
+    return [
+        socket.create_server(address, family=family, backlog=socket.SOMAXCONN, reuse_port=True)
+        for _ in range(count)
+    ]
+
+
+def check_upstreams_are_elsewhere(settings: Settings, address: tuple[str, int]) -> None:
+    """Raise UserError if an upstream is the address that Pleat listens on."""
     for url in (
         settings.upstream,
         settings.anthropic_upstream,
@@ -36,20 +52,12 @@ def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
         parts = urlsplit(url or "")
         hosts = {
             _ANY_ADDRESS.get(address[0], address[0]),
-            host,
+            settings.host,
             *(["localhost"] if address[0] in ("127.0.0.1", *_ANY_ADDRESS) else []),
         }
         if parts.port == address[1] and parts.hostname in hosts:
-            first.close()
             shown = f"{parts.scheme}://{parts.hostname}:{parts.port}{parts.path}"  # its query may hold a key
             raise UserError(f"The upstream {shown} is Pleat's own address; set it to the provider's URL.")
-    if count == 1:
-        return [first]
-    first.close()
-    return [
-        socket.create_server(address, family=family, backlog=socket.SOMAXCONN, reuse_port=True)
-        for _ in range(count)
-    ]
 
 
 def origin_of(sock: socket.socket) -> str:

@@ -1,0 +1,45 @@
+"""`pleat reload`"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from proxy.cli.options import setting_flags
+from proxy.errors import UserError
+from proxy.locations import find_store
+from proxy.reload_mail import Outcome, ask_to_reload
+from proxy.settings import load_settings
+
+_WAIT_SECONDS = 30
+
+
+@click.command("reload")
+@setting_flags("data_dir")
+def command(config: Path | None, data_dir: str | None) -> None:
+    """Have the running server read its settings file again, as SIGHUP does.
+
+    No call is dropped, and a bad file changes nothing. The flags here only say which server is meant:
+    each one that uses this data folder.
+    """
+    folder = find_store(config, data_dir, None).data_dir
+    outcomes = ask_to_reload(folder, _WAIT_SECONDS)
+    if not outcomes:
+        load_settings(config, {"data_dir": data_dir})  # a bad file may be what hides the folder
+        raise UserError(
+            f"No `pleat serve` is running on {folder}; give this command the server's --config or --data-dir."
+        )
+    for outcome in outcomes:
+        click.echo(_told(outcome), err=not outcome or bool(outcome.error))
+    if not all(outcome and not outcome.error for outcome in outcomes):
+        sys.exit(1)
+
+
+def _told(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return f"Error: A server did not answer in {_WAIT_SECONDS} seconds; see its log."
+    if outcome.error:
+        return f"Error: {outcome.origin}: {outcome.error}"
+    changes = f"Applied: {', '.join(outcome.applied)}." if outcome.applied else "There was nothing to apply."
+    waiting = f" These need a restart: {', '.join(outcome.need_restart)}." if outcome.need_restart else ""
+    return f"Reloaded {outcome.origin}. {changes}{waiting}"

@@ -1,0 +1,84 @@
+"""Notice an agent that is going round in circles, and raise the event `loop`."""
+
+import asyncio
+from typing import NamedTuple
+
+from proxy import jsonio
+from proxy.activity import actions_of, find_loops
+from proxy.bounded import BoundedCache
+from proxy.call import Call
+from proxy.faults import contained
+from proxy.history.entry import short_hash
+from proxy.history.history import History
+from proxy.spend.events import Events
+from proxy.spend.labels import label
+
+_LONGEST_ROUND_TURNS = 4
+_REST_TURNS = 4
+"""After a look, a conversation is left alone for so many turns. The next look covers those too."""
+_SLACK_TOKENS = 8
+
+
+class _Found(NamedTuple):
+    identity: bytes
+    """The same wherever in its round the loop was met."""
+    tools: list[str]
+    times: int
+
+
+class LoopWatch:
+    """Reads a history's latest turns, in a thread, only where their sizes repeat."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._looked_at_turn: BoundedCache[str, int] = BoundedCache(2**22)
+        self._looks: set[asyncio.Task[None]] = set()
+
+    def consider(self, call: Call) -> None:
+        history, times, labels = call.request.history, call.settings.loop_repeats, call.labels
+        if not times or len(history.turn_starts) < times:
+            return
+        root = history.key(history.root_end)  # a sub-agent has its parent's conversation, and its own turns
+        looked_at = self._looked_at_turn.get(root)
+        if looked_at is not None and 0 <= labels.turn - looked_at < _REST_TURNS:
+            return
+        if round_turns := _round_by_sizes(history, times):
+            self._looked_at_turn.put(root, labels.turn)
+            look = asyncio.create_task(self._look(call, round_turns * times + _REST_TURNS))
+            self._looks.add(look)
+            look.add_done_callback(self._looks.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._looks)
+
+    async def _look(self, call: Call, turns: int) -> None:
+        labels, times = call.labels, call.settings.loop_repeats
+        with contained("looking for a loop"):
+            for loop in await asyncio.to_thread(_loops, call.request.history, turns, times):
+                identity = labels.caller, labels.conversation, loop.identity
+                detail = {"tools": loop.tools, "times": loop.times, "turn": labels.turn - 1}
+                self._events.raise_once("loop", identity, labels, **detail)
+
+
+def _round_by_sizes(history: History, times: int) -> int:
+    """The most turns in a round that the latest turns' last messages repeat, going by size. 0 if none."""
+    ends = [*history.turn_starts[1:][-_LONGEST_ROUND_TURNS * times :], len(history)]
+    sizes = [history.entries[end - 1].tokens for end in ends]
+    for length in range(min(_LONGEST_ROUND_TURNS, len(sizes) // times), 0, -1):
+        last = sizes[-length * times :]
+        if all(abs(a - b) <= _SLACK_TOKENS + a // 8 for a, b in zip(last, last[length:], strict=False)):
+            return length
+    return 0
+
+
+def _loops(history: History, turns: int, least_times: int) -> list[_Found]:
+    first = max(1, len(history.turn_starts) + 1 - turns)
+    actions = [action for turn in history.turns(first) for action in actions_of(turn)]
+    found = []
+    for loop in find_loops(actions):
+        if loop.times >= least_times:
+            calls = [actions[step].call for step in loop.steps]
+            spelled = {jsonio.dumps([call.tool, call.arguments], sort_keys=True) for call in calls}
+            tools = sorted({label(call.tool) for call in calls})
+            found.append(_Found(short_hash(b"".join(sorted(spelled))), tools, loop.times))
+    return found
