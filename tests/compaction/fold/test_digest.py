@@ -123,6 +123,29 @@ def test_a_small_digest_has_the_sentence_that_the_task_asks_for(task, fact):
     assert fact in run.digest(300)
 
 
+@pytest.mark.parametrize("heading", ["## {} server", "{} server\n============="])
+def test_a_sentence_is_ranked_and_shown_with_the_heading_that_names_its_subject(heading):
+    run = Run("Find the backup hour of the Zurich server, and who is on call for the Madrid server.")
+    for number, city in enumerate(["Lisbon", "Zurich", "Dublin", "Prague", "Vienna", "Warsaw"]):
+        sentences = [f"Disk {number}{n} was swapped without any trouble." for n in range(12)]
+        sentences[3] = f"Its backup starts at {number + 1}:15 every night."
+        sentences[8] = f"Team {number} is on call for it, at any hour."
+        run.call("read_file", f"{heading.format(city)}\n\n{' '.join(sentences)}", path=f"host{number}.md")
+    assert '"Zurich server": Its backup starts at 2:15 every night.' in run.digest(250)
+
+
+@pytest.mark.parametrize(
+    ("functions", "words"), [(3, "Round the totals in src/tax.py."), (30, "Round the total in {name}.")]
+)
+def test_what_the_user_has_just_named_is_kept_before_a_file_that_was_named_more_often(functions, words):
+    code, run = module("tax", functions), Run("Read src/cart.py and whatever src/cart.py uses.")
+    run.call("write_file", prose="First src/cart.py.", path="src/cart.py", content=module("cart", 30))
+    run.call("read_file", code, prose="src/cart.py needs this.", path="src/tax.py")
+    name = re.findall(r"def (\w+)", code)[2]
+    run.say("I am done with src/cart.py.", words.format(name=name))
+    assert f"def {name}(" in run.digest(450, kept=1)
+
+
 def test_an_id_stands_beside_the_words_that_introduced_it():
     run = Run().call("book", 'seats\nmeals\n{"booking": "QX7K2P"}').busy(25)
     assert '- turn 1: {"booking": "QX7K2P' in run.digest(2000)

@@ -11,14 +11,17 @@ from proxy.compaction.fold.digest.contents import DISTINCT_CHARS, known_files
 from proxy.compaction.fold.digest.definitions import definitions, is_signature
 from proxy.compaction.fold.digest.fragments import Fragment, Kind, without_line_numbers
 from proxy.compaction.fold.digest.relevance import relevance
+from proxy.compaction.fold.digest.words import NameFinder
 from proxy.store.records import Excerpt
-from proxy.text.lines import GAP, one_line, rough_tokens, short_paths
+from proxy.text.lines import GAP, head_and_tail, one_line, rough_tokens, short_paths
 
 _MOST_FRAGMENTS = 3000
 _MOST_LINES = 60_000
 _LINE_CHARS = 2000
 _SIGNATURE_CHARS = 120
 _TOPIC_FRAGMENTS = 6
+_REQUEST_CHARS = 1000
+"""What a longer message has between its start and its end is pasted, and its names are no request."""
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +67,8 @@ class Excerpts:
         found = [one for text in self.texts for one in definitions_of(text)]
         for one, features in zip(found, _features(found, fragments, requests), strict=True):
             one.score = math.exp(sum(tuning.WEIGHTS[name] * value for name, value in features.items()))
-        self._ranked = sorted(found, key=lambda one: -one.score)
+        named = _just_named(found, fragments)
+        self._ranked = sorted(found, key=lambda one: (-named.get(one, 0), -one.score))
 
     def unseen(self, folded: int, visible: set[str]) -> Iterator[Definition]:
         """The folded definitions that add to the visible lines and to those before them, the best first."""
@@ -187,6 +191,27 @@ def _outputs(fragments: Sequence[Fragment], superseded: set[str]) -> Iterator[Te
             lines = [GAP if line.strip() in superseded else line for line in fragment.text.split("\n")]
             origin = f"{'output' if fragment.kind is Kind.OUTPUT else 'call'} of {fragment.origin}"
             yield Text(origin, lines, [fragment] * len(lines), False)
+
+
+def _just_named(found: Sequence[Definition], fragments: Sequence[Fragment]) -> dict[Definition, int]:
+    """What the user has just asked for by name, which goes before any guess.
+
+    A definition gets a point for its own name, and one for its file's if all of that can be shown.
+    """
+    request = next((f for f in reversed(fragments) if f.kind is Kind.USER), None)
+    if request is None or request.age_tokens > tuning.RECENT_TOKENS:
+        return {}
+    finder, file_tokens = NameFinder(), dict[Text, float]()
+    names = finder.find(head_and_tail(request.text, _REQUEST_CHARS)).keys()
+    in_files = [one for one in found if one.text.is_file] if names else []
+    for one in in_files:
+        file_tokens[one.text] = file_tokens.get(one.text, 0) + one.tokens
+    small = {text for text, tokens in file_tokens.items() if tokens <= tuning.SMALL_REST_TOKENS}
+    return {
+        one: (one.text in small and one.text.origin.rpartition("/")[2] in names)
+        + (not names.isdisjoint(finder.find(" ".join(filter(is_signature, one.lines)))))
+        for one in in_files
+    }
 
 
 def _features(
