@@ -112,6 +112,10 @@ def _remark(call: JsonObject, made: str) -> str:
     remarks = [what] if (what := _what_was_done(call, made)) else []
     if call["thread"] not in _MAIN:
         remarks.insert(0, call["thread"])
+    if call["cache_miss_cause"] not in ("", "compaction"):
+        remarks.append(f"cache miss: {call['cache_miss']}")
+    if call["in_loop"]:
+        remarks.append("in a loop")
     if call["outcome"] != "ok":
         cause = f"{call['error_class']} {call['status'] or ''}".strip()
         remarks.append(f"{call['outcome']} ({cause})" if cause else call["outcome"])

@@ -12,6 +12,7 @@ from proxy.dashboard.timeline import timeline
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports import totals as reports
+from proxy.reports.failures import failed_calls
 from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
 from proxy.reports.quotas import quota_states
 from proxy.spend.unpriced import no_price_notice
@@ -92,6 +93,12 @@ def calls(store: Store, query: Query) -> JsonObject:
         )
 
 
+def errors(store: Store, query: Query) -> JsonObject:
+    own = query.choice("calls", ("clients", "all")) == "all"
+    with store.read() as reader:
+        return query.page(partial(failed_calls, reader, query.scope, own=own, zone=query.zone))
+
+
 def checkpoint(store: Store, query: Query) -> JsonObject:
     found = store.checkpoint(query.required("id"))
     if found is None:
@@ -126,6 +133,7 @@ ROUTES: dict[str, Answer] = {
         conversations,
         conversation,
         calls,
+        errors,
         checkpoint,
         events,
         budgets,

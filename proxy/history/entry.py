@@ -1,6 +1,7 @@
 """What Pleat remembers of a message between calls: its fingerprint and size, without its content."""
 
 from hashlib import sha256
+from sys import intern
 
 import msgspec
 
@@ -42,6 +43,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     images: int = 0
     loads: tuple[str, ...] = ()
     deferred: tuple[tuple[str, int], ...] = ()
+    called: tuple[str, ...] = ()
+    """The names of the tools that it calls."""
 
 
 def short_hash(data: bytes) -> bytes:
@@ -88,6 +91,7 @@ def describe(message: Message, conventions: Conventions = _NO_CONVENTIONS) -> En
         fingerprint=short_hash(jsonio.dumps(identity, sort_keys=True)),
         has_media=bool(media) and not all(part.loads for part in media),
         call_ids=tuple([call.id for call in calls]) if calls else (),
+        called=tuple([intern(call.name) for call in calls]) if calls else (),
         result_ids=result_ids,
         is_tool_output=bool(results)
         or (message.role is Role.USER and conventions.opens_as_output(message.text)),

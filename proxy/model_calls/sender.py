@@ -19,7 +19,8 @@ from proxy.spend.budgets import BudgetRefusal
 from proxy.spend.labels import new_call_id
 from proxy.spend.rows import Result, SentPrompt, build_row
 from proxy.upstream.client import TransportError, UpstreamClient
-from proxy.upstream.failures import classify, classify_exception, retry_delay_seconds
+from proxy.upstream.failures import classify, classify_exception, no_answer_message, retry_delay_seconds
+from proxy.upstream.redaction import storable_message
 from proxy.wire.errors import read_error
 from proxy.wire.reply import Reply, Usage
 
@@ -128,9 +129,8 @@ class ModelSender:
             failure, late = classify_exception(fault), deadline.expired()
             # After that long the provider may well have read it, and will bill it.
             estimate = Usage(request.input_tokens) if late else None
-            return _Try(
-                Completion(failure=failure, out_of_time=late), Result("error", status, str(failure)), estimate
-            )
+            result = Result("error", status, str(failure), error_message=no_answer_message(fault))
+            return _Try(Completion(failure=failure, out_of_time=late), result, estimate)
         reply = (
             read_answer(model.wire, body, response.content_type)
             if status == 200
@@ -146,7 +146,8 @@ class ModelSender:
             headers=response.headers,
             refuses_usage_option=error.refuses_usage_option,
         )
-        return _Try(completion, Result("error", status, str(failure), reply))
+        message = storable_message(error.said, response.request_info, jsonio.loads(request.body))
+        return _Try(completion, Result("error", status, str(failure), reply, message))
 
     def _judged(self, request: ModelRequest, reply: Reply) -> _Try:
         said = [request.model.wire.decode(item) for item in reply.items]

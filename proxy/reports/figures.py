@@ -43,7 +43,7 @@ def sums_fields(sums: Sums) -> JsonObject:
 
 def call_fields(call: CallRecord, zone: tzinfo | None = None) -> JsonObject:
     fields = {"id": call.id, "time": iso(call.at_ms, zone)} | _in_dollars(call)
-    del fields["exchange"]
+    del fields["exchange"], fields["unused_tools"]
     return fields
 
 

@@ -18,7 +18,7 @@ from proxy.server.usage import counterfactual_usage, estimated_usage
 from proxy.spend.budgets import BudgetRefusal, Reservation
 from proxy.spend.labels import Labels, new_call_id
 from proxy.spend.quotas import note_quotas
-from proxy.spend.rows import Result, build_row
+from proxy.spend.rows import Result, Waste, build_row
 from proxy.store.records import CallRecord
 from proxy.wire import WIRES
 from proxy.wire.overflows import Overflow
@@ -122,6 +122,7 @@ class CallAccount:
             with contained("following the conversation"):
                 self._services.conversations.end(self._conversation, result.outcome)
         estimate, counterfactual = self._unreported_usage(attempt, result)
+        waste = self._waste(attempt, result)
         with contained("the books"):
             row = build_row(
                 self.labels,
@@ -129,6 +130,7 @@ class CallAccount:
                 result,
                 estimate=estimate,
                 counterfactual=counterfactual,
+                waste=waste,
                 latency_ms=int((time.perf_counter() - self._started) * 1000),
                 added_us=self._added_us,
             )
@@ -149,6 +151,15 @@ class CallAccount:
             usage = estimate or (result.reply.usage if result.reply else None)
             return estimate, counterfactual_usage(attempt.plan, usage) if attempt.plan and usage else None
         return None, None
+
+    def _waste(self, attempt: Attempt, result: Result) -> Waste | None:
+        """What the call spent for nothing. Fallback: the row does not say."""
+        if attempt.plan and result.reply and result.outcome != "error":
+            with contained("looking for waste"):
+                waste = self._services.waste.observe(attempt.plan, result.reply, self._started)
+                in_loop = self._services.follow_ups.loops.goes_on(attempt.plan.call)
+                return replace(waste, in_loop=True) if in_loop else waste
+        return None
 
     def _learn(
         self,

@@ -1,7 +1,7 @@
 """One try at sending a call: the bytes that a plan comes to, and the record of what was really sent."""
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from proxy.compaction import Plan, View
 from proxy.faults import contained
@@ -45,10 +45,10 @@ def render(plan: Plan | Unread, original: bytes, *, may_ask_for_usage: bool) -> 
     request = plan.call.request
     with contained("rendering"):
         changes = request.wire.usage_changes(request) if may_ask_for_usage else {}
-        return Rendered(
-            plan.view.body(changes) if changes or plan.view.checkpoint else original, plan, bool(changes)
-        )
-    return Rendered(original, Plan(plan.call, View(request), "none: rendering failed; see Pleat's log"))
+        is_changed = changes or plan.view.checkpoint or request.unmarked
+        return Rendered(plan.view.body(changes) if is_changed else original, plan, bool(changes))
+    call = replace(plan.call, request=request.unmarked or request)
+    return Rendered(original, Plan(call, View(call.request), "none: rendering failed; see Pleat's log"))
 
 
 def describe(plan: Plan | Unread, counter: TokenCounter) -> Attempt:

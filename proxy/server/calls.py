@@ -3,6 +3,7 @@
 import asyncio
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from proxy.call import Call
 from proxy.compaction import Plan, View
@@ -15,6 +16,7 @@ from proxy.server.bodies import Body
 from proxy.server.forwarding import forward
 from proxy.server.heartbeat import Heartbeat
 from proxy.server.inbound import Inbound, compact_mode, route_upstream
+from proxy.server.markers import marked_body
 from proxy.server.passing import pass_bytes
 from proxy.server.refusal import Refusal, over_limit
 from proxy.server.relay import relay
@@ -68,6 +70,8 @@ async def _prepare(
         request, target, labels, inbound.config, compact_mode(inbound), wait_until=heartbeat.wait_until
     )
     call, conversation = await _identify(services, inbound, call)
+    if call.settings.add_cache_markers:
+        call = await _add_markers(services, inbound, call, conversation)
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
     return plan, CallAccount(services, inbound.config, call.labels, inbound.started, conversation, shadow)
 
@@ -99,6 +103,19 @@ async def _identify(
     with contained("finding the conversation"):
         return await services.conversations.find(call, inbound.http.headers)
     return call, None
+
+
+async def _add_markers(
+    services: Services, inbound: Inbound, call: Call, conversation: ConversationState | None
+) -> Call:
+    """Go on as if the client had sent cache markers. Fallback: without them."""
+    with contained("adding cache markers"):
+        refused = (call.labels.upstream, call.labels.request_model) in services.without_markers
+        body = None if refused else marked_body(call, conversation)
+        if body and isinstance(request := await _parse(services, inbound, body), Request):
+            request.unmarked = call.request
+            return replace(call, request=request)
+    return call
 
 
 async def _plan(services: Services, call: Call) -> Plan:

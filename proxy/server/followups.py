@@ -29,7 +29,7 @@ class FollowUps:
     """Raises a conversation's context events, and writes its files in a thread."""
 
     def __init__(self, data_dir: Path, events: Events) -> None:
-        self._events, self._loops = events, LoopWatch(events)
+        self._events, self.loops = events, LoopWatch(events)
         self._transcripts = Transcripts(data_dir)
         self._transcriber = Transcriber(self._transcripts)
         self._thread = ThreadPoolExecutor(1, "pleat-files")
@@ -46,12 +46,12 @@ class FollowUps:
             )
             self._later(call, "the transcript", append)
         if row.outcome == "ok":
-            self._loops.consider(call)
+            self.loops.consider(call)
         if self._entered_level(call, conversation, row) == "critical" and call.settings.handoff_on_critical:
             self._later(call, "the handoff brief", lambda: self._write_handoff(plan))
 
     async def close(self) -> None:
-        await self._loops.close()
+        await self.loops.close()
         await asyncio.to_thread(self._thread.shutdown)
 
     def _entered_level(self, call: Call, conversation: ConversationState, row: CallRecord) -> str | None:

@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from proxy.compaction import Plan
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, Rendered, Unread, describe, render
+from proxy.server.failing import refused_by_provider, unanswered
 from proxy.server.heartbeat import Heartbeat
+from proxy.server.markers import without_added_markers
 from proxy.server.receiving import Response, peek, receive
 from proxy.server.recovery import REFUSAL_STATUSES, Recovery
 from proxy.server.refusal import unreachable
@@ -16,7 +18,7 @@ from proxy.server.relay import passed_headers
 from proxy.server.services import Services
 from proxy.spend.rows import Result, SentPrompt
 from proxy.upstream.client import NotifyingBody, TransportError
-from proxy.upstream.failures import classify, classify_exception, retry_delay_seconds
+from proxy.upstream.failures import Failure, classify, retry_delay_seconds
 from proxy.upstream.target import Target
 from proxy.wire import Wire
 
@@ -40,6 +42,7 @@ async def forward(
     account.mark_forwarded()
     model, retries = (account.labels.upstream, account.labels.request_model), 0
     may_ask, recovery = model not in services.without_usage_option, Recovery(services)
+    markers_refused = False
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         rendered = render(plan, original, may_ask_for_usage=may_ask)
         sent_to = target if rendered.body is original else target.unencoded()
@@ -47,11 +50,15 @@ async def forward(
         error = response.error
         if not (error and attempts_left and attempt.plan):
             break
-        refused, next_plan = Result("error", response.http.status, response.error_class), None
+        refused, next_plan = refused_by_provider(attempt, response.http, error), None
         mendable = response.http.status in REFUSAL_STATUSES
         try:
             if mendable and rendered.asks_for_usage and error.refuses_usage_option:
                 may_ask, next_plan = False, plan
+            elif response.error_class == Failure.VALIDATION and (
+                next_plan := without_added_markers(attempt.plan)
+            ):
+                markers_refused = error.refuses_markers
             elif mendable:
                 heartbeat.resume()
                 next_plan = await recovery.next_plan(attempt.plan, response, error)
@@ -71,6 +78,8 @@ async def forward(
         await recovery.succeeded(attempt.plan)
         if not may_ask:
             services.without_usage_option.add(model)
+        if markers_refused:
+            services.without_markers.add(model)
     return attempt, response
 
 
@@ -127,8 +136,7 @@ async def _send(
             response = await _peek_on(wire, response, heartbeat, headers, started + peek_seconds)
         return sent, response
     except TransportError as fault:
-        failure = str(classify_exception(fault))
-        account.close(attempt(), Result("incomplete" if status == 200 else "error", status, failure))
+        account.close(attempt(), unanswered(status, fault))
         raise unreachable(target, fault, account.reply_headers(attempt())) from None
     except BaseException:  # the client has left
         account.close(attempt(), Result("partial", status))

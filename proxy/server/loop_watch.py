@@ -24,6 +24,8 @@ class _Found(NamedTuple):
     """The same wherever in its round the loop was met."""
     tools: list[str]
     times: int
+    is_running: bool
+    """No other round could have begun and ended since its last."""
 
 
 class LoopWatch:
@@ -32,6 +34,8 @@ class LoopWatch:
     def __init__(self, events: Events) -> None:
         self._events = events
         self._looked_at_turn: BoundedCache[str, int] = BoundedCache(2**22)
+        self._looping: BoundedCache[str, bool] = BoundedCache(2**20)
+        """By root, the histories that were still in a loop at the latest look."""
         self._looks: set[asyncio.Task[None]] = set()
 
     def consider(self, call: Call) -> None:
@@ -48,13 +52,29 @@ class LoopWatch:
             self._looks.add(look)
             look.add_done_callback(self._looks.discard)
 
+    def goes_on(self, call: Call) -> bool:
+        """Whether a call carries on a loop that a look has found. The call is not read for it."""
+        history, times = call.request.history, call.settings.loop_repeats
+        if not times or len(history.turn_starts) < times:
+            return False
+        root = history.key(history.root_end)
+        if not self._looping.get(root):
+            return False
+        if _round_by_sizes(history, times):
+            return True
+        self._looping.drop(root)
+        return False
+
     async def close(self) -> None:
         await asyncio.gather(*self._looks)
 
     async def _look(self, call: Call, turns: int) -> None:
         labels, times = call.labels, call.settings.loop_repeats
         with contained("looking for a loop"):
-            for loop in await asyncio.to_thread(_loops, call.request.history, turns, times):
+            history = call.request.history
+            loops = await asyncio.to_thread(_loops, history, turns, times)
+            self._looping.put(history.key(history.root_end), any(loop.is_running for loop in loops))
+            for loop in loops:
                 identity = labels.caller, labels.conversation, loop.identity
                 detail = {"tools": loop.tools, "times": loop.times, "turn": labels.turn - 1}
                 self._events.raise_once("loop", identity, labels, **detail)
@@ -80,5 +100,6 @@ def _loops(history: History, turns: int, least_times: int) -> list[_Found]:
             calls = [actions[step].call for step in loop.steps]
             spelled = {jsonio.dumps([call.tool, call.arguments], sort_keys=True) for call in calls}
             tools = sorted({label(call.tool) for call in calls})
-            found.append(_Found(short_hash(b"".join(sorted(spelled))), tools, loop.times))
+            is_running = len(actions) - loop.last_step <= max(len(loop.steps), 2)
+            found.append(_Found(short_hash(b"".join(sorted(spelled))), tools, loop.times, is_running))
     return found

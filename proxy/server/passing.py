@@ -14,6 +14,7 @@ from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.admission import admit_tokens
 from proxy.server.attempt import Attempt
+from proxy.server.failing import unanswered
 from proxy.server.inbound import Inbound, route_upstream
 from proxy.server.receiving import receive
 from proxy.server.refusal import unreachable
@@ -21,7 +22,6 @@ from proxy.server.relay import break_off, passed_headers, relay
 from proxy.server.services import Services
 from proxy.spend.rows import Result
 from proxy.upstream.client import TransportError
-from proxy.upstream.failures import classify_exception
 from proxy.upstream.target import Target
 from proxy.wire import billing
 from proxy.wire.jobs import JobTap, shows_jobs
@@ -65,8 +65,7 @@ async def pass_bytes(
             return await relay(inbound, account, Attempt(), await receive(inbound.wire, upstream))
     except TransportError as fault:
         if route.may_cost:
-            failure = str(classify_exception(fault))
-            account.close(Attempt(), Result("incomplete" if status == 200 else "error", status, failure))
+            account.close(Attempt(), unanswered(status, fault))
         raise unreachable(target, fault, account.reply_headers(Attempt())) from None
     except asyncio.CancelledError:  # the client has left, and the provider may bill the work all the same
         if route.may_cost:

@@ -9,13 +9,13 @@ from multidict import CIMultiDict
 
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt
+from proxy.server.failing import refused_by_provider, unanswered
 from proxy.server.heartbeat import Heartbeat
 from proxy.server.inbound import Inbound
 from proxy.server.receiving import Response, read_stream, tapped
 from proxy.spend.rows import Result
 from proxy.store.records import Outcome
 from proxy.upstream.client import TransportError
-from proxy.upstream.failures import classify, classify_exception
 from proxy.upstream.routing import Route
 from proxy.upstream.target import HOP_BY_HOP
 from proxy.wire.overflows import Overflow
@@ -48,8 +48,11 @@ async def relay(
         await _StreamRelay(inbound, account, attempt, response, response.tap).run(outgoing)
         return outgoing
     if gets_row(inbound.route, reply):
-        outcome: Outcome = "error" if response.error else "ok" if reply and reply.closed else "incomplete"
-        await account.finish(attempt, Result(outcome, upstream.status, response.error_class, reply))
+        if response.error:
+            result = refused_by_provider(attempt, upstream, response.error, reply)
+        else:
+            result = Result("ok" if reply and reply.closed else "incomplete", upstream.status, reply=reply)
+        await account.finish(attempt, result)
     if heartbeat and heartbeat.begun:
         return await heartbeat.end_with(upstream.status, response.head, is_error=bool(response.error))
     return web.Response(body=response.head, status=upstream.status, reason=upstream.reason, headers=headers)
@@ -111,7 +114,7 @@ class _StreamRelay:
             try:
                 chunk = await read()
             except TransportError as fault:
-                await self._book("incomplete", str(classify_exception(fault)))
+                await self._book(fault)
                 await write(tap.rest())
                 break_off(self._inbound.http)
                 return
@@ -134,12 +137,12 @@ class _StreamRelay:
                         return
                     tapped(self._tap, chunk)
 
-    async def _book(self, outcome: Outcome | None = None, error_class: str = "") -> None:
-        if ending := self._ending(outcome, error_class):
+    async def _book(self, fault: BaseException | None = None) -> None:
+        if ending := self._ending(None, fault):
             await self._account.finish(self._attempt, *ending)
 
     def _ending(
-        self, outcome: Outcome | None, error_class: str = ""
+        self, outcome: Outcome | None, fault: BaseException | None = None
     ) -> tuple[Result, Overflow | None] | None:
         """The stream's result, and any overflow that came too late for a resend. None if no row is due."""
         if self._account.closed:
@@ -149,5 +152,7 @@ class _StreamRelay:
             return None
         if error:
             late = None if self._response.error else error.overflow
-            return Result("error", 200, str(classify(200, error)), reply), late
-        return Result(outcome or ("ok" if reply.closed else "incomplete"), 200, error_class, reply), None
+            return refused_by_provider(self._attempt, self._response.http, error, reply), late
+        if fault:
+            return unanswered(200, fault, reply), None
+        return Result(outcome or ("ok" if reply.closed else "incomplete"), 200, reply=reply), None

@@ -34,6 +34,7 @@ from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.routing import base_urls
 from proxy.upstream.windows import Windows
+from proxy.waste import WasteWatch
 from proxy.wire.reader import READER_SETTINGS, RequestReader
 
 _RETENTION_EVERY_SECONDS = 3600
@@ -67,10 +68,13 @@ class Services:
         self.slots, models = sender.slots, ModelClient(self.windows, sender, tokenizer.count)
         self.engine = Engine(self.gateway, accounting, models, tokenizer, warnings, settings.cache_bytes // 4)
         self.follow_ups = FollowUps(settings.data_dir, accounting.events)
+        self.waste = WasteWatch(settings.cache_bytes // 8)
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""
         self.instance = f"pleat-{os.urandom(6).hex()}"
         self.without_usage_option = sender.without_usage_option
+        self.without_markers: set[tuple[str, str]] = set()
+        """The upstreams and models that have refused the cache markers which Pleat added."""
 
     async def reconfigure(self, settings: Settings) -> None:
         """Give new calls these settings, which `settings.changes` has made. Open calls keep theirs."""

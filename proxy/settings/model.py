@@ -162,6 +162,8 @@ class Settings(Table):
     """Compact once carrying old turns has cost this many compactions. A run may end before one has paid."""
     cache_lifetime_seconds: Seconds = 600
     """The pause after which the provider's prompt cache counts as expired, unless the request sets one."""
+    add_cache_markers: bool = False
+    """Add cache markers for Claude from a conversation's second call on, if the client sends none."""
     pin_marker: str = Field("@pin", min_length=1)
     """A paragraph of a user's message that holds this marker is always kept word for word."""
     pin_patterns: Patterns = ()

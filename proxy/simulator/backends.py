@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from proxy.jsonio import as_object, as_text
-from proxy.simulator.exchange import Received, objects
+from proxy.simulator.exchange import Received, canonical, objects
 
 LITE_HEADER = "x-openai-internal-codex-responses-lite"
 _PROVIDER_TOOL = re.compile(
@@ -64,3 +64,19 @@ def runnable_tools(received: Received) -> list[str]:
 def cache_lifetime_seconds(received: Received, usual_seconds: float) -> float:
     for_a_day = received.model.startswith("gpt-5.5") or received.body.get("prompt_cache_retention") == "24h"
     return max(usual_seconds, _DAY_SECONDS) if for_a_day else usual_seconds
+
+
+def with_settings(received: Received, digests: list[bytes]) -> list[bytes]:
+    """The blocks' digests, with the settings that the cache depends on mixed in.
+
+    Claude keeps its tools and system text when thinking or the tool choice changes. OpenAI keeps nothing
+    when the reasoning effort does.
+    """
+    body, blocks = received.body, received.prompt.blocks
+    if received.api == "messages":
+        first = next((at for at, block in enumerate(blocks) if block.role != "system"), 0)
+        settings = [body.get("thinking"), body.get("tool_choice")]
+    else:
+        first, settings = 0, [body.get("reasoning_effort"), as_object(body.get("reasoning")).get("effort")]
+    salt = canonical(settings).encode()
+    return [digest + salt if at == first else digest for at, digest in enumerate(digests)]

@@ -15,7 +15,7 @@ from aiohttp import web
 from proxy import jsonio
 from proxy.jsonio import JsonObject
 from proxy.simulator import chat, clouds, gemini, messages, responses, scripts
-from proxy.simulator.backends import Backend, cache_lifetime_seconds
+from proxy.simulator.backends import Backend, cache_lifetime_seconds, with_settings
 from proxy.simulator.billing import Prices, Usage, rough_count
 from proxy.simulator.cache import Prefixes, PromptCache
 from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, Route, digest_of
@@ -229,7 +229,8 @@ class Simulator:
         blocks = received.prompt.blocks
         digests = [block.digest() for block in blocks]
         owner = digest_of(f"{received.credential}\0{received.model}")
-        prefixes = Prefixes.of(owner, digests, list(map(self._block_tokens, blocks, digests)))
+        tokens = list(map(self._block_tokens, blocks, digests))
+        prefixes = Prefixes.of(owner, with_settings(received, digests), tokens)
         if received.api == "messages" or (received.api == "chat" and self.backend.caches_by_markers):
             lifetimes = [block.marker_seconds for block in blocks]
             return self._cache.by_markers(prefixes, lifetimes, self.clock(), self.cache_seconds is not None)

@@ -60,10 +60,38 @@ def _cost_columns(row: CallRecord, usage: Usage, price: Price) -> dict[str, int]
         "cache_write_nanos": written,
         "output_nanos": as_billed(listed - cost.fee_nanos) - uncached - read - written,
     }
+    if row.cache_miss_tokens:
+        extra = listed - price.cost(_with_a_hit(row, usage)).total_nanos
+        columns["cache_miss_nanos"] = as_billed(max(0, extra))
+    if row.tool_set:
+        columns["tool_schema_nanos"] = _tools_nanos(row, read, uncached + written)
     if row.other_uncached_tokens or row.other_cache_read_tokens or row.other_cache_write_tokens:
         difference = as_billed(price.cost(_counterfactual(row, usage)).total_nanos - listed)
         columns |= {"shadow_saved_nanos": -difference} if row.shadow else {"saved_nanos": difference}
     return columns
+
+
+def _with_a_hit(row: CallRecord, usage: Usage) -> Usage:
+    """The usage, had the missed tokens been read from the cache."""
+    read = usage.cache_read_tokens + row.cache_miss_tokens
+    written = max(0, usage.cache_write_tokens - row.cache_miss_tokens)
+    if row.cache_miss_cause == "unmarked":  # a marker would have had the rest written, which costs extra
+        written = usage.input_tokens - read
+    return dataclasses.replace(
+        usage,
+        uncached_tokens=usage.input_tokens - read - written,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        long_cache_write_tokens=usage.long_cache_write_tokens * written // max(1, usage.cache_write_tokens),
+    )
+
+
+def _tools_nanos(row: CallRecord, read_nanos: int, fresh_nanos: int) -> int:
+    """The cost of the tools' definitions. They open the prompt, so they are the first to be cached."""
+    tokens = min(row.tool_schema_tokens, row.input_tokens)
+    read, fresh_tokens = min(tokens, row.cache_read_tokens), row.input_tokens - row.cache_read_tokens
+    cached_nanos = read_nanos * read // max(1, row.cache_read_tokens)
+    return cached_nanos + fresh_nanos * (tokens - read) // max(1, fresh_tokens)
 
 
 def _counterfactual(row: CallRecord, usage: Usage) -> Usage:

@@ -4,12 +4,13 @@ A new column is a field of `CallRecord`, a migration, and a field of the value h
 """
 
 import hashlib
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from proxy.spend.labels import Labels, label
-from proxy.store.records import CallRecord, Outcome
+from proxy.store.records import CallRecord, MissCause, Outcome
 from proxy.wire.reply import USAGE_FIELDS, Reply, Usage, usage_values
 
 
@@ -37,6 +38,18 @@ class Result(Struct, frozen=True):
     status: int = 0
     error_class: str = ""
     reply: Reply | None = None
+    error_message: str = ""
+
+
+class Waste(Struct, frozen=True, kw_only=True):
+    """The columns that say what a call spent for nothing. `CallRecord` describes them."""
+
+    cache_miss: str = ""
+    cache_miss_cause: MissCause | Literal[""] = ""
+    cache_miss_tokens: int = 0
+    tool_set: str = ""
+    unused_tools: str = ""
+    in_loop: bool = False
 
 
 def build_row(
@@ -46,11 +59,14 @@ def build_row(
     *,
     estimate: Usage | None = None,
     counterfactual: Usage | None = None,
+    waste: Waste | None = None,
     latency_ms: int = 0,
     added_us: int = 0,
 ) -> CallRecord:
     """A row without its cost. An `estimate` stands in for usage that the provider left out."""
     columns = asdict(labels) | asdict(prompt)
+    if waste:
+        columns |= asdict(waste)
     if reply := result.reply:
         columns["response_model"], columns["cost_nanos"] = label(reply.model), reply.cost_nanos
         columns["service_tier"], columns["region"] = label(reply.service_tier), label(reply.region)
@@ -69,6 +85,7 @@ def build_row(
         outcome=result.outcome,
         status=result.status,
         error_class=result.error_class,
+        error_message=result.error_message,
         latency_ms=latency_ms,
         added_us=added_us,
     )

@@ -207,6 +207,27 @@ def stops_and_quotas(session: Session) -> None:
     )
 
 
+def avoidable_costs(session: Session) -> None:
+    """Add why a call missed the cache or failed, what its tools cost, and whether it was in a loop."""
+    costs = "cache_miss_nanos tool_schema_nanos"
+    for table, names, kind, default in (
+        ("calls", "error_message cache_miss cache_miss_cause tool_set unused_tools", "TEXT", "''"),
+        ("calls", f"cache_miss_tokens {costs}", "INTEGER", "0"),
+        ("calls", "in_loop", "BOOLEAN", "false"),
+        ("rollups", f"{costs} loop_calls loop_nanos forgetting_calls forgetting_nanos", "INTEGER", "0"),
+    ):
+        for name in names.split():
+            session.define(f"ALTER TABLE {table} ADD COLUMN {name} {kind} NOT NULL DEFAULT {default}")
+    for index in (
+        "calls_failed ON calls (at_ms, seq) WHERE outcome IN ('error', 'incomplete')",
+        "calls_by_miss ON calls (cache_miss_cause, at_ms) WHERE cache_miss_cause <> ''",
+        "calls_by_tool_set ON calls (tool_set, at_ms) WHERE unused_tools <> ''",
+        "calls_in_loop ON calls (at_ms) WHERE in_loop",
+        "calls_forgetting ON calls (at_ms) WHERE files_reread + edits_failed > 0",
+    ):
+        session.define(f"CREATE INDEX {index}")
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
@@ -216,6 +237,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     signs_of_forgetting,
     conversation_starts,
     stops_and_quotas,
+    avoidable_costs,
 ]
 
 

@@ -18,6 +18,8 @@ from proxy.store.rollups import DAY_MS, FOREVER_MS, MEASURES, NAMES, QUARTER_MS,
 ALL = 2**62
 _PAGE_ROWS = 1000
 _LACKS_PRICE = "usage_source <> 'none' AND cost_nanos IS NULL"  # as in the index calls_without_price
+_FAILED = "outcome IN ('error', 'incomplete')"  # as in the index calls_failed
+_TOOL_LISTS = 200
 _SUMS = ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in NAMES)
 
 
@@ -158,6 +160,36 @@ class Reader:
         suspects = sorted(model for model, sums in self.sums("model", scope).items() if sums.unpriced_calls)
         found = {model: self._session.value(latest, [model, *values]) for model in suspects if model}
         return {model: stand_in for model, stand_in in found.items() if stand_in is not None}
+
+    def failed_calls(
+        self, scope: Scope, limit: int, offset: int = 0, *, own: bool = False
+    ) -> list[CallRecord]:
+        """A page of the clients' calls that failed, or with `own` of all that did, latest first."""
+        which, values = scope.condition()
+        which += f" AND {_FAILED}" + ("" if own else " AND purpose = 'client'")
+        rest = f"{which} ORDER BY at_ms DESC, seq DESC LIMIT ? OFFSET ?"
+        return self._calls(rest, [*values, limit, offset])[0][::-1]
+
+    def latest_miss(self, scope: Scope, cause: str) -> CallRecord | None:
+        return self._latest(scope, "cache_miss_cause <> '' AND cache_miss_cause = ?", cause)
+
+    def latest_with_tools(self, scope: Scope, tool_set: str) -> CallRecord | None:
+        """The latest call that lists the unused tools of this set."""
+        return self._latest(scope, "unused_tools <> '' AND tool_set = ?", tool_set)
+
+    def latest_in_loop(self, scope: Scope) -> CallRecord | None:
+        return self._latest(scope, "in_loop")
+
+    def _latest(self, scope: Scope, condition: str, *wanted: object) -> CallRecord | None:
+        which, values = scope.condition()
+        found = self._calls(f"{which} AND {condition} ORDER BY at_ms DESC LIMIT 1", [*values, *wanted])[0]
+        return found[0] if found else None
+
+    def unused_tool_lists(self, tool_set: str) -> list[str]:
+        """The latest values of `unused_tools` for a set, from any period."""
+        sql = """SELECT unused_tools FROM calls WHERE unused_tools <> '' AND tool_set = ?
+            ORDER BY at_ms DESC LIMIT ?"""
+        return [row[0] for row in self._session.rows(sql, [tool_set, _TOOL_LISTS])]
 
     def calls_without_price(self, after_seq: int, limit: int) -> tuple[list[CallRecord], int]:
         """A page of the calls that have usage but no cost, and the `after_seq` of the next page."""

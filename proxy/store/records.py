@@ -30,6 +30,9 @@ EventKind = Literal[
     "spend_rate",
 ]
 StopKind = Literal["conversation", "tag", "caller", "total"]
+MissCause = Literal[
+    "system", "tools", "history", "settings", "model", "expired", "unmarked", "compaction", "unknown"
+]
 Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` is an unfolding: it adds to the one before, and is no compaction."""
 
@@ -131,6 +134,25 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     """Its part in its conversation: `main`, `subagent NAME` or `side PURPOSE`. Empty if unknown."""
     exchange: str = ""
     """A hash of its history's latest reply and what that answered, by which later calls find this one."""
+
+    error_message: str = ""
+    """What the provider said of a failure, without credentials; or why it said nothing."""
+
+    cache_miss: str = ""
+    """Why and where it missed a cache that it should have hit. The first word is the cause."""
+    cache_miss_cause: MissCause | Literal[""] = ""
+    cache_miss_tokens: int = 0
+    """The input that the call before had sent too, and that was not read from the cache."""
+    cache_miss_nanos: int = 0
+    """The cost, less what it would have been with a hit."""
+    tool_set: str = ""
+    """A hash of the caller and its tools' names. Empty on a first call, and where the tools are small."""
+    tool_schema_nanos: int = 0
+    """The part of the cost that paid for that set's definitions."""
+    unused_tools: str = ""
+    """Now and then, those of the set that were never called, each with its share of it, as a JSON object."""
+    in_loop: bool = False
+    """It carried on a loop that had already been noticed."""
 
     @property
     def is_unpriced(self) -> bool:

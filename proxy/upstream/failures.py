@@ -66,6 +66,15 @@ def classify(status: int, error: ProviderError) -> Failure:
     return Failure.VALIDATION if 300 <= status < 500 and status != 409 else Failure.SERVICE
 
 
+def advice_for(error_class: str, status: int) -> str:
+    """What to do about a failed call, by its row. One whose reply was not read has only its status."""
+    if error_class in list(Failure):
+        return Failure(error_class).advice
+    if status >= 300:
+        return classify(status, ProviderError()).advice
+    return "the reply ended before it was complete; look for a timeout at the provider or on the way to it"
+
+
 def classify_exception(fault: BaseException) -> Failure:
     return Failure.TIMEOUT if isinstance(fault, TimeoutError) else Failure.NETWORK
 
@@ -83,6 +92,11 @@ def describe_exception(fault: BaseException) -> str:
     if isinstance(fault, aiohttp.ClientConnectorError):
         return "nothing accepts connections there"
     return "it did not answer in time" if isinstance(fault, TimeoutError) else "it broke off the connection"
+
+
+def no_answer_message(fault: BaseException) -> str:
+    """A row's `error_message` where the upstream sent none."""
+    return f"No whole answer came: {describe_exception(fault)}."
 
 
 def retry_delay_seconds(

@@ -32,6 +32,9 @@ class RequestData(Protocol):
     def other_fields(self) -> JsonObject:
         """A copy of every top-level field but the history."""
 
+    def compose(self, items: Sequence[bytes] | None, changes: Mapping[str, object] | None = None) -> bytes:
+        """The body with these items for its history, and these fields changed."""
+
 
 @dataclass(frozen=True, slots=True)
 class PathInfo:
@@ -80,6 +83,9 @@ class Wire(ABC):
     tools_field: ClassVar[str]
     system_follows_user: ClassVar[bool] = False
     """A system message inside the history is valid only straight after a user's."""
+
+    cache_settings: ClassVar[tuple[str, ...]] = ()
+    """The top-level fields whose change can void the provider's cache."""
 
     framing: ClassVar[Framing]
     last_event: ClassVar[re.Pattern[bytes] | None] = None
@@ -147,6 +153,10 @@ class Wire(ABC):
     def cache_lifetime_seconds(self, request: RequestData, *, writes_billed: bool) -> int | None:
         """How long the provider keeps this prompt cached, where that is known."""
         return None
+
+    def lacks_cache_marker(self, request: RequestData) -> bool:
+        """Whether the provider caches only up to a marker, and no message after the system text has one."""
+        return False
 
     @abstractmethod
     def can_answer_freely(self, request: RequestData) -> bool:
@@ -216,6 +226,10 @@ class Wire(ABC):
     def without_markers(self, item: Any) -> Any:
         """The item without its cache markers."""
         return item
+
+    def with_cache_markers(self, request: RequestData) -> bytes | None:
+        """The body with cache markers added. None if it has any, or the provider needs none."""
+        return None
 
     def arrange(self, request: RequestData, items: list[Item]) -> list[bytes]:
         """The items of a compacted history as they are forwarded, with any cache marker that it needs."""

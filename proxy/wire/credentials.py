@@ -1,5 +1,6 @@
 """Credentials inside a request's body: those of remote MCP servers, and the keys that gateways take there."""
 
+from collections.abc import Iterator
 from typing import Any
 
 REMOVED = "[removed by Pleat]"
@@ -28,3 +29,19 @@ def without_credentials(value: Any) -> Any:
         else:
             result[name] = without_credentials(inner)
     return result
+
+
+def credentials_in(value: Any) -> Iterator[str]:
+    """The strings that `without_credentials` masks."""
+    return _masked(value, without_credentials(value))
+
+
+def _masked(value: Any, safe: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _masked(inner, safe if safe == REMOVED else safe[name])
+    elif isinstance(value, list):
+        for at, inner in enumerate(value):
+            yield from _masked(inner, safe if safe == REMOVED else safe[at])
+    elif isinstance(value, str) and safe == REMOVED:
+        yield value

@@ -1,7 +1,7 @@
 """Make out what a provider's error says, in whichever of their many shapes it comes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from proxy import jsonio
 from proxy.jsonio import as_object
@@ -23,12 +23,13 @@ _ABOUT_OTHER = re.compile(
     r"|max_\w*tokens|temperature|top_[pk]|stream_options|schema|api.?key"
     r"|content.?(?:policy|filter|management)|safety|moderation"
 )
+_TAG = re.compile(r"<[^<>]*>")
 _HISTORY_PARAMETERS = ("messages", "input", "prompt")
 
 
 @dataclass(frozen=True)
 class ProviderError:
-    """What kind of error a provider sent. Its text can quote messages and keys, so it is not kept."""
+    """What kind of error a provider sent."""
 
     overflow: Overflow | None = None
     quota: bool = False
@@ -36,18 +37,31 @@ class ProviderError:
     bad_key: bool = False
     """It refuses the key, as Google does with status 400."""
     refuses_usage_option: bool = False
+    refuses_markers: bool = False
+    """It objects to cache markers, or to the list of parts that carries one."""
     unbound_thinking: bool = False
     """Signed thinking no longer matches the history before it."""
     about_history: bool = False
     """It objects to the messages, rather than to a parameter."""
     about_other: bool = False
     """It names a parameter, the key or a content policy: nothing that another form of the history cures."""
+    said: str = field(default="", repr=False, compare=False)
+    """Its own words. They can quote messages and keys, so only `storable_message` may pass them on."""
 
     @property
     def recognised(self) -> bool:
         """Whether Pleat can tell what the provider objects to."""
         kinds = (self.quota, self.rate_limit, self.unbound_thinking, self.about_history, self.about_other)
         return bool(self.overflow) or any(kinds)
+
+
+def _words(error: object) -> str:
+    fields = as_object(error)
+    said = next(filter(None, map(fields.get, ("message", "Message", "detail"))), error)
+    # OpenRouter says only "Provider returned error", and puts the provider's words beside that.
+    passed_on = jsonio.as_text(as_object(fields.get("metadata")).get("raw"))
+    text = f"{said or ''} {passed_on}"[:_READ_CHARS]
+    return _TAG.sub(" ", text) if text.lstrip().startswith("<") else text
 
 
 def read_error(body: object) -> ProviderError:
@@ -66,11 +80,13 @@ def read_error(body: object) -> ProviderError:
         return ProviderError()
     parameter = jsonio.as_text(as_object(error).get("param"))
     return ProviderError(
+        said=_words(error),
         overflow=read_overflow(text, as_object(error)),
         quota=bool(_QUOTA.search(text)),
         rate_limit=bool(re.search(r"rate.?limit|too many tokens", text)),
         bad_key=bool(re.search("api_key_invalid|api key (?:not valid|expired)", text)),
         refuses_usage_option="stream_options" in text or "include_usage" in text,
+        refuses_markers=bool(re.search(r"cache.?control|caching|content.*\bstring", text)),
         unbound_thinking="bound to a different conversation" in text,
         about_history=bool(_ABOUT_HISTORY.search(text)),
         about_other=bool(

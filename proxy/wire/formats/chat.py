@@ -8,12 +8,15 @@ from proxy.history.message import Message, Part, Role, ToolCall
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import RequestData, UsageEvent
 from proxy.wire.content import read_parts, read_result, text_of
-from proxy.wire.formats.openai import OpenAIWire, openai_reply
+from proxy.wire.formats.claude_markers import marked_history
+from proxy.wire.formats.openai import CACHE_SETTINGS, OpenAIWire, history_holds, openai_reply
 from proxy.wire.formats.role_content import limit_with_thinking, unknown_item
 from proxy.wire.reply import Reply
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _REFUSES_MAX_TOKENS = re.compile(r"(^|/)(o\d|gpt-[5-9])")
+_CLAUDE = re.compile("claude|anthropic", re.IGNORECASE)
+_MARKER_KEY = b'"cache_control"'  # inside a string, its quotes would be escaped
 _CLIENT_TOOLS = (None, "function", "custom")
 # The fields with which OpenAI, xAI, Qwen and Azure have the server search.
 _SEARCH_FIELDS = ("web_search_options", "search_parameters", "enable_search", "data_sources")
@@ -43,6 +46,7 @@ class Chat(OpenAIWire):
         *("continue_final_message", "add_generation_prompt", *_SEARCH_FIELDS),
     )
     tuning_fields = ("reasoning_effort", "verbosity", "frequency_penalty", "presence_penalty")
+    cache_settings = ("reasoning_effort", "response_format", "verbosity", "thinking", *CACHE_SETTINGS)
 
     def _decode(self, item: Any) -> Message:
         role = as_text(as_object(item).get("role"))
@@ -72,6 +76,16 @@ class Chat(OpenAIWire):
             "role": "user",
             "content": "\n\n".join(texts) if len(texts) == len(parts) else self.content(parts),
         }
+
+    def lacks_cache_marker(self, request: RequestData) -> bool:
+        if not _CLAUDE.search(request.model):
+            return super().lacks_cache_marker(request)
+        return not (request.field("cache_control") or history_holds(request, _MARKER_KEY))
+
+    def with_cache_markers(self, request: RequestData) -> bytes | None:
+        if not _CLAUDE.search(request.model) or _MARKER_KEY in request.history.body:
+            return None
+        return request.compose(marked_history(request.history))
 
     def usage_changes(self, request: RequestData) -> JsonObject:
         if not request.stream:

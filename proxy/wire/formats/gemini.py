@@ -76,6 +76,7 @@ class Gemini(Wire):
     vendor = GOOGLE
     history_field, system_field, tools_field = "contents", "systemInstruction", "tools"
     system_field_alias = "system_instruction"
+    cache_settings = ("toolConfig", "tool_config", "cachedContent", "cached_content")
     framing = EVENTS_OR_ARRAY
 
     def match_path(self, path: str) -> PathInfo | None:

@@ -10,6 +10,7 @@ from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import Item, RequestData
 from proxy.wire.content import read_part, read_parts, read_result, text_of, unmarked
+from proxy.wire.formats.claude_markers import SHORT_LIFETIME, marked_content, marked_history, marked_message
 from proxy.wire.formats.role_content import (
     RoleContentWire,
     limit_with_thinking,
@@ -38,7 +39,6 @@ ANTHROPIC = Vendor(
 _ROLES = {"system": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _MOST_MARKERS = 4
 _BLOCK_LEVELS = 4  # a tool's result can hold a search result, which holds text
-_SHORT_LIFETIME = "5m"
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -69,6 +69,7 @@ class Messages(RoleContentWire):
     output_shaping_fields = ("stop_sequences", "output_format")
     unplain_fields = ("container", "context_management", "compaction", "thread", "fallback_credit_token")
     tuning_fields = ("output_config", "speed")
+    cache_settings = ("thinking", "tool_choice", "output_config", "output_format", "speed")
     error_event_name = "error"
 
     def _decode(self, item: Any) -> Message:
@@ -149,6 +150,16 @@ class Messages(RoleContentWire):
         lifetimes = _automatic(request) + request.history.entries[-1].cache_markers
         return 3600 if "1h" in lifetimes else 300
 
+    def lacks_cache_marker(self, request: RequestData) -> bool:
+        return not (any(e.cache_markers for e in reversed(request.history.entries)) or _automatic(request))
+
+    def with_cache_markers(self, request: RequestData) -> bytes | None:
+        heads = (request.tools, request.system)
+        if not self.lacks_cache_marker(request) or any(head.cache_markers for head in heads if head):
+            return None
+        system = None if request.history.leading else marked_content(request.field("system"))
+        return request.compose(marked_history(request.history), {"system": system} if system else None)
+
     def user_message(self, parts: Sequence[Part]) -> JsonObject:
         return {"role": "user", "content": self.content(parts)}
 
@@ -165,9 +176,9 @@ class Messages(RoleContentWire):
         if len(before) + len(after) >= _MOST_MARKERS:
             return raws
         # Longer lifetimes must come first. With no marker after it, ours stands in for the client's last.
-        wanted = (after or request.history.entries[-1].cache_markers or [_SHORT_LIFETIME])[0]
-        lifetime = _SHORT_LIFETIME if _SHORT_LIFETIME in before else wanted
-        raws[last] = _marked(raws[last], lifetime)
+        wanted = (after or request.history.entries[-1].cache_markers or [SHORT_LIFETIME])[0]
+        lifetime = SHORT_LIFETIME if SHORT_LIFETIME in before else wanted
+        raws[last] = marked_message(raws[last], lifetime) or raws[last]
         return raws
 
     def with_text(self, raw: bytes, text: str) -> bytes:
@@ -258,26 +269,13 @@ def _markers(blocks: Sequence[Any], levels: int = _BLOCK_LEVELS) -> tuple[str, .
     for block in map(as_object, blocks if levels else ()):
         found += _markers(as_list(block.get("content")), levels - 1)
         if marker := as_object(block.get("cache_control")):
-            found.append(as_text(marker.get("ttl")) or _SHORT_LIFETIME)
+            found.append(as_text(marker.get("ttl")) or SHORT_LIFETIME)
     return tuple(found)
 
 
 def _automatic(request: RequestData) -> tuple[str, ...]:
     """The lifetime of a marker at the top of the request, which falls on its last block."""
     return _markers([{"cache_control": request.field("cache_control")}])
-
-
-def _marked(raw: bytes, lifetime: str) -> bytes:
-    item = as_object(jsonio.loads_exact(raw))
-    if isinstance(item.get("content"), str):
-        item["content"] = [{"type": "text", "text": item["content"]}]
-    blocks = as_list(item.get("content"))
-    if not blocks or not isinstance(blocks[-1], dict):
-        return raw
-    blocks[-1]["cache_control"] = {"type": "ephemeral"} | (
-        {} if lifetime == _SHORT_LIFETIME else {"ttl": lifetime}
-    )
-    return jsonio.dumps(item)
 
 
 def _server_output(content: Any) -> str:

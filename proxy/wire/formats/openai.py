@@ -24,6 +24,7 @@ OPENAI = Vendor(
     host_key_headers={".azure.com": "api-key"},
     api_roots=("chat", "completions", "responses", "embeddings", "models", "files", "audio", "images"),
 )
+CACHE_SETTINGS = ("reasoning", "tool_choice", "parallel_tool_calls", "prompt_cache_key", "service_tier")
 _ERROR_TYPES = {401: "authentication_error", 402: "insufficient_quota"}
 _CACHE_SECONDS = {"24h": 86_400, "12h": 43_200, "30m": 1800}
 _CACHES_FOR_A_DAY = re.compile(r"(^|/)gpt-5\.5")
@@ -47,6 +48,10 @@ class OpenAIWire(RoleContentWire):
         usual = 1800 if writes_billed else None  # OpenAI's models that charge for writes keep them this long
         usual = _CACHE_SECONDS["24h"] if _CACHES_FOR_A_DAY.search(request.model) else usual
         return _CACHE_SECONDS.get(as_text(lifetime), usual)
+
+    def lacks_cache_marker(self, request: RequestData) -> bool:
+        is_explicit = as_object(request.field("prompt_cache_options")).get("mode") == "explicit"
+        return is_explicit and not history_holds(request, b'"prompt_cache_breakpoint"')
 
     def with_question(self, request: RequestData, items: list[Item], text: str) -> list[bytes]:
         """Where the client marks its newest message, put that marker where it stood when this was sent."""
@@ -74,6 +79,15 @@ class OpenAIWire(RoleContentWire):
     def error_body(self, status: int, code: str, message: str) -> JsonObject:
         kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def history_holds(request: RequestData, key: bytes) -> bool:
+    """Whether these bytes stand in a message after the leading system text."""
+    history = request.history
+    spans = history.index.spans
+    return (
+        history.leading < len(spans) and history.body.rfind(key, spans[history.leading][0], spans[-1][1]) >= 0
+    )
 
 
 def openai_reply(whole: JsonObject, counts: JsonObject) -> Reply:

@@ -10,7 +10,7 @@ from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData
 from proxy.wire.content import read_parts, read_result, text_of
-from proxy.wire.formats.openai import OpenAIWire, openai_reply
+from proxy.wire.formats.openai import CACHE_SETTINGS, OpenAIWire, openai_reply
 from proxy.wire.formats.responses_settings import lasting_items
 from proxy.wire.formats.role_content import sse_event, unknown_item
 from proxy.wire.formats.usage import add_hosted_tools
@@ -54,6 +54,7 @@ class Responses(OpenAIWire):
         *("previous_response_id", "conversation", "background", "background_options"),
     )
     tuning_fields = ("text", "include")
+    cache_settings = ("text", *CACHE_SETTINGS)
 
     def match_path(self, path: str) -> PathInfo | None:
         bare = path.rstrip("/")

@@ -1,0 +1,63 @@
+"""`pleat errors`"""
+
+import click
+
+from proxy.cli import output
+from proxy.cli.options import STORE, filter_flags, json_flag, with_settings
+from proxy.jsonio import JsonObject
+from proxy.reports.failures import failed_calls
+from proxy.reports.periods import now_ms, parse_period
+from proxy.settings import Settings
+from proxy.spend.ledger import open_ledger
+from proxy.store import ALL
+
+
+@click.command("errors")
+@with_settings(*STORE)
+@filter_flags
+@click.option("--own", is_flag=True, help="Also Pleat's own calls, and attempts that it sent again.")
+@click.option(
+    "--limit", type=click.IntRange(0, ALL), default=20, metavar="N", help="Default: 20. 0 lists them all."
+)
+@json_flag
+def command(
+    settings: Settings,
+    since: str | None,
+    until: str | None,
+    conversation: str | None,
+    own: bool,
+    limit: int,
+    as_json: bool,
+) -> None:
+    """List the calls that failed, latest first."""
+    scope, limit = parse_period(since, until, now_ms()), limit or ALL
+    with open_ledger(settings) as store, store.read() as reader:
+        if conversation is not None:
+            scope = scope._replace(conversation=reader.resolve(conversation))
+        found = failed_calls(reader, scope, limit + 1, own=own)
+    output.warn_if_missing(store)
+    if as_json:
+        return output.print_json({"items": found[:limit], "truncated": len(found) > limit})
+    console = output.console()
+    for call in found[:limit]:
+        console.print(output.one_line(_heading(call)), style="bold")
+        if call["error_message"]:
+            console.print(f"  {output.one_line(call['error_message'])}")
+        console.print(f"  Advice: {call['advice']}\n")
+    if not found:
+        console.print("No call failed.")
+    elif len(found) > limit:
+        console.print("For the rest: --limit 0", style="dim")
+    return None
+
+
+def _heading(call: JsonObject) -> str:
+    parts = [
+        call["time"][:19].replace("T", " "),
+        f"{call['error_class'] or call['outcome']} {call['status'] or ''}".strip(),
+        f"upstream {call['upstream']}",
+        call["request_model"],
+        call["conversation"] and f"conversation {call['conversation']}",
+        call["purpose"] != "client" and f"{call['purpose']} call",
+    ]
+    return ", ".join(filter(None, parts))
