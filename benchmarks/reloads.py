@@ -75,6 +75,13 @@ async def _refusals_of_key(pleat: Pleat, number: int, tries: int) -> int:
     return refused
 
 
+async def _by_command(data_dir: Path) -> str:
+    """Why the reload failed, if it did."""
+    (outcome,) = await asyncio.to_thread(ask_to_reload, data_dir, _LONGEST_SECONDS)
+    assert outcome, "the server did not answer"
+    return outcome.error
+
+
 async def _by_signal(pleat: Pleat) -> None:
     def done() -> int:
         return pleat.log_path.read_text().count("the settings were reloaded")
@@ -100,11 +107,11 @@ async def run(folder: Path, reloads: int, workers: int) -> list[str]:
                     await asyncio.sleep(0.02)
                 if number % 5 == 0:
                     file.write_text("threshold = [")
-                    (outcome,) = await asyncio.to_thread(ask_to_reload, data_dir, 60)
-                    bad_accepted += not outcome.error
+                    bad_accepted += not await _by_command(data_dir)
                 file.write_text(_settings(number, providers[number % 2].url))
                 started = time.monotonic()
-                await (asyncio.to_thread(ask_to_reload, data_dir, 60) if number % 2 else _by_signal(pleat))
+                error = await (_by_command(data_dir) if number % 2 else _by_signal(pleat))
+                assert not error, error
                 seconds.append(time.monotonic() - started)
                 stale += await _refusals_of_key(pleat, number, _PROBES_PER_WORKER * workers)
             load.ending = True

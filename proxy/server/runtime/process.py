@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from proxy.server.runtime.reloading import LOOK_EVERY_SECONDS, Reloader
+from proxy.server.runtime.reloading import LOOK_EVERY_SECONDS, Reloader, import_checks
 from proxy.server.runtime.sockets import listen, origin_of
 from proxy.server.runtime.workers import Supervisor, Workers
 from proxy.settings import Settings
@@ -39,6 +39,7 @@ def serve(settings: Settings, load: Callable[[], Settings]) -> None:
             return
         with tempfile.TemporaryDirectory(prefix="pleat-metrics-") as folder:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # read when prometheus_client is imported
+            import_checks()
             Workers(reloader, sockets, _run).supervise()
 
 

@@ -1,5 +1,6 @@
 """Read the settings again on SIGHUP or `pleat reload`. One process does it, so all workers get the same."""
 
+import importlib
 import os
 import signal
 import socket
@@ -14,6 +15,12 @@ from proxy.settings.changes import changes
 LOOK_EVERY_SECONDS = 0.2
 Apply = Callable[[Settings], str]
 """Hands settings to whatever serves the calls. Returns what went wrong, if anything did."""
+
+
+def import_checks() -> None:
+    """Import what a reload needs. A supervisor does so before it forks, or its first reload would be slow."""
+    for module in ("proxy.logs", "proxy.server.access"):
+        importlib.import_module(module)
 
 
 class Reloader:
