@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from proxy.store import Store
 from proxy.textfile import printable, write_output
 
 _PIPED_COLUMNS = 200
+_SHOWN_FINDINGS = 6
 dollars, cost = money.dollars, money.marked_cost
 
 
@@ -93,6 +95,25 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         drawn.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else one_line(str(cell))) for cell in row))
     return drawn
+
+
+def print_avoidable(console: Console, findings: Sequence[JsonObject], spent: Decimal) -> None:
+    """The largest avoidable costs, each with its remedy."""
+    if not findings:
+        return
+    drawn = Table.grid(padding=(0, 2))
+    drawn.add_column(justify="right", no_wrap=True)
+    drawn.add_column(overflow="fold")
+    for one in findings[:_SHOWN_FINDINGS]:
+        example = f", as in {one['conversation']}" if one["conversation"] else ""
+        heading = one_line(f"{one['title']} ({count(one['calls'], 'call')}{example})")
+        drawn.add_row(Text(dollars(one["cost_usd"], spent), "bold"), Text(heading, "bold"))
+        drawn.add_row("", Text(one_line(one["detail"]), "dim"))
+        drawn.add_row("", Text(one_line(one["remedy"])))
+    console.print("\nAvoidable costs", style="bold")
+    console.print(drawn)
+    if len(findings) > _SHOWN_FINDINGS:
+        console.print("For the rest: --json", style="dim")
 
 
 def totals_table(totals: JsonObject) -> Table:

@@ -66,6 +66,9 @@ def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
     console.print(output.totals_table(found["totals"]))
     if found["quotas"]:
         console.print("", _quota_table(found["quotas"]))
+    if found["totals"]["errors"]:
+        console.print("For the failed calls: pleat errors", style="dim")
+    output.print_avoidable(console, found["avoidable"], found["totals"]["cost_usd"])
     for by in dict.fromkeys(groupings):
         if rows := found[f"by_{by}"]:
             console.print("", _table(by, rows, found["totals"]))

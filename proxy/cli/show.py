@@ -50,6 +50,7 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     _print_threads(console, found["threads"])
     if found["checkpoints"]:
         console.print(_signs_of_forgetting(found["totals"]))
+    output.print_avoidable(console, found["avoidable"], found["totals"]["cost_usd"])
     _print_calls(console, found["calls"], found["checkpoints"])
     _print_checkpoints(console, found["checkpoints"])
     return _print_history(console, found)

@@ -12,6 +12,7 @@ from proxy.dashboard.timeline import timeline
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports import totals as reports
+from proxy.reports.avoidable import avoidable_costs
 from proxy.reports.failures import failed_calls
 from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
 from proxy.reports.quotas import quota_states
@@ -93,6 +94,12 @@ def calls(store: Store, query: Query) -> JsonObject:
         )
 
 
+def avoidable(store: Store, query: Query) -> JsonObject:
+    with store.read() as reader:
+        found = avoidable_costs(reader, query.scope)
+    return query.page(lambda limit, offset: found[offset : offset + limit])
+
+
 def errors(store: Store, query: Query) -> JsonObject:
     own = query.choice("calls", ("clients", "all")) == "all"
     with store.read() as reader:
@@ -133,6 +140,7 @@ ROUTES: dict[str, Answer] = {
         conversations,
         conversation,
         calls,
+        avoidable,
         errors,
         checkpoint,
         events,

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
+from proxy.reports.avoidable import avoidable_costs
 from proxy.reports.figures import checkpoint_fields, conversation_fields, sums_fields
 from proxy.reports.periods import iso, local, step_edges
 from proxy.store import ALL, DAY_MS, FOREVER_MS, Per, Reader, Scope, Sums
@@ -21,13 +22,15 @@ def report(
 ) -> JsonObject:
     """A period's report.
 
-    `totals`, and `by_NAME` for each grouping. `truncated` names those with more than `limit` rows.
+    `totals`, `avoidable`, and `by_NAME` for each grouping.
+    `truncated` names those with more than `limit` rows.
     """
     found = {by: rows_by(reader, by, scope, limit + 1, zone=zone) for by in groupings}
     return {
         "since": iso(scope.since_ms, zone) if scope.since_ms else None,
         "until": iso(scope.until_ms, zone) if scope.until_ms < FOREVER_MS else None,
         "totals": totals(reader, scope),
+        "avoidable": avoidable_costs(reader, scope),
         **{f"by_{by}": rows[:limit] for by, rows in found.items()},
         "truncated": [by for by, rows in found.items() if len(rows) > limit],
     }
@@ -86,6 +89,7 @@ def conversation_report(reader: Reader, name: str) -> JsonObject:
         raise UserError(f"There is no conversation {name!r}; it may have been forgotten.")
     return conversation_fields(found) | {
         "totals": totals(reader, Scope(conversation=name)),
+        "avoidable": avoidable_costs(reader, Scope(conversation=name)),
         "threads": [{"thread": one} | sums_fields(sums) for one, sums in reader.threads(name).items()],
         "checkpoints": [checkpoint_fields(checkpoint) for checkpoint in reader.checkpoints(name)],
         "scores": [asdict(score) for score in reader.scores(name)],

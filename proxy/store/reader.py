@@ -180,6 +180,9 @@ class Reader:
     def latest_in_loop(self, scope: Scope) -> CallRecord | None:
         return self._latest(scope, "in_loop")
 
+    def latest_forgetting(self, scope: Scope) -> CallRecord | None:
+        return self._latest(scope, rollups.FORGETS)
+
     def _latest(self, scope: Scope, condition: str, *wanted: object) -> CallRecord | None:
         which, values = scope.condition()
         found = self._calls(f"{which} AND {condition} ORDER BY at_ms DESC LIMIT 1", [*values, *wanted])[0]

@@ -12,7 +12,7 @@ import msgspec
 
 from proxy.store.database import Session, Values, marks
 
-Per = Literal["total", "model", "tag", "caller", "conversation"]
+Per = Literal["total", "model", "tag", "caller", "conversation", "miss_cause", "tool_set"]
 QUARTER_MS = 15 * 60 * 1000
 DAY_MS = 96 * QUARTER_MS
 FOREVER_MS = 10**6 * DAY_MS
@@ -50,6 +50,12 @@ class Sums(msgspec.Struct, gc=False):
     files_reread: int = 0
     edits_failed: int = 0
     unfoldings: int = 0
+    cache_miss_nanos: int = 0
+    tool_schema_nanos: int = 0
+    loop_calls: int = 0
+    loop_nanos: int = 0
+    forgetting_calls: int = 0
+    forgetting_nanos: int = 0
 
     @property
     def input_tokens(self) -> int:
@@ -63,6 +69,7 @@ def _when(condition: str, value: str = "1") -> str:
 NAMES: tuple[str, ...] = Sums.__struct_fields__
 # The retry of a failed call shows the same signs again, unless that call has unfolded something.
 _SHOWS_SIGNS = "purpose = 'client' AND (outcome NOT IN ('error', 'incomplete', 'refused') OR unfoldings > 0)"
+FORGETS = "files_reread + edits_failed > 0"  # as in the index calls_forgetting
 # What one row adds to each sum.
 MEASURES = {name: name for name in NAMES} | {
     "cost_nanos": "coalesce(cost_nanos, 0)",
@@ -80,12 +87,24 @@ MEASURES = {name: name for name in NAMES} | {
     "tokens_original": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_original"),
     "tokens_forwarded": _when("purpose = 'client' AND outcome <> 'refused'", "tokens_forwarded"),
     **{sign: _when(_SHOWS_SIGNS, sign) for sign in ("files_reread", "edits_failed", "unfoldings")},
+    "loop_calls": _when("in_loop"),
+    "loop_nanos": _when("in_loop", "coalesce(cost_nanos, 0)"),
+    "forgetting_calls": _when(f"{FORGETS} AND {_SHOWS_SIGNS}"),
+    "forgetting_nanos": _when(f"{FORGETS} AND {_SHOWS_SIGNS}", "coalesce(cost_nanos, 0)"),
 }
 # A failed call has no model in its reply, so the one that was asked for groups better.
 MODEL = "coalesce(nullif(request_model, ''), response_model)"
 _SUBJECTS = {"total": "''", "model": MODEL, "tag": "tag", "caller": "caller", "conversation": "conversation"}
+# Only some rows have one of these subjects, and the others are in none of their sums.
+_OPTIONAL_SUBJECTS = {"miss_cause": "cache_miss_cause", "tool_set": "tool_set"}
+_SUBJECTS |= _OPTIONAL_SUBJECTS
 # Conversations are many and the other subjects few, so summing those apart spreads far fewer rows.
-_SUMMED_TOGETHER: tuple[tuple[Per, ...], ...] = (("total", "model", "tag", "caller"), ("conversation",))
+_SUMMED_TOGETHER: tuple[tuple[Per, ...], ...] = (
+    ("total", "model", "tag", "caller"),
+    ("conversation",),
+    ("miss_cause",),
+    ("tool_set",),
+)
 
 
 def add(session: Session, which_calls: str, values: Values) -> None:
@@ -129,9 +148,14 @@ def _spread(kinds: Sequence[Per], which_calls: str) -> str:
     sums = [f"sum({MEASURES[name]}) AS {name}" for name in NAMES]
     groups = ", ".join(str(at + 1) for at in range(len(labels)))
     return f"""(SELECT {", ".join(labels + sums)}
-        FROM calls WHERE {which_calls} GROUP BY {groups}) AS quarters
+        FROM calls WHERE ({which_calls}){_having(kinds[0])} GROUP BY {groups}) AS quarters
         CROSS JOIN ({" UNION ALL ".join(f"SELECT '{per}' AS per" for per in kinds)}) AS kinds
         CROSS JOIN (SELECT {QUARTER_MS} AS span_ms UNION ALL SELECT {DAY_MS}) AS spans"""
+
+
+def _having(per: Per) -> str:
+    # The `|| ''` keeps SQLite from walking the index of all misses.
+    return f" AND {_OPTIONAL_SUBJECTS[per]} || '' <> ''" if per in _OPTIONAL_SUBJECTS else ""
 
 
 def split(since_ms: int, until_ms: int, spans_ms: Sequence[int]) -> Iterator[tuple[int, int, int]]:
@@ -189,7 +213,7 @@ def _from_rollups(per: Per, span_ms: int, names: Sequence[str], among: str) -> s
 
 def _from_calls(per: Per, names: Sequence[str], among: str) -> str:
     measures = ", ".join(f"{MEASURES[name]} AS {name}" for name in names)
-    which = "at_ms >= ? AND at_ms < ?" + (among and f" AND {_SUBJECTS[per]} {among}")
+    which = "at_ms >= ? AND at_ms < ?" + _having(per) + (among and f" AND {_SUBJECTS[per]} {among}")
     return f"SELECT {_SUBJECTS[per]} AS subject, at_ms AS start_ms, {measures} FROM calls WHERE {which}"
 
 

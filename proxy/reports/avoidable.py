@@ -1,0 +1,174 @@
+"""A period's avoidable costs, each with its remedy. `docs/avoidable-costs.md` says how they are reckoned."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from proxy import jsonio
+from proxy.jsonio import JsonObject
+from proxy.spend.money import usd
+from proxy.spend.unpriced import price_remedy
+from proxy.store import Reader, Scope, Sums
+from proxy.store.records import CallRecord
+
+_LEAST_TOOL_CALLS = 10  # in fewer, a tool may just not have been needed yet
+_MOST_TOOL_SETS = 5
+_NAMED_TOOLS = 5
+# A miss at a compaction is not here: it is the price of a saving, and the net savings count it.
+_MISSES = {
+    "system": (
+        "The system text changes",
+        "Keep the system text the same from call to call. Put a clock, or whatever else changes, at the end "
+        "of the newest message.",
+    ),
+    "tools": (
+        "The tool definitions change",
+        "Send the same tools, in the same order, on every call of a conversation.",
+    ),
+    "history": (
+        "Earlier messages change",
+        "Have the client only append to its history. Turn off its own trimming, and let Pleat compact.",
+    ),
+    "settings": (
+        "A setting changes",
+        "Keep the reasoning effort, thinking, tool choice and output format the same within a conversation.",
+    ),
+    "model": (
+        "The model changes",
+        "Keep a conversation on one model and upstream, or switch while it is short. Each has its own cache.",
+    ),
+    "expired": (
+        "The cache expires in a pause",
+        'Ask for a longer lifetime: "ttl": "1h" in Claude\'s cache markers, or OpenAI\'s '
+        "prompt_cache_retention or prompt_cache_options.",
+    ),
+    "unmarked": (
+        "The history has no cache marker",
+        "Set add_cache_markers = true. A client that places markers of its own must mark its newest message.",
+    ),
+    "unknown": (
+        "The provider misses its cache",
+        "Behind a gateway, keep a conversation on one provider and key. On OpenAI, set a prompt_cache_key.",
+    ),
+}
+
+
+class Finding(NamedTuple):
+    """One avoidable cost."""
+
+    kind: Literal["cache_miss", "unused_tools", "loop", "forgetting", "unpriced_model"]
+    subject: str
+    """A miss's cause, a set of tools or a model. Empty for the other kinds."""
+    nanos: int | None
+    """None where the price is unknown."""
+    calls: int
+    title: str
+    detail: str
+    remedy: str
+    example: CallRecord | None = None
+
+
+def avoidable_costs(reader: Reader, scope: Scope) -> list[JsonObject]:
+    """The findings, costliest first. Those without a price come last."""
+    totals = reader.totals(scope)
+    found = [
+        *_cache_misses(reader, scope),
+        *_unused_tools(reader, scope),
+        *_loops(reader, scope, totals),
+        *_forgetting(reader, scope, totals),
+        *_unpriced_models(reader, scope, totals),
+    ]
+    found.sort(key=lambda one: (-(one.nanos or 0), -one.calls))
+    return list(map(_fields, found))
+
+
+def _fields(finding: Finding) -> JsonObject:
+    fields = finding._asdict()
+    nanos, example = fields.pop("nanos"), fields.pop("example")
+    return fields | {
+        "cost_usd": None if nanos is None else usd(nanos),
+        "conversation": example.conversation if example else "",
+        "call_id": example.id if example else "",
+    }
+
+
+def _known(nanos: int, sums: Sums) -> int | None:
+    return None if sums.unpriced_calls and not nanos else nanos
+
+
+def _cache_misses(reader: Reader, scope: Scope) -> Iterator[Finding]:
+    for cause, sums in reader.sums("miss_cause", scope).items():
+        nanos = _known(sums.cache_miss_nanos, sums)
+        if cause in _MISSES and nanos != 0 and (latest := reader.latest_miss(scope, cause)):
+            title, remedy = _MISSES[cause]
+            yield Finding("cache_miss", cause, nanos, sums.calls, title, latest.cache_miss, remedy, latest)
+
+
+def _unused_tools(reader: Reader, scope: Scope) -> Iterator[Finding]:
+    sets = [item for item in reader.sums("tool_set", scope).items() if item[1].calls >= _LEAST_TOOL_CALLS]
+    for tool_set, sums in sorted(sets, key=lambda item: -item[1].tool_schema_nanos)[:_MOST_TOOL_SETS]:
+        # Each process lists what it has not seen called, so a tool is unused only if it is in every list.
+        lists: list[dict[str, float]] = list(map(jsonio.loads, reader.unused_tool_lists(tool_set)))
+        unused = {name: share for name, share in (lists or [{}])[0].items() if all(name in o for o in lists)}
+        if not unused:
+            continue
+        names, share = sorted(unused, key=lambda name: -unused[name]), sum(unused.values())
+        rest = f" and {len(names) - _NAMED_TOOLS} more" if len(names) > _NAMED_TOOLS else ""
+        yield Finding(
+            "unused_tools",
+            tool_set,
+            _known(round(sums.tool_schema_nanos * share), sums),
+            sums.calls,
+            "Tools are defined but never called",
+            f"{', '.join(names[:_NAMED_TOOLS])}{rest}: {share:.0%} of the definitions",
+            "Remove them from the client, or turn off the MCP server that brings them. Where the provider "
+            "can search for tools, set defer_loading on them.",
+            reader.latest_with_tools(scope, tool_set),
+        )
+
+
+def _loops(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
+    if totals.loop_calls:
+        yield Finding(
+            "loop",
+            "",
+            _known(totals.loop_nanos, totals),
+            totals.loop_calls,
+            "An agent goes round in a loop",
+            "the same tool calls, with the same results, again and again",
+            "End it with `pleat stop CONVERSATION`. A webhook hears of the next one at once, and a budget "
+            'with per = "conversation" caps it.',
+            reader.latest_in_loop(scope),
+        )
+
+
+def _forgetting(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
+    if totals.forgetting_calls:
+        yield Finding(
+            "forgetting",
+            "",
+            _known(totals.forgetting_nanos, totals),
+            totals.forgetting_calls,
+            "The model misses what was folded",
+            f"folded files read again: {totals.files_reread:,}; failed edits of one: {totals.edits_failed:,}",
+            "Compact later and keep more: raise saving_floor_tokens and keep_share, as config/careful.toml "
+            "does. Weigh this against the net savings.",
+            reader.latest_forgetting(scope),
+        )
+
+
+def _unpriced_models(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
+    models = reader.unpriced_models(scope) if totals.unpriced_calls else {}
+    for model, sums in reader.sums("model", scope, list(models)).items():
+        if model not in models:
+            continue
+        stand_in, remedy = models[model], price_remedy(model)
+        detail = f"about ${usd(sums.stand_in_nanos):,.2f} at the prices of {stand_in}"
+        yield Finding(
+            "unpriced_model",
+            model,
+            None,
+            sums.unpriced_calls,
+            f"{model} has no price",
+            detail if stand_in else "its cost is in no total and no budget",
+            f"{remedy[0].upper()}{remedy[1:]}.",
+        )
