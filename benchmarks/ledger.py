@@ -3,7 +3,8 @@
     python benchmarks/ledger.py [--rows 1000000] [--data-dir DIR] [--database URL]
 
 It fills a ledger with made-up rows, starts a real `pleat serve` on it in front of the simulated provider,
-and times the dashboard's overview and `pleat report`. It then sends calls one after another, in alternating
+and times the dashboard's overview, with and without filters, and `pleat report`.
+It then sends calls one after another, in alternating
 rounds with and without that reading. The provider answers at once, so any delay shows in full.
 """
 
@@ -16,7 +17,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import aiohttp
@@ -25,11 +27,27 @@ from processes import Pleat
 from proxy.reports.periods import now_ms
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
-from proxy.store import Scope, open_store
-from proxy.store.records import CallRecord
-from proxy.store.rollups import DAY_MS
+from proxy.store import DAY_MS, Scope, open_store
+from proxy.store.records import CallRecord, CheckpointRecord, EventRecord, Prefix, StartRecord
 
-DAYS, TAGS, CALLERS, MEAN_CALLS = 120, 40, 100, 25
+DAYS, TAGS, CALLERS, PROJECTS, MEAN_CALLS, COMPACTED_EVERY_TURNS = 120, 40, 100, 60, 25, 40
+VERBS = ["Fix", "Review", "Explain", "Simplify", "Profile", "Port"]
+TOPICS = [
+    "invoice",
+    "refund",
+    "coupon",
+    "parcel",
+    "tariff",
+    "receipt",
+    "basket",
+    "depot",
+    "login",
+    "search",
+    "export",
+    "upload",
+    "audit",
+    "billing",
+]
 MODELS = [
     "gpt-5",
     "gpt-5-mini",
@@ -45,27 +63,38 @@ BUDGETS = {
     "runaway": {"usd": 1000, "per": "conversation"},
     "teams": {"usd": 10_000, "per": "tag", "period": "day"},
 }
+FILTERED = {
+    "all time, one tag": {"tag": "team-7"},
+    "all time, one model": {"model": "gpt-5"},
+    "all time, one project": {"project": "/srv/project-7"},
+    "all time, three filters": {"tag": "team-7", "model": "gpt-5", "project": "project-7"},
+    "all time, a search": {"q": "refund fix"},
+    "a search that finds none": {"q": "zebra"},
+    "a search that finds all": {"q": "tests"},
+}
 LIMIT_SECONDS = 1.0
 
 
-def made_up_calls(rows):
+def made_up_conversations(rows):
+    """The records of each conversation, until there are so many calls."""
     source, start_ms = random.Random(0), now_ms() - (DAYS + 0.1) * DAY_MS
     made = 0
-    while True:
-        at_ms = int(start_ms + made / rows * DAYS * DAY_MS)
-        labels = {
-            "conversation": f"{source.getrandbits(48):012x}",
-            "tag": f"team-{source.randrange(TAGS)}",
-            "caller": f"caller-{source.randrange(CALLERS)}",
-            "request_model": source.choice(MODELS),
-        }
-        for turn in range(1, 2 + int(source.expovariate(1 / MEAN_CALLS))):
+    while made < rows:
+        at_ms, name = int(start_ms + made / rows * DAYS * DAY_MS), f"{source.getrandbits(48):012x}"
+        tag, caller = f"team-{source.randrange(TAGS)}", f"caller-{source.randrange(CALLERS)}"
+        labels, model = {"conversation": name, "tag": tag, "caller": caller}, source.choice(MODELS)
+        title = f"{source.choice(VERBS)} the {' '.join(source.sample(TOPICS, 2))} code, and run the tests"
+        project = f"/srv/project-{source.randrange(PROJECTS)}"
+        records = [StartRecord(name, at_ms, caller, agent="codex", project=project, title=title)]
+        for turn in range(1, 1 + min(rows - made, 1 + int(source.expovariate(1 / MEAN_CALLS)))):
             made, at_ms = made + 1, at_ms + source.randrange(2000, 40_000)
             cached, fresh, output = 900 * turn, source.randrange(2000), source.randrange(600)
-            yield CallRecord(
+            call = CallRecord(
                 id=f"{at_ms:011x}{made:014x}",
                 at_ms=at_ms,
                 turn=turn,
+                thread="main",
+                request_model=model,
                 status=200,
                 usage_source="reported",
                 cost_source="catalogue",
@@ -76,6 +105,28 @@ def made_up_calls(rows):
                 saved_nanos=cached * 40,
                 **labels,
             )
+            records.append(call)
+            if turn % COMPACTED_EVERY_TURNS == 0:
+                records += [
+                    checkpoint_at(call),
+                    EventRecord(id=call.id, at_ms=at_ms, kind="compaction_done", **labels),
+                ]
+        yield records
+
+
+def checkpoint_at(call):
+    return CheckpointRecord(
+        **{name: getattr(call, name) for name in ("id", "at_ms", "conversation", "turn")},
+        **dict.fromkeys(
+            ("generation", "messages_before", "messages_after", "tokens_before", "tokens_after"), 1
+        ),
+        **dict.fromkeys(("reason", "text", "summary", "digest"), ""),
+        call_id=call.id,
+        prefix=Prefix(call.conversation, call.id, call.turn),
+        method="summary",
+        result_hashes=b"",
+        layout=b"",
+    )
 
 
 def fill(settings, rows):
@@ -85,26 +136,37 @@ def fill(settings, rows):
         if present:
             print(f"The ledger has {present:,} rows already, and is used as it is.")
             return
-        calls, seconds = islice(made_up_calls(rows), rows), 0.0
-        while batch := list(islice(calls, 500)):
-            started = time.perf_counter()
+        conversations, seconds, cpu_seconds = made_up_conversations(rows), 0.0, 0.0
+        while batch := list(chain.from_iterable(islice(conversations, 20))):
+            started, cpu_started = time.perf_counter(), time.process_time()
             store.write(batch)
             seconds += time.perf_counter() - started
+            cpu_seconds += time.process_time() - cpu_started
         with store.read() as reader:
-            conversations = len(reader.recent(Scope()))
-    print(f"Wrote {rows:,} rows of {conversations:,} conversations, {rows / seconds:,.0f} a second.")
+            count = len(reader.recent(Scope()))
+    print(f"Wrote {rows:,} rows of {count:,} conversations in {seconds:.0f} s ({cpu_seconds:.0f} s of CPU).")
 
 
-async def overview(session, since):
-    """The three requests that the page makes."""
+async def overview(session, since, **filters):
+    """The requests that the page makes."""
 
     async def get(route, **query):
         async with session.get(
-            f"/pleat/api/{route}", params={"since": since, "tz": "Europe/Berlin", **query}
+            f"/pleat/api/{route}", params={"since": since, "tz": "Europe/Berlin", **filters, **query}
         ) as reply:
             await reply.read()
 
-    await asyncio.gather(get("overview"), get("conversations", limit=8), get("events", limit=5))
+    async def labels():
+        async with session.get("/pleat/api/labels", params={"since": since}) as reply:
+            await reply.read()
+
+    await asyncio.gather(
+        get("overview"),
+        get("conversations", limit=8),
+        labels(),
+        get("events", limit=5),
+        get("report", by="project", limit=6),
+    )
 
 
 async def open_tab(session):
@@ -126,6 +188,16 @@ async def seconds_for(work):
     started = time.perf_counter()
     await work
     return time.perf_counter() - started
+
+
+async def wall_and_cpu_seconds(work, server):
+    """The processor's time is that of the server and of any command together."""
+
+    def used():
+        return server.cpu_seconds() + os.times().children_user + os.times().children_system
+
+    before = used()
+    return await seconds_for(work), used() - before
 
 
 async def repeat_until(end, work):
@@ -163,15 +235,18 @@ async def measure(data_dir, database):
             "overview, 24 hours": lambda: overview(session, "24h"),
             "overview, 30 days": lambda: overview(session, "30d"),
             "overview, all time": lambda: overview(session, ""),
+            **{name: partial(overview, session, "", **filters) for name, filters in FILTERED.items()},
             "pleat report": lambda: report(flags),
             "pleat report --by tag": lambda: report([*flags, "--by", "tag", "--json"]),
+            "pleat report --tag": lambda: report([*flags, "--tag", "team-7"]),
         }
         slowest = 0.0
-        print(f"\n{'Reading':28}{'median of 5':>12}")
+        print(f"\n{'Reading':28}{'median of 5':>12}{'CPU':>12}")
         for name, reading in readings.items():
-            seconds = statistics.median([await seconds_for(reading()) for _ in range(5)])
+            times = [await wall_and_cpu_seconds(reading(), server) for _ in range(5)]
+            seconds, cpu_seconds = map(statistics.median, zip(*times, strict=True))
             slowest = max(slowest, seconds)
-            print(f"{name:28}{seconds:10.2f} s")
+            print(f"{name:28}{seconds:10.2f} s{cpu_seconds:10.2f} s", flush=True)
         loads = {
             "nothing": None,
             "an open tab, all time": lambda: open_tab(session),

@@ -3,10 +3,10 @@
 import click
 
 from proxy.cli import output
-from proxy.cli.options import STORE, filter_flags, json_flag, with_settings
+from proxy.cli.filters import Filters, with_filters
+from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.jsonio import JsonObject
 from proxy.reports.failures import failed_calls
-from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.store import ALL
@@ -14,7 +14,7 @@ from proxy.store import ALL
 
 @click.command("errors")
 @with_settings(*STORE)
-@filter_flags
+@with_filters
 @click.option("--own", is_flag=True, help="Also Pleat's own calls, and attempts that it sent again.")
 @click.option(
     "--limit", type=click.IntRange(0, ALL), default=20, metavar="N", help="Default: 20. 0 lists them all."
@@ -22,19 +22,15 @@ from proxy.store import ALL
 @json_flag
 def command(
     settings: Settings,
-    since: str | None,
-    until: str | None,
-    conversation: str | None,
+    filters: Filters,
     own: bool,
     limit: int,
     as_json: bool,
 ) -> None:
     """List the calls that failed, latest first."""
-    scope, limit = parse_period(since, until, now_ms()), limit or ALL
+    limit = limit or ALL
     with open_ledger(settings) as store, store.read() as reader:
-        if conversation is not None:
-            scope = scope._replace(conversation=reader.resolve(conversation))
-        found = failed_calls(reader, scope, limit + 1, own=own)
+        found = failed_calls(reader, filters.scope(reader), limit + 1, own=own)
     output.warn_if_missing(store)
     if as_json:
         return output.print_json({"items": found[:limit], "truncated": len(found) > limit})

@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 from proxy.cli import output
-from proxy.cli.options import STORE, filter_flags, out_flag, with_settings
+from proxy.cli.filters import Filters, with_filters
+from proxy.cli.options import STORE, out_flag, with_settings
 from proxy.errors import UserError
 from proxy.reports.export import as_csv, as_jsonl
-from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.transcripts import Transcripts
@@ -23,7 +23,7 @@ from proxy.transcripts import Transcripts
     help="Default: jsonl for a file named .jsonl or .json, else csv.",
 )
 @out_flag
-@filter_flags
+@with_filters
 @click.option("--request", metavar="CONVERSATION", help="Write its transcript as a request body instead.")
 @click.option(
     "--at-compaction",
@@ -35,24 +35,20 @@ def command(
     settings: Settings,
     form: str | None,
     out: Path | None,
-    since: str | None,
-    until: str | None,
-    conversation: str | None,
+    filters: Filters,
     request: str | None,
     at_compaction: int | None,
 ) -> None:
     """Write the ledger as CSV or JSON Lines, a row for each upstream call."""
-    if request is not None and (form or since or until or conversation):
+    if request is not None and (form or filters.are_given):
         raise UserError(
             "--request writes one whole conversation as JSON; leave out the other filters and --format."
         )
     if request is None and at_compaction is not None:
         raise UserError("--at-compaction needs a conversation; name it with --request.")
-    scope = parse_period(since, until, now_ms())
     with open_ledger(settings) as store, store.read() as reader:
         output.warn_if_missing(store)
-        if conversation is not None:
-            scope = scope._replace(conversation=reader.resolve(conversation))
+        scope = filters.scope(reader)
         if request is not None:
             transcript = Transcripts(settings.data_dir).load(reader.resolve(request))
             output.write([transcript.request_body(at_compaction), b"\n"], out)

@@ -33,22 +33,6 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Write JSON in 
 out_flag = click.option(
     "--out", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output."
 )
-_FILTERS = (
-    click.option(
-        "--since", metavar="WHEN", help="Such as 7d, yesterday or 2025-06-16, in the local time zone."
-    ),
-    click.option("--until", metavar="WHEN", help="A day that is named here is included."),
-    click.option(
-        "--conversation", metavar="NAME", help="Only this one. The start of its name will do, or last."
-    ),
-)
-
-
-def filter_flags(command: Command) -> Command:
-    """Add the flags that choose rows of the ledger."""
-    for flag in reversed(_FILTERS):
-        command = flag(command)
-    return command
 
 
 def setting_flags(*names: str) -> Callable[[Command], Command]:

@@ -6,9 +6,10 @@ import click
 from rich.table import Table
 
 from proxy.cli import output
-from proxy.cli.options import STORE, filter_flags, json_flag, with_settings
+from proxy.cli.filters import Filters, with_filters
+from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.jsonio import JsonObject
-from proxy.reports.periods import local, now_ms, parse_period
+from proxy.reports.periods import local, now_ms
 from proxy.reports.quotas import quota_states
 from proxy.reports.totals import By, report
 from proxy.settings import Settings
@@ -28,7 +29,7 @@ _TABLE_ROWS = 50
     multiple=True,
     help="What to group by. Can be repeated. Default: model, day and conversation.",
 )
-@filter_flags
+@with_filters
 @click.option(
     "--limit", type=click.IntRange(0, ALL), metavar="N", help="The most rows of each group; 0 for all."
 )
@@ -36,20 +37,16 @@ _TABLE_ROWS = 50
 def command(
     settings: Settings,
     by: tuple[By, ...],
-    since: str | None,
-    until: str | None,
-    conversation: str | None,
+    filters: Filters,
     limit: int | None,
     as_json: bool,
 ) -> None:
     """Show what was spent and saved."""
-    scope = parse_period(since, until, now_ms())
     if limit is None:
         limit = _USUAL_ROWS if not by else ALL if as_json else _TABLE_ROWS
     groupings = by or _USUAL
     with open_ledger(settings) as store, store.read() as reader:
-        if conversation is not None:
-            scope = scope._replace(conversation=reader.resolve(conversation))
+        scope = filters.scope(reader)
         found = report(reader, scope, groupings, limit or ALL)
         found["quotas"] = quota_states(reader, now_ms())
     output.warn_if_missing(store)
@@ -62,7 +59,10 @@ def command(
 def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
     console = output.console()
     ends = [f"{end} {found[end][:16].replace('T', ' ')}" for end in ("since", "until") if found[end]]
-    console.print(" ".join(ends).capitalize() or "All time", style="dim")
+    chosen = [f"{name} {value}" for name, value in found["filters"].items()]
+    console.print(
+        output.one_line(", ".join([" ".join(ends).capitalize() or "All time", *chosen])), style="dim"
+    )
     console.print(output.totals_table(found["totals"]))
     if found["quotas"]:
         console.print("", _quota_table(found["quotas"]))

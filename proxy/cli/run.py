@@ -16,15 +16,16 @@ from proxy.spend.unpriced import no_price_notice
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @with_settings(*STORE, *UPSTREAM, *COMPACTION)
+@click.option("--tag", metavar="NAME", help="The tag of the run's calls. Default: a new one for each run.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
-def command(settings: Settings, words: Sequence[str]) -> None:
+def command(settings: Settings, tag: str | None, words: Sequence[str]) -> None:
     """Run an agent behind a proxy of its own, and print what the run cost.
 
     A base URL that is already in the environment, or in the agent's settings, becomes the upstream.
     The exit status is the agent's.
     """
     flags = click.get_current_context().params
-    finished = run(words, settings, [name for name in UPSTREAM if flags[name]])
+    finished = run(words, settings, [name for name in UPSTREAM if flags[name]], tag)
     with suppress(OSError):  # the terminal may be gone
         for line in _closing_lines(finished, settings):
             click.echo(f"pleat: {output.one_line(line)}", err=True)
@@ -38,7 +39,7 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
     for origin in finished.other_pleats:
         yield f"A base URL already led to the Pleat at {origin}; its settings and ledger apply there."
     try:
-        totals = run_totals(settings, finished.tag)
+        totals = run_totals(settings, finished)
     except UserError as fault:
         yield str(fault)
         return

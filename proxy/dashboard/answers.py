@@ -16,42 +16,73 @@ from proxy.reports.avoidable import avoidable_costs
 from proxy.reports.failures import failed_calls
 from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
 from proxy.reports.quotas import quota_states
+from proxy.settings import Settings
+from proxy.spend.money import usd
 from proxy.spend.unpriced import no_price_notice
-from proxy.store import Reader, Scope, Store
+from proxy.store import Per, Reader, Scope, Store
+from proxy.upstream.routing import serving_vendor
+from proxy.wire.registry import VENDORS
 
 Answer = Callable[[Store, Query], JsonObject]
 _OVERVIEW_ROWS = 6
-_GROUPINGS: tuple[reports.By, ...] = ("model", "tag", "caller", "day", "conversation", "turn")
+_GROUPINGS: tuple[reports.By, ...] = ("model", "tag", "caller", "day", "conversation", "turn", "project")
+_LABELS_OF_CALLS: tuple[Per, ...] = ("tag", "model", "caller")
+_MOST_LABELS = 200
 
 
 def overview(store: Store, query: Query) -> JsonObject:
-    scope, zone = query.scope, query.zone
     with store.read() as reader:
+        scope, zone = reader.with_matches(query.scope), query.zone
         found = reports.report(reader, scope, ("model", "tag", "caller"), _OVERVIEW_ROWS, zone)
         models = [row["model"] for row in found["by_model"]]
         return found | {
-            "timeline": timeline(reader, scope, models, query.now_ms, zone),
-            "budgets": budget_states(reader, query.settings.budgets, query.now_ms),
+            "timeline": timeline(reader, scope, found["totals"]["calls"], models, query.now_ms, zone),
+            "budgets": _budgets(reader, scope, query),
             "unpriced_models": [
                 {"model": model, "stand_in_model": stand_in, "notice": no_price_notice(model, stand_in)}
                 for model, stand_in in reader.unpriced_models(scope).items()
             ],
             "quotas": quota_states(reader, query.now_ms),
-            "stops": stopping.listing(store)["items"],
+            "stops": _titled_stops(reader, stopping.listing(store)["items"]),
             "empty": reader.extent(Scope()) is None,
+            "client_key": _where_client_keys_go(query.settings),
             "shadow": query.settings.shadow,
             "now_ms": query.now_ms,
         }
 
 
+def _where_client_keys_go(settings: Settings) -> dict[str, str | None]:
+    """For each of two vendors' APIs: as the API key if Pleat holds the provider's, else in a header."""
+    places: dict[str, str | None] = dict.fromkeys(("openai", "anthropic"))
+    for name in places if settings.client_keys else ():
+        vendor = serving_vendor(settings, VENDORS[name])
+        holds_key = vendor and vendor.key_setting and getattr(settings, vendor.key_setting)
+        places[name] = "api_key" if holds_key else "header"
+    return places
+
+
+def _titled_stops(reader: Reader, stops: list[JsonObject]) -> list[JsonObject]:
+    names = [stop["subject"] if stop["per"] == "conversation" else "" for stop in stops]
+    return _titled(reader, stops, names)
+
+
+def _titled(reader: Reader, items: list[JsonObject], names: list[str] | None = None) -> list[JsonObject]:
+    """The items with the titles of their conversations."""
+    names = [item["conversation"] for item in items] if names is None else names
+    described = reader.descriptions(names)
+    return [item | {"title": described[name].title} for item, name in zip(items, names, strict=True)]
+
+
 def report(store: Store, query: Query) -> JsonObject:
     by = query.choice("by", _GROUPINGS)
     with store.read() as reader:
-        return query.page(partial(reports.rows_by, reader, by, query.scope, zone=query.zone))
+        return query.page(
+            partial(reports.rows_by, reader, by, reader.with_matches(query.scope), zone=query.zone)
+        )
 
 
 def conversations(store: Store, query: Query) -> JsonObject:
-    scope, order = query.scope, query.choice("order", ("cost", "recent"))
+    order = query.choice("order", ("cost", "recent"))
 
     def fetch(limit: int, offset: int) -> list[JsonObject]:
         if task := query.text("task"):
@@ -66,24 +97,27 @@ def conversations(store: Store, query: Query) -> JsonObject:
         ]
 
     with store.read() as reader:
+        scope = reader.with_matches(query.scope)
         return query.page(fetch)
 
 
 def _described(reader: Reader, row: JsonObject, scope: Scope) -> JsonObject:
     name = row["conversation"]
     found = reader.conversation(name)  # calls with no history, such as embeddings, have none
-    compactions = reader.compactions(scope._replace(conversation=name))
-    return row | (conversation_fields(found) if found else {}) | {"compactions": compactions}
+    compactions = reader.compactions(scope.within(name))
+    subagents, nanos = reader.subagents(scope.within(name)) if found else (0, 0)
+    counts = {"compactions": compactions, "subagents": subagents, "subagents_usd": usd(nanos)}
+    return row | (conversation_fields(found) if found else {}) | counts
 
 
 def conversation(store: Store, query: Query) -> JsonObject:
-    typed = query.required("name")
+    typed, match = query.required("name"), query.choice("match", ("start", "exact"))
     with store.read() as reader:
         try:
-            name = reader.resolve(typed)
+            found = reports.conversation_report(reader, typed if match == "exact" else reader.resolve(typed))
         except UserError as fault:
             raise NotFound(str(fault)) from None
-        return reports.conversation_report(reader, name) | {"now_ms": query.now_ms}
+        return found | {"now_ms": query.now_ms}
 
 
 def calls(store: Store, query: Query) -> JsonObject:
@@ -103,7 +137,8 @@ def avoidable(store: Store, query: Query) -> JsonObject:
 def errors(store: Store, query: Query) -> JsonObject:
     own = query.choice("calls", ("clients", "all")) == "all"
     with store.read() as reader:
-        return query.page(partial(failed_calls, reader, query.scope, own=own, zone=query.zone))
+        fetch = partial(failed_calls, reader, query.scope, own=own, zone=query.zone)
+        return query.page(lambda *page: _titled(reader, fetch(*page)))
 
 
 def checkpoint(store: Store, query: Query) -> JsonObject:
@@ -115,12 +150,25 @@ def checkpoint(store: Store, query: Query) -> JsonObject:
 
 def events(store: Store, query: Query) -> JsonObject:
     with store.read() as reader:
-        return query.page(lambda *page: [asdict(event) for event in reader.events(query.scope, *page)])
+        return query.page(lambda *page: _titled(reader, list(map(asdict, reader.events(query.scope, *page)))))
 
 
 def budgets(store: Store, query: Query) -> JsonObject:
     with store.read() as reader:
-        return {"items": budget_states(reader, query.settings.budgets, query.now_ms), "next_offset": None}
+        return {"items": _budgets(reader, query.scope, query), "next_offset": None}
+
+
+def _budgets(reader: Reader, scope: Scope, query: Query) -> list[JsonObject]:
+    return budget_states(reader, query.settings.budgets, query.now_ms, scope, query.budget_subjects)
+
+
+def labels(store: Store, query: Query) -> JsonObject:
+    scope = query.scope
+    with store.read() as reader:
+        return {
+            per: [subject for subject, _ in reader.costliest(per, scope, _MOST_LABELS)]
+            for per in _LABELS_OF_CALLS
+        } | {"project": reader.projects(_MOST_LABELS)}
 
 
 def quotas(store: Store, query: Query) -> JsonObject:
@@ -144,6 +192,7 @@ ROUTES: dict[str, Answer] = {
         errors,
         checkpoint,
         events,
+        labels,
         budgets,
         quotas,
         stops,

@@ -7,11 +7,13 @@ from zoneinfo import ZoneInfo
 
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
+from proxy.reports.filters import filtered
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
 from proxy.store import Scope, storable
 
 Choice = TypeVar("Choice", bound=str)
+_BUDGET_SUBJECTS = 3
 _PAGE_ROWS = 50
 _MAX_PAGE_ROWS = 1000
 
@@ -55,7 +57,13 @@ class Query:
     @property
     def scope(self) -> Scope:
         period = parse_period(self.text("since"), self.text("until"), self.now_ms, self.zone)
-        return period._replace(conversation=self.text("conversation"))
+        return filtered(
+            period._replace(conversation=self.text("conversation")), self._parameters, self.text("q")
+        )
+
+    @property
+    def budget_subjects(self) -> int:
+        return self._number("subjects", _BUDGET_SUBJECTS, range(1, _MAX_PAGE_ROWS + 1))
 
     def page(self, fetch: Callable[[int, int], Sequence[object]]) -> JsonObject:
         """The page that `limit` and `offset` ask for. `fetch` takes those two."""

@@ -15,9 +15,9 @@ _MOST_CALLS_FOR_FINE_STEPS = 20_000  # these are read row by row
 
 
 def timeline(
-    reader: Reader, scope: Scope, models: Sequence[str], now_ms: int, zone: tzinfo | None
+    reader: Reader, scope: Scope, calls: int, models: Sequence[str], now_ms: int, zone: tzinfo | None
 ) -> JsonObject | None:
-    """Spend in each step of the period.
+    """Spend in each step of a period that has so many calls.
 
     None for a period without calls. It leaves out the time before the ledger began.
     """
@@ -27,12 +27,12 @@ def timeline(
     first_ms = max(scope.since_ms, ledger[0])
     # An idle present is shown, as long as it does not squeeze all that happened into a corner.
     last_ms = max(extent[1], min(scope.until_ms - 1, now_ms, 2 * extent[1] - first_ms))
-    fine = _FINE_STEPS_MS if reader.totals(scope).calls <= _MOST_CALLS_FOR_FINE_STEPS else ()
+    fine = _FINE_STEPS_MS if calls <= _MOST_CALLS_FOR_FINE_STEPS else ()
     fitting = (step_ms for step_ms in (*fine, *_STEPS_MS) if last_ms - first_ms <= step_ms * _MOST_STEPS)
     step_ms = next(fitting, _STEPS_MS[-1])
     edges = step_edges(first_ms, last_ms, step_ms, zone)
-    found = reader.series("total", scope, edges)
-    by_model = reader.series("model", scope, edges, models)
+    found = reader.series("total", scope, edges, names=("cost_nanos", "saved_nanos", "calls", "errors"))
+    by_model = reader.series("model", scope, edges, models, names=("cost_nanos",))
     steps, nothing = range(len(edges) - 1), Sums()
     totals = [found.get(("", step), nothing) for step in steps]
     return {

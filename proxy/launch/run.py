@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 
@@ -19,10 +19,12 @@ from proxy.launch import child
 from proxy.launch.plan import Launch, prepare_launch
 from proxy.logs import configure_logging
 from proxy.reports.figures import sums_fields
+from proxy.reports.periods import now_ms
 from proxy.server import serving
 from proxy.settings import Settings
+from proxy.spend.labels import label
 from proxy.spend.ledger import open_ledger
-from proxy.store import Scope, Sums
+from proxy.store import Scope
 
 _LOG_FILE = "run.log"
 _LOG_BYTES = 10 * 2**20
@@ -35,6 +37,7 @@ class RunResult:
     """How a run ended, and where its rows and its log are."""
 
     tag: str
+    started_ms: int
     log_path: Path
     hint: str
     """What to tell the user if no call came through."""
@@ -44,10 +47,14 @@ class RunResult:
     """The origins of those that the command's base URLs already led to."""
 
 
-def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> RunResult:
+def run(words: Sequence[str], given: Settings, flagged: Collection[str], tag: str | None = None) -> RunResult:
+    """Run the command to its end. Without a tag, its calls get one that is new. Raises UserError."""
+    if tag is None:
+        tag = time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3)
+    elif not tag.strip(". ") or label(tag) != tag:
+        raise UserError("A tag has 1 to 128 printable characters, and more than dots; choose another --tag.")
     plan = prepare_launch(words, dict(os.environ), flagged, Path.cwd(), on_terminal=os.isatty(1))
-    tag = time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3)
-    finished = RunResult(tag, given.data_dir / _LOG_FILE, plan.hint)
+    finished = RunResult(tag, now_ms(), given.data_dir / _LOG_FILE, plan.hint)
     with child.signals_held(), tempfile.TemporaryDirectory(prefix="pleat-run-") as scratch:
         # The log stays open until the process ends, since reading the ledger may still write to it.
         configure_logging(given, _open_log(finished.log_path))
@@ -55,18 +62,18 @@ def run(words: Sequence[str], given: Settings, flagged: Collection[str]) -> RunR
     return finished
 
 
-def run_totals(settings: Settings, tag: str) -> JsonObject:
-    """The totals and `unpriced_models` of the run with this tag, whoever else writes to the ledger."""
+def run_totals(settings: Settings, finished: RunResult) -> JsonObject:
+    """The totals and `unpriced_models` of the calls that have had the run's tag since it began."""
+    scope = Scope(finished.started_ms, tag=finished.tag)
     with open_ledger(settings) as store, store.read() as reader:
-        sums = reader.sums("tag", Scope(), [tag]).get(tag, Sums())
-        return sums_fields(sums) | {"unpriced_models": reader.unpriced_models(Scope(), tag)}
+        return sums_fields(reader.totals(scope)) | {"unpriced_models": reader.unpriced_models(scope)}
 
 
 async def _supervise(plan: Launch, given: Settings, finished: RunResult, scratch: Path) -> None:
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))
     async with serving(plan.settings(given, chained)) as origin:
-        words, environment = plan.pointed_at(origin, finished.tag, chained, scratch)
+        words, environment = plan.pointed_at(origin, quote(finished.tag, safe=""), chained, scratch)
         try:
             finished.status = await asyncio.to_thread(child.run_to_end, words, environment)
         except OSError as fault:

@@ -1,4 +1,4 @@
-"""What was spent in a period, in total and by turn, conversation, model, day, tag or caller."""
+"""What was spent in a period, in total and by turn, conversation, model, day, tag, caller or project."""
 
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
@@ -11,10 +11,11 @@ from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports.avoidable import avoidable_costs
 from proxy.reports.figures import checkpoint_fields, conversation_fields, sums_fields
+from proxy.reports.filters import filter_fields
 from proxy.reports.periods import iso, local, step_edges
-from proxy.store import ALL, DAY_MS, FOREVER_MS, Per, Reader, Scope, Sums
+from proxy.store import ALL, DAY_MS, FOREVER_MS, Grouping, Reader, Scope, Sums
 
-By = Literal["turn", "conversation", "model", "day", "tag", "caller"]
+By = Literal["turn", "conversation", "model", "day", "tag", "caller", "project"]
 
 
 def report(
@@ -29,6 +30,7 @@ def report(
     return {
         "since": iso(scope.since_ms, zone) if scope.since_ms else None,
         "until": iso(scope.until_ms, zone) if scope.until_ms < FOREVER_MS else None,
+        "filters": filter_fields(scope),
         "totals": totals(reader, scope),
         "avoidable": avoidable_costs(reader, scope),
         **{f"by_{by}": rows[:limit] for by, rows in found.items()},
@@ -55,7 +57,7 @@ def rows_by(
     return subject_rows(reader, by, scope, subjects)
 
 
-def subject_rows(reader: Reader, per: Per, scope: Scope, subjects: Sequence[str]) -> list[JsonObject]:
+def subject_rows(reader: Reader, per: Grouping, scope: Scope, subjects: Sequence[str]) -> list[JsonObject]:
     sums = reader.sums(per, scope, subjects)
     rows = [{per: subject} | sums_fields(sums.get(subject, Sums())) for subject in subjects]
     if per != "conversation":
@@ -78,7 +80,10 @@ def _days(reader: Reader, scope: Scope, zone: tzinfo | None) -> list[JsonObject]
 def _turns(reader: Reader, scope: Scope) -> Iterator[JsonObject]:
     names = [*reader.recent(scope), ""] if scope.conversation is None else [scope.conversation]
     for name in names:
-        for turn, sums in reader.turns(scope._replace(conversation=name)).items():
+        listed = name not in ("", scope.conversation)
+        for turn, sums in reader.turns(
+            scope.within(name) if listed else scope._replace(conversation=name)
+        ).items():
             yield {"conversation": name, "turn": turn} | sums_fields(sums)
 
 

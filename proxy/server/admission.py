@@ -1,5 +1,7 @@
 """Let a call past the stops and the budgets, or refuse it."""
 
+from msgspec.structs import replace
+
 from proxy.compaction import Plan
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, Unread, describe
@@ -21,5 +23,8 @@ async def admit_tokens(account: CallAccount, attempt: Attempt, input_tokens: int
     """Reserve what so many tokens can cost. A call that is refused is booked. Raises Refusal."""
     stopped = await account.stop_in_force()
     if why := stopped or await account.reserve(input_tokens, reply_limit):
-        account.close(attempt, Result("refused", error_class="stopped" if stopped else "budget"))
+        attempt = replace(attempt, prompt=replace(attempt.prompt, tokens_forwarded=0))
+        account.close(
+            attempt, Result("refused", error_class="stopped" if stopped else "budget", error_message=why)
+        )
         raise Refusal(429, "budget", why, NO_RETRY | account.reply_headers(attempt))

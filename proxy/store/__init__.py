@@ -10,8 +10,9 @@ from proxy.store.copying import adopt_secret, copy_records
 from proxy.store.database import StoreUnavailable, storable
 from proxy.store.forgetting import Forgotten
 from proxy.store.opening import inspect_store, open_store
-from proxy.store.reader import ALL, Conversation, Reader, Scope
-from proxy.store.rollups import DAY_MS, FOREVER_MS, QUARTER_MS, Carry, Per, Sums
+from proxy.store.reader import ALL, Conversation, Reader
+from proxy.store.rollups import Carry, Grouping, Per, Sums
+from proxy.store.scope import DAY_MS, FOREVER_MS, QUARTER_MS, Scope
 from proxy.store.sqlite import SQLITE_FILE
 from proxy.store.store import Store
 
@@ -25,6 +26,7 @@ __all__ = [
     "Carry",
     "Conversation",
     "Forgotten",
+    "Grouping",
     "Link",
     "Per",
     "Reader",

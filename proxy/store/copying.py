@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 from proxy.store import checkpoints, conversations
 from proxy.store.database import Lock
-from proxy.store.reader import Scope
 from proxy.store.records import Record
+from proxy.store.scope import Scope
 from proxy.store.store import Store
 
 _BATCH_ROWS = 1000

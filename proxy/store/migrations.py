@@ -228,6 +228,56 @@ def avoidable_costs(session: Session) -> None:
         session.define(f"CREATE INDEX {index}")
 
 
+def sums_for_filters(session: Session) -> None:
+    """Sum the calls by quarter of an hour and by all their labels together."""
+    forwarded = "purpose = 'client' AND outcome <> 'refused'"
+    shows_signs = (
+        "purpose = 'client' AND (outcome NOT IN ('error', 'incomplete', 'refused') OR unfoldings > 0)"
+    )
+    forgets = f"files_reread + edits_failed > 0 AND {shows_signs}"
+    plain = """saved_nanos shadow_saved_nanos uncached_nanos cache_read_nanos cache_write_nanos output_nanos
+        stand_in_nanos uncached_tokens cache_read_tokens cache_write_tokens output_tokens reasoning_tokens
+        cache_miss_nanos tool_schema_nanos"""
+    # For each sum, the rows that count and what each adds.
+    measures = {name: ("true", name) for name in plain.split()} | {
+        "cost_nanos": ("true", "coalesce(cost_nanos, 0)"),
+        "summary_nanos": ("purpose = 'summary'", "coalesce(cost_nanos, 0)"),
+        "calls": ("purpose = 'client'", "1"),
+        "summary_calls": ("purpose = 'summary'", "1"),
+        "analysis_calls": ("purpose = 'analysis'", "1"),
+        "attempts": ("purpose = 'attempt'", "1"),
+        "extras": ("purpose = 'extra'", "1"),
+        "errors": ("purpose = 'client' AND outcome IN ('error', 'incomplete')", "1"),
+        "refused": ("purpose = 'client' AND outcome = 'refused'", "1"),
+        "estimated_calls": ("usage_source = 'estimated'", "1"),
+        "unpriced_calls": ("(cost_nanos IS NULL AND cost_source <> 'none') OR cost_omits <> ''", "1"),
+        "subscription_calls": ("subscription <> ''", "1"),
+        "loop_calls": ("in_loop", "1"),
+        "loop_nanos": ("in_loop", "coalesce(cost_nanos, 0)"),
+        "forgetting_calls": (forgets, "1"),
+        "forgetting_nanos": (forgets, "coalesce(cost_nanos, 0)"),
+        **{name: (forwarded, name) for name in ("tokens_original", "tokens_forwarded")},
+        **{name: (shows_signs, name) for name in ("files_reread", "edits_failed", "unfoldings")},
+    }
+    session.define(
+        f"""CREATE TABLE slices (
+            start_ms INTEGER NOT NULL, {_text("conversation model tag caller miss_cause tool_set")},
+            {_integers(" ".join(measures))},
+            PRIMARY KEY (start_ms, conversation, model, tag, caller, miss_cause, tool_set)
+        ) WITHOUT ROWID"""
+    )
+    sums = (f"sum(CASE WHEN {counts} THEN {adds} ELSE 0 END)" for counts, adds in measures.values())
+    add_day = f"""INSERT INTO slices SELECT at_ms / 900000 * 900000, conversation,
+            coalesce(nullif(request_model, ''), response_model), tag, caller, cache_miss_cause, tool_set,
+            {", ".join(sums)}
+        FROM calls WHERE at_ms >= ? AND at_ms < ? GROUP BY 1, 2, 3, 4, 5, 6, 7"""
+    # A day at a time, since PostgreSQL gives each statement only seconds.
+    day_ms, until_ms = 86_400_000, 0
+    while (next_ms := session.value("SELECT min(at_ms) FROM calls WHERE at_ms >= ?", [until_ms])) is not None:
+        until_ms = (next_ms // day_ms + 1) * day_ms
+        session.run(add_day, [until_ms - day_ms, until_ms])
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
@@ -238,6 +288,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     conversation_starts,
     stops_and_quotas,
     avoidable_costs,
+    sums_for_filters,
 ]
 
 

@@ -7,6 +7,7 @@ from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.store import migrations, rollups, sqlite
 from proxy.store.database import Database, StoreUnavailable
+from proxy.store.scope import Scope
 from proxy.store.store import Store
 
 
@@ -60,7 +61,7 @@ def inspect_store(settings: Settings) -> StoreFacts:
             if not (version := migrations.stored_version(database)):
                 return StoreFacts(location)
             with database.reading() as session:
-                table, values = rollups.source("total", 0, rollups.FOREVER_MS, names=["calls"])
+                table, values = rollups.source("total", Scope(), names=["calls"])
                 calls = session.value(f"SELECT coalesce(sum(calls), 0) FROM {table}", values)
     except StoreUnavailable as fault:
         raise _unopened(location, fault, settings) from None

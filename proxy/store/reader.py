@@ -13,27 +13,21 @@ from proxy.store import checkpoints, quotas, rollups
 from proxy.store.calls import COLUMNS
 from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, CheckpointRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
-from proxy.store.rollups import DAY_MS, FOREVER_MS, MEASURES, NAMES, QUARTER_MS, Per, Sums
+from proxy.store.rollups import MEASURES, NAMES, Grouping, Per, Sums
+from proxy.store.scope import DAY_MS, FOREVER_MS, MODEL, QUARTER_MS, Scope
 
 ALL = 2**62
 _PAGE_ROWS = 1000
 _LACKS_PRICE = "usage_source <> 'none' AND cost_nanos IS NULL"  # as in the index calls_without_price
 _FAILED = "outcome IN ('error', 'incomplete')"  # as in the index calls_failed
 _TOOL_LISTS = 200
-_SUMS = ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in NAMES)
 
 
-class Scope(NamedTuple):
-    """The rows from `since_ms` up to but not including `until_ms`, of one conversation or of all."""
+def _sums(names: Sequence[str]) -> str:
+    return ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in names)
 
-    since_ms: int = 0
-    until_ms: int = FOREVER_MS
-    conversation: str | None = None
 
-    def condition(self) -> tuple[str, list[object]]:
-        if self.conversation is None:
-            return "at_ms >= ? AND at_ms < ?", [self.since_ms, self.until_ms]
-        return "at_ms >= ? AND at_ms < ? AND conversation = ?", list(self)
+_SUMS = _sums(NAMES)
 
 
 class Description(NamedTuple):
@@ -67,54 +61,88 @@ class Reader:
     def __init__(self, session: Session) -> None:
         self._session = session
 
+    def with_matches(self, scope: Scope) -> Scope:
+        """The same scope, with its project and search looked up once for all the questions that follow."""
+        if scope.conversation is not None or not (scope.project or scope.search):
+            return scope
+        which, values = Scope(project=scope.project, search=scope.search).filters()
+        names = f"(SELECT name AS conversation FROM conversations) AS known WHERE {which}"
+        found = {row[0]: 0 for row in self._session.select("conversation", names, values)}
+        return scope._replace(matches=jsonio.dumps(found).decode())
+
     def totals(self, scope: Scope) -> Sums:
-        table, values = rollups.source("total", *scope)
+        table, values = rollups.source("total", scope)
         return Sums(*self._session.rows(f"SELECT {_SUMS} FROM {table}", values)[0])
 
-    def costliest(self, per: Per, scope: Scope, limit: int = ALL, offset: int = 0) -> list[tuple[str, int]]:
+    def costliest(
+        self, per: Grouping, scope: Scope, limit: int = ALL, offset: int = 0
+    ) -> list[tuple[str, int]]:
         """Subjects and their cost, highest first."""
-        table, values = rollups.source(per, *scope, names=["cost_nanos"])
+        table, values = rollups.source(per, scope, names=["cost_nanos"])
         top = f"""(SELECT subject, sum(cost_nanos) AS cost FROM {table} GROUP BY subject
             ORDER BY cost DESC, subject LIMIT ? OFFSET ?) AS top"""
         rows = self._session.select("subject, cost", top, [*values, limit, offset])
         return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
 
-    def spenders(self, per: Per, since_ms: int, limit: int = ALL, offset: int = 0) -> list[tuple[str, int]]:
-        """Subjects and what they have taken from their budgets, highest first."""
+    def spenders(
+        self, per: Per, since_ms: int, limit: int = ALL, offset: int = 0, *, calling_in: Scope | None = None
+    ) -> list[tuple[str, int]]:
+        """Subjects and what they have taken from their budgets, highest first: all, or those with a call."""
         table, values = rollups.spending(per, since_ms)
+        if calling_in is not None:
+            callers, chosen = rollups.source(per, calling_in, names=["calls"])
+            table, values = f"{table} WHERE subject IN (SELECT subject FROM {callers})", [*values, *chosen]
         top = f"""(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject
             ORDER BY spent DESC, subject LIMIT ? OFFSET ?) AS top"""
         rows = self._session.select("subject, spent", top, [*values, limit, offset])
         return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
 
-    def sums(self, per: Per, scope: Scope, subjects: Sequence[str] | None = None) -> dict[str, Sums]:
+    def spent_by(self, per: Per, since_ms: int, subjects: Sequence[str]) -> dict[str, int]:
+        """What each of these has taken from its budgets. One without a call since then is left out."""
+        found: dict[str, int] = {}
+        for at in range(0, len(subjects), _PAGE_ROWS):
+            table, values = rollups.spending(per, since_ms, subjects[at : at + _PAGE_ROWS])
+            sums = f"(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject) AS sums"
+            found |= {row[0]: row[1] for row in self._session.select("subject, spent", sums, values)}
+        return found
+
+    def sums(self, per: Grouping, scope: Scope, subjects: Sequence[str] | None = None) -> dict[str, Sums]:
         """The sums of each subject: of all, or of those given."""
         if subjects is not None and not 0 < len(subjects) <= _PAGE_ROWS:
             return self.sums(per, scope) if subjects else {}
-        table, values = rollups.source(per, *scope, subjects=subjects)
+        table, values = rollups.source(per, scope, subjects=subjects)
         groups = f"(SELECT subject, {_SUMS} FROM {table} GROUP BY subject) AS sums"
         rows = self._session.select(f"subject, {', '.join(NAMES)}", groups, values)
         return {row[0]: Sums(*row[1:]) for row in rows}
 
     def series(
-        self, per: Per, scope: Scope, edges: Sequence[int], subjects: Sequence[str] | None = None
+        self,
+        per: Per,
+        scope: Scope,
+        edges: Sequence[int],
+        subjects: Sequence[str] | None = None,
+        names: Sequence[str] = NAMES,
     ) -> dict[tuple[str, int], Sums]:
-        """The sums between each edge and the next, by subject and step number, where there are any."""
+        """The sums between each edge and the next, by subject and step number, where there are any.
+
+        Only the measures in `names` are filled in.
+        """
         found: dict[tuple[str, int], Sums] = {}
         # One query serves a stretch of equal steps. A change of the clocks starts another.
         for step_ms, stretch in groupby(range(len(edges) - 1), lambda at: edges[at + 1] - edges[at]):
             steps = list(stretch)
             start_ms, end_ms = edges[steps[0]], edges[steps[-1] + 1]
-            part = Scope(max(start_ms, scope.since_ms), min(end_ms, scope.until_ms), scope.conversation)
+            part = scope._replace(
+                since_ms=max(start_ms, scope.since_ms), until_ms=min(end_ms, scope.until_ms)
+            )
             spans_ms = [span_ms for span_ms in (DAY_MS, QUARTER_MS) if gcd(start_ms, step_ms) % span_ms == 0]
-            table, values = rollups.source(per, *part, subjects=subjects, spans_ms=spans_ms)
-            groups = (
-                f"(SELECT subject, (start_ms - ?) / ? AS step, {_SUMS} FROM {table} GROUP BY 1, 2) AS steps"
-            )
+            table, values = rollups.source(per, part, names=names, subjects=subjects, spans_ms=spans_ms)
+            groups = f"""(SELECT subject, (start_ms - ?) / ? AS step, {_sums(names)}
+                FROM {table} GROUP BY 1, 2) AS steps"""
             rows = self._session.select(
-                f"subject, step, {', '.join(NAMES)}", groups, [start_ms, step_ms, *values]
+                f"subject, step, {', '.join(names)}", groups, [start_ms, step_ms, *values]
             )
-            found |= {(row[0], steps[row[1]]): Sums(*row[2:]) for row in rows}
+            found |= {(row[0], steps[row[1]]): Sums(**dict(zip(names, row[2:], strict=True))) for row in rows}
         return found
 
     def turns(self, scope: Scope) -> dict[int, Sums]:
@@ -123,6 +151,14 @@ class Reader:
     def threads(self, conversation: str) -> dict[str, Sums]:
         """The sums of a conversation's main thread, of each sub-agent and of each kind of side call."""
         return self._sums_by("thread", Scope(conversation=conversation))
+
+    def subagents(self, scope: Scope) -> tuple[int, int]:
+        """How many sub-agents of one conversation have called, and what they cost."""
+        which, values = scope.condition()
+        sql = f"""SELECT count(DISTINCT thread), coalesce(sum(cost_nanos), 0) FROM calls
+            WHERE {which} AND substr(thread, 1, 8) = 'subagent'"""
+        count, cost_nanos = self._session.rows(sql, values)[0]
+        return count, cost_nanos
 
     def _sums_by(self, column: str, scope: Scope) -> dict[Any, Sums]:
         which, values = scope.condition()
@@ -133,6 +169,14 @@ class Reader:
 
     def extent(self, scope: Scope) -> tuple[int, int] | None:
         """The times of the first and the last call."""
+        if scope.is_filtered:  # Without the slices, a filter that few calls pass would read them all.
+            table, values = rollups.source("total", scope, names=["calls"])
+            first_ms, last_ms = self._session.rows(
+                f"SELECT min(start_ms), max(start_ms) FROM {table}", values
+            )[0]
+            if first_ms is None:
+                return None
+            scope = scope._replace(since_ms=first_ms, until_ms=min(scope.until_ms, last_ms + QUARTER_MS))
         which, values = scope.condition()
         ends = ", ".join(f"(SELECT {end}(at_ms) FROM calls WHERE {which})" for end in ("min", "max"))
         first_ms, last_ms = self._session.rows(f"SELECT {ends}", values * 2)[0]
@@ -140,7 +184,7 @@ class Reader:
 
     def compactions(self, scope: Scope) -> int:
         """How many compactions there were. Recalls do not count, nor what shadow mode would have done."""
-        which, values = scope.condition()
+        which, values = scope.checkpoint_condition()
         return int(
             self._session.value(f"SELECT coalesce(sum(compacts), 0) FROM checkpoints WHERE {which}", values)
         )
@@ -150,14 +194,14 @@ class Reader:
         which, values = scope.condition()
         return self._calls(f"{which} ORDER BY at_ms, seq LIMIT ? OFFSET ?", [*values, limit, offset])[0]
 
-    def unpriced_models(self, scope: Scope, tag: str | None = None) -> dict[str, str]:
+    def unpriced_models(self, scope: Scope) -> dict[str, str]:
         """The models whose usage was booked without a price, each with its latest stand-in, if any."""
         which, values = scope.condition()
-        if tag is not None:
-            which, values = f"{which} AND tag = ?", [*values, tag]
-        latest = f"""SELECT stand_in_model FROM calls WHERE {_LACKS_PRICE} AND {rollups.MODEL} = ? AND {which}
+        latest = f"""SELECT stand_in_model FROM calls WHERE {_LACKS_PRICE} AND {MODEL} = ? AND {which}
             ORDER BY at_ms DESC LIMIT 1"""
-        suspects = sorted(model for model, sums in self.sums("model", scope).items() if sums.unpriced_calls)
+        table, period = rollups.source("model", scope, names=["unpriced_calls"])
+        lacking = f"SELECT DISTINCT subject FROM {table} WHERE unpriced_calls > 0 ORDER BY subject"
+        suspects = [row[0] for row in self._session.rows(lacking, period)]
         found = {model: self._session.value(latest, [model, *values]) for model in suspects if model}
         return {model: stand_in for model, stand_in in found.items() if stand_in is not None}
 
@@ -250,10 +294,25 @@ class Reader:
         return found[0]
 
     def recent(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[str]:
-        """The conversations that overlap the period, the one with the latest call first."""
-        sql = """SELECT name FROM conversations WHERE last_ms >= ? AND first_ms < ?
-            ORDER BY last_ms DESC, name DESC LIMIT ? OFFSET ?"""
-        return [row[0] for row in self._session.rows(sql, [scope.since_ms, scope.until_ms, limit, offset])]
+        """The conversations with a call in the scope, the one whose call in the period is latest first."""
+        which, values = "last_ms >= ? AND first_ms < ?", list[object]([scope.since_ms, scope.until_ms])
+        if scope.is_filtered or scope.conversation is not None:
+            table, chosen = rollups.source("conversation", scope, names=["calls"])
+            which, values = f"{which} AND name IN (SELECT subject FROM {table})", [*values, *chosen]
+        latest, ends = "last_ms", []
+        if scope.until_ms < FOREVER_MS:
+            in_period = "SELECT max(at_ms) FROM calls WHERE conversation = name AND at_ms < ?"
+            latest, ends = f"CASE WHEN last_ms < ? THEN last_ms ELSE ({in_period}) END", [scope.until_ms] * 2
+        sql = f"""SELECT name
+            FROM (SELECT name, {latest} AS latest_ms FROM conversations WHERE {which}) AS found
+            WHERE latest_ms >= ? ORDER BY latest_ms DESC, name DESC LIMIT ? OFFSET ?"""
+        return [row[0] for row in self._session.rows(sql, [*ends, *values, scope.since_ms, limit, offset])]
+
+    def projects(self, limit: int) -> list[str]:
+        """The projects that most conversations have."""
+        sql = """SELECT project FROM starts WHERE project <> ''
+            GROUP BY project ORDER BY count(*) DESC, project LIMIT ?"""
+        return [row[0] for row in self._session.rows(sql, [limit])]
 
     def runs_of(self, task: str, limit: int = ALL, offset: int = 0) -> list[str]:
         """The conversations of one task, oldest first."""
@@ -267,7 +326,7 @@ class Reader:
         on_main = "AND purpose = 'client' AND thread IN ('', 'main')"
         described = ", ".join(f"coalesce({name}, '')" for name in Description._fields)
         rows = self._session.select(
-            f"{own}, {described}, {rollups.MODEL}, tag, calls.caller, turn",
+            f"{own}, {described}, {MODEL}, tag, calls.caller, turn",
             f"""conversations LEFT JOIN starts ON starts.conversation = name, calls WHERE name = ?
             AND seq = coalesce(({latest.format(on_main)}), ({latest.format("")}))""",
             [storable(name)],
@@ -321,7 +380,7 @@ class Reader:
 
     def events(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[EventRecord]:
         """A page of events, newest first."""
-        which, values = scope.condition()
+        which, values = scope.event_condition()
         names = EventRecord.__struct_fields__
         sql = f"""SELECT {", ".join(names)} FROM events WHERE {which}
             ORDER BY at_ms DESC, id DESC LIMIT ? OFFSET ?"""

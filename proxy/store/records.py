@@ -136,7 +136,7 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     """A hash of its history's latest reply and what that answered, by which later calls find this one."""
 
     error_message: str = ""
-    """What the provider said of a failure, without credentials; or why it said nothing."""
+    """What the provider said of a failure, without credentials; else why not, or why Pleat refused."""
 
     cache_miss: str = ""
     """Why and where it missed a cache that it should have hit. The first word is the cause."""

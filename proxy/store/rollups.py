@@ -2,6 +2,9 @@
 
 They change in the same transaction as the rows. A period is read as whole days, then whole quarters at its
 ends, then the rows that remain, so every sum is exact. Local midnight is on a quarter in every time zone.
+
+The table `rollups` has the sums for one label at a time. Filters combine labels, so they read `slices`: a
+quarter's sums for each combination of labels.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -11,11 +14,10 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from proxy.store.database import Session, Values, marks
+from proxy.store.scope import DAY_MS, MODEL, QUARTER_MS, Scope
 
 Per = Literal["total", "model", "tag", "caller", "conversation", "miss_cause", "tool_set"]
-QUARTER_MS = 15 * 60 * 1000
-DAY_MS = 96 * QUARTER_MS
-FOREVER_MS = 10**6 * DAY_MS
+Grouping = Per | Literal["project"]
 
 
 class Sums(msgspec.Struct, gc=False):
@@ -92,8 +94,6 @@ MEASURES = {name: name for name in NAMES} | {
     "forgetting_calls": _when(f"{FORGETS} AND {_SHOWS_SIGNS}"),
     "forgetting_nanos": _when(f"{FORGETS} AND {_SHOWS_SIGNS}", "coalesce(cost_nanos, 0)"),
 }
-# A failed call has no model in its reply, so the one that was asked for groups better.
-MODEL = "coalesce(nullif(request_model, ''), response_model)"
 _SUBJECTS = {"total": "''", "model": MODEL, "tag": "tag", "caller": "caller", "conversation": "conversation"}
 # Only some rows have one of these subjects, and the others are in none of their sums.
 _OPTIONAL_SUBJECTS = {"miss_cause": "cache_miss_cause", "tool_set": "tool_set"}
@@ -105,12 +105,18 @@ _SUMMED_TOGETHER: tuple[tuple[Per, ...], ...] = (
     ("miss_cause",),
     ("tool_set",),
 )
+_SLICE_KEY = "start_ms, conversation, model, tag, caller, miss_cause, tool_set"
+_SLICE_OF_CALL = (
+    f"at_ms / {QUARTER_MS} * {QUARTER_MS}, conversation, {MODEL}, tag, caller, cache_miss_cause, tool_set"
+)
+_NO_ROWS = "calls + summary_calls + analysis_calls + attempts + extras = 0"
 
 
 def add(session: Session, which_calls: str, values: Values) -> None:
     """Add these calls to the sums."""
     for kinds in _SUMMED_TOGETHER:
         session.run(_change(kinds, which_calls, ""), values)
+    session.run(_change_slices(which_calls, ""), values)
 
 
 def subtract(session: Session, which_calls: str, values: Values) -> None:
@@ -118,11 +124,26 @@ def subtract(session: Session, which_calls: str, values: Values) -> None:
     for kinds in _SUMMED_TOGETHER:
         session.run(_change(kinds, which_calls, "-"), values)
         session.run(
-            f"""DELETE FROM rollups WHERE calls + summary_calls + analysis_calls + attempts + extras = 0
+            f"""DELETE FROM rollups WHERE {_NO_ROWS}
             AND (per, span_ms, start_ms, subject) IN (
                 SELECT {_key(kinds)} FROM {_spread(kinds, which_calls)})""",
             values,
         )
+    session.run(_change_slices(which_calls, "-"), values)
+    session.run(
+        f"""DELETE FROM slices WHERE {_NO_ROWS}
+        AND ({_SLICE_KEY}) IN (SELECT {_SLICE_OF_CALL} FROM calls WHERE {which_calls})""",
+        values,
+    )
+
+
+@cache
+def _change_slices(which_calls: str, sign: str) -> str:
+    return f"""INSERT INTO slices ({_SLICE_KEY}, {", ".join(NAMES)})
+        SELECT {_SLICE_OF_CALL}, {", ".join(f"{sign}sum({MEASURES[name]})" for name in NAMES)}
+        FROM calls WHERE {which_calls} GROUP BY 1, 2, 3, 4, 5, 6, 7
+        ON CONFLICT ({_SLICE_KEY})
+        DO UPDATE SET {", ".join(f"{name} = slices.{name} + excluded.{name}" for name in NAMES)}"""
 
 
 @cache
@@ -176,28 +197,49 @@ def split(since_ms: int, until_ms: int, spans_ms: Sequence[int]) -> Iterator[tup
 
 
 def source(
-    per: Per,
-    since_ms: int,
-    until_ms: int,
-    conversation: str | None = None,
+    per: Grouping,
+    scope: Scope,
     *,
     names: Sequence[str] = NAMES,
     subjects: Sequence[str] | None = None,
     spans_ms: Sequence[int] = (DAY_MS, QUARTER_MS),
 ) -> tuple[str, list[object]]:
-    """A table of `subject`, `start_ms` and the named measures, whose rows add up to the period."""
-    parts: list[str] = []
+    """A table of `subject`, `start_ms` and the named measures, whose rows add up to the scope."""
+    among = f"IN ({marks(len(subjects))})" if subjects else ""
     values: list[object] = []
-    if conversation is not None:
-        spans_ms = ()  # one conversation has few rows, and no sums by model or tag
-    for span_ms, start_ms, end_ms in list(split(since_ms, until_ms, spans_ms)) or [(0, 0, 0)]:
-        values += [start_ms, end_ms, *(subjects or ())]
-        among = f"IN ({marks(len(subjects))})" if subjects else ""
-        parts.append(_from_rollups(per, span_ms, names, among) if span_ms else _from_calls(per, names, among))
-        if conversation is not None:
-            parts[-1] += " AND conversation = ?"
-            values.append(conversation)
+    if per == "project":
+        table, values = source("conversation", scope, names=names, spans_ms=spans_ms)
+        return _by_project(table, names, among), [*values, *(subjects or ())]
+    if scope.conversation is not None:
+        spans_ms = ()  # one conversation has few rows
+    elif scope.is_filtered:
+        spans_ms = [span_ms for span_ms in spans_ms if span_ms == QUARTER_MS]
+    parts: list[str] = []
+    for span_ms, start_ms, end_ms in list(split(scope.since_ms, scope.until_ms, spans_ms)) or [(0, 0, 0)]:
+        if not span_ms:
+            part, (passing, chosen) = _from_calls(per, names, among), scope.filters()
+        elif scope.is_filtered:
+            part, (passing, chosen) = _from_slices(per, names, among), scope.filters("model")
+        else:
+            part, (passing, chosen) = _from_rollups(per, span_ms, names, among), scope.filters()
+        parts.append(f"{part} AND {passing}")
+        values += [start_ms, end_ms, *(subjects or ()), *chosen]
     return f"({' UNION ALL '.join(parts)}) AS parts", values
+
+
+def _by_project(by_conversation: str, names: Sequence[str], among: str) -> str:
+    project = "coalesce(project, '')"
+    return f"""(SELECT {project} AS subject, start_ms, {", ".join(names)}
+        FROM {by_conversation} LEFT JOIN starts ON starts.conversation = parts.subject
+        {among and f"WHERE {project} {among}"}) AS projects"""
+
+
+def _from_slices(per: Per, names: Sequence[str], among: str) -> str:
+    subject = "''" if per == "total" else per
+    which = "start_ms >= ? AND start_ms < ?" + (among and f" AND {subject} {among}")
+    if per in _OPTIONAL_SUBJECTS:
+        which += f" AND {per} <> ''"
+    return f"SELECT {subject} AS subject, start_ms, {', '.join(names)} FROM slices WHERE {which}"
 
 
 def _from_rollups(per: Per, span_ms: int, names: Sequence[str], among: str) -> str:
@@ -219,16 +261,17 @@ def _from_calls(per: Per, names: Sequence[str], among: str) -> str:
 
 def spent(per: Per, subject: str, since_ms: int) -> tuple[str, list[object]]:
     """A query for what one subject has taken from its budgets since a time."""
-    table, values = spending(per, since_ms, "" if per == "total" else subject)
+    table, values = spending(per, since_ms, ["" if per == "total" else subject])
     return f"SELECT coalesce(sum(nanos), 0) FROM {table}", values
 
 
-def spending(per: Per, since_ms: int, subject: str | None = None) -> tuple[str, list[object]]:
+def spending(per: Per, since_ms: int, subjects: Sequence[str] = ()) -> tuple[str, list[object]]:
     """A table of `subject` and `nanos` as budgets count: costs, stand-ins, and what retention deleted."""
-    subjects = [] if subject is None else [subject]
     names = ["cost_nanos", "stand_in_nanos"]
-    table, values = source(per, since_ms, FOREVER_MS, names=names, subjects=subjects)
-    carried = f"carried_spend WHERE per = '{per}' AND month_ms >= ?" + " AND subject = ?" * len(subjects)
+    table, values = source(per, Scope(since_ms), names=names, subjects=subjects)
+    carried = f"carried_spend WHERE per = '{per}' AND month_ms >= ?"
+    if subjects:
+        carried += f" AND subject IN ({marks(len(subjects))})"
     return (
         f"""(SELECT subject, cost_nanos + stand_in_nanos AS nanos FROM {table}
         UNION ALL SELECT subject, nanos FROM {carried}) AS spending""",

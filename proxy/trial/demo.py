@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
+from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject
 from proxy.settings import Settings, load_settings
 from proxy.simulator import Api, coding_run
@@ -26,6 +27,11 @@ _RUNS: tuple[tuple[str, str, Api, int], ...] = (
     ("refund-rounding", "claude-sonnet-4-6", "messages", 70),
     ("tariff-tests", "gpt-5.4-mini", "responses", 30),
 )
+_REQUESTS = {
+    "exact-amounts": "Move the shop from floats to exact amounts.",
+    "refund-rounding": "Refunds are a cent short. Find out why.",
+    "tariff-tests": "Get the tariff tests passing again.",
+}
 _PAUSE_SECONDS = (4, 40)
 _LEDGER_WAIT_SECONDS = 5
 
@@ -42,6 +48,7 @@ def demo_logs() -> list[Log]:
     logs = []
     for seed, (name, model, api, turns) in enumerate(_RUNS):
         run, pauses = coding_run(turns, seed), random.Random(seed)
+        run.messages[1] = Message(Role.USER, (f"{_REQUESTS[name]} {run.messages[1].text}",))
         log = Log(name, run.messages, run.tools, model, api)
         times = accumulate(pauses.uniform(*_PAUSE_SECONDS) for _ in log.replies)
         log.seconds = dict(zip(log.replies, times, strict=True))
@@ -62,7 +69,7 @@ async def running_demo(logs: list[Log], port: int, on_call: Callable[[], None]) 
         async with offline_proxy(
             settings, provider.url, playback.clock, port=port, transcripts=True
         ) as proxy:
-            proxied = [await playback.through(proxy, log, log.name, tag="demo") for log in logs]
+            proxied = [await playback.through(proxy, log) for log in logs]
             total = PlaybackTotals.of(proxied)
             rows = [
                 {"log": log.name, "model": log.model, "checkpoints": checkpoints(behind)}

@@ -53,6 +53,7 @@ class Playback:
         self._settings, self._pricing, self._on_call = settings, pricing, on_call
         self.now = start
         self._plays = 0
+        self._conversation = ""  # as the latest reply named it
         self._reused: dict[tuple[Log, int], Reused] = {}
         # Users' logs hold unanswered calls and other oddities that their providers evidently took.
         self.provider = Simulator(
@@ -71,14 +72,12 @@ class Playback:
         self.provider.window_tokens = None
         return await self._play(log, self.provider.url, {})
 
-    async def through(
-        self, proxy: OfflineProxy, log: Log, conversation: str, tag: str = ""
-    ) -> PlaybackTotals:
-        """Play a log through the proxy. It must have been played directly before."""
+    async def through(self, proxy: OfflineProxy, log: Log, conversation: str = "") -> PlaybackTotals:
+        """Play a log through the proxy, under a name or none. It must have been played directly before."""
         self.provider.window_tokens = self._settings.for_model(log.model).context_window
-        headers = {"x-pleat-conversation": conversation} | ({"x-pleat-tag": tag} if tag else {})
+        headers = {"x-pleat-conversation": conversation} if conversation else {}
         totals = await self._play(log, f"{proxy.origin}/v1", headers)
-        totals.compactions = await asyncio.to_thread(_compactions, proxy.settings, conversation)
+        totals.compactions = await asyncio.to_thread(_compactions, proxy.settings, self._conversation)
         return totals
 
     async def _play(self, log: Log, url: str, headers: dict[str, str]) -> PlaybackTotals:
@@ -92,6 +91,7 @@ class Playback:
                 self.now += pause_seconds
                 self._reply_with(log, at)
                 answer = await client.send(log.messages[:at], log.tools, headers=headers)
+                self._conversation = answer.headers.get("x-pleat-conversation", self._conversation)
                 await _summaries_written()
                 totals.calls += 1
                 totals.failed_calls += bool(answer.error)

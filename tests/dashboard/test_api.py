@@ -8,8 +8,8 @@ from aiohttp import web
 from proxy.dashboard import add_routes
 from proxy.reports.periods import HOUR_MS, now_ms
 from proxy.settings import Settings
-from proxy.store.records import EventRecord
-from proxy.store.rollups import DAY_MS
+from proxy.store import DAY_MS
+from proxy.store.records import EventRecord, StartRecord
 from tests.support.ledger import NOON_MS, call, checkpoint
 
 DOLLAR = 10**9
@@ -81,11 +81,58 @@ async def test_budgets_show_who_is_nearest_the_cap(client, store):
     store.write([call(at_ms=now_ms(), tag=tag, cost_nanos=int(usd * DOLLAR)) for tag, usd in spent.items()])
     store.write([call(tag="team-b", cost_nanos=DOLLAR // 2)])
     found = {budget["name"]: budget["subjects"] for budget in (await get(client, "budgets"))["items"]}
-    assert [tuple(row.values()) for row in found["all"]] == [("", 7.7, "ok")]
-    assert [tuple(row.values()) for row in found["teams"]] == [
-        ("team-a", 2.5, "reached"),
+    assert [tuple(row.values()) for row in found["all"]] == [("", 7.7, "ok", True, "")]
+    assert [tuple(row.values())[:3] for row in found["teams"]] == [
         ("team-b", 1.6, "warning"),
+        ("team-a", 2.5, "reached"),
     ]
+
+
+async def test_a_budgets_live_subjects_come_before_those_that_spent_more(aiohttp_client, store):
+    app, settings = web.Application(), Settings(budgets={"each": {"usd": 2, "per": "conversation"}})
+    add_routes(app, store, lambda: settings)
+    client = await aiohttp_client(app)
+    store.write([call(conversation=f"old-{n}", cost_nanos=(3 + n) * DOLLAR) for n in range(5)])
+    store.write(
+        [call(conversation="live", at_ms=at_ms, cost_nanos=DOLLAR // 4) for at_ms in (NOON_MS, now_ms())]
+    )
+    (budget,) = (await get(client, "budgets"))["items"]
+    assert [(row["subject"], row["spent_usd"]) for row in budget["subjects"]] == [
+        ("live", 0.5),
+        ("old-4", 7),
+        ("old-3", 6),
+    ]
+    assert (budget["more"], budget["blocked"]) == (True, [])
+    (budget,) = (await get(client, "budgets", subjects=6))["items"]
+    assert (len(budget["subjects"]), budget["more"]) == (6, False)
+
+
+async def test_filters_combine(client, store):
+    labels = {"tag": "t", "request_model": "m", "caller": "c"}
+    store.write(
+        [
+            call(conversation="all", **labels),
+            *(call(conversation=name, **labels | {name: ""}) for name in labels),
+        ]
+    )
+    store.write(
+        [StartRecord(name, NOON_MS, "c", project="/p", title="Some Words") for name in ("all", "tag")]
+    )
+    for query, names in [
+        ({"tag": "t", "model": "m", "caller": "c"}, {"all"}),
+        ({"project": "/p", "q": "words"}, {"all", "tag"}),
+        ({"tag": "(none)", "model": ""}, {"tag"}),
+        ({"q": "words\0"}, set()),
+    ]:
+        for route, own in [("conversations", {}), ("conversations", {"order": "recent"}), ("calls", {})]:
+            assert {
+                row["conversation"] for row in (await get(client, route, **own, **query))["items"]
+            } == names
+        overview = await get(client, "overview", **query)
+        assert (
+            overview["totals"]["calls"] == sum((overview["timeline"] or {"calls": []})["calls"]) == len(names)
+        )
+    assert (await get(client, "labels"))["project"] == ["/p"]
 
 
 async def test_a_checkpoint_comes_with_its_exact_text(client, store):
@@ -111,6 +158,7 @@ async def test_a_bad_request_says_what_to_change(client):
         ("conversation", {}, 400, "name is required"),
         ("conversation", {"name": "\0"}, 404, "No conversation"),
         ("checkpoint", {"id": "x"}, 404, "no such checkpoint"),
+        ("conversations", {"q": "a " * 21}, 400, "at most 20 words"),
         ("nothing", {}, 404, "overview"),
     ]:
         assert advice in (await get(client, route, status, **query))["error"]["message"]

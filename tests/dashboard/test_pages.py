@@ -1,34 +1,21 @@
 """Both pages in headless Chromium, on a ledger that is filled through the real proxy."""
 
 import json
-import os
-import shutil
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from decimal import Decimal
-from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 import pytest_asyncio
 from aiohttp import web
-from click.testing import CliRunner
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
-from proxy.cli import main, output
+from proxy.cli import output
 from proxy.history.message import Message, Role
-from proxy.server import serving
-from proxy.settings import Settings
-from proxy.simulator import Client, Simulator, coding_run
+from proxy.simulator import Client, coding_run
+from tests.support.browser import TOKEN, expect_figures, running, visit
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group("browser")]
 
-TOKEN = "made-up-admin-token"
 SETTINGS = {
-    "port": 0,
-    "admin_token": TOKEN,
-    "download_vocabulary": False,
-    "discover_window": False,
     "context_window": 12_000,
     "transcripts": True,
     "budgets": {"small": {"usd": 0.01, "per": "tag", "only": "<*", "action": "log"}},
@@ -39,44 +26,6 @@ NAME, TAG, MODEL, WORDS = (
 HELLO = [Message(Role.USER, ("Hello",))]
 
 
-@dataclass
-class Pleat:
-    origin: str
-    data_dir: Path
-    provider: Simulator
-
-    def run(self, *arguments):
-        result = CliRunner().invoke(
-            main, [*arguments, "--data-dir", str(self.data_dir)], catch_exceptions=False
-        )
-        assert result.exit_code == 0, result.output
-        return json.loads(result.stdout, parse_float=Decimal, parse_int=Decimal)
-
-    async def call(self, history, tools=(), model="gpt-4o", **labels):
-        async with Client(f"{self.origin}/v1", model=model) as client:
-            return await client.send(history, tools, headers={f"x-pleat-{k}": v for k, v in labels.items()})
-
-
-@asynccontextmanager
-async def running(data_dir):
-    async with Simulator() as provider:
-        settings = Settings(upstream=provider.url, data_dir=data_dir, **SETTINGS)
-        async with serving(settings) as origin:
-            yield Pleat(origin, data_dir, provider)
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
-    async with (
-        async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=found) as opened,
-    ):
-        yield opened
-
-
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def pleat(browser, tmp_path_factory):
     """A long run with markup in its name, tag and task; a call with no price; and one that fails."""
@@ -84,7 +33,7 @@ async def pleat(browser, tmp_path_factory):
     async def fail(request, received):
         return web.json_response({"error": {"message": "Down."}}, status=500)
 
-    async with running(tmp_path_factory.mktemp("pleat")) as served:
+    async with running(tmp_path_factory.mktemp("pleat"), **SETTINGS) as served:
         run = coding_run(turns=30, seed=1)
         run.messages[1] = Message(Role.USER, (f"Fix the tests. {WORDS}",))
         served.provider.script = run.script
@@ -95,41 +44,6 @@ async def pleat(browser, tmp_path_factory):
         assert (await served.call(HELLO, conversation="failing")).status == 500
         served.provider.intercept = None
         yield served
-
-
-@pytest_asyncio.fixture(loop_scope="module")
-async def page(browser):
-    """It fails the test on a script error, a breach of the policy, or a request to another host."""
-    opened, faults = await browser.new_page(viewport={"width": 1280, "height": 900}), []
-
-    def note_error(line):
-        if line.type == "error" and "Failed to load resource" not in line.text:
-            faults.append(line.text)
-
-    opened.on("pageerror", faults.append)
-    opened.on("console", note_error)
-    opened.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
-    yield opened
-    assert await opened.evaluate("window.ran") is None
-    assert await opened.locator("main img").count() == 0
-    await opened.close()
-    assert faults == []
-
-
-async def visit(page, pleat, fragment=""):
-    await page.add_init_script(f"sessionStorage.setItem('pleat-token', '{TOKEN}')")
-    await page.goto(f"{pleat.origin}/pleat/{fragment}")
-
-
-async def expect_figures(page, totals):
-    for figure, text in {
-        "cost": output.cost(totals),
-        "saved": output.dollars(totals["saved_usd"], totals["cost_usd"]),
-        "cache": output.percent(float(totals["cache_hit_rate"])),
-        "calls": str(totals["calls"]),
-        "errors": str(totals["errors"]),
-    }.items():
-        await expect(page.locator(f"[data-figure={figure}]")).to_have_text(text)
 
 
 async def test_the_overview_agrees_with_the_report(page, pleat):
@@ -159,7 +73,8 @@ async def test_a_conversation_agrees_with_show_and_works_by_keyboard(page, pleat
     text = pleat.run("show", NAME, "--json", "--checkpoint", "1")["text"]
     await visit(page, pleat)
     await page.locator("#conversations a").first.press("Enter")
-    await expect(page.locator("h1")).to_have_text(NAME)
+    await expect(page.locator("h1")).to_have_text(shown["title"])
+    await expect(page.locator("#title")).to_contain_text(NAME)
     await expect_figures(page, shown["totals"])
 
     chart = page.get_by_role("group", name="Tokens of each call")
@@ -196,7 +111,7 @@ async def test_both_pages_fit_a_phone(page, pleat):
 
 
 async def test_a_new_user_unlocks_the_page_connects_an_agent_and_sees_it_live(page, tmp_path):
-    async with running(tmp_path) as fresh:
+    async with running(tmp_path, **SETTINGS) as fresh:
         await page.goto(f"{fresh.origin}/pleat/")
         for token, answer in [
             ("wröng", "not accepted"),
@@ -219,7 +134,7 @@ async def test_an_unfolding_and_a_changed_credential_are_shown(page, tmp_path):
     run = coding_run(turns=30, seed=1)
     history = list(run.histories())[-1]
     asking = [*history, Message(Role.ASSISTANT, ("Done.",)), Message(Role.USER, ("pleat:unfold 2",))]
-    async with running(tmp_path) as fresh:
+    async with running(tmp_path, **SETTINGS) as fresh:
         for messages in (history, asking):
             await fresh.call(messages, run.tools, conversation="long")
         await visit(page, fresh, "#/conversation?name=long")

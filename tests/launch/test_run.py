@@ -50,7 +50,7 @@ async def provider():
 async def start(provider, tmp_path):
     processes = []
 
-    async def started(*command, before=(), stdin=asyncio.subprocess.DEVNULL, **variables):
+    async def started(*command, before=(), flags=(), stdin=asyncio.subprocess.DEVNULL, **variables):
         environment = {
             "PATH": os.defpath,
             "HOME": str(tmp_path),
@@ -61,7 +61,7 @@ async def start(provider, tmp_path):
             "PLEAT_MODELS": PRICED,
         }
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, *before, "-m", "proxy", "run", "--", *command),
+            *(sys.executable, *before, "-m", "proxy", "run", *flags, "--", *command),
             env=environment | variables,
             stdin=stdin,
             stdout=asyncio.subprocess.PIPE,
@@ -93,6 +93,14 @@ async def test_each_run_prints_its_own_cost_and_nothing_else(start, provider, tm
         assert err.startswith("pleat: 2 calls, cost $0.2000, net savings $0.00.\n") and err.count("\n") == 2
     assert len(provider.calls) == 4
     assert (tmp_path / "data" / "run.log").read_text().count('"event":"call"') == 4
+
+
+async def test_runs_may_share_a_tag_of_the_users(start):
+    for _ in range(2):
+        _, err = await ended(await start(sys.executable, "-c", AGENT, flags=["--tag", "team a/é"]))
+        assert err.startswith("pleat: 2 calls, cost $0.2000") and "under the tag team a/é;" in err
+    out, err = await ended(await start(sys.executable, "-c", AGENT, flags=["--tag", ".."]))
+    assert not out and "choose another --tag" in err
 
 
 async def test_a_pleat_that_is_already_there_is_not_doubled(start, provider, tmp_path):

@@ -13,10 +13,9 @@ from click.testing import CliRunner
 
 from proxy.cli import main
 from proxy.settings import Settings
-from proxy.store import open_store
+from proxy.store import DAY_MS, open_store
 from proxy.store.journal import Journal
-from proxy.store.records import EventRecord, RunRecord, ScoreRecord
-from proxy.store.rollups import DAY_MS
+from proxy.store.records import EventRecord, RunRecord, ScoreRecord, StartRecord
 from tests.support.ledger import NOON_MS, call, checkpoint, summary
 
 MARKUP = "[/bold][red]:smile:\x1b[2J"
@@ -64,6 +63,24 @@ def test_totals_are_exact_to_the_nanodollar(store, store_settings):
     expected |= {"input_tokens": 200, "cached_tokens": 160, "output_tokens": 14}
     expected |= {"cost_usd": Decimal("123456789.12345699"), "saved_usd": Decimal("0.0000003")}
     assert {name: totals[name] for name in expected} == expected
+
+
+def test_reports_and_exports_take_the_same_filters(tmp_path, monkeypatch):
+    start = StartRecord("alpha", NOON_MS, "ann", project=str(tmp_path), title="Mend the parser")
+    settings = ledger(tmp_path, *usual_records(), call(caller="bo"), start)
+    monkeypatch.chdir(tmp_path)
+    for flags, rows in [
+        (["--tag", "nightly", "--model", "gpt-4o"], 3),
+        (["--tag", "(none)", "--model", "mine"], 1),
+        (["--project", ".", "--caller", "bo"], 1),
+        (["--project", tmp_path.name, "--search", "PARSER"], 4),
+        (["--tag", "nightly", "--conversation", "beta"], 0),
+    ]:
+        totals = document(settings, "report", *flags)["totals"]
+        assert totals["calls"] + totals["summary_calls"] == rows
+        assert len(pleat(settings, "export", "--format", "jsonl", *flags).splitlines()) == rows
+    assert "All time, tag nightly" in pleat(settings, "report", "--tag", "nightly")
+    assert "leave out" in pleat(settings, "export", "--request", "alpha", "--tag", "nightly", status=1)
 
 
 def test_every_grouping_adds_up_to_the_total(store, store_settings):

@@ -11,9 +11,8 @@ from proxy.errors import UserError
 from proxy.reports.periods import local
 from proxy.reports.totals import rows_by
 from proxy.settings import Settings
-from proxy.store import Scope, open_store
+from proxy.store import DAY_MS, QUARTER_MS, Scope, Sums, open_store
 from proxy.store.records import CallRecord, EventRecord, NameRecord, RunRecord, ScoreRecord, StartRecord
-from proxy.store.rollups import DAY_MS, QUARTER_MS, Sums
 from tests.support.ledger import NOON_MS, call, checkpoint, summary
 
 START_MS = 1_743_120_000_000  # 2025-03-28, just before Europe's clocks go forward

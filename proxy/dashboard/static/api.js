@@ -1,7 +1,9 @@
 // The JSON API. The admin token lives in this tab's session storage, and travels only in a header.
 
+import { ZONE } from "./format.js";
+import { patienceMs } from "./freshness.js";
+
 const TOKEN = "pleat-token";
-const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 export class ApiError extends Error {
   constructor(status, message) {
@@ -17,15 +19,22 @@ export function setToken(token) {
   sessionStorage.setItem(TOKEN, String.fromCharCode(...new TextEncoder().encode(token)));
 }
 
-export async function get(route, parameters = {}) {
+export function get(route, parameters = {}) {
   const given = Object.entries({ ...parameters, tz: ZONE }).filter(([, value]) => value);
-  const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
+  return ask(`${route}?${new URLSearchParams(given)}`);
+}
+
+export const post = (route, fields) =>
+  ask(route, { method: "POST", body: JSON.stringify(fields) }, { "Content-Type": "application/json" });
+
+async function ask(target, options = {}, headers = {}) {
+  const token = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
   let response, body;
   try {
-    response = await fetch(`api/${route}?${new URLSearchParams(given)}`, { headers, signal: AbortSignal.timeout(60_000) });
+    response = await fetch(`api/${target}`, { ...options, headers: { ...headers, ...token }, signal: AbortSignal.timeout(patienceMs()) });
     body = await response.text();
   } catch {
-    throw new ApiError(0, "Pleat does not answer. Any figures below are the last that it gave.");
+    throw new ApiError(0, "Pleat does not answer.");
   }
   if (response.ok) return JSON.parse(body);
   throw new ApiError(response.status, reason(body) ?? `Pleat answered with status ${response.status}.`);

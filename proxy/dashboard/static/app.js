@@ -1,35 +1,43 @@
 // Chooses the page from the address, keeps it fresh, and asks for the admin token when the API does.
 
+import { address, link } from "./address.js";
 import { ApiError, hasToken, setToken } from "./api.js";
 import { conversationPage } from "./conversation.js";
 import { h, put } from "./dom.js";
+import { answered, failed, pauseMs, startOver } from "./freshness.js";
 import { overviewPage } from "./overview.js";
+import { forgetPlace, keepPlace, placeAt, returnTo } from "./place.js";
 
-const REFRESH_MS = 2000;
 const THEMES = ["auto", "light", "dark"];
-const [main, status, trouble, theme] = ["page", "status", "trouble", "theme"].map((id) => document.getElementById(id));
+const [main, theme] = ["page", "theme"].map((id) => document.getElementById(id));
 
-// A page is {path, element, load(parameters) -> data, draw(data)}.
-let page, timer;
+// A page is {element, wanted, load(parameters) -> data, draw(data)}. `wanted` has the lengths of its lists.
+let page, hash, timer;
+let place = null;
 let latest = 0;
-
-function address() {
-  const [path, query] = location.hash.slice(1).split(/\?(.*)/s);
-  return { path, parameters: Object.fromEntries(new URLSearchParams(query)) };
-}
 
 function route() {
   const { path, parameters } = address();
-  const name = path === "/conversation" ? (parameters.name ?? "last") : null;
+  const name = path === "/conversation" ? parameters.name || "last" : null;
+  const [left, previous] = [hash, page];
+  hash = link(path, parameters);
   if (!page || page.name !== name) {
-    const moved = Boolean(page);
+    leave(left);
     page = { ...(name === null ? overviewPage(refresh) : conversationPage(name, refresh)), name };
+    place = placeAt(hash);
+    Object.assign(page.wanted, place?.wanted);
     put(main, page.element);
     scrollTo(0, 0);
-    if (moved) main.focus({ preventScroll: true });
+    if (previous) main.focus({ preventScroll: true });
   }
+  main.dataset.view = "loading";
   main.setAttribute("aria-busy", "true");
+  startOver();
   refresh();
+}
+
+function leave(left) {
+  if (page && !place) keepPlace(left, page.wanted);
 }
 
 async function refresh() {
@@ -39,29 +47,27 @@ async function refresh() {
   try {
     const data = await page.load(address().parameters);
     if (mine !== latest) return;
+    main.dataset.view = "drawn";
     page.draw(data);
-    report("Live");
+    answered(performance.now() - started);
+    if (place) returnTo(place);
+    place = null;
   } catch (fault) {
     if (mine !== latest) return;
     if (!(fault instanceof ApiError)) console.error(fault);
     if (fault.status === 401) return askForToken();
-    report(fault.status ? "Not updating" : "Offline", fault.message);
+    // What is on the page belongs to another period or filter.
+    if (main.dataset.view === "loading") main.dataset.view = "failed";
+    failed(fault.status === 0 ? "Offline" : "Not updating", fault.message);
+  } finally {
+    if (mine === latest) main.removeAttribute("aria-busy");
   }
-  // The slower the answers, the rarer the questions: an open tab never takes much of the server's time.
-  timer = setTimeout(() => document.hidden || refresh(), Math.max(REFRESH_MS, 10 * (performance.now() - started)));
-}
-
-function report(state, problem = "") {
-  main.removeAttribute("aria-busy");
-  if (status.textContent !== state) status.textContent = state;
-  status.dataset.state = state;
-  if (trouble.textContent !== problem) trouble.textContent = problem;
-  trouble.hidden = !problem;
+  timer = setTimeout(() => document.hidden || refresh(), pauseMs());
 }
 
 function askForToken() {
   page = null;
-  report("Locked");
+  failed("Locked");
   const input = h("input", { type: "password", id: "token", required: true, autocomplete: "off" });
   const onsubmit = (event) => {
     event.preventDefault();
@@ -87,6 +93,15 @@ theme.addEventListener("click", () => {
   setTheme(next);
 });
 setTheme(localStorage.getItem("pleat-theme") ?? "auto");
+history.scrollRestoration = "manual";
 addEventListener("hashchange", route);
+addEventListener("pagehide", () => leave(hash));
+document.querySelector(".brand").addEventListener("click", () => forgetPlace("#/"));
+main.addEventListener("click", (event) => {
+  const followed = event.target.closest("a");
+  // Safari does not focus a link that is clicked, and the way back goes by the focus.
+  followed?.focus({ preventScroll: true });
+  if (followed && !followed.matches(".back")) forgetPlace(followed.getAttribute("href"));
+});
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 route();

@@ -1,11 +1,13 @@
 // One SVG chart: axes, a legend, and a readout that follows the pointer or the arrow keys.
 //
-// Its data is {length, series, format, axis, tick(index), title(index), notes(index), marks, keys}.
+// Its data is {length, series, format, axis, tick(index), title(index), notes(index), marks, keys, counts}.
+// With `counts`, the levels of the axis are whole numbers.
 // A series is {name, tone, values, shape}. The shapes "bar" and "band" stack; "area" and "limit" do not.
 
 import { h, put, show, svg } from "./dom.js";
 
-const MARGIN = { top: 18, right: 6, bottom: 24, left: 50 };
+const MARGIN = { top: 18, right: 6, bottom: 24, leastLeft: 40 };
+const AXIS_CHAR_PX = 7.2;
 const STACKED = ["bar", "band"];
 
 export function chart(label, heightPx) {
@@ -56,7 +58,7 @@ export function chart(label, heightPx) {
   function update(next) {
     data = next;
     const entries = [...data.series, ...(data.keys ?? [])].map(({ name, share, tone, shape }) => ({ name, share, tone, shape }));
-    show(legend, entries, () => entries.map((entry) => h("li", {}, swatch(entry), h("span.cut", {}, entry.name), entry.share && h("b", {}, entry.share))));
+    show(legend, entries, () => entries.map((entry) => h("li", {}, swatch(entry), h("span.wrap", {}, entry.name), entry.share && h("b", {}, entry.share))));
     draw();
   }
 
@@ -76,7 +78,7 @@ function valuesAt(data, index) {
 
 const readoutLines = ({ title, rows, notes }) => [
   h("strong", {}, title),
-  rows.map((row) => h("div.line", {}, swatch(row), h("span.cut", {}, row.name), h("b", {}, row.text))),
+  rows.map((row) => h("div.line", {}, swatch(row), h("span.wrap", {}, row.name), h("b", {}, row.text))),
   notes.map((note) => h("div.soft", {}, note)),
 ];
 
@@ -97,14 +99,15 @@ function layers(data) {
 function scaleFor(data, width, height) {
   const stacked = layers(data);
   const most = highest(stacked.map((layer) => highest(layer.high))) || 1;
-  const power = 10 ** Math.floor(Math.log10(most / 4));
-  const step = [1, 2, 2.5, 5, 10].map((factor) => factor * power).find((size) => size * 4.5 >= most);
+  const power = Math.max(data.counts ? 1 : 0, 10 ** Math.floor(Math.log10(most / 4)));
+  const step = [1, 2, 2.5, 5, 10].map((factor) => factor * power).find((size) => size * 4.5 >= most && (!data.counts || Number.isInteger(size)));
   const top = Math.max(Math.ceil(most / step - 0.3) * step, most);
-  const [left, right, bottom] = [MARGIN.left, width - MARGIN.right, height - MARGIN.bottom];
+  const levels = Array.from({ length: Math.floor(top / step + 1e-9) + 1 }, (_, index) => index * step);
+  const left = Math.max(MARGIN.leastLeft, 10 + AXIS_CHAR_PX * highest(levels.map((level) => data.axis(level).length)));
+  const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const slot = (right - left) / Math.max(1, data.length);
   return {
-    width, left, right, bottom, slot, stacked,
-    levels: Array.from({ length: Math.floor(top / step + 1e-9) + 1 }, (_, index) => index * step),
+    width, left, right, bottom, slot, stacked, levels,
     x: (index) => left + (index + 0.5) * slot,
     y: (value) => bottom - (value / top) * (bottom - MARGIN.top),
   };

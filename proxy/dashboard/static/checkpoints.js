@@ -52,7 +52,7 @@ function entry(checkpoint, index) {
     h("summary", {},
       h("span.soft", {}, `${index + 1}`), h("b.turn", {}, `Turn ${turn}`), chip(shadow ? `${name}, shadow` : name, tone),
       h("span.effect", {}, effect),
-      h("span.soft.cut.wide", {}, (method === "recall" ? recalled.map(({ source }) => source) : topics).join(", "))),
+      h("span.soft.topics", {}, (method === "recall" ? recalled.map(({ source }) => source) : topics).join(", "))),
     body);
 }
 

@@ -31,15 +31,31 @@ const FOCUSABLE = "a, button, summary, input, [tabindex]";
 
 /** Redraws an element only when its data has changed, and keeps the keyboard's place and the scrolling. */
 export function show(element, data, draw) {
-  const key = JSON.stringify(data);
+  const key = JSON.stringify(data) ?? "";
   if (shown.get(element) === key) return;
   shown.set(element, key);
-  const identity = (control) => control.getAttribute("href") ?? control.dataset.key ?? control.textContent;
-  const focused = element.contains(document.activeElement) ? identity(document.activeElement) : null;
+  const refocus = element.contains(document.activeElement) && document.activeElement !== element && focusIn(element);
   const scrolled = element.querySelector(".scroll")?.scrollLeft;
   put(element, draw(data));
   if (scrolled) element.querySelector(".scroll")?.scrollTo(scrolled, 0);
-  if (focused === null) return;
-  const controls = [...element.querySelectorAll(FOCUSABLE)];
-  (controls.find((control) => identity(control) === focused) ?? controls.at(-1))?.focus({ preventScroll: true });
+  if (refocus) refocus();
+}
+
+const identity = (control) => control.dataset.key ?? control.getAttribute("href") ?? control.textContent;
+
+/** Notes where the focus is, and returns a function that puts it there again. Rows of lists have the class `item`. */
+function focusIn(element) {
+  const focused = document.activeElement;
+  const all = (selector) => [...element.querySelectorAll(selector)];
+  const alike = () => all(FOCUSABLE).filter((control) => identity(control) === identity(focused));
+  const position = alike().indexOf(focused);
+  const rowsBefore = all(".item").filter((row) => row.compareDocumentPosition(focused) === Node.DOCUMENT_POSITION_FOLLOWING).length;
+  return () => {
+    // After "Show more", reading goes on at the first new row.
+    const same = !focused.dataset.pressed && (alike()[position] ?? alike()[0]);
+    const row = all(".item")[rowsBefore] ?? all(".item").at(-1);
+    const target = same || (focused.dataset.pressed && row?.querySelector("a")) || row || element.closest("section, main");
+    if (!target.matches(FOCUSABLE)) target.tabIndex = -1;
+    target.focus({ preventScroll: !focused.dataset.pressed });
+  };
 }

@@ -25,10 +25,21 @@ export function axisDollars(amount) {
 const formatter = (options) => new Intl.DateTimeFormat(undefined, options).format;
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { month: "short", day: "numeric" };
+const SECONDS = { ...CLOCK, second: "2-digit" };
+
+/** With the year, unless it is this one. */
+function dated(options) {
+  const [usual, withYear] = [formatter(options), formatter({ ...options, year: "numeric" })];
+  return (ms) => (new Date(ms).getFullYear() === new Date().getFullYear() ? usual : withYear)(ms);
+}
+
 export const day = formatter(DAY);
 export const clock = formatter(CLOCK);
-export const seconds = formatter({ ...CLOCK, second: "2-digit" });
-export const moment = formatter({ ...DAY, ...CLOCK });
+export const seconds = formatter(SECONDS);
+export const date = dated(DAY);
+export const moment = dated({ ...DAY, ...CLOCK });
+export const instant = dated({ ...DAY, ...SECONDS });
+export const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 export function duration(ms) {
   if (ms < 1000) return `${ms} ms`;
@@ -38,5 +49,8 @@ export function duration(ms) {
   return minutes < 48 * 60 ? `${Math.round(minutes / 6) / 10} h` : `${Math.round(minutes / 1440)} days`;
 }
 
-export const ago = (ms, nowMs) => (nowMs - ms < 60_000 ? "just now" : `${duration(nowMs - ms).replace(/\.\d/, "")} ago`);
+const ago = (ms, nowMs) => (nowMs - ms < 60_000 ? "just now" : `${duration(nowMs - ms).replace(/\.\d/, "")} ago`);
+/** How long ago within the last hour, and before that the date and time. */
+export const when = (ms, nowMs) => (nowMs - ms < 3_570_000 ? ago(ms, nowMs) : moment(ms));
 export const words = (name) => name.replaceAll("_", " ");
+export const folder = (path) => path.split(/[/\\]/).findLast(Boolean) ?? path;

@@ -1,212 +1,199 @@
-// The first page: what was spent and saved in a period, and by whom.
+// The first page: what was spent and saved in a period, on what, and why.
 
+import { changed } from "./address.js";
 import { get, list } from "./api.js";
+import { budgetAlerts, budgetList, quotaList } from "./budgets.js";
 import { chart } from "./chart.js";
+import { FILTERS, NO_LABEL, choices, filterBar, periodPicker, unfiltered } from "./controls.js";
 import { h, show } from "./dom.js";
-import { ago, axisDollars, clock, count, day, dollars, duration, moment, percent, seconds, short, whole } from "./format.js";
-import { card, chip, cost, eventList, eventRows, figures, label, linkTo, meter, more, nothing, savings, table } from "./parts.js";
+import { eventList, eventRows } from "./events.js";
+import { findingList } from "./findings.js";
+import { ZONE, count, dollars, folder, moment, percent, short, when, whole } from "./format.js";
+import { card, chip, conversationLink, cost, figures, label, meter, more, nothing, savings, table } from "./parts.js";
+import { failureList } from "./rows.js";
+import { isStopped, stopButton, stopNotices } from "./stops.js";
+import { spendChart, stepName } from "./timeline.js";
+import { welcome } from "./welcome.js";
 
-const PERIODS = { "1h": "1 hour", today: "Today", "24h": "24 hours", "7d": "7 days", "30d": "30 days", all: "All" };
 const ORDERS = { cost: "Costliest", recent: "Latest" };
-const GROUPS = ["model", "tag", "caller"];
-const [HOUR_MS, DAY_MS] = [3_600_000, 86_400_000];
-
-/** The address of the overview as it was last seen, for the way back to it. */
-export let overviewLink = "#/";
+const GROUPS = ["model", "project", "tag", "caller"];
+const [FIRST_SHARES, FIRST_SUBJECTS, MORE_ROWS, MOST_SUBJECTS] = [6, 4, 25, 1000];
 
 export function overviewPage(refresh) {
-  const wanted = { conversations: 8, events: 5, model: 0, tag: 0, caller: 0 };
-  const extend = (name) => more(() => { wanted[name] += 25; refresh(); });
-  const names = ["periods", "alerts", "figures", "step", "orders", "conversations", "budgets", "events", "welcome", ...GROUPS];
+  // A group with no length comes with the overview. Budgets have theirs under "budget NAME".
+  const wanted = { conversations: 8, events: 5, failures: 5, avoidable: 3, project: FIRST_SHARES };
+  const extend = (name, first = FIRST_SHARES) => more(() => {
+    wanted[name] = (wanted[name] ?? first) + MORE_ROWS;
+    refresh();
+  });
+  const names = ["covered", "stop", "alerts", "figures", "failures", "step", "avoidable", "orders", "conversations", "budgets", "quotas", "events", "welcome", ...GROUPS];
   const slots = Object.fromEntries(names.map((name) => [name, h("div", { id: name })]));
-  const spend = chart("Spend over time", 230);
-  const spendCard = card(["Spend over time", slots.step], spend.element);
+  const [periods, filters, spend] = [periodPicker(), filterBar(), chart("Spend over time", 210)];
+  const cards = {
+    failures: card("Failed calls", slots.failures),
+    spend: card(["Spend over time", slots.step], spend.element),
+    conversations: card(["Conversations", slots.orders], slots.conversations),
+    avoidable: card("Avoidable costs", slots.avoidable),
+    quotas: card("Plans", slots.quotas),
+  };
   const content = h("div.stack", { hidden: true },
-    slots.alerts, slots.figures, spendCard,
-    card(["Conversations", slots.orders], slots.conversations),
-    h("div.columns.three", {}, GROUPS.map((group) => card(`By ${group}`, slots[group]))),
-    h("div.columns", {}, card("Budgets", slots.budgets), card("Events", slots.events)));
-  const heading = h("div.heading", {}, h("h1", {}, "Overview"), slots.periods);
+    slots.alerts, slots.figures, cards.failures, cards.spend, cards.conversations, cards.avoidable,
+    h("div.columns.four", {}, GROUPS.map((group) => card(`By ${group}`, slots[group]))),
+    h("div.columns", {}, h("div.stack", {}, cards.quotas, card("Budgets", slots.budgets)), card("Events", slots.events)));
+  const heading = h("div", {},
+    h("div.heading", {}, h("div", {}, h("h1", {}, "Overview"), slots.covered), periods.element),
+    h("div.toolbar", {}, filters.element, slots.stop));
+  let knownLabels = {};
   document.title = "Pleat";
 
   async function load(parameters) {
-    const view = { since: "24h", order: "cost", ...parameters };
-    overviewLink = location.hash || "#/";
-    show(slots.periods, view, periodPicker);
-    show(slots.orders, view, () => choices("Order", ORDERS, view.order, (order) => ({ ...view, order })));
+    const view = { ...parameters, since: parameters.since || "24h", order: parameters.order || "cost" };
+    periods.update(view);
+    filters.update(view, knownLabels);
+    show(slots.orders, view, () => choices("Order", ORDERS, view.order, (order) => ({ order })));
     const period = { since: view.since === "all" ? "" : view.since, until: view.until };
-    const [overview, conversations, events, ...groups] = await Promise.all([
-      get("overview", period),
-      list("conversations", { ...period, order: view.order }, wanted.conversations),
-      list("events", period, wanted.events),
-      ...GROUPS.map((by) => wanted[by] && list("report", { ...period, by }, wanted[by])),
+    const scope = { ...period, ...Object.fromEntries(Object.keys(unfiltered).map((name) => [name, view[name]])) };
+    const subjects = Math.max(FIRST_SUBJECTS, ...Object.keys(wanted).filter((name) => name.startsWith("budget ")).map((name) => wanted[name]));
+    const [overview, conversations, labels, events, failures, ...groups] = await Promise.all([
+      get("overview", { ...scope, subjects: Math.min(subjects, MOST_SUBJECTS) }),
+      list("conversations", { ...scope, order: view.order }, wanted.conversations),
+      get("labels", period),
+      list("events", scope, wanted.events),
+      view.failed && list("errors", scope, wanted.failures),
+      ...GROUPS.map((by) => wanted[by] && list("report", { ...scope, by }, wanted[by])),
     ]);
-    return { overview, conversations, events, groups };
+    return { view, overview, conversations, labels, events, failures, groups };
   }
 
-  function draw({ overview, conversations, events, groups }) {
-    const { totals, timeline, budgets, now_ms } = overview;
+  function draw(data) {
+    const { view, overview, labels, events } = data;
     content.hidden = heading.hidden = overview.empty;
-    show(slots.welcome, overview.empty, (empty) => empty && welcome());
-    show(slots.alerts, { reached: reachedBudgets(budgets, conversations.items), shadow: overview.shadow, unpriced: overview.unpriced_models }, alerts);
-    show(slots.figures, totals, figures);
-    spendCard.hidden = !timeline;
+    show(slots.welcome, [overview.empty, overview.client_key], () => overview.empty && welcome(overview.client_key));
+    filters.update(view, (knownLabels = labels));
+    show(slots.covered, covered(overview), (text) => text);
+    drawAlerts(data);
+    drawSpend(data);
+    drawConversations(data);
+    drawShares(data);
+    drawCaps(data);
+    show(slots.events, [eventRows(events, overview.now_ms), events.more], ([items]) =>
+      [eventList(items, { linked: true }), events.more && extend("events")]);
+  }
+
+  function drawAlerts({ view, overview: { stops, budgets, shadow, unpriced_models } }) {
+    const chosen = ["tag", "caller"].filter((per) => view[per] && view[per] !== NO_LABEL).map((per) => ({ per, subject: view[per] }));
+    const targets = chosen.length ? chosen : [{ per: "total", subject: "" }];
+    show(slots.stop, [targets, stops], () => targets.map((target) => stopButton(target, isStopped(stops, target), refresh)));
+    const capped = budgets.map(({ subjects, ...budget }) => budget);
+    show(slots.alerts, [targets, stops, capped, shadow, unpriced_models], () =>
+      [stopNotices(stops, targets, refresh), budgetAlerts(capped), notices(shadow, unpriced_models)]);
+  }
+
+  function drawSpend({ view, failures, overview: { totals, timeline, avoidable } }) {
+    show(slots.figures, { totals, listsFailures: Boolean(failures), view }, figures);
+    cards.failures.hidden = !failures;
+    if (failures) show(slots.failures, failures, () => [failureList(failures.items, { linked: true }), failures.more && extend("failures")]);
+    cards.spend.hidden = !timeline;
     if (timeline) {
       spend.update(spendChart(timeline));
       show(slots.step, timeline.step_ms, (stepMs) => h("span.soft.small", {}, `in steps of ${stepName(stepMs)}`));
     }
-    const rows = conversations.items.map((row) => ({ ...row, when: row.last_ms && ago(row.last_ms, now_ms) }));
-    show(slots.conversations, [rows, conversations.more], () =>
-      [conversationTable(rows), conversations.more && extend("conversations")]);
-    GROUPS.forEach((by, index) => {
-      const page = groups[index] || { items: overview[`by_${by}`], more: overview.truncated.includes(by) };
-      show(slots[by], [page, totals.cost_usd], () => [shares(by, page.items, totals.cost_usd), page.more && extend(by)]);
-    });
-    show(slots.budgets, budgets, budgetList);
-    show(slots.events, [eventRows(events, now_ms), events.more], ([items]) =>
-      [eventList(items, { linked: true }), events.more && extend("events")]);
+    cards.avoidable.hidden = !avoidable.length;
+    show(slots.avoidable, [avoidable, wanted.avoidable], () =>
+      [findingList(avoidable.slice(0, wanted.avoidable), { linked: true }), avoidable.length > wanted.avoidable && extend("avoidable")]);
   }
 
-  return { element: h("div", {}, heading, slots.welcome, content), load, draw };
+  function drawConversations({ view, conversations, overview: { stops, now_ms } }) {
+    // What a search finds comes before the chart, where it is seen without scrolling.
+    const following = view.q ? cards.avoidable : cards.conversations;
+    if (cards.spend.nextSibling !== following) following.before(cards.spend);
+    const rows = conversations.items.map((row) => ({
+      ...row,
+      when: row.last_ms && when(row.last_ms, now_ms),
+      stopped: isStopped(stops, { per: "conversation", subject: row.conversation }),
+    }));
+    show(slots.conversations, [rows, conversations.more, view], () =>
+      [rows.length ? conversationTable(rows) : noConversations(view), conversations.more && extend("conversations")]);
+  }
+
+  function drawShares({ view, overview, groups }) {
+    GROUPS.forEach((by, index) => {
+      const page = groups[index] || { items: overview[`by_${by}`], more: overview.truncated.includes(by) };
+      show(slots[by], [page, overview.totals.cost_usd, view], () => [shares(by, page.items, overview.totals.cost_usd), page.more && extend(by)]);
+    });
+  }
+
+  function drawCaps({ overview: { budgets, quotas } }) {
+    const listed = budgets.map((budget) => {
+      const subjects = budget.subjects.slice(0, wanted[`budget ${budget.name}`] ?? FIRST_SUBJECTS);
+      return { ...budget, subjects, more: subjects.length < MOST_SUBJECTS && (budget.more || subjects.length < budget.subjects.length) };
+    });
+    show(slots.budgets, listed, () => budgetList(listed, (budget) => budget.more && extend(`budget ${budget.name}`, FIRST_SUBJECTS)));
+    cards.quotas.hidden = !quotas.length;
+    show(slots.quotas, quotas, quotaList);
+  }
+
+  return { element: h("div", {}, heading, slots.welcome, content), wanted, load, draw };
 }
 
-const address = (view) => `#/?${new URLSearchParams(Object.entries(view).filter(([, value]) => value))}`;
-
-function choices(name, options, chosen, viewFor) {
-  return h("nav.choices", { "aria-label": name }, Object.entries(options).map(([value, text]) =>
-    h("a", { href: address(viewFor(value)), "aria-current": value === chosen && "true" }, text)));
+function covered({ since, until }) {
+  const [start, end] = [since, until].map((time) => time && moment(Date.parse(time)));
+  const period = start ? `${start} to ${end ?? "now"}` : end ? `Up to ${end}` : "All time";
+  return `${period} · ${ZONE} time`;
 }
 
-function periodPicker(view) {
-  const custom = Boolean(view.until) || !(view.since in PERIODS);
-  const field = (name, text) => h("label", {}, text, h("input", { type: "date", name, value: custom && view[name] }));
-  const onsubmit = (event) => {
-    event.preventDefault();
-    const { since, until } = Object.fromEntries(new FormData(event.target));
-    location.hash = address({ ...view, since: since || "all", until });
-  };
-  const range = `${view.since === "all" ? "…" : view.since} to ${view.until || "now"}`;
-  return h("div.periods", {},
-    choices("Period", PERIODS, custom ? null : view.since, (since) => ({ ...view, since, until: "" })),
-    h("details.dates", {},
-      h(`summary.${custom ? "chosen" : ""}`, { "data-key": "dates" }, custom ? range : "Dates"),
-      h("form.card", { onsubmit }, field("since", "From"), field("until", "To"), h("button.primary", {}, "Show"))));
+function noConversations(view) {
+  const isFiltered = ["q", ...FILTERS].some((name) => view[name]);
+  const allTime = h("a", { href: changed({ since: "all", until: "" }) }, "Look in all time");
+  if (view.since === "all" && !view.until) return nothing("No conversation matches.");
+  return nothing([isFiltered ? "No conversation in this period matches. " : "No calls in this period. ", allTime]);
 }
 
-const stepName = (ms) => (ms >= DAY_MS ? count(ms / DAY_MS, "day") : duration(ms).replace(".0", ""));
+/** The start of a generated name is enough for the commands. */
+const shortName = (name) => (/^[0-9a-f]{8}[0-9a-f-]{8,}$/.test(name) ? name.slice(0, 8) : name);
 
-function spendChart({ step_ms, edges_ms, cost_usd, saved_usd, calls, errors, models }) {
-  const rest = cost_usd.map((total, index) => models.reduce((left, model) => left - model.cost_usd[index], total));
-  const series = [
-    ...models.map(({ model, cost_usd: values }, index) => ({ name: model || "(none)", tone: `c${index}`, values })),
-    { name: "Other models", tone: "neutral", values: rest.map((value) => (value > 5e-10 ? value : 0)) },
-    { name: "Saved", tone: "saved", values: saved_usd },
+function conversationName(row) {
+  if (row.conversation === "") return h("span.soft", {}, "Calls outside any conversation");
+  const facts = [
+    row.project && folder(row.project),
+    row.agent,
+    row.title && shortName(row.conversation),
+    row.subagents > 0 && `${count(row.subagents, "sub-agent")} for ${dollars(row.subagents_usd, row.cost_usd)}`,
+  ].filter(Boolean);
+  return [
+    h("div.name", {}, conversationLink(row)),
+    h("div.chips", {},
+      facts.length > 0 && h("span.soft.small.wrap", {}, facts.map((fact, index) => [index > 0 && " · ", h("bdi", {}, fact)])),
+      row.tag && chip(row.tag),
+      row.errors > 0 && chip(count(row.errors, "error"), "bad"),
+      row.stopped ? chip("stopped", "bad") : row.refused > 0 && chip("refused", "bad")),
   ];
-  const sinceMidnight = edges_ms[0] - new Date(edges_ms[0]).setHours(0, 0, 0, 0);
-  const time = step_ms < 60_000 ? seconds : clock;
-  return {
-    length: cost_usd.length,
-    series: series.filter(({ values }) => values.some(Boolean)).map((each) => ({ ...each, shape: "bar" })),
-    format: dollars,
-    axis: axisDollars,
-    strides: step_ms >= DAY_MS ? [1, 2, 7, 14, 28] : step_ms >= HOUR_MS / 4 ? [1, 2, 4, 8, 12, 24, 48] : [1, 2, 5, 10, 20, 30, 60],
-    phase: Math.round(sinceMidnight / step_ms),
-    tick: (index) => (step_ms >= DAY_MS || time(edges_ms[index]) === "00:00" ? day : time)(edges_ms[index]),
-    title(index) {
-      const [start, end] = edges_ms.slice(index, index + 2);
-      if (step_ms < DAY_MS) return `${day(start)}, ${time(start)} to ${time(end)}`;
-      return step_ms > DAY_MS ? `${day(start)} to ${day(end - 1)}` : day(start);
-    },
-    notes: (index) => [`${dollars(cost_usd[index])} for ${count(calls[index], "call")}`, errors[index] && `${whole(errors[index])} failed`],
-  };
 }
 
 function conversationTable(rows) {
-  if (!rows.length) return nothing("No calls in this period. Try a longer one.");
   const most = Math.max(...rows.map((row) => row.cost_usd));
-  const name = (row) => row.conversation === ""
-    ? h("span.soft", {}, "Calls outside any conversation")
-    : h("div.line", {},
-      h("a.name.cut", { href: linkTo(row.conversation) }, label(row.conversation)),
-      row.tag && chip(row.tag),
-      row.errors > 0 && chip(count(row.errors, "error"), "bad"),
-      row.refused > 0 && chip("refused", "bad"));
-  const when = (row) => h("span", { title: row.when && moment(row.last_ms) }, row.when === "just now" && h("span.dot.good"), row.when);
   return table("Conversations", [
-    ["Conversation", name, "main"],
-    ["Model", (row) => row.model && label(row.model), "wide.soft.model"],
-    ["Last call", when, "wide.soft"],
-    ["Calls", (row) => whole(row.calls), "number.medium"],
-    ["Input", (row) => short(row.input_tokens), "number.wide"],
-    ["Cached", (row) => percent(row.cache_hit_rate), "number.wide"],
-    ["Saved", (row) => savings(row.saved_usd, most), "number.medium"],
-    ["Spend", (row) => h("div.spend", {}, meter(row.cost_usd / most), h("b", {}, cost(row, most))), "number"],
+    ["Conversation", conversationName, "main"],
+    ["Model", (row) => row.model && label(row.model), "soft.plain.model"],
+    ["Last call", (row) => [row.when === "just now" && h("span.dot.good"), row.when], "soft.plain"],
+    ["Calls", (row) => whole(row.calls), "number"],
+    ["Input", (row) => short(row.input_tokens), "number"],
+    ["Cached", (row) => percent(row.cache_hit_rate), "number"],
+    ["Saved", (row) => savings(row.saved_usd, most), "number"],
+    ["Spend", (row) => h("div.spend", {}, meter(row.cost_usd / most), h("b", {}, cost(row, most))), "number.last"],
   ], rows);
 }
 
+/** Each is a link that filters the page by it. */
 function shares(by, rows, total) {
-  if (!rows.length) return nothing("No calls in this period.");
-  return h("ul.shares", {}, rows.map((row, index) => h("li", {},
-    h("div.line", {}, label(row[by]), h("span.soft.small", {}, count(row.calls, "call")), h("b", {}, cost(row, total))),
-    meter(row.cost_usd / total, by !== "model" ? "" : index < 6 ? `c${index}` : "neutral"))));
+  if (!rows.length) return nothing("No calls.");
+  return h("ul.shares", {}, rows.map((row, index) => h("li.item", {},
+    h("div.line", {}, h("a", { href: changed({ [by]: row[by] || NO_LABEL }) }, label(row[by])), h("b", {}, cost(row, total))),
+    h("div.line", {}, meter(row.cost_usd / total, by !== "model" ? "" : index < 6 ? `c${index}` : "neutral"), h("span.soft.small", {}, count(row.calls, "call"))))));
 }
 
-const TONES = { ok: "good", warning: "warn", reached: "bad" };
-const PERIOD_WORDS = { day: " a day", month: " a month", lifetime: "" };
-
-function budgetList(budgets) {
-  if (!budgets.length) {
-    return [nothing("No budget is set. To cap spend, add one to the settings file:"), h("pre", {}, '[budgets.runaway]\nper = "conversation"\nusd = 5')];
-  }
-  return h("ul.budgets", {}, budgets.map((budget) => {
-    const whom = budget.per === "total" ? "in total" : `for each ${budget.per}${budget.only ? ` like ${budget.only}` : ""}`;
-    const terms = `${dollars(budget.usd)}${PERIOD_WORDS[budget.period]} ${whom}, then ${budget.action === "log" ? "logs" : "refuses"}`;
-    return h("li", {},
-      h("div.wrap", {}, h("b", {}, budget.name), " ", h("span.soft.small", {}, terms)),
-      budget.subjects.length === 0 && h("div.soft.small", {}, "Nothing spent yet."),
-      budget.subjects.map(({ subject, spent_usd, state }) => h("div.budget", {},
-        subjectLink(budget, subject),
-        meter(spent_usd / budget.usd, TONES[state]),
-        h("span", {}, dollars(spent_usd, budget.usd)),
-        h(`b.${state === "ok" ? "soft" : TONES[state]}`, {}, percent(spent_usd / budget.usd)))));
-  }));
-}
-
-function subjectLink({ per }, subject) {
-  if (per === "total") return h("span", {}, "All calls");
-  return per === "conversation" ? h("a.cut", { href: linkTo(subject) }, label(subject)) : label(subject);
-}
-
-/** A conversation stays over its cap for ever, so it raises an alert only while it is in view. */
-function reachedBudgets(budgets, conversations) {
-  const inView = (subject) => conversations.some(({ conversation }) => conversation === subject);
-  return budgets.map((budget) => ({
-    ...budget,
-    subjects: budget.subjects.filter(({ state, subject }) => state === "reached" && (budget.per !== "conversation" || inView(subject))),
-  })).filter(({ subjects }) => subjects.length);
-}
-
-function alerts({ reached, shadow, unpriced }) {
-  return [
-    shadow && h("p.notice", {}, h("b", {}, "Shadow mode."), " Requests are forwarded untouched, and Pleat only works out what it would save."),
-    unpriced.slice(0, 3).map(({ notice }) => h("p.notice", {}, notice)),
-    unpriced.length > 3 && h("p.notice", {}, `No price either: ${unpriced.slice(3).map(({ model }) => model).join(", ")}.`),
-    reached.map((budget) => h("p.notice.bad", {},
-      h("b", {}, `The budget “${budget.name}” is used up`),
-      budget.per !== "total" && [" by ", subjectLink(budget, budget.subjects[0].subject)],
-      `: ${dollars(budget.subjects[0].spent_usd)} of ${dollars(budget.usd)}. `,
-      budget.action === "refuse" ? "Further calls are refused." : "Calls still go through.")),
-  ];
-}
-
-function welcome() {
-  const base = new URL("..", location.href).href;
-  const step = (text, command) => [h("p.soft", {}, text), h("pre", { tabindex: 0 }, command)];
-  return h("section.card.alone", {},
-    h("h1", {}, "Waiting for the first call"),
-    h("p", {}, "Point an agent at Pleat and run it as usual. Its spend appears here as it happens."),
-    step("Agents that use OpenAI's API:", `export OPENAI_BASE_URL=${base}v1`),
-    step("Claude Code and others that use Anthropic's:", `export ANTHROPIC_BASE_URL=${base.slice(0, -1)}`),
-    step("To tell agents apart, put a tag in the URL:", `export OPENAI_BASE_URL=${base}t/nightly/v1`),
-    step("No agent at hand? This simulates one, and needs no key:", "pleat demo"));
-}
+const notices = (shadow, unpriced) => [
+  shadow && h("p.notice", {}, h("b", {}, "Shadow mode."), " Requests are forwarded untouched, and Pleat only works out what it would save."),
+  unpriced.slice(0, 3).map(({ notice }) => h("p.notice", {}, notice)),
+  unpriced.length > 3 && h("p.notice", {}, `No price either: ${unpriced.slice(3).map(({ model }) => model).join(", ")}.`),
+];

@@ -1,0 +1,136 @@
+"""Which rows of the ledger a question is about, and the SQL that chooses them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+QUARTER_MS = 15 * 60 * 1000
+DAY_MS = 96 * QUARTER_MS
+FOREVER_MS = 10**6 * DAY_MS
+# A failed call has no model in its reply, so the one that was asked for groups better.
+MODEL = "coalesce(nullif(request_model, ''), response_model)"
+_LIKE = "LIKE lower(?) ESCAPE '!'"
+
+Condition = tuple[str, list[object]]
+"""SQL, and the values of its marks."""
+
+
+class Scope(NamedTuple):
+    """The rows from `since_ms` up to but not including `until_ms` that pass every filter which is not None.
+
+    An empty tag, model, caller or project chooses the rows without one.
+    """
+
+    since_ms: int = 0
+    until_ms: int = FOREVER_MS
+    conversation: str | None = None
+    tag: str | None = None
+    model: str | None = None
+    caller: str | None = None
+    project: str | None = None
+    """A conversation's working folder, or the last parts of its path."""
+    search: str | None = None
+    """Words of a conversation's title, project and agent, or a part of its name."""
+    matches: str | None = None
+    """The conversations that those two choose, if they are known, as the keys of a JSON object."""
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether anything but the period and the conversation narrows it."""
+        return any(
+            value is not None for value in (self.tag, self.model, self.caller, self.project, self.search)
+        )
+
+    def within(self, conversation: str) -> "Scope":
+        """The part of it in a conversation that is known to be among its own."""
+        return self._replace(conversation=conversation, project=None, search=None, matches=None)
+
+    def condition(self) -> Condition:
+        """For the table of calls."""
+        return _all_of([self._period(), self.filters()])
+
+    def filters(self, model_column: str = MODEL) -> Condition:
+        """All but the period, for calls or their slices."""
+        return _all_of([*self._labels(model_column), *self._conversations()])
+
+    def event_condition(self) -> Condition:
+        """For the table of events, which has no model."""
+        own = self._replace(model=None).condition()
+        return _all_of([own, *self._replace(tag=None, caller=None)._labels_of_last_call("events")])
+
+    def checkpoint_condition(self) -> Condition:
+        """For the table of checkpoints, which has no labels."""
+        return _all_of([self._period(), *self._conversations(), *self._labels_of_last_call("checkpoints")])
+
+    def _period(self) -> Condition:
+        return "at_ms >= ? AND at_ms < ?", [self.since_ms, self.until_ms]
+
+    def _labels(self, model_column: str) -> list[Condition]:
+        wanted = {"tag": self.tag, "caller": self.caller, model_column: self.model}
+        return [(f"{column} = ?", [value]) for column, value in wanted.items() if value is not None]
+
+    def _labels_of_last_call(self, table: str) -> Iterator[Condition]:
+        """A row of this table has the labels of its conversation's last call up to then."""
+        if labels := self._labels(MODEL):
+            which, values = _all_of(labels)
+            if (
+                self.conversation is None
+            ):  # The slices rule out most at far less cost than a look at each call.
+                sliced, _ = _all_of(self._labels("model"))
+                during = f"SELECT conversation FROM slices WHERE start_ms > ? AND start_ms < ? AND {sliced}"
+                yield f"conversation || '' IN ({during})", [self.since_ms - DAY_MS, self.until_ms, *values]
+            last_call = f"""SELECT {which} FROM calls WHERE calls.conversation = {table}.conversation
+                AND calls.at_ms <= {table}.at_ms AND purpose = 'client' ORDER BY calls.at_ms DESC LIMIT 1"""
+            yield f"({last_call})", values
+
+    def _conversations(self) -> Iterator[Condition]:
+        # The `|| ''` keeps SQLite on the index by time, so that a page of rows never sorts all the others.
+        if self.conversation is not None:
+            yield "conversation = ?", [self.conversation]
+        if self.matches is not None:
+            yield "conversation || '' IN (SELECT key FROM json_each(?))", [self.matches]
+            return
+        if self.project == "":
+            yield "conversation NOT IN (SELECT conversation FROM starts WHERE project <> '')", []
+        elif self.project is not None:
+            projects, values = _in_project(self.project)
+            yield f"conversation || '' IN ({projects})", values
+        if self.search and self.search.strip():
+            found, values = _found_by(self.search)
+            yield f"conversation || '' IN ({found})", values
+
+
+def _in_project(project: str) -> Condition:
+    ending = "/" + project.replace("\\", "/").rstrip("/")
+    return (
+        """SELECT conversation FROM starts WHERE project <> ''
+        AND (project = ? OR replace(substr('/' || project, length(project) + 2 - ?), '\\', '/') = ?)""",
+        [project, len(ending), ending],
+    )
+
+
+def _found_by(search: str) -> Condition:
+    described, values = _all_of(
+        (
+            f"(folded_title {_LIKE} OR lower(project || ' ' || agent) {_LIKE})",
+            [f"%{_literal(word.casefold())}%", f"%{_literal(word)}%"],
+        )
+        for word in search.split()
+    )
+    # A generated name is hexadecimal, and would hold a word such as "add" or "404" by chance.
+    named = f"lower(name) {_LIKE} AND (lower(name) {_LIKE} OR ltrim(name, '0123456789abcdef') <> '')"
+    typed = _literal(search.strip())
+    return (
+        f"""SELECT conversation FROM starts WHERE {described}
+        UNION ALL SELECT name FROM conversations WHERE {named}""",
+        [*values, f"%{typed}%", f"{typed}%"],
+    )
+
+
+def _literal(text: str) -> str:
+    return re.sub("[%_!]", r"!\g<0>", text)
+
+
+def _all_of(conditions: Iterable[Condition]) -> Condition:
+    parts = list(conditions)
+    return " AND ".join(sql for sql, _ in parts) or "true", [value for _, values in parts for value in values]
