@@ -14,7 +14,7 @@ from proxy.text.lines import head_and_tail
 Cause = Literal["request", "unchanged", "failed edit", "file", "instruction", "recall"]
 
 _MOST_REQUESTS = 6
-_MOST_MENTIONS = 2
+_MOST_MENTIONS = 3
 """A reply that names more files than this is a list of them, and turns to none."""
 _READ_CHARS = 20_000
 _REQUEST = re.compile(

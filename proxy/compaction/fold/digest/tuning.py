@@ -65,7 +65,7 @@ WEIGHTS = {
 
 They are from a Poisson regression, drawn towards plain guesses, of the definitions that later edits quoted.
 """
-WORKING_SCORE = 0.17
+WORKING_SCORE = 0.155
 """From this score on a definition is in use, and the policy waits until a checkpoint can hold it."""
 LEAST_RELEVANCE = 0.25
 """About one word of the request that few other sentences have."""
