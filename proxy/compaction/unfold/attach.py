@@ -21,7 +21,7 @@ from proxy.compaction.fold.digest.excerpts import bare_lines
 from proxy.compaction.unfold.corpora import Corpora
 from proxy.compaction.unfold.documents import Documents
 from proxy.compaction.unfold.finds import Find, find_file, find_instruction, find_turns
-from proxy.compaction.unfold.search import find_passages
+from proxy.compaction.unfold.search import find_passages, find_phrase
 from proxy.compaction.unfold.triggers import Cause, Trigger
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
@@ -156,12 +156,11 @@ class Unfolder:
                 *corpora,
             ]
         most = _ASKED_PASSAGES if asked else settings.recall_passages
-        passages = find_passages(
-            trigger.words,
-            corpora,
-            visible=visible,
-            limit=min(most, max(1, budget_tokens // passage_tokens)),
-            min_score=_ASKED_MIN_SCORE if asked else settings.recall_min_score,
+        most = min(most, max(1, budget_tokens // passage_tokens))
+        least_score = _ASKED_MIN_SCORE if asked else settings.recall_min_score
+        passages = find_phrase(trigger.words, corpora, visible=visible, limit=most) if asked else []
+        passages = passages or find_passages(
+            trigger.words, corpora, visible=visible, limit=most, min_score=least_score
         )
         nothing = [Find(f'"{trigger.words}"', "No folded text has these words, but for what is above.", 0)]
         return [Find(one.source, one.text, one.score) for one in passages] or nothing * asked

@@ -96,6 +96,15 @@ def find_passages(
     return found
 
 
+def find_phrase(phrase: str, corpora: Sequence[Corpus], *, visible: str, limit: int) -> list[Passage]:
+    """The latest passages that hold these very words, and that are not in view."""
+    term, found = Term(phrase.casefold().strip()), list[Passage]()
+    for corpus in reversed(corpora):
+        passages = (corpus.passages[at] for at in corpus.hits(term, _CANDIDATES)[0])
+        found += [replace(passage, score=1.0) for passage in passages if passage.text not in visible]
+    return found[:limit]
+
+
 def passages_of(turns: Iterable[Turn], passage_tokens: int) -> Iterator[Passage]:
     for turn in turns:
         for source, text, weight in _texts(turn):

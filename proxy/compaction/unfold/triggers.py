@@ -20,7 +20,7 @@ _READ_CHARS = 20_000
 _REQUEST = re.compile(
     re.escape(MARKER) + r"[\s:=(]{1,3}(?:turns? )?"
     r"(?:(?P<numbers>\d{1,7}(?:(?: ?[-–,] ?| to | and )\d{1,7}){0,8})"
-    r"|\\?[\"“'`](?P<words>[^\"”`\n]{2,300}?)\\?[\"”'`](?!\w))"
+    r"|\\?(?:[\"“](?P<words>[^\"”\n]{2,300}?)\\?[\"”]|['`](?P<bare>[^\n]{2,300}?)\\?['`](?!\w)))"
 )
 _RANGE = re.compile(r"(\d+)(?:(?: ?[-–] ?| to )(\d+))?")
 _NAME = re.compile(r"[\w@\[\]-][\w.@\[\]-]*\w")
@@ -91,8 +91,8 @@ def folded_path(path: str, folded_files: Sequence[str]) -> str:
 
 def _requests(text: str) -> Iterator[Trigger]:
     for request in _REQUEST.finditer(text):
-        if request["words"]:
-            yield Trigger("request", words=request["words"])
+        if words := (request["words"] or request["bare"] or "").strip():
+            yield Trigger("request", words=words)
         for first, last in _RANGE.findall(request["numbers"] or ""):
             low, high = sorted((int(first), int(last or first)))
             yield Trigger("request", turns=range(low, high + 1))

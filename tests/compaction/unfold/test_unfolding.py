@@ -87,6 +87,13 @@ async def test_the_ways_to_ask(folded, asked):
     assert SECRET in await (await folded()).step("bash", "", command=f"echo pleat:unfold {asked}").send()
 
 
+async def test_quoted_words_find_their_exact_place_among_near_misses(folded):
+    agent = await folded()
+    prompt = await agent.step("bash", "", says="pleat:unfold \"rate_of('part1', 5)\"", command="true").send()
+    attached = prompt.rpartition("Pleat brought this back")[2]
+    assert "rate_of('part1', 5)" in attached and "part2" not in attached
+
+
 async def test_a_request_that_finds_nothing_is_answered(folded):
     agent = await folded()
     assert "can be unfolded" in await agent.step("bash", "", says="pleat:unfold 400", command="true").send()
