@@ -176,8 +176,15 @@ class CallAccount:
         if row.usage_source == "reported":
             conversation.observe(row)
             if attempt.counted:
-                sizer.calibrate(call, sent_tokens, row.input_tokens * (not row.web_searches))
+                sizer.calibrate(call, sent_tokens, _prompt_tokens(row, result))
         if result.outcome == "ok" and not row.shadow:
             sizer.note_passed(call, plan.size)
         if late_overflow and not call.sizes.implied and not row.shadow:
             sizer.remember_limits(sizer.after_overflow(call, sent_tokens, plan.size, late_overflow) or call)
+
+
+def _prompt_tokens(row: CallRecord, result: Result) -> int:
+    """The provider's count of the request itself. 0 where a server-side tool has made that unknowable."""
+    if result.reply and result.reply.prompt_tokens is not None:
+        return result.reply.prompt_tokens
+    return 0 if row.web_searches else row.input_tokens

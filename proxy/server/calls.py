@@ -93,7 +93,7 @@ async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request |
             limit = over.setting
     if limit:
         raise over_limit(400, limit, getattr(inbound.config.settings, limit))
-    return Unread(model_named_in(body), len(body) // 4, why)
+    return Unread(model_named_in(body), len(body) // 4, why, inbound.route.info.stream)
 
 
 async def _identify(

@@ -249,7 +249,7 @@ class Settings(Table):
     caller_identity: str | None = None
     """Count all calls as this one caller. For a single user whose token rotates."""
     login_identity: str | None = None
-    """Count all calls on subscription logins as this one caller. For a single user; `pleat run` sets it."""
+    """One caller for all calls on subscription or Google logins. For a single user; `pleat run` sets it."""
 
     # Limits
     max_body_bytes: Bytes = 128 * 2**20

@@ -101,10 +101,9 @@ class RequestReader:
         prefixes = _prefix_hashes(body, seed) if len(body) >= _RESUMABLE_BYTES else []
         try:
             fields, index = self._resume(wire, body, prefixes) or self._read_whole(wire, body, seed, prefixes)
+            system_span = fields.get(wire.system_field) or fields.get(wire.system_field_alias)
             tools = self._field_entry(body, fields.get(wire.tools_field), seed + b"tools", wire.decode_tools)
-            system = self._field_entry(
-                body, fields.get(wire.system_field), seed + b"system", wire.decode_system
-            )
+            system = self._field_entry(body, system_span, seed + b"system", wire.decode_system)
         except TooDeep:
             raise OverLimit("max_nesting") from None
         except TooMany:

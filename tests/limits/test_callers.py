@@ -1,6 +1,9 @@
 """What is learned of limits and counts belongs to the caller, headers and history that showed it."""
 
+import json
+
 import pytest
+from aiohttp import web
 
 from proxy.history.message import Media, Message, Role
 from proxy.simulator import Limits
@@ -87,3 +90,38 @@ async def test_a_sub_agents_pdf_does_not_scale_its_parent(start_proxy, provider)
         assert int(answer.headers["x-pleat-tokens-original"]) == pytest.approx(
             provider.calls[-1].tokens, rel=0.1
         )
+
+
+@pytest.mark.parametrize(
+    ("api", "stream", "listed"),
+    [
+        ("messages", False, True),
+        ("messages", False, False),
+        ("messages", True, False),
+        ("responses", False, False),
+    ],
+)
+async def test_a_server_tools_passes_do_not_scale_the_counts(start_proxy, provider, api, stream, listed):
+    async def three_passes(request, received):
+        rendered = await provider.render(received)
+        passes = [{"type": "message", "input_tokens": received.tokens + 100 * n} for n in range(3)]
+        usage = {"input_tokens": sum(one["input_tokens"] for one in passes), "output_tokens": 9}
+        if stream:
+            delta = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage}
+            chunks = [*rendered.chunks[:-2], f"data: {json.dumps(delta)}\n\n".encode(), rendered.chunks[-1]]
+            return web.Response(body=b"".join(chunks), content_type="text/event-stream")
+        whole = json.loads(rendered.chunks[0]) | {"usage": usage | ({"iterations": passes} if listed else {})}
+        if api == "responses":
+            whole["output"].insert(0, {"type": "mcp_call", "id": "m", "name": "look", "output": "found"})
+        else:
+            whole["content"].insert(
+                0, {"type": "server_tool_use", "id": "s", "name": "web_fetch", "input": {}}
+            )
+        return web.json_response(whole)
+
+    provider.intercept, proxy = three_passes, await start_proxy()
+    client = await proxy.client(api, stream=stream)
+    await client.send(dialogue(2))
+    answer = await client.send(dialogue(3))
+    assert int(answer.headers["x-pleat-tokens-original"]) == pytest.approx(provider.calls[-1].tokens, rel=0.2)
+    assert proxy.rows()[0].input_tokens > 3 * provider.calls[0].tokens

@@ -75,6 +75,7 @@ def test_both_spellings_of_a_field_read_alike():
     }
     text = json.dumps(camel)
     for name in (
+        "system_instruction",
         "function_call",
         "function_response",
         "inline_data",
@@ -195,6 +196,15 @@ async def test_an_overflow_is_compacted_and_resent(start_proxy, provider, path):
     row = next(row for row in proxy.rows("client") if row.outcome == "ok")
     assert (row.api, row.usage_source, row.output_tokens) == ("gemini", "reported", 2)
     assert [checkpoint.method for checkpoint in proxy.checkpoints()] == ["summary"]
+
+
+async def test_a_body_that_pleat_cannot_read_is_still_booked(start_proxy, provider):
+    proxy = await start_proxy()
+    reply = await proxy.post({"contents": said("user", "Hi.")}, STREAM)
+    assert json.loads(reply.data)[-1]["usageMetadata"]["candidatesTokenCount"] == 2
+    assert [(row.request_model, row.usage_source) for row in proxy.rows()] == [
+        ("gemini-3.5-flash", "reported")
+    ]
 
 
 async def test_a_clipped_call_keeps_its_signature(start_proxy, provider):
