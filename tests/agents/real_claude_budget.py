@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.agents.claude_harness import ClaudeCode, long_steps
+from tests.agents.real_claude_code import PROGRAM
 
 # The list as it was just before that model, so that a newer genai-prices changes nothing here.
 PREDECESSOR = "claude-opus-5-5"
@@ -32,7 +33,7 @@ PRICE_LIST = {
 async def test_it_is_warned_about_compacted_and_stopped(tmp_path):
     if not os.environ.get("NODE_AGENTS"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("NODE_AGENTS names no folder")
-    program = Path(os.environ["NODE_AGENTS"]).absolute() / "npm/claude/node_modules/@anthropic-ai/claude-code-linux-x64/claude"
+    program = Path(os.environ["NODE_AGENTS"]).absolute() / PROGRAM
     async with ClaudeCode(program, tmp_path, window_tokens=10**6) as claude:
         (tmp_path / "pleat.toml").write_text("[budgets.cap]\nusd = 0.50")
         await claude.pleat("prices", "--from", claude.write("../list.json", [PRICE_LIST]))
