@@ -35,12 +35,13 @@ def overview(store: Store, query: Query) -> JsonObject:
         scope, zone = reader.with_matches(query.scope), query.zone
         found = reports.report(reader, scope, ("model", "tag", "caller"), _OVERVIEW_ROWS, zone)
         models = [row["model"] for row in found["by_model"]]
+        unpriced = reader.unpriced_models(scope) if found["totals"]["unpriced_calls"] else {}
         return found | {
             "timeline": timeline(reader, scope, found["totals"]["calls"], models, query.now_ms, zone),
             "budgets": _budgets(reader, scope, query),
             "unpriced_models": [
                 {"model": model, "stand_in_model": stand_in, "notice": no_price_notice(model, stand_in)}
-                for model, stand_in in reader.unpriced_models(scope).items()
+                for model, stand_in in unpriced.items()
             ],
             "quotas": quota_states(reader, query.now_ms),
             "stops": _titled_stops(reader, stopping.listing(store)["items"]),

@@ -276,6 +276,7 @@ def sums_for_filters(session: Session) -> None:
     while (next_ms := session.value("SELECT min(at_ms) FROM calls WHERE at_ms >= ?", [until_ms])) is not None:
         until_ms = (next_ms // day_ms + 1) * day_ms
         session.run(add_day, [until_ms - day_ms, until_ms])
+    session.define("CREATE INDEX slices_by_conversation ON slices (conversation, start_ms)")
 
 
 MIGRATIONS: list[Callable[[Session], None]] = [

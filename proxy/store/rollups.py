@@ -219,7 +219,7 @@ def source(
         if not span_ms:
             part, (passing, chosen) = _from_calls(per, names, among), scope.filters()
         elif scope.is_filtered:
-            part, (passing, chosen) = _from_slices(per, names, among), scope.filters("model")
+            part, (passing, chosen) = _from_slices(per, names, among), scope.slice_filters()
         else:
             part, (passing, chosen) = _from_rollups(per, span_ms, names, among), scope.filters()
         parts.append(f"{part} AND {passing}")

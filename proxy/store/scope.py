@@ -10,6 +10,8 @@ FOREVER_MS = 10**6 * DAY_MS
 # A failed call has no model in its reply, so the one that was asked for groups better.
 MODEL = "coalesce(nullif(request_model, ''), response_model)"
 _LIKE = "LIKE lower(?) ESCAPE '!'"
+_MATCHES = "SELECT key FROM json_each(?)"
+_FEW_MATCHES_CHARS = 100_000  # some 5,000 names: beyond that, reading all slices beats looking each up
 
 Condition = tuple[str, list[object]]
 """SQL, and the values of its marks."""
@@ -49,9 +51,15 @@ class Scope(NamedTuple):
         """For the table of calls."""
         return _all_of([self._period(), self.filters()])
 
-    def filters(self, model_column: str = MODEL) -> Condition:
-        """All but the period, for calls or their slices."""
-        return _all_of([*self._labels(model_column), *self._conversations()])
+    def filters(self) -> Condition:
+        """All but the period, for the table of calls."""
+        return _all_of([*self._labels(MODEL), *self._conversations()])
+
+    def slice_filters(self) -> Condition:
+        """All but the period, for the table of slices."""
+        if self.matches is not None and len(self.matches) < _FEW_MATCHES_CHARS:
+            return _all_of([*self._labels("model"), (f"conversation IN ({_MATCHES})", [self.matches])])
+        return _all_of([*self._labels("model"), *self._conversations()])
 
     def event_condition(self) -> Condition:
         """For the table of events, which has no model."""
@@ -88,7 +96,7 @@ class Scope(NamedTuple):
         if self.conversation is not None:
             yield "conversation = ?", [self.conversation]
         if self.matches is not None:
-            yield "conversation || '' IN (SELECT key FROM json_each(?))", [self.matches]
+            yield f"conversation || '' IN ({_MATCHES})", [self.matches]
             return
         if self.project == "":
             yield "conversation NOT IN (SELECT conversation FROM starts WHERE project <> '')", []

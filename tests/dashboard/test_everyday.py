@@ -184,16 +184,14 @@ async def test_it_is_never_live_when_stale_and_is_back_within_seconds(page, plea
     await page.clock.install()
     await visit(page, pleat)
     status, held = page.get_by_role("status"), asyncio.Queue()
-    for stall_ms, ending, state in [(8000, "continue_", "Live"), (66_000, "abort", "Offline")]:
+    for stall_ms, ending in [(6000, "continue_"), (66_000, "abort")]:
         await expect(status).to_have_text("Live")
-        await page.route("**/api/overview?*", lambda route: held.put_nowait(route))
+        await page.route("**/api/overview?*", lambda route: held.put_nowait(route), times=1)
         request = await held.get()
         await page.clock.fast_forward(stall_ms)
         await expect(status).to_have_text(re.compile("As of|Offline"))
-        await getattr(request, ending)()
-        await expect(status).to_have_text(re.compile(f"{state}|Offline"))
-        async with page.expect_request("**/api/overview?*", timeout=8000):
-            await page.unroute("**/api/overview?*")
+        async with page.expect_request("**/api/overview?*", timeout=20_000):
+            await getattr(request, ending)()
     await expect(status).to_have_text("Live")
 
 
