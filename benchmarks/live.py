@@ -132,6 +132,7 @@ def with_ledger(run: Run, data_dir: Path) -> Run:
             made = [
                 found for name in {row.conversation for row in rows} for found in reader.checkpoints(name)
             ]
+        made = [found for found in made if found.method != "recall"]  # These only attach text.
         layouts = [msgspec.msgpack.decode(store.checkpoint(found.id).layout, type=Layout) for found in made]
     summaries, folded_ends = [row for row in rows if row.purpose == "summary"], [0]
     folded_ends += [layout.folded_end for layout in layouts]
@@ -139,7 +140,7 @@ def with_ledger(run: Run, data_dir: Path) -> Run:
         run,
         input_tokens=run.input_tokens + sum(row.input_tokens for row in summaries),
         output_tokens=run.output_tokens + sum(row.output_tokens for row in summaries),
-        compactions=sum(found.method != "recall" for found in made),
+        compactions=len(made),
         summary_calls=len(summaries),
         folded=run.early_end is not None and run.early_end <= max(folded_ends),
     )

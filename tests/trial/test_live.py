@@ -53,6 +53,17 @@ async def test_what_a_task_needs_is_folded_before_its_last_call(kind, provider, 
     assert run.input_tokens == sum(seen.tokens for seen in provider.calls)
 
 
+async def test_an_unfolding_is_counted_and_is_no_compaction(provider, start_proxy):
+    task, proxy = make_task("facts-1"), await start_proxy(threshold=1100, summarizer="none")
+    *reads, answer = solution(task)
+    recite(provider, replies([*reads, ("read_file", {"path": "pleat:unfold 2"}), answer]))
+    run = await live.play(task, proxy.url, MODEL)
+    await proxy.stop()
+    run, methods = live.with_ledger(run, proxy.settings.data_dir), [c.method for c in proxy.checkpoints()]
+    assert (run.unfold_requests, methods.count("recall")) == (1, 1)
+    assert run.compactions == len(methods) - 1
+
+
 async def test_a_run_whose_early_turns_stayed_is_named(provider, start_proxy):
     task, proxy = make_task("facts-1"), await start_proxy()
     recite(provider, replies(solution(task)))
