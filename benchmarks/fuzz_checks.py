@@ -12,7 +12,7 @@ import structlog.testing
 from proxy import jsonio
 from proxy.compaction.checkpoint.view import Kept, Written
 from proxy.compaction.fold.ladder import FoldLimits, fold
-from proxy.compaction.policy.allowance import share_out
+from proxy.compaction.policy.allowance import Allowance
 from proxy.errors import UserError
 from proxy.history.estimate import estimate_tokens
 from proxy.settings import Settings
@@ -68,7 +68,7 @@ def _folded(request: Request, chance: random.Random) -> bytes:
     limit = request.fixed_tokens + chance.choice((60, 200, 500, 1200))
     window, summary = chance.choice((None, limit, 2 * limit)), chance.choice(("", _SUMMARY))
     limits = FoldLimits(
-        share_out(chance.choice((100, 500))), limit, window, summary, repair=chance.random() < 0.1
+        Allowance(chance.choice((100, 500))), limit, window, summary, repair=chance.random() < 0.1
     )
     with structlog.testing.capture_logs() as logged:
         draft = fold(request, limits, chance.choice(_SETTINGS), estimate_tokens).draft

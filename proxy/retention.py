@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from proxy.settings import Settings
-from proxy.spend.budgets import budget_period_start_ms
+from proxy.spend.budget_scope import budget_period_start_ms
 from proxy.store import DAY_MS, Carry, Forgotten, Per, Store
 from proxy.store.journal import Journal
 from proxy.transcripts import Transcripts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from proxy.jsonio import JsonObject
 from proxy.reports.periods import MINUTE_MS
 from proxy.settings import Budget
-from proxy.spend.budgets import budget_period_start_ms, covers
+from proxy.spend.budget_scope import budget_period_start_ms, covers
 from proxy.spend.money import usd
 from proxy.store import FOREVER_MS, Reader, Scope
 

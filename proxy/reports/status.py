@@ -9,7 +9,7 @@ from proxy.reports.periods import local, midnight_ms
 from proxy.reports.quotas import quota_states
 from proxy.reports.status_file import SUMS
 from proxy.settings import Budget
-from proxy.spend.budgets import budget_period_start_ms, covers
+from proxy.spend.budget_scope import budget_period_start_ms, covers
 from proxy.spend.money import usd
 from proxy.store import Reader, Scope, Store
 

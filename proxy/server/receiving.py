@@ -48,7 +48,9 @@ async def receive(
     whole_bytes: int = _WHOLE_BYTES,
 ) -> Response:
     """Read a plain response up to `whole_bytes`, and a stream for `peek_seconds` up to its first event."""
-    framing = wire.framing.of_reply(http.headers.get("content-type", ""), asked=streamed)
+    framing = None
+    with contained("telling a stream from a plain reply"):  # read whole, a stream still arrives
+        framing = wire.framing.of_reply(http.headers.get("content-type", ""), asked=streamed)
     try:
         if http.status == 200 and framing:
             tap = StreamTap(wire, framing, hide_usage=hide_usage)

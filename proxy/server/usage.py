@@ -38,6 +38,7 @@ def counterfactual_usage(plan: Plan, usage: Usage) -> Usage | None:
     history, warm = call.request.history, call.cache.warm
     if warm is None:  # any earlier call went through another process, so only this one's usage can tell
         warm = bool(history.turn_starts and usage.cache_read_tokens)
+    layout = checkpoint.layout
     sizes = Comparison(
         call.request.tokens,
         plan.view.tokens(),
@@ -45,7 +46,9 @@ def counterfactual_usage(plan: Plan, usage: Usage) -> Usage | None:
         history.tokens(history.newest_start),
         plan.switched,
         cache_warm=warm and call.cache.provider_caches,
-        summary_tokens=checkpoint.layout.unseen_tokens if plan.switched else 0,
+        summary_tokens=layout.unseen_tokens
+        if plan.switched and layout.summary_end == layout.folded_end
+        else 0,
         shadow=call.labels.shadow,
     )
     return counterfactual(usage, sizes)

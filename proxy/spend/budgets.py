@@ -5,12 +5,11 @@ import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 from proxy.bounded import BoundedCache
 from proxy.config import Config
 from proxy.settings import Budget, Settings
-from proxy.settings.model import matches
+from proxy.spend.budget_scope import budget_period_start_ms, covers
 from proxy.spend.events import Events
 from proxy.spend.labels import Labels
 from proxy.spend.money import plain_number, usd
@@ -33,19 +32,6 @@ class BudgetRefusal(Exception):
 
 class _NoRoomYet(BudgetRefusal):
     """The cap is not spent, but calls in flight have reserved the rest of it."""
-
-
-def budget_period_start_ms(period: str, now_ms: int) -> int:
-    if period == "lifetime":
-        return 0
-    midnight = datetime.fromtimestamp(now_ms / 1000).replace(hour=0, minute=0, second=0, microsecond=0)
-    return int((midnight.replace(day=1) if period == "month" else midnight).timestamp() * 1000)
-
-
-def covers(budget: Budget, subject: str) -> bool:
-    if budget.per == "total":
-        return True
-    return bool(subject) and (budget.only is None or matches(subject, budget.only))
 
 
 @dataclass(slots=True)

@@ -217,7 +217,7 @@ async def test_a_429_about_tokens_is_relayed_once_unchanged(start_proxy, provide
 
 async def test_a_compacted_form_that_is_refused_gives_way_to_the_original(start_proxy, provider):
     async def picky(request, received):
-        if "Pleat" in received.prompt.text and not received.purpose:
+        if "<record-" in received.prompt.text and not received.purpose:
             return web.json_response({"error": {"message": "messages[1] is not to my taste"}}, status=400)
         return None
 

@@ -59,6 +59,8 @@ def compacted(
         wanted.settled_end,
     )
     folded = fold(call.request, limits, settings, count)
+    if unseen and wanted.wants_summary:  # as if it had been bought, so that the next is due when it would be
+        summary_end = folded.folded_end
     # The key covers all that the summary tells of, and never less than the checkpoint that it replaces.
     end, shift = max(folded.draft.end, summary_end, view.end), history.leading
     kept = [Kept(folded.draft.end - shift, end - shift)] if end > folded.draft.end else []

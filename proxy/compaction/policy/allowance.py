@@ -16,7 +16,7 @@ _LEAST_DIGEST_TOKENS = 500
 
 # Shares of the room under the limit, for the user's words and the instructions together.
 _LASTING_FITS_SHARE = 0.7
-_LASTING_CUT_SHARE = 0.4
+_LASTING_CUT_SHARE = 0.25
 """Once they cannot all stay they are cut well back, or every few calls would compact again."""
 
 

@@ -39,6 +39,8 @@ def summary_task(
     earlier = view.checkpoint.record.summary if view.checkpoint else ""
     if ready:
         earlier, earlier_end = ready.text, end_of(history, ready.prefix)
+    elif not earlier:  # a checkpoint of shadow mode only stands as if it had one
+        earlier_end = history.leading
     uncovered = history.tokens(max(earlier_end, history.opening_end), end)
     if uncovered < max(tuning.WORTH_SUMMARIZING_TOKENS, len(earlier) // 2):  # twice its tokens
         return None

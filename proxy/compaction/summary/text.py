@@ -29,7 +29,7 @@ _LABELS = (
     *map(re.escape, (wording.MODE_ENDED, wording.END_OF_RECORD, wording.CLIENT_NOTE, wording.PINS)),
     r"\[(?:The user|Instruction in force:|Too long to repeat here:)"
     r"[^\[\]\n]{0,200}\bturn \d[^\[\]\n]{0,200}\]",
-    r"\[The (?:assistant had asked|answer):\]|\[\w+, folded with turn \d+\]",
+    r"\[The (?:assistant had (?:asked|proposed)|answer):\]|\[\w+, folded with turn \d+\]",
 )
 _OWN_MARKS = re.compile(
     r"<record-[0-9a-f]{8}>(?:[^\n]*? quoted as data\.[^\n.]*\.| Continued\.)?|</record-[0-9a-f]{8}>"

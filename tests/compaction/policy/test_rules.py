@@ -52,8 +52,8 @@ def test_a_run_that_grows_in_few_calls_is_compacted_later():
 
 
 def test_a_run_that_has_cost_little_does_not_stake_much_on_its_first_compaction():
-    jumped = replace(growing(40_000), earlier_tokens=[39_000] * 20)
-    assert decide(replace(jumped, replied_tokens=1000), Settings()).urgency < Urgency.WHEN_READY
+    jumped = replace(growing(40_000), earlier_tokens=[39_000] * 14)
+    assert decide(replace(jumped, replied_tokens=0), Settings()).urgency < Urgency.WHEN_READY
     assert decide(replace(jumped, replied_tokens=15_000), Settings()).urgency is Urgency.WHEN_READY
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from proxy.compaction.fold import wording
 from proxy.history.message import Message, Role, ToolCall, ToolResult
+from proxy.history.sources import Segment, Source
 from proxy.simulator import APIS, Backend, Reply, Tool, runnable_tools, stand_in_summary
 from proxy.spend.ledger import open_ledger
 from proxy.text.fence import fenced_in_parts
@@ -187,7 +188,8 @@ async def test_no_label_of_a_checkpoint_is_stored(start_proxy, provider):
     kept = ["Context: the code is 4711", "Progress: [the user] agreed"]
     labels = [
         wording.introduction(9, 1, can_unfold=True),
-        *(wording.MODE_ENDED, wording.END_OF_RECORD, wording.CLIENT_NOTE, wording.PINS, wording.asked("")),
+        *(wording.MODE_ENDED, wording.END_OF_RECORD, wording.CLIENT_NOTE, wording.PINS),
+        *(wording.asked(Segment(Source.USER, "", 0, 0, origin), "") for origin in ("", "a plan")),
         *(wording.latest_is_above(3), wording.media_mark("image", 2), "[The user, turn 4]"),
     ]
     answer = "\n".join([*fenced_in_parts(wording.summary_title(5), kept), *labels])

@@ -55,7 +55,7 @@ async def test_a_summary_is_prepared_in_the_background_from_the_cache(start_prox
     assert summary.usage.cache_read_tokens > 0.9 * summary.tokens
     assert (summary.body["tools"], summary.body["temperature"]) == (provider.calls[0].body["tools"], 0.2)
     assert summary.prompt.reply_limit_tokens >= 1000
-    assert summary.reply.text.strip() in provider.calls[-1].prompt.text
+    assert summary.reply.text.partition("## Topics")[0].strip() in provider.calls[-1].prompt.text
 
 
 async def test_a_retry_joins_the_job_that_outlived_its_client(start_proxy, provider):
