@@ -25,6 +25,7 @@ _IMAGES = {
     "chat": {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_PNG}"}},
     "responses": {"type": "input_image", "image_url": f"data:image/png;base64,{_PNG}"},
     "messages": {"type": "image", "source": {"type": "base64", "data": _PNG}},
+    "gemini": {"inlineData": {"mimeType": "image/png", "data": _PNG}},
 }
 _ANSWERS = (
     {"error": {"message": "maximum context length is 8,192 tokens. You requested 9 (5 in the messages"}},
@@ -77,7 +78,8 @@ def _requests(api: str) -> Iterator[dict[str, Any]]:
         run = coding_run(turns + 1, seed=turns, file_functions=1, thinking=turns % 2 == 1)
         body = request_body(api, run.messages[:-1], run.tools[: turns % 3], stream=turns > 3)
         if turns in (2, 5):
-            body[WIRES[api].history_field].append({"role": "user", "content": [_IMAGES[api]]})
+            holder = "parts" if api == "gemini" else "content"
+            body[WIRES[api].history_field].append({"role": "user", holder: [_IMAGES[api]]})
         yield body
 
 

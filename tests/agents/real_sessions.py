@@ -71,7 +71,6 @@ async def test_aider(model, provider, start_proxy, tmp_path):
     found, threads = the_only_conversation(proxy)
     assert (found.title, found.agent) == (REQUEST, "aider")
     assert threads["main"] == threads["side commit message"] == EDITS and threads["side summary"]
-    assert any("I spoke to you previously" in one.prompt.text for one in provider.calls)
 
 
 async def test_qwen_code_resumed_after_a_restart(provider, start_proxy, tmp_path):

@@ -39,7 +39,9 @@ async def test_a_stored_folder_carries_on(start_proxy, provider, tmp_path):
         history = "input" if api == "responses" else "messages"
         restored = json.loads(Transcripts(tmp_path / "data").load(api).request_body())
         assert len(restored[history]) == len(json.loads(call["sent"])[history])
-        assert not (await (await proxy.client(api)).post(call["sent"].encode())).error
+        assert not (
+            await (await proxy.client(api)).post(call["sent"].encode(), headers={"x-pleat-conversation": api})
+        ).error
         assert provider.received[-1].raw.decode() == call["forwarded"]
 
     await proxy.stop()
