@@ -9,7 +9,7 @@ LEAD_CALLS = 10
 """About how many calls an agent makes while a summary is being written."""
 WORTH_SUMMARIZING_TOKENS = 400
 """A summary of less new history than this would be about as long as that history."""
-SUMMARY_DUE_SHARE = 0.55
+SUMMARY_DUE_SHARE = 0.6
 """Of the history. Until the last summary misses this much, compacting for money buys no new one."""
 STALE_SUMMARY_SHARE = 2 / 3
 """Of the prompt. Up to this, the digest covers what a ready summary does not."""
