@@ -119,7 +119,8 @@ class Services:
                 with contained("deleting old records"):
                     await asyncio.to_thread(forget_expired, self.store, settings, self.accounting.now_ms())
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._reconfigured.wait(), _RETENTION_EVERY_SECONDS)
+                async with asyncio.timeout(_RETENTION_EVERY_SECONDS):
+                    await self._reconfigured.wait()
 
 
 @contextlib.asynccontextmanager

@@ -32,7 +32,8 @@ class LedgerWatch:
             pause_seconds = max(_LEAST_PAUSE_SECONDS, _PAUSE_FACTOR * (await self.save_status() or 0))
             await asyncio.sleep(min(pause_seconds, status_file.REFRESH_SECONDS))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stored.wait(), status_file.REFRESH_SECONDS)
+                async with asyncio.timeout(status_file.REFRESH_SECONDS):
+                    await stored.wait()
 
     async def _check_rate(self) -> None:
         accounting = self._accounting

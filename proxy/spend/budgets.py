@@ -90,7 +90,8 @@ class Budgets:
             with contextlib.suppress(_NoRoomYet):
                 return await self._reserve_now(config, labels, input_tokens, reply_limit)
             with contextlib.suppress(TimeoutError):  # the call may be another process's
-                await asyncio.wait_for(self._freed.wait(), _REFRESH_SECONDS)
+                async with asyncio.timeout(_REFRESH_SECONDS):
+                    await self._freed.wait()
         return await self._reserve_now(config, labels, input_tokens, reply_limit)
 
     async def _reserve_now(

@@ -46,7 +46,8 @@ class WriteQueue:
         while True:
             await self.flush()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._unwritten.wait(), _LOOK_EVERY_SECONDS)
+                async with asyncio.timeout(_LOOK_EVERY_SECONDS):
+                    await self._unwritten.wait()
             await asyncio.sleep(_LOOK_EVERY_SECONDS / 2 if self.outage else _WRITE_EVERY_SECONDS)
 
     async def flush(self) -> None:
