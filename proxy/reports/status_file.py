@@ -18,6 +18,7 @@ from proxy.spend.money import dollars, marked_cost
 
 REFRESH_SECONDS = 5
 _KEPT_UP_SECONDS = 3 * REFRESH_SECONDS
+_LAST = "last"
 _DAY_SECONDS = 24 * 3600
 SUMS = [
     "cost_usd",
@@ -60,9 +61,10 @@ def save(store: StoreLocation, status: bytes, mark: str = "") -> None:
 
 
 def confirm(store: StoreLocation) -> None:
-    """Say that the saved status still holds. Closing SQLite touches its file, and changes no figure."""
+    """Say that the server's last status holds, but is no longer kept up. Closing SQLite touches its file."""
     with contextlib.suppress(OSError):
-        os.utime(path_of(store))
+        path = path_of(store)
+        path.write_bytes(path.read_bytes().replace(b'{"mark":""', b'{"mark":"%s"' % _LAST.encode(), 1))
 
 
 def before_any_ledger(store: StoreLocation) -> Status | None:
@@ -82,7 +84,7 @@ def saved(store: StoreLocation, now_ms: int) -> Status | None:
         is_current = status["since_ms"] == midnight * 1000 and now_ms < status["valid_until_ms"]
         is_recent = 0 <= now_ms / 1000 - saved_at + 1 < _KEPT_UP_SECONDS
         is_kept_up = is_recent and (not found["mark"] or store.database)
-        if is_current and found["mark"] in ("", settings_mark(store)):
+        if is_current and found["mark"] in ("", _LAST, settings_mark(store)):
             return status if is_kept_up or _unchanged_since(store, saved_at) else None
     return None
 

@@ -70,7 +70,7 @@ async def _prepare(
         request, target, labels, inbound.config, compact_mode(inbound), wait_until=heartbeat.wait_until
     )
     call, conversation = await _identify(services, inbound, call)
-    if call.settings.add_cache_markers:
+    if inbound.config.settings.add_cache_markers:
         call = await _add_markers(services, inbound, call, conversation)
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
     return plan, CallAccount(services, inbound.config, call.labels, inbound.started, conversation, shadow)

@@ -135,7 +135,13 @@ async def test_a_budget_holds_after_retention_has_deleted_its_rows(start_proxy, 
         proxy = await start_proxy(**settings)
         await eventually(lambda proxy=proxy: not proxy.rows())
         shown = proxy.read(
-            partial(budget_states, budgets=proxy.settings.budgets, now_ms=now[0].timestamp() * 1000)
+            partial(
+                budget_states,
+                budgets=proxy.settings.budgets,
+                now_ms=now[0].timestamp() * 1000,
+                filters=Scope(),
+                limit=10,
+            )
         )
         assert float(shown[0]["subjects"][0]["spent_usd"]) == pytest.approx(month_usd, abs=1e-4)
         assert await statuses(proxy, 1, x_pleat_tag="old") == [429]
