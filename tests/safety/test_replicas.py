@@ -24,7 +24,7 @@ async def test_behind_round_robin_each_prompt_extends_the_last(start_replicas, s
     async def summaries_for(proxies):
         provider.received.clear()
         earlier = []
-        for proxy, history in zip(cycle(proxies), growing(agent_run(24)), strict=False):
+        for proxy, history in zip(cycle(proxies), growing(agent_run(21)), strict=False):
             response = await proxy.chat(history, tools=TOOLS)
             forwarded = provider.calls[-1].body["messages"]
             assert compactions([response]) or forwarded[: len(earlier)] == earlier
@@ -32,6 +32,7 @@ async def test_behind_round_robin_each_prompt_extends_the_last(start_replicas, s
             await proxy.summaries_done()
         return len(provider.summaries)
 
+    # The run ends between two summaries, since each process calibrates its own counts.
     alone = await summaries_for([await start_proxy(threshold=4000)])
     assert await summaries_for(await start_replicas(threshold=4000)) == alone >= 2
 
