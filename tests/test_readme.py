@@ -63,8 +63,8 @@ def environ(provider, tmp_path):
 
 async def test_the_pleat_commands(provider, environ, tmp_path):
     (tmp_path / "pleat.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", README)[1])
-    (tmp_path / "codex").write_text(AGENT)
-    (tmp_path / "codex").chmod(0o700)
+    (tmp_path / "claude").write_text(AGENT)
+    (tmp_path / "claude").chmod(0o700)
     said = {}
     for command in COMMANDS:
         if command[0] != "make":
