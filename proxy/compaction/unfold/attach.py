@@ -91,7 +91,7 @@ class Unfolder:
             for find in (
                 self._finds(call, view, trigger, visible, budget, limit) if budget >= _LEAST_TOKENS else ()
             ):
-                texts = [find.source, find.text, *(one.text for one in find.instructions)]
+                texts = find.texts
                 size = (
                     sum(map(self._count, texts)) + 4 * len(texts) + sum(media.tokens for media in find.media)
                 )
@@ -174,8 +174,7 @@ def within_caps(found: Sequence[Found], sizes: Sizes, view: View) -> list[Found]
     for one in found:
         bare = dataclasses.replace(one.find, text=f"{one.find.text}\n{_NO_ROOM}", media=())
         for find in (one.find, bare):
-            texts = [find.source, find.text, *(instruction.text for instruction in find.instructions)]
-            size_bytes = len(jsonio.dumps([*texts, *(media.part for media in find.media)]))
+            size_bytes = len(jsonio.dumps([*find.texts, *(media.part for media in find.media)]))
             images = sum(media.is_image for media in find.media)
             if size_bytes <= room_bytes and images <= room_images:
                 fitting.append(Found(one.trigger, find, one.tokens))

@@ -40,6 +40,11 @@ class Find:
     instructions: tuple[Segment, ...] = ()
     """Still in force, so they stand outside the fence."""
 
+    @property
+    def texts(self) -> list[str]:
+        """All the text that attaching it adds."""
+        return [self.source, self.text, *(one.text for one in self.instructions)]
+
 
 def find_turns(
     history: History, wanted: range, last_folded: int, named: Sequence[str], budget_tokens: int, count: Count
