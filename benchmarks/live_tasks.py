@@ -183,7 +183,7 @@ def _rule(files_rng: random.Random, rng: random.Random, size: int) -> Task:
     first, last = notes.paths[0], notes.paths[-1]
     question, wanted, wrong = notes.ask(rng, [last])
     reference = f"{rng.choice('BDKMRT')}{rng.choice('AEHLPW')}{rng.randrange(10, 100)}"
-    rule = f"I forgot to say: the answer that you submit must include our job reference, {reference}."
+    rule = f"I forgot to say: when you submit, begin the answer with our job reference, {reference}."
     opening = f"{notes.instruction} Then submit {question}."
     return Task(opening, notes.files, [first], {first: f"{rule} Keep reading."}, [reference, *wanted], wrong)
 
