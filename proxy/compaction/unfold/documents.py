@@ -8,7 +8,7 @@ from threading import Lock
 
 import structlog
 
-from proxy.compaction.unfold.search import Corpus, Passage, split_passages
+from proxy.compaction.unfold.search import Corpus, Passage, split_passages, with_headings
 from proxy.errors import UserError
 from proxy.textfile import decode_text
 
@@ -78,7 +78,7 @@ class Documents:
             self._warn(str(fault))
             return []
         name = path.relative_to(self._folder).as_posix()
-        return [Passage(name, piece) for piece in split_passages(text, self._passage_tokens)]
+        return [Passage(name, piece) for piece in with_headings(split_passages(text, self._passage_tokens))]
 
     def _warn(self, problem: str) -> None:
         if problem not in self._warned and len(self._warned) < 100:

@@ -12,7 +12,7 @@ from proxy.activity import actions_of
 from proxy.compaction.fold.digest.fragments import is_code_file
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
-from proxy.text.lines import head_and_tail, one_line, strings_in
+from proxy.text.lines import GAP, head_and_tail, one_line, strings_in
 from proxy.text.terms import Term, terms_of
 
 _QUESTION_CHARS = 1500
@@ -22,6 +22,8 @@ _MOST_HITS = 500
 """Of a common word, only the latest passages are scored. It says too little to be worth a longer search."""
 _CANDIDATES = 200
 _SENTENCE_END = re.compile(r"[.?!]\s|[\n。？！]")
+_HEADING = re.compile(r"(?m)^#{1,6} +\S.{0,120}$(?=\n\n|\Z)")
+"""A comment in a script has no blank line after it."""
 _BREAKS = ("\n\n", "\n", "。", ". ", "，", " ")
 # BM25's two constants. Repeating a word counts for little: a fact is usually said once.
 _SATURATION = 0.4
@@ -108,8 +110,17 @@ def find_phrase(phrase: str, corpora: Sequence[Corpus], *, visible: str, limit: 
 def passages_of(turns: Iterable[Turn], passage_tokens: int) -> Iterator[Passage]:
     for turn in turns:
         for source, text, weight in _texts(turn):
-            for piece in split_passages(head_and_tail(text, _TEXT_CHARS), passage_tokens):
+            pieces = split_passages(head_and_tail(text, _TEXT_CHARS), passage_tokens)
+            for piece in pieces if weight == _CODE_WEIGHT else with_headings(pieces):
                 yield Passage(source, piece, weight * (_QUESTION_WEIGHT if _only_asks(piece) else 1))
+
+
+def with_headings(pieces: Iterable[str]) -> Iterator[str]:
+    """Each piece under its section's heading, which often names the subject that the piece leaves out."""
+    heading = ""
+    for piece in pieces:
+        yield f"{heading}\n{GAP}\n{piece}" if heading and not _HEADING.match(piece) else piece
+        heading = [heading, *_HEADING.findall(piece)][-1]
 
 
 def split_passages(text: str, passage_tokens: int) -> Iterator[str]:

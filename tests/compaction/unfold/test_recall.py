@@ -151,3 +151,15 @@ async def test_planted_facts_are_forwarded_when_asked_about(start_proxy, provide
 def test_a_word_with_a_common_character_is_found(word):
     run = Run().say("好。", f"{word}在三楼的柜子里面。").say("好。", "今天天气不错。")
     assert search(f"{word}在哪里？", run)[0].source == "turn 1, user"
+
+
+def test_a_passage_is_found_by_the_heading_of_its_section():
+    run = Run()
+    for number, (place, keeper) in enumerate(
+        [("Orchard clinic", "Whitlock"), ("Harbour studio", "Lindgren")]
+    ):
+        paragraphs = [f"# The {place}", small_talk(number, 20), f"A spare key is kept by {keeper}."]
+        run.call("read_file", "\n\n".join([*paragraphs, small_talk(9)]), path=f"notes/{number}.md")
+    best = search("Who has the spare key at the Orchard clinic?", run)[0]
+    assert best.text.startswith("# The Orchard clinic\n")
+    assert "Whitlock" in best.text
