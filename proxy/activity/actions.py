@@ -59,7 +59,7 @@ def actions_of(turn: Turn) -> list[Action]:
         files = FileUse() if repeated else file_use(call)
         result = step.result and replace(step.result, text=step.output)
         outcome = outcome_of(result, ran_command=bool(call.command), read_file=bool(files.read))
-        if outcome.failed and not (call.command and any(edit.whole for edit in files.edits)):
+        if outcome.failed and not (outcome.ran and call.command and any(edit.whole for edit in files.edits)):
             # A command that writes a script and then runs it has written it, however the run ends.
             files = FileUse()
         elif files.edits and not call.command and step.result:

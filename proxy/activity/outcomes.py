@@ -19,9 +19,13 @@ _EXIT_CODE = re.compile(
 )
 _REFUSAL = re.compile(
     r"\W{0,9}(?:tool_use_error|(?:error|fatal|exception)\b(?![-./\w])|traceback \(|错误|エラー"
-    r"|(?:[a-z]{1,20} ){0,2}failed\b|could not |cannot |unable to "
-    r"|the user (?:doesn't want|rejected permission|has specified a rule)"
-    r"|[a-z ]{1,20} rejected by user|operation cancelled\])",
+    r"|(?:[a-z]{1,20} ){0,2}failed\b|could not |cannot |unable to )",
+    re.IGNORECASE,
+)
+_NOT_RUN = re.compile(
+    r"\W{0,9}(?:(?:tool_use_)?error\W{1,6})?"
+    r"(?:the user (?:doesn't want to (?:proceed|take)|rejected permission|has specified a rule)"
+    r"|[a-z ]{1,20} rejected by user|operation cancelled\]|please always provide exactly one action)",
     re.IGNORECASE,
 )
 _FAILED_RUN = re.compile(
@@ -53,6 +57,15 @@ _SHORT_SHELL_REPORT = re.compile(
     r"\nProcess Group PGID: \d+",
     re.DOTALL,
 )
+_TAGGED_FILE = re.compile(
+    r"<path>[^\n]*</path>\n<type>\w+</type>\n<(?P<tag>content|entries)>\n?(?P<inner>.*?)"
+    r"(?:\n\((?:End of file|\d+ entries)[^\n]*\))?\n</(?P=tag)>\s*",
+    re.DOTALL,
+)
+_PART_OF_FILE = re.compile(
+    r"\s*IMPORTANT: The file content has been truncated\.\n.{0,600}?--- FILE CONTENT \(truncated\) ---\n",
+    re.DOTALL,
+)
 
 
 @dataclass(slots=True)
@@ -63,6 +76,8 @@ class StepOutcome:
     failed: bool = False
     output: str = ""
     """The tool's own text, out of any JSON envelope and of bounded length."""
+    ran: bool = True
+    """False where the user or the client turned the call down."""
 
 
 def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool) -> StepOutcome:
@@ -79,6 +94,8 @@ def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool)
     output = _without_wrapping(output)
     if exit_code == 1 and not lines and not result.failed:
         return StepOutcome("exit 1, no output")  # How a search says that it found nothing.
+    if exit_code is None and lines and _NOT_RUN.match(lines[0]):
+        return StepOutcome(_error_gist(lines[:1], None), True, output, ran=False)
     refused = exit_code is None and bool(lines) and _REFUSAL.match(lines[0]) is not None
     refused = refused and not (read_file and len(lines) > 2)  # A file may begin with such words.
     # A pipe hides the exit code of a test run, so its output is believed over a zero.
@@ -102,9 +119,14 @@ def _unwrapped(text: str) -> tuple[str, int | None]:
         text = text[header.end() :]
     if report := _SHELL_REPORT.match(head_and_tail(text)):  # Qwen Code
         return report["output"], int(report["code"])
-    if wrapped := _UNTRUSTED.fullmatch(head_and_tail(text)):  # Gemini CLI
-        report = _SHORT_SHELL_REPORT.fullmatch(wrapped["inner"])
-        return (report["output"], int(report["code"] or 0)) if report else (wrapped["inner"], None)
+    if tagged := _TAGGED_FILE.fullmatch(head_and_tail(text)):  # opencode
+        return tagged["inner"].strip("\n"), None
+    if wrapped := _UNTRUSTED.fullmatch(head_and_tail(text)):  # Gemini CLI, as are the next two
+        text = wrapped["inner"]
+    if report := _SHORT_SHELL_REPORT.fullmatch(head_and_tail(text)):
+        return report["output"], int(report["code"] or 0)
+    if header := _PART_OF_FILE.match(text):
+        return head_and_tail(text[header.end() :]), None
     if not text.startswith(("{", '[{"query":')) or len(text) > SCAN_CHARS:
         return head_and_tail(text), None
     try:

@@ -320,3 +320,68 @@ def test_every_stretch_of_an_excerpt_is_in_the_file_as_it_is_now(moves):
             run.call("read", "\n".join(lines[first : first + length]), path="a.py")
     stretches = run.digest(8000).partition("=== a.py")[2].partition("\n")[2].split("[…]")
     assert [s for s in stretches if s.strip() not in "\n".join(lines)] == []
+
+
+def test_a_number_in_a_calls_arguments_is_not_listed_as_a_name():
+    run = Run().call("bash", "ok", command="make", timeout=120000, description="For release_candidate")
+    digest = run.digest(3000, kept=0)
+    assert "release_candidate" in digest
+    assert "120000" not in digest
+
+
+def test_files_that_were_read_name_their_long_folder_once():
+    folder, run = "/home/someone/projects/shop/src/", Run()
+    for name in ("cart.py", "tax/rates.py", "tax/rules.py"):
+        run.call("read_file", module(name[:3], 2), path=folder + name)
+    assert f"## Files read, in {folder}\n- cart.py\n- tax/rates.py\n- tax/rules.py" in run.digest(
+        3000, kept=0
+    )
+
+
+def test_a_run_of_steps_names_programs_without_their_options():
+    run = Run()
+    for command in ("pnpm -s test", 'grep -n "from x" a.py', "npm run check", "python3 repro.py"):
+        run.call("bash", "ok", command=command)
+    assert "ran pnpm test, grep, npm run check, python3 repro.py" in run.busy(40).digest(2000)
+
+
+@pytest.mark.parametrize(
+    ("result", "wrapper"),
+    [
+        (
+            "<path>/a/tax.py</path>\n<type>file</type>\n<content>\n{}\n"
+            "\n(End of file - total 9 lines)\n</content>",
+            "<",
+        ),
+        (
+            "\nIMPORTANT: The file content has been truncated.\n"
+            "Status: Showing lines 1-9 of 212 total lines.\n"
+            "\n--- FILE CONTENT (truncated) ---\n{}",
+            "truncated",
+        ),
+        ("Output: {}\nProcess Group PGID: 61430", "61430"),
+    ],
+)
+def test_what_an_agent_puts_around_a_file_is_not_shown_as_part_of_it(result, wrapper):
+    digest = Run().call("read_file", result.format(module("tax", 2)), path="tax.py").digest(3000, kept=0)
+    assert module("tax", 2).strip() in digest
+    assert wrapper not in digest
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "Please always provide EXACTLY ONE action in triple backticks, found 2 actions.\n\nFormat it so.",
+        "The user doesn't want to proceed with this tool use. The tool use was rejected.",
+    ],
+)
+def test_a_command_that_was_turned_down_has_written_and_shown_nothing(refusal):
+    run = Run().call("bash", refusal, command=f"cat <<'EOF' > fix.py\n{CODE}\nEOF")
+    digest = run.call("bash", refusal, command="cat tax.py").digest(3000, kept=0)
+    assert "Files changed" not in digest
+    assert "=== tax.py" not in digest
+
+
+def test_sizes_in_a_folders_listing_are_no_ids():
+    listing = "total 8\n-rw-r--r-- 1 root root 35617 Oct 24 AUTHORS\ndrwxrwxrwx 9 root root 12288 Oct 24 docs"
+    assert "35617" not in Run().call("bash", listing, command="ls -l").busy(25).digest(300, kept=4)

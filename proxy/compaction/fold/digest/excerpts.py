@@ -79,26 +79,29 @@ class Excerpts:
                 yield one
 
     def choose(self, folded: int, visible: set[str], budget_tokens: float) -> list[Definition]:
-        """The best that fit. A file of which little would be missing is completed."""
-        unseen, chosen = list(self.unseen(folded, visible)), list[Definition]()
+        """The best that fit. A file that would lack little is completed, and a mere scrap left out."""
+        unseen, chosen = list(self.unseen(folded, visible)), dict[Text, list[Definition]]()
         missing: dict[Text, set[Definition]] = {}
         for one in unseen:
             missing.setdefault(one.text, set()).add(one)
         left = {text: sum(one.tokens for one in ones) for text, ones in missing.items()}
-        begun: set[Text] = set()
         for one in unseen:
             text = one.text
             if one not in missing[text]:
                 continue
-            title = 0 if text in begun else rough_tokens(text.origin) + 12
+            title = 0 if text in chosen else rough_tokens(text.origin) + 12
             completes = text.is_file and left[text] <= min(tuning.SMALL_REST_TOKENS, budget_tokens - title)
             taken = list(missing[text]) if completes else [one]
             if (cost := sum(each.tokens for each in taken)) + title <= budget_tokens:
                 budget_tokens, left[text] = budget_tokens - cost - title, left[text] - cost
                 missing[text].difference_update(taken)
-                begun.add(text)
-                chosen += taken
-        return chosen
+                chosen.setdefault(text, []).extend(taken)
+        return [
+            one
+            for text, ones in chosen.items()
+            if not missing[text] or sum(one.tokens for one in ones) >= tuning.LEAST_EXCERPT_TOKENS
+            for one in ones
+        ]
 
     def signatures(self, folded: int, visible: set[str], budget_tokens: float) -> str:
         """The first lines of the best definitions that are not shown, by file."""

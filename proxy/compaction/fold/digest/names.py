@@ -1,5 +1,6 @@
 """The last resort: ids, and names that the agent or the user wrote, where nothing else shows them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ _HAND_OVER_CHARS, _IDS_IN_LOG = 4000, 3
 _STANDING_IDS = 16
 _NAME_SPAN_TOKENS = 40_000
 _LEAD_IN_CHARS = 40
+_DIFF_OR_FOLDER = re.compile(r"\n(?:@@ |[-d][-r][-w][-xs][-r][-w][-xs][-r][-w][-xt])")
 
 
 @dataclass(slots=True)
@@ -38,17 +40,17 @@ class Names:
             carried = fragment.kind is Kind.EARLIER_NAMES
             if fragment.by_agent or fragment.kind is Kind.USER or carried:
                 found |= dict.fromkeys(locations(fragment.text, urls_only=fragment.kind is Kind.WRITTEN))
-                for text in found:
+                # Without its words, a number that the agent wrote is a timeout or a size, and tells nothing.
+                for text in (text for text in found if not (fragment.by_agent and text.isdigit())):
                     name = written.setdefault(text, _Name(text, fragment))
                     name.fragment = fragment
                     name.weight += 1 / (1 + fragment.age_tokens / _NAME_SPAN_TOKENS) ** 2
             ids = [text for text in found if text not in seen and "/" not in text and is_id(text)]
             seen.update(found)
             is_log = fragment.kind is not Kind.USER and len(fragment.text) > _HAND_OVER_CHARS
-            handed_over = (
-                len(ids) <= (_IDS_IN_LOG if is_log else _IDS_TOGETHER) and "\n@@ " not in fragment.text
-            )
-            if carried or (handed_over and not fragment.by_agent and not fragment.is_code):
+            if carried or (
+                0 < len(ids) <= (_IDS_IN_LOG if is_log else _IDS_TOGETHER) and _hands_over(fragment)
+            ):
                 self._ids += [_Name(text, fragment) for text in ids[:_IDS_TOGETHER]]
         self._ids.sort(key=lambda name: name.fragment.kind is not Kind.USER)
         self._written = sorted(written.values(), key=lambda name: -name.weight)
@@ -66,6 +68,11 @@ class Names:
         """The names that were written most often and most lately, by where they were last written."""
         missing = [name for name in self._written if name.text not in shown and name.fragment.turn < folded]
         return _grouped([(name, name.text) for name in missing], budget_tokens)
+
+
+def _hands_over(fragment: Fragment) -> bool:
+    """Whether an id in it was handed out. What looks like one in code, a diff or `ls -l` was not."""
+    return not (fragment.by_agent or fragment.is_code or _DIFF_OR_FOLDER.search(fragment.text))
 
 
 def _grouped(entries: Sequence[tuple[_Name, str]], budget_tokens: float) -> list[NameGroup]:

@@ -36,6 +36,10 @@ _LINE_COUNT = re.compile(r"\d+ lines?(?=$|, ending)")
 _VERDICT = re.compile(
     r"(?i)\b(?:pass|fail|ok\b|error|warning|success|done|finish|complet|clean|found|built|total)"
 )
+_PROGRAM = re.compile(r"\s*(\S+)(?: +-\S+)*+(?: +((?:run +)?[A-Za-z.][\w./:-]*)(?!\S))?")
+"""A command's first word, and its sub-command or script."""
+_THOUGHT_LABEL = re.compile(r"^\W{0,2}(?:THOUGHT|Thought|DISCUSSION)\W{1,4}(?<=\s)")
+_BLANK_LINES = re.compile(r"\n\s*\n")
 _RULER = re.compile(r"([=*#_-])\1{3,}")
 
 
@@ -153,8 +157,9 @@ class Outline:
             kinds["changed"].update(_file_name(edit.path) for edit in action.files.edits)
             kinds["read"].update(map(_file_name, action.files.read))
             if not (action.files.edits or action.files.read or action.is_bookkeeping):
-                program = " ".join(action.argument.split(maxsplit=2)[:2]) if action.call.command else ""
-                kinds["ran"][one_line(program or action.call.tool, _NAME_CHARS)] += 1
+                program = _PROGRAM.match(action.argument[:300]) if action.call.command else None
+                words = " ".join(filter(None, program.groups())) if program else action.call.tool
+                kinds["ran"][one_line(words, _NAME_CHARS)] += 1
         told = [
             f"{kind} {', '.join(name for name, _ in names.most_common(most_names))}"
             + (f" and {len(names) - most_names} more" if len(names) > most_names else "")
@@ -215,7 +220,8 @@ def _step_lines(turn: Turn, actions: Sequence[Action]) -> str:
 def _dialogue(turn: Turn) -> Iterator[_Said]:
     prose = head_and_tail(turn.prose.strip(), tuning.LONGEST_ANSWER_CHARS)
     if any(step.call is None for step in turn.steps):  # the step's line has the command
-        prose = head_and_tail(_COMMAND_BLOCK.sub("", prose, count=1), tuning.LONGEST_THOUGHT_CHARS)
+        thought = _THOUGHT_LABEL.sub("", _COMMAND_BLOCK.sub("", prose, count=1))
+        prose = head_and_tail(_BLANK_LINES.sub("\n", thought), tuning.LONGEST_THOUGHT_CHARS)
     if prose:
         name = next((one_line(m.name, _NAME_CHARS) for m in turn.messages if m.role is Role.ASSISTANT), "")
         is_remark = bool(turn.steps) and not turn.user_words

@@ -41,6 +41,8 @@ RECENT_TOKENS = 4000
 """The scale of ages: how much history may follow a text before it begins to count as old."""
 SMALL_REST_TOKENS = 500
 """A file is completed when no more than this is missing."""
+LEAST_EXCERPT_TOKENS = 25
+"""Less of a longer text is a stray line, which costs as much again for its title."""
 IN_STEP_LINE_CHARS = 130
 """A step's line shows a shorter output whole."""
 SCRIPT_CHARS = 400

@@ -12,12 +12,22 @@ from proxy.compaction.fold.digest.excerpts import Definition, Excerpts, bare_lin
 from proxy.compaction.fold.digest.fragments import fragments_of, prepared
 from proxy.compaction.fold.digest.names import Names
 from proxy.compaction.fold.digest.outline import Entry, Outline
+from proxy.compaction.fold.digest.page import (
+    EXCERPTS,
+    HEADING_TOKENS,
+    IDS,
+    NAMES,
+    PASSAGES,
+    SIGNATURES,
+    STATE,
+    Page,
+)
 from proxy.compaction.fold.digest.passages import Passages
 from proxy.compaction.fold.digest.state import state_text
 from proxy.history.counting import Count
 from proxy.history.turn import Turn
-from proxy.store.records import DigestItems, NameGroup
-from proxy.text.lines import GAP, head_and_tail, rough_tokens
+from proxy.store.records import DigestItems, Excerpt, NameGroup
+from proxy.text.lines import head_and_tail
 
 _FIRST_TURNS, _LAST_TURNS = 500, 4500
 """All that is read of an even longer history."""
@@ -25,11 +35,6 @@ _VISIBLE_CHARS = 600_000
 _STORED_STEPS = 1000
 _FULL_ENOUGH = 0.9
 _MOST_DRAFTS = 8
-_SIGNATURES = "## Other definitions in those files, first lines only"
-_PASSAGES = "## Sentences that may bear on the request"
-_IDS = "## Ids"
-_NAMES = "## Other names that the assistant or the user wrote"
-_EXCERPTS = f"## Files as last known, and outputs; no line numbers, and {GAP} marks a gap"
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +71,7 @@ class _Cut:
     facts: Facts
     visible_lines: set[str]
     visible_names: set[str]
+    working_tokens: float
 
 
 class DigestWriter:
@@ -111,7 +117,9 @@ class DigestWriter:
         visible = head_and_tail(visible, _VISIBLE_CHARS)
         facts = facts_of_actions([action for action in self._actions if action.turn < folded])
         facts = replace(facts, steps=facts.steps[-_STORED_STEPS:])
-        cut = _Cut(folded, breaks, facts, bare_lines(visible), self._names.shown_in(visible))
+        lines = bare_lines(visible)
+        working_tokens = _working_tokens(self._excerpts.unseen(folded, lines))
+        cut = _Cut(folded, breaks, facts, lines, self._names.shown_in(visible), working_tokens)
         # Drafts are sized by an estimate. Counting one shows how far off that is for this history.
         allowed = float(budget_tokens)
         for attempt in range(_MOST_DRAFTS):
@@ -124,65 +132,57 @@ class DigestWriter:
             allowed *= 0.98 ** (attempt + 1) ** 2 * budget_tokens / tokens
         return replace(self._draft(cut, 0), outline=[])
 
-    def _draft(self, cut: _Cut, budget: float) -> Digest:
-        folded, excerpts = cut.folded, self._excerpts
+    def _draft(self, cut: _Cut, budget_tokens: float) -> Digest:
+        folded, outline = cut.folded, self._outline
+        answers = min(outline.latest_answers_tokens(folded), tuning.MOST_ANSWERS_SHARE * budget_tokens)
+        least_rest = min(tuning.LEAST_REST_SHARE * (budget_tokens - answers), tuning.NEEDED_REST_TOKENS)
+        page = Page(budget_tokens, max(least_rest, budget_tokens - answers - cut.working_tokens))
 
-        answers = min(self._outline.latest_answers_tokens(folded), tuning.MOST_ANSWERS_SHARE * budget)
-        working = _working_tokens(excerpts.unseen(folded, cut.visible_lines))
-        least_rest = min(tuning.LEAST_REST_SHARE * (budget - answers), tuning.NEEDED_REST_TOKENS)
-        rest = max(least_rest, budget - answers - working)
-
-        def share(of_large: float, of_small: float = 0) -> float:
-            return max(of_large * rest, min(of_small * budget, tuning.FIRST_TOKENS))
-
-        def spare() -> float:
-            written = [*(text for _, text in outline), *sections.values()]
-            return budget - sum(rough_tokens(text) + 1 for text in written) - 12 * len(sections)
-
-        def shown() -> str:
-            return "\n".join([*(text for _, text in outline), *sections.values()])
-
-        def add(heading: str, text: str) -> None:
-            sections.pop(heading, None)
-            sections.update({heading: text} if text else {})
-
-        dialogue_tokens, steps_tokens = answers + share(tuning.DIALOGUE_SHARE), share(tuning.STEPS_SHARE, 0.3)
-        outline = self._outline.write(folded, cut.breaks, dialogue_tokens, steps_tokens)
-        sections: dict[str, str] = {}
-        lines = cut.visible_lines | bare_lines(shown())
-        add(_PASSAGES, self._passages.text(folded, lines, min(spare(), share(tuning.PASSAGES_SHARE, 0.45))))
-        ids = self._names.ids(
-            folded, self._shown_names(cut, shown()), min(spare(), share(tuning.IDS_SHARE, 0.5))
-        )
-        add(_IDS, _listed(ids))
-        add("", state_text(cut.facts, min(spare(), share(tuning.STATE_SHARE, 0.15))))
-
-        last_resorts = share(tuning.SIGNATURES_SHARE) + share(tuning.NAMES_SHARE)
-        chosen = excerpts.choose(folded, lines, spare() - last_resorts)
-        items = excerpts_of(chosen)
-        add(_EXCERPTS, "\n".join(map(excerpt_text, items)))
-        lines |= {line for one in chosen for line in one.distinct}
-        add(_PASSAGES, self._passages.text(folded, lines, rough_tokens(sections.get(_PASSAGES, "")) * 1.1))
-        if budget >= tuning.LAST_RESORTS_FROM_TOKENS:
-            add(_SIGNATURES, excerpts.signatures(folded, lines, min(spare(), share(tuning.SIGNATURES_SHARE))))
-        room = min(spare(), share(tuning.NAMES_SHARE)) - 12
-        names = self._names.written(folded, self._shown_names(cut, shown()), room)
-        add(_NAMES, _listed(names))
-        if (left := spare()) > 0:
-            whole_dialogue, _ = self._outline.whole_tokens(folded)
-            more = min(left, max(0, whole_dialogue - dialogue_tokens))
-            outline = self._outline.write(
+        dialogue_tokens = answers + page.share(tuning.DIALOGUE_SHARE)
+        steps_tokens = page.share(tuning.STEPS_SHARE, 0.3)
+        page.outline = outline.write(folded, cut.breaks, dialogue_tokens, steps_tokens)
+        lines = cut.visible_lines | bare_lines(page.text())
+        self._add_facts(page, cut, lines)
+        excerpts, lines = self._add_excerpts(page, cut, lines)
+        names = self._add_last_resorts(page, cut, lines)
+        if (left := page.spare_tokens()) > 0:
+            more = min(left, max(0, outline.whole_tokens(folded)[0] - dialogue_tokens))
+            page.outline = outline.write(
                 folded, cut.breaks, dialogue_tokens + more, steps_tokens + left - more
             )
 
-        order = ("", _PASSAGES, _IDS, _NAMES, _SIGNATURES, _EXCERPTS)
-        details = "\n\n".join(
-            f"{heading}\n{sections[heading]}".lstrip() for heading in order if heading in sections
-        )
         # Also those that something else shows now, in case the client clears their results later.
         every_id = self._names.ids(folded, set(), math.inf)
-        files = (one.text.origin for one in excerpts.unseen(folded, lines) if one.text.is_file)
-        return Digest(outline, details, DigestItems(cut.facts, every_id + names, items), sorted(set(files)))
+        files = {one.text.origin for one in self._excerpts.unseen(folded, lines) if one.text.is_file}
+        items = DigestItems(cut.facts, every_id + names, excerpts)
+        return Digest(page.outline, page.details(), items, sorted(files))
+
+    def _add_facts(self, page: Page, cut: _Cut, lines: set[str]) -> None:
+        """The small sections that come before the files: sentences, ids and the state."""
+        outline = page.text()
+        page.put(PASSAGES, self._passages.text(cut.folded, lines, page.room(tuning.PASSAGES_SHARE, 0.45)))
+        shown = self._shown_names(cut, page.text())
+        page.put(IDS, _listed(self._names.ids(cut.folded, shown, page.room(tuning.IDS_SHARE, 0.5))))
+        page.put(STATE, state_text(cut.facts, outline, page.room(tuning.STATE_SHARE, 0.15)))
+
+    def _add_excerpts(self, page: Page, cut: _Cut, lines: set[str]) -> tuple[list[Excerpt], set[str]]:
+        """The working files, and the lines that are in view with them. No sentence repeats one."""
+        last_resorts = page.share(tuning.SIGNATURES_SHARE) + page.share(tuning.NAMES_SHARE)
+        chosen = self._excerpts.choose(cut.folded, lines, page.spare_tokens() - last_resorts)
+        excerpts = excerpts_of(chosen)
+        page.put(EXCERPTS, "\n".join(map(excerpt_text, excerpts)))
+        lines = lines | {line for one in chosen for line in one.distinct}
+        page.put(PASSAGES, self._passages.text(cut.folded, lines, 1.1 * page.tokens_of(PASSAGES)))
+        return excerpts, lines
+
+    def _add_last_resorts(self, page: Page, cut: _Cut, lines: set[str]) -> list[NameGroup]:
+        if page.budget_tokens >= tuning.LAST_RESORTS_FROM_TOKENS:
+            room = page.room(tuning.SIGNATURES_SHARE)
+            page.put(SIGNATURES, self._excerpts.signatures(cut.folded, lines, room))
+        shown = self._shown_names(cut, page.text())
+        names = self._names.written(cut.folded, shown, page.room(tuning.NAMES_SHARE) - HEADING_TOKENS)
+        page.put(NAMES, _listed(names))
+        return names
 
     def _shown_names(self, cut: _Cut, text: str) -> set[str]:
         return cut.visible_names | self._names.shown_in(text)
