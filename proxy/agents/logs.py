@@ -58,7 +58,8 @@ class RecordedCall:
     id: str
     """The same in every copy of the call, in any file, and unlike that of any other call of this agent.
 
-    Of several copies, the one with the most tokens counts, and of equal ones that in the oldest file.
+    Of several copies, the one with the most tokens counts. Of equal ones it is the earliest, then one
+    that is no sub-agent's, then that in the oldest file.
     """
     at_seconds: float
     """Unix time."""
@@ -69,6 +70,12 @@ class RecordedCall:
     """The id of the user's session. A sub-agent has its parent's, where the log says which that is."""
     subagent: str = ""
     """The sub-agent's own id. Empty in the main thread."""
+    forked_from: str = ""
+    """The session whose history this thread began with. Not needed where the log repeats its calls."""
+    service_tier: str = ""
+    """Such as `fast` or `flex`, which change the price."""
+    output_is_short: bool = False
+    """The log never got the final count of the output."""
     project: str = ""
     """The working folder, or the best name that the log has for it."""
     aside: bool = False

@@ -16,6 +16,7 @@ DEFAULT_MODELS: dict[Api, str] = {
     "gemini": "gemini-3.5-flash",
 }
 _MARKER = {"cache_control": {"type": "ephemeral"}}
+_LONG_MARKER = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ def request_body(
     model: str = "",
     stream: bool = False,
     signed: Mapping[tuple[int, str], str] | None = None,
+    long_cache: bool = False,
 ) -> JsonObject:
     """A history as a request body in one format.
 
@@ -42,12 +44,13 @@ def request_body(
 
     `signed` holds the signatures that the provider gave, by a message's position and its reasoning.
     Other reasoning is signed as if the provider had written it after this very history.
+    With `long_cache`, the cache markers of Messages ask for an hour.
     """
     if api == "gemini":
         return _gemini_body(history, tools)
     body: JsonObject = {"model": model or DEFAULT_MODELS[api], **({"stream": True} if stream else {})}
     if api == "messages":
-        return body | _messages_body(history, tools, signed or {})
+        return body | _messages_body(history, tools, signed or {}, long_cache)
     declared = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
     if api == "chat":
         body["messages"] = [item for message in history for item in _chat_items(message)]
@@ -106,7 +109,7 @@ def _responses_items(message: Message, at: int) -> list[JsonObject]:
 
 
 def _messages_body(
-    history: Sequence[Message], tools: Sequence[Tool], signed: Mapping[tuple[int, str], str]
+    history: Sequence[Message], tools: Sequence[Tool], signed: Mapping[tuple[int, str], str], long_cache: bool
 ) -> JsonObject:
     leading = next((at for at, m in enumerate(history) if m.role is not Role.SYSTEM), len(history))
     system = _typed([part for message in history[:leading] for part in message.parts], "text")
@@ -121,7 +124,7 @@ def _messages_body(
     # One marker stays on the system prompt. The others move along with the last two user messages.
     for parts in [system, *[turn["content"] for turn in turns if turn["role"] == "user"][-2:]]:
         if parts:
-            parts[-1] |= _MARKER
+            parts[-1] |= _LONG_MARKER if long_cache else _MARKER
     body: JsonObject = {"max_tokens": 8192, **({"system": system} if system else {}), "messages": turns}
     if tools:
         body["tools"] = [

@@ -18,7 +18,7 @@ from proxy.simulator import chat, clouds, gemini, messages, responses, scripts
 from proxy.simulator.backends import Backend, cache_lifetime_seconds, with_settings
 from proxy.simulator.billing import Prices, Usage, rough_count
 from proxy.simulator.cache import Prefixes, PromptCache
-from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, Route, digest_of
+from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, Route, digest_of
 from proxy.simulator.limits import Limits
 
 Script = Callable[[Received], Reply | Awaitable[Reply]]
@@ -57,6 +57,8 @@ class Simulator:
     """Writes the reply to a call that has an `x-pleat-purpose`."""
     intercept: Intercept | None = None
     """Sees every request first. It may wait, answer in the simulator's place, or return None."""
+    revise_usage: Callable[[Received, Usage], Usage] | None = None
+    """Has the last word on what a request used, before it is billed and reported."""
     window_tokens: int | None = None
     limits: Limits = field(default_factory=Limits)
     overflow_in_stream: bool = False
@@ -119,6 +121,11 @@ class Simulator:
     def summaries(self) -> list[Received]:
         return [r for r in self.received if r.purpose == "summary"]
 
+    def measure(self, api: Api, body: JsonObject) -> tuple[Prompt, int]:
+        """The prompt that a body would be read as, and its tokens."""
+        prompt = self._prompt(Route(api), body, {})
+        return prompt, self._prompt_tokens(prompt)
+
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         received = self._read(request, await request.read())
         received.prompt.faults += self.backend.faults(received)
@@ -159,7 +166,7 @@ class Simulator:
             body=body,
             route=route,
             prompt=prompt,
-            tokens=sum(self._block_tokens(block, block.digest()) for block in prompt.blocks),
+            tokens=self._prompt_tokens(prompt),
         )
 
     def _prompt(self, route: Route, body: JsonObject, headers: Mapping[str, str]) -> Prompt:
@@ -219,6 +226,7 @@ class Simulator:
         if self.cuts_replies and limit is not None and tokens > limit:
             reply, tokens = Reply(reply.text[: len(reply.text) * limit // tokens], cut_short=True), limit
         usage = replace(usage, output_tokens=tokens, reasoning_tokens=self._tokens(reply.thinking))
+        usage = self.revise_usage(received, usage) if self.revise_usage else usage
         received.reply, received.usage = reply, usage
         if self.prices:
             received.cost_usd = self.prices.cost_usd(usage)
@@ -240,6 +248,9 @@ class Simulator:
             marked = [at for at, block in enumerate(blocks) if block.marker_seconds]
             return self._cache.by_breakpoints(prefixes, marked, self.clock(), lifetime_seconds)
         return self._cache.automatic(prefixes, self.clock(), lifetime_seconds, self.bills_cache_writes)
+
+    def _prompt_tokens(self, prompt: Prompt) -> int:
+        return sum(self._block_tokens(block, block.digest()) for block in prompt.blocks)
 
     def _block_tokens(self, block: Block, digest: bytes) -> int:
         if block.expired:
