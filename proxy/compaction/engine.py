@@ -17,7 +17,7 @@ from proxy.compaction.plan import Plan
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.caps import exceeded_cap, fits
 from proxy.compaction.policy.rules import Decision, Urgency
-from proxy.compaction.policy.situation import allowance_for, decision_for
+from proxy.compaction.policy.situation import allowance_for, decision_for, held_out_decision
 from proxy.compaction.summary.jobs import Jobs
 from proxy.compaction.summary.misses import Misses
 from proxy.compaction.summary.summarizer import Summarizer
@@ -62,7 +62,7 @@ class Engine:
             return Plan.unchanged(call, View(call.request), why)
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        decision = await self._decide(call, view)
+        call, decision = _by_group(call, view, await self._decide(call, view))
         self._warnings.once(call.labels.conversation, decision.warning)
         if decision.urgency is Urgency.NONE:
             plan = Plan.unchanged(call, view, decision.reason)
@@ -84,7 +84,7 @@ class Engine:
             return View(call.request)
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        decision = await self._decide(call, view)
+        call, decision = _by_group(call, view, await self._decide(call, view))
         summary_is_ready = match.summary or not (call.settings.buys_summaries and decision.wants_summary)
         if decision.urgency < (Urgency.WHEN_READY if summary_is_ready else Urgency.NOW):
             return view
@@ -102,7 +102,7 @@ class Engine:
             return None
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        usual = decision_for(call, view)
+        call, usual = _by_group(call, view, decision_for(call, view))
         limit = min(filter(None, (usual.limit_tokens, call.sizes.window_tokens)), default=None)
         reason = "the provider reported an overflow"
         smaller = await self._act(
@@ -220,6 +220,24 @@ class Engine:
         if view.can_fold_media():
             return await self._compactor.fold_media(call, view, match, reason) or plan
         return await self._act(call, view, match, Decision(Urgency.MUST, reason, decision.limit_tokens))
+
+
+def _by_group(call: Call, view: View, usual: Decision) -> tuple[Call, Decision]:
+    """The decision for the call's group in the hold-out, and the call marked if the other's would differ.
+
+    Both groups are put to the same test, so the mark picks like conversations out of each.
+    """
+    if not call.labels.holdout_group:
+        return call, usual
+    held = dataclasses.replace(held_out_decision(call, view), settled_end=usual.settled_end)
+    is_borrowed = view.checkpoint and view.checkpoint.record.conversation != call.labels.conversation
+    if (
+        is_borrowed
+        or usual.urgency > held.urgency
+        or (usual.urgency and usual.limit_tokens != held.limit_tokens)
+    ):
+        call = replace(call, labels=replace(call.labels, holdout_due=True))
+    return call, held if call.labels.holdout_group == "held_out" else usual
 
 
 def _why_trivial(call: Call) -> str:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from proxy.bounded import BoundedCache
 from proxy.call import Call
 from proxy.conversations.description import first_words, project_of, title_from
+from proxy.conversations.holdout import HoldoutGroups
 from proxy.conversations.latest import LatestSessions
 from proxy.conversations.names import Names, is_credential_hash
 from proxy.conversations.senders import MAIN, Sender, Senders
@@ -35,7 +36,7 @@ class Conversations:
     """Ties each call to the earlier one that it continues, or begins a conversation with it."""
 
     def __init__(self, gateway: StoreGateway, queue: WriteQueue, events: Events) -> None:
-        self.names = Names(gateway, queue)
+        self.names, self.holdout = Names(gateway, queue), HoldoutGroups(gateway)
         self._gateway, self._events = gateway, events
         self._senders, self._starts, self._latest = Senders(), Starts(gateway, queue), LatestSessions(gateway)
         self._lifetimes = CacheLifetimes()

@@ -20,6 +20,7 @@ from proxy.spend.labels import Labels, new_call_id
 from proxy.spend.quotas import note_quotas
 from proxy.spend.rows import Result, Waste, build_row
 from proxy.store.records import CallRecord
+from proxy.waste import with_tool_errors
 from proxy.wire import WIRES
 from proxy.wire.overflows import Overflow
 from proxy.wire.reply import Usage
@@ -157,6 +158,8 @@ class CallAccount:
         if attempt.plan and result.reply and result.outcome != "error":
             with contained("looking for waste"):
                 waste = self._services.waste.observe(attempt.plan, result.reply, self._started)
+                if self.labels.holdout_group:
+                    waste = with_tool_errors(waste, attempt.plan.call)
                 in_loop = self._services.follow_ups.loops.goes_on(attempt.plan.call)
                 return replace(waste, in_loop=True) if in_loop else waste
         return None

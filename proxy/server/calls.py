@@ -70,10 +70,12 @@ async def _prepare(
         request, target, labels, inbound.config, compact_mode(inbound), wait_until=heartbeat.wait_until
     )
     call, conversation = await _identify(services, inbound, call)
+    call = await _group(services, call, conversation)
     if inbound.config.settings.add_cache_markers:
         call = await _add_markers(services, inbound, call, conversation)
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
-    return plan, CallAccount(services, inbound.config, call.labels, inbound.started, conversation, shadow)
+    labels = plan.call.labels
+    return plan, CallAccount(services, inbound.config, labels, inbound.started, conversation, shadow)
 
 
 async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request | Unread:
@@ -103,6 +105,14 @@ async def _identify(
     with contained("finding the conversation"):
         return await services.conversations.find(call, inbound.http.headers)
     return call, None
+
+
+async def _group(services: Services, call: Call, conversation: ConversationState | None) -> Call:
+    """Give the call its conversation's group in the hold-out. Fallback: it has none."""
+    with contained("finding the hold-out's group"):
+        is_first = bool(conversation and conversation.start)
+        return await services.conversations.holdout.grouped(call, is_first=is_first)
+    return call
 
 
 async def _add_markers(
@@ -153,7 +163,7 @@ async def _count_tokens(
     if isinstance(request, Request):
         with contained("compaction"):
             call = Call(request, target, labels, inbound.config, mode)
-            call = services.conversations.peek(call, inbound.http.headers)
+            call = await _group(services, services.conversations.peek(call, inbound.http.headers), None)
             view = await services.engine.preview(await services.sizer.measure(call))
             if view.checkpoint:
                 data, target = view.body(), target.unencoded()

@@ -16,6 +16,7 @@ from proxy.settings.values import (
     Patterns,
     Seconds,
     Share,
+    ShareOrZero,
     Threshold,
     ThresholdValue,
     Tokens,
@@ -164,6 +165,8 @@ class Settings(Table):
     """The pause after which the provider's prompt cache counts as expired, unless the request sets one."""
     add_cache_markers: bool = False
     """Add cache markers for Claude from a conversation's second call on, if the client sends none."""
+    holdout_share: ShareOrZero = 0
+    """The share of new conversations that are compacted only to fit the window, for reports to compare."""
     pin_marker: str = Field("@pin", min_length=1)
     """A paragraph of a user's message that holds this marker is always kept word for word."""
     pin_patterns: Patterns = ()

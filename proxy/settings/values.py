@@ -45,6 +45,14 @@ def parse_share(value: object) -> float:
     return float(share)
 
 
+def _parse_share_or_zero(value: object) -> float:
+    expected = "a share from 0 to 100%, such as 20% or 0.2"
+    share = _amount(value, {"": 1, "%": Decimal("0.01")}, expected)
+    if share > 1:
+        raise ValueError(f"write {expected}")
+    return float(share)
+
+
 @dataclass(frozen=True)
 class Threshold:
     """Where compaction must happen: at `tokens`, at a `share` of the window, or with neither set, `auto`."""
@@ -111,6 +119,7 @@ def _check_pattern(pattern: str) -> str:
 
 Tokens = Annotated[int, BeforeValidator(parse_tokens)]
 Share = Annotated[float, BeforeValidator(parse_share)]
+ShareOrZero = Annotated[float, BeforeValidator(_parse_share_or_zero)]
 ThresholdValue = Annotated[Threshold, PlainValidator(parse_threshold)]
 Bytes = Annotated[
     int, BeforeValidator(lambda value: int(_amount(value, _BYTE_UNITS, "a size, such as 64MB"))), Field(gt=0)

@@ -6,7 +6,7 @@ import re
 
 from msgspec import Struct
 
-from proxy.store.records import Purpose
+from proxy.store.records import HoldoutGroup, Purpose
 
 # Quicker than the system's source, and apart from the one that a program around Pleat may seed.
 _RANDOM = random.Random()
@@ -33,6 +33,9 @@ class Labels(Struct, frozen=True, kw_only=True):
     request_model: str = ""
     shadow: bool = False
     subscription: str = ""
+    holdout_group: HoldoutGroup = ""
+    holdout_ppm: int = 0
+    holdout_due: bool = False
 
 
 def new_call_id(at_ms: int) -> str:

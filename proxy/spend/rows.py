@@ -50,6 +50,8 @@ class Waste(Struct, frozen=True, kw_only=True):
     tool_set: str = ""
     unused_tools: str = ""
     in_loop: bool = False
+    tool_calls: int = 0
+    tool_errors: int = 0
 
 
 def build_row(

@@ -9,6 +9,7 @@ from proxy.store.conversations import Link
 from proxy.store.copying import adopt_secret, copy_records
 from proxy.store.database import StoreUnavailable, storable
 from proxy.store.forgetting import Forgotten
+from proxy.store.holdouts import Assignment, Compared, Sample, SizeSums
 from proxy.store.opening import inspect_store, open_store
 from proxy.store.reader import ALL, Conversation, Reader
 from proxy.store.rollups import Carry, Grouping, Per, Sums
@@ -22,15 +23,19 @@ __all__ = [
     "FOREVER_MS",
     "QUARTER_MS",
     "SQLITE_FILE",
+    "Assignment",
     "Cap",
     "Carry",
+    "Compared",
     "Conversation",
     "Forgotten",
     "Grouping",
     "Link",
     "Per",
     "Reader",
+    "Sample",
     "Scope",
+    "SizeSums",
     "Store",
     "StoreUnavailable",
     "Sums",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import astuple
 
 from proxy import jsonio
-from proxy.store import rollups
+from proxy.store import holdouts, rollups
 from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, EventRecord, ScoreRecord
 
@@ -47,6 +47,8 @@ def add_calls(session: Session, calls: Sequence[CallRecord]) -> list[CallRecord]
         added = [last_seq, last_seq + len(new)]
         rollups.add(session, "seq > ? AND seq <= ?", added)
         session.run(_NOTE_CONVERSATIONS, added)
+        if any(call.holdout_group for call in new):
+            holdouts.add(session, "seq > ? AND seq <= ?", added)
         for job in {call.job for call in new if call.job and call.usage_source != "none"}:
             _close_job(session, job)
     return new
@@ -64,10 +66,12 @@ def set_costs(session: Session, calls: Sequence[CallRecord]) -> None:
     ids = _padded([call.id for call in calls])
     which, changes = f"id IN ({marks(len(ids))})", ", ".join(f"{name} = ?" for name in _COST_COLUMNS)
     rollups.subtract(session, which, ids)
+    holdouts.subtract(session, which, ids)
     for call in calls:
         costs = [getattr(call, name) for name in _COST_COLUMNS]
         session.run(f"UPDATE calls SET {changes} WHERE id = ?", [*costs, call.id])
     rollups.add(session, which, ids)
+    holdouts.add(session, which, ids)
 
 
 def _padded(ids: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 
-from proxy.store import rollups
+from proxy.store import holdouts, rollups
 from proxy.store.database import Database, Lock, Session, marks
 
 _CALLS_PER_BATCH = 500
@@ -104,6 +104,7 @@ def _delete_calls(session: Session, which: str, value: object, carry: rollups.Ca
         rollups.carry_over(session, batch, seqs, carry)
     rollups.subtract(session, batch, seqs)
     session.run(f"DELETE FROM calls WHERE {batch}", seqs)
+    holdouts.forget(session, names)
     left = "FROM calls WHERE conversation = conversations.name"
     session.run(f"DELETE FROM conversations WHERE {touched} AND NOT EXISTS (SELECT 1 {left})", names)
     session.run(f"UPDATE conversations SET first_ms = (SELECT min(at_ms) {left}) WHERE {touched}", names)

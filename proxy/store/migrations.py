@@ -279,6 +279,37 @@ def sums_for_filters(session: Session) -> None:
     session.define("CREATE INDEX slices_by_conversation ON slices (conversation, start_ms)")
 
 
+def holdout_groups(session: Session) -> None:
+    """Add each call's group in the hold-out, and the sums by which the groups are compared."""
+
+    def defaulted(kind: str, default: str, names: str) -> list[str]:
+        return [f"{name} {kind} NOT NULL DEFAULT {default}" for name in names.split()]
+
+    for column in (
+        *defaulted("TEXT", "''", "holdout_group"),
+        *defaulted("BOOLEAN", "false", "holdout_due"),
+        *defaulted("INTEGER", "0", "holdout_ppm tool_calls tool_errors"),
+    ):
+        session.define(f"ALTER TABLE calls ADD COLUMN {column}")
+    numbers = """holdout_ppm at_ms cost_nanos avoided_nanos calls failed_calls unpriced_calls estimated_calls
+        subscription_calls tool_calls tool_errors dearest_nanos last_answered_ms last_failed_ms"""
+    columns = (
+        *defaulted("TEXT", "''", "holdout_group request_model response_model tag caller"),
+        *defaulted("BOOLEAN", "false", "due cut"),
+        *defaulted("INTEGER", "0", numbers),
+    )
+    for statement in (
+        f"CREATE TABLE holdouts (conversation TEXT PRIMARY KEY, {', '.join(columns)})",
+        "CREATE INDEX holdouts_due ON holdouts (at_ms) WHERE due",
+        "CREATE INDEX holdouts_not_due ON holdouts (at_ms) WHERE NOT due",
+        f"""CREATE TABLE holdout_sizes (
+            {_text("conversation model")}, {_integers("size_class tokens_original cost_nanos")},
+            PRIMARY KEY (conversation, model, size_class)
+        ) WITHOUT ROWID""",
+    ):
+        session.define(statement)
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
@@ -290,6 +321,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     stops_and_quotas,
     avoidable_costs,
     sums_for_filters,
+    holdout_groups,
 ]
 
 

@@ -33,6 +33,8 @@ StopKind = Literal["conversation", "tag", "caller", "total"]
 MissCause = Literal[
     "system", "tools", "history", "settings", "model", "expired", "unmarked", "compaction", "unknown"
 ]
+HoldoutGroup = Literal["", "held_out", "compacted"]
+"""`compacted` is the group that Pleat treats as usual. Empty for a conversation outside the hold-out."""
 Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` is an unfolding: it adds to the one before, and is no compaction."""
 
@@ -153,6 +155,15 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     """Now and then, those of the set that were never called, each with its share of it, as a JSON object."""
     in_loop: bool = False
     """It carried on a loop that had already been noticed."""
+
+    holdout_group: HoldoutGroup = ""
+    holdout_ppm: int = 0
+    """The share that was held out when its conversation began, in millionths."""
+    holdout_due: bool = False
+    """In the other group it would have been treated differently."""
+    # The steps that its newest turn reports back. They are counted only in a conversation with a group.
+    tool_calls: int = 0
+    tool_errors: int = 0
 
     @property
     def is_unpriced(self) -> bool:

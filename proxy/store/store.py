@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from proxy.store import calls, checkpoints, claims, conversations, forgetting, quotas, rollups, stops
+from proxy.store import (
+    calls,
+    checkpoints,
+    claims,
+    conversations,
+    forgetting,
+    holdouts,
+    quotas,
+    rollups,
+    stops,
+)
 from proxy.store.checkpoints import Checksummed
 from proxy.store.claims import Cap
 from proxy.store.database import Database, Lock, Session, StoreUnavailable
@@ -127,6 +137,10 @@ class Store:
     def last_turn(self, conversation: str) -> int:
         with self.database.reading() as session:
             return conversations.last_turn(session, conversation)
+
+    def holdout_of(self, conversation: str) -> holdouts.Assignment | None:
+        with self.database.reading() as session:
+            return holdouts.assignment(session, conversation)
 
     def links(self, exchanges: Sequence[str]) -> list[conversations.Link]:
         with self.database.reading() as session:

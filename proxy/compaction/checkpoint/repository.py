@@ -11,7 +11,7 @@ from proxy.call import Call
 from proxy.compaction.checkpoint.increments import increment_in, joined
 from proxy.compaction.checkpoint.prefixes import begins_with, end_of, has_results
 from proxy.compaction.checkpoint.view import Checkpoint
-from proxy.history.history import History
+from proxy.sizing import AUTO_SHARE
 from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
@@ -44,35 +44,32 @@ class CheckpointRepository:
     async def find(self, call: Call) -> Match:
         """The checkpoint and the summary that a call's history begins with."""
         history, window = call.request.history, call.sizes.window_tokens
-        match = await self._find(history, history.root_end, window) if history.turn_starts else Match()
+        match = await self._find(call, history.root_end) if history.turn_starts else Match()
         if match.checkpoint or history.opening_end <= history.leading:
             return match
         # A first call has a checkpoint only if it was clipped, or had documents attached.
         crowded = window and call.sizes.scaled(call.request.standing_tokens) > window // 2
         if not (crowded or call.settings.recall_folder or not history.turn_starts):
             return match
-        first = await self._find(history, history.opening_end, window)
+        first = await self._find(call, history.opening_end)
         return replace(match, checkpoint=first.checkpoint, refused=match.refused + first.refused)
 
-    async def _find(
-        self, history: History, root_end: int, window_tokens: int | None, most: int = _LISTED_CHECKPOINTS
-    ) -> Match:
+    async def _find(self, call: Call, root_end: int, most: int = _LISTED_CHECKPOINTS) -> Match:
         """Look under one root. The longest prefix wins, and for one prefix the latest generation."""
+        history = call.request.history
         listed = await self._list(history.key(root_end), len(history), most)
         anchors = [anchor for anchor in listed if begins_with(history, anchor.prefix)]
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
         refused = {anchor.id: anchor for anchor in anchors if anchor.kind == "refusal"}
         usable = [anchor for anchor in anchors if anchor.kind == "checkpoint" and anchor.id not in refused]
-        checkpoint = await self._first(history, usable, window_tokens)
+        checkpoint = await self._first(call, usable)
         assert not isinstance(checkpoint, SummaryRecord)
         stored = sorted(anchor.prefix.length for anchor in listed if anchor.kind == "checkpoint")[-most:]
         if len(stored) == most and (not checkpoint or checkpoint.record.prefix.length <= stored[0]):
-            return await self._find(
-                history, root_end, window_tokens, 2**31
-            )  # the longest are of another fork
+            return await self._find(call, root_end, 2**31)  # the longest are of another fork
         covered = checkpoint.layout.summary_end if checkpoint else 0
         summary = await self._first(
-            history, [a for a in anchors if a.kind == "summary" and a.prefix.length > covered]
+            call, [a for a in anchors if a.kind == "summary" and a.prefix.length > covered]
         )
         assert not isinstance(summary, Checkpoint)
         return Match(checkpoint, summary, tuple(refused.values()))
@@ -112,12 +109,11 @@ class CheckpointRepository:
             return list({*anchors, *stored})
         return anchors
 
-    async def _first(
-        self, history: History, anchors: list[Anchor], window_tokens: int | None = None
-    ) -> Checkpoint | SummaryRecord | None:
+    async def _first(self, call: Call, anchors: list[Anchor]) -> Checkpoint | SummaryRecord | None:
+        history = call.request.history
         for anchor in anchors:
             found = self._records.get(anchor.kind + anchor.id) or await self._load(anchor)
-            if isinstance(found, Checkpoint) and not found.layout.suits(window_tokens):
+            if isinstance(found, Checkpoint) and not _serves(found, call):
                 continue
             record = found.record if isinstance(found, Checkpoint) else found
             if record and has_results(history, end_of(history, anchor.prefix), record.result_hashes):
@@ -164,3 +160,19 @@ class CheckpointRepository:
             -_REMEMBERED_ANCHORS:
         ]
         self._anchors.put(anchor.prefix.root, [*anchors, anchor], 400 * (len(anchors) + 1))
+
+
+def _serves(checkpoint: Checkpoint, call: Call) -> bool:
+    """Whether a checkpoint of its history is for this call.
+
+    A held-out conversation takes what a twin or a parent has compacted only once it must be compacted too.
+    """
+    record, window = checkpoint.record, call.sizes.window_tokens
+    if not checkpoint.layout.suits(window):
+        return False
+    if call.labels.holdout_group != "held_out" or record.conversation == call.labels.conversation:
+        return True
+    threshold = call.model_settings.threshold
+    limit = AUTO_SHARE * window if window else threshold and threshold.tokens
+    is_over = bool(limit and call.sizes.scaled(call.request.tokens) > limit)
+    return is_over or record.method in ("media", "repair")

@@ -8,16 +8,33 @@ from proxy.compaction.checkpoint.view import View
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.allowance import Allowance, checkpoint_tokens
 from proxy.compaction.policy.caps import exceeded_cap
-from proxy.compaction.policy.rules import Decision, Needs, Situation, Urgency, decide
+from proxy.compaction.policy.rules import Decision, Needs, Situation, Urgency, decide, hard_limit_tokens
 from proxy.history.message import Role
+from proxy.settings import Threshold
 
 
 def decision_for(call: Call, view: View, needs: Needs | None = None) -> Decision:
     """What the policy decides for a call, or what its x-pleat-compact header forces."""
-    settings = call.settings
-    history, situation = call.request.history, _situation(call, view)
+    situation = _situation(call, view)
     if needs:
         situation = replace(situation, needs=replace(needs, tokens=call.sizes.scaled(needs.tokens)))
+    return _decision(call, view, situation)
+
+
+def held_out_decision(call: Call, view: View) -> Decision:
+    """The decision for a held-out conversation: with no eye on money, and no threshold below the window's.
+
+    Where the window is unknown the threshold stays, since a server may truncate and never refuse.
+    """
+    usual = _situation(call, view)
+    asked, full = (hard_limit_tokens(usual.window_tokens, one) for one in (usual.threshold, Threshold()))
+    threshold = Threshold() if asked and full and asked < full else usual.threshold
+    decision = _decision(call, view, replace(usual, threshold=threshold, price=None))
+    return replace(decision, reason=f"held out; {decision.reason}")
+
+
+def _decision(call: Call, view: View, situation: Situation) -> Decision:
+    settings, history = call.settings, call.request.history
     decision = decide(situation, settings)
     if call.request.compacts and decision.urgency < Urgency.MUST:
         decision = replace(decision, urgency=Urgency.NONE, reason="the client is compacting its history")
