@@ -68,9 +68,16 @@ FILTERED = {
     "all time, one model": {"model": "gpt-5"},
     "all time, one project": {"project": "/srv/project-7"},
     "all time, three filters": {"tag": "team-7", "model": "gpt-5", "project": "project-7"},
-    "all time, a search": {"q": "refund fix"},
+    "all time, no project": {"project": "(none)"},
     "a search that finds none": {"q": "zebra"},
+    "a search that finds 2%": {"q": "refund fix"},
+    "a search that finds 17%": {"q": "fix"},
+    "a search that finds half": {"q": "po"},
+    "a search that finds 63%": {"q": "f"},
     "a search that finds all": {"q": "tests"},
+    "finds 2%, one tag": {"q": "refund fix", "tag": "team-7"},
+    "finds half, one model": {"q": "po", "model": "gpt-5"},
+    "finds all, three filters": {"q": "tests", "tag": "team-7", "model": "gpt-5", "project": "project-7"},
 }
 LIMIT_SECONDS = 1.0
 

@@ -32,7 +32,7 @@ _MOST_LABELS = 200
 
 def overview(store: Store, query: Query) -> JsonObject:
     with store.read() as reader:
-        scope, zone = reader.with_matches(query.scope), query.zone
+        scope, zone = reader.sifted(query.scope), query.zone
         found = reports.report(reader, scope, ("model", "tag", "caller"), _OVERVIEW_ROWS, zone)
         models = [row["model"] for row in found["by_model"]]
         unpriced = reader.unpriced_models(scope) if found["totals"]["unpriced_calls"] else {}

@@ -80,11 +80,14 @@ def _urgency(budget: Budget, spender: _Spender) -> int:
 
 
 def _by_spend(reader: Reader, budget: Budget, scope: Scope) -> Iterator[tuple[str, int]]:
+    """The first page is filtered afterwards, since that is cheap however many subjects pass the filters."""
     chosen = None if scope == Scope(scope.since_ms) else scope
-    first = reader.spenders(budget.per, scope.since_ms, _FIRST_PAGE, calling_in=chosen)
-    yield from first
+    first = dict(reader.spenders(budget.per, scope.since_ms, _FIRST_PAGE))
+    calling = reader.sums(budget.per, chosen, list(first)) if chosen else first
+    yield from (spender for spender in first.items() if spender[0] in calling)
     if len(first) == _FIRST_PAGE:
-        yield from reader.spenders(budget.per, scope.since_ms, offset=_FIRST_PAGE, calling_in=chosen)
+        every = reader.spenders(budget.per, scope.since_ms, calling_in=chosen)
+        yield from (spender for spender in every if spender[0] not in first)
 
 
 def _states(reader: Reader, budget: Budget, spenders: list[_Spender]) -> list[JsonObject]:

@@ -31,10 +31,12 @@ def timeline(
     fitting = (step_ms for step_ms in (*fine, *_STEPS_MS) if last_ms - first_ms <= step_ms * _MOST_STEPS)
     step_ms = next(fitting, _STEPS_MS[-1])
     edges = step_edges(first_ms, last_ms, step_ms, zone)
-    found = reader.series("total", scope, edges, names=("cost_nanos", "saved_nanos", "calls", "errors"))
-    by_model = reader.series("model", scope, edges, models, names=("cost_nanos",))
+    by_model = reader.series("model", scope, edges, names=("cost_nanos", "saved_nanos", "calls", "errors"))
     steps, nothing = range(len(edges) - 1), Sums()
-    totals = [found.get(("", step), nothing) for step in steps]
+    by_step: list[list[Sums]] = [[] for _ in steps]
+    for (_, step), sums in by_model.items():
+        by_step[step].append(sums)
+    totals = list(map(Sums.together, by_step))
     return {
         "step_ms": step_ms,
         "edges_ms": edges,

@@ -67,9 +67,9 @@ class Finding(NamedTuple):
     example: CallRecord | None = None
 
 
-def avoidable_costs(reader: Reader, scope: Scope) -> list[JsonObject]:
-    """The findings, costliest first. Those without a price come last."""
-    totals = reader.totals(scope)
+def avoidable_costs(reader: Reader, scope: Scope, totals: Sums | None = None) -> list[JsonObject]:
+    """The findings, costliest first. Those without a price come last. `totals` are the scope's, if known."""
+    totals = totals or reader.totals(scope)
     found = [
         *_cache_misses(reader, scope),
         *_unused_tools(reader, scope),

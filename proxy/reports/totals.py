@@ -1,6 +1,6 @@
 """What was spent in a period, in total and by turn, conversation, model, day, tag, caller or project."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import tzinfo
 from itertools import islice
 from typing import Literal
@@ -26,20 +26,31 @@ def report(
     `totals`, `avoidable`, and `by_NAME` for each grouping.
     `truncated` names those with more than `limit` rows.
     """
-    found = {by: rows_by(reader, by, scope, limit + 1, zone=zone) for by in groupings}
+    # Models are few, so one reading gives both their rows and the totals.
+    models = reader.sums("model", scope)
+    sums = Sums.together(models.values())
+    found = {
+        by: _model_rows(models) if by == "model" else rows_by(reader, by, scope, limit + 1, zone=zone)
+        for by in groupings
+    }
     return {
         "since": iso(scope.since_ms, zone) if scope.since_ms else None,
         "until": iso(scope.until_ms, zone) if scope.until_ms < FOREVER_MS else None,
         "filters": filter_fields(scope),
-        "totals": totals(reader, scope),
-        "avoidable": avoidable_costs(reader, scope),
+        "totals": totals(reader, scope, sums),
+        "avoidable": avoidable_costs(reader, scope, sums),
         **{f"by_{by}": rows[:limit] for by, rows in found.items()},
         "truncated": [by for by, rows in found.items() if len(rows) > limit],
     }
 
 
-def totals(reader: Reader, scope: Scope) -> JsonObject:
-    return sums_fields(reader.totals(scope)) | {"compactions": reader.compactions(scope)}
+def _model_rows(models: Mapping[str, Sums]) -> list[JsonObject]:
+    ranked = sorted(models, key=lambda model: (-models[model].cost_nanos, model))
+    return [{"model": model} | sums_fields(models[model]) for model in ranked]
+
+
+def totals(reader: Reader, scope: Scope, sums: Sums | None = None) -> JsonObject:
+    return sums_fields(sums or reader.totals(scope)) | {"compactions": reader.compactions(scope)}
 
 
 def rows_by(

@@ -26,7 +26,10 @@ class Lock(IntEnum):
 
 
 class Session(ABC):
-    """One connection, used by one thread at a time. Statements mark their values with `?`."""
+    """One connection, used by one thread at a time. Statements mark their values with `?`.
+
+    Their `LIKE` ignores the case of ASCII letters.
+    """
 
     @abstractmethod
     def run(self, sql: str, values: Values = ()) -> int:
@@ -41,6 +44,14 @@ class Session(ABC):
 
     @abstractmethod
     def has_table(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def keep(self, query: str, values: Values) -> tuple[str, list[object]]:
+        """A table of a query's rows, and the values of its marks, to read often until the snapshot ends."""
+
+    @abstractmethod
+    def keep_names(self, query: str, values: Values) -> tuple[str, list[object], int]:
+        """Like `keep` for one column of text: a query to put after `IN`, its values, and how many it has."""
 
     @abstractmethod
     def close(self) -> None: ...

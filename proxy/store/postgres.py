@@ -15,6 +15,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import TupleRow
 from psycopg.types.numeric import IntLoader
 
+from proxy import jsonio
 from proxy.errors import UserError
 from proxy.store.database import Database, Lock, Pool, Row, Session, StoreUnavailable, Values
 
@@ -74,6 +75,10 @@ def _until(deadline: float, exchange: PQGen[T]) -> PQGen[T]:
     raise TimeoutError
 
 
+def _translated(sql: str) -> str:
+    return sql.replace("?", "%s").replace(" LIKE ", " ILIKE ")
+
+
 class PostgresSession(Session):
     """A connection to PostgreSQL."""
 
@@ -83,10 +88,10 @@ class PostgresSession(Session):
         self.connection.execute(_SESSION_SETTINGS)
 
     def run(self, sql: str, values: Values = ()) -> int:
-        return self.connection.execute(sql.replace("?", "%s"), values or None).rowcount
+        return self.connection.execute(_translated(sql), values or None).rowcount
 
     def rows(self, sql: str, values: Values = ()) -> list[Row]:
-        return list(self.connection.execute(sql.replace("?", "%s"), values or None).fetchall())
+        return list(self.connection.execute(_translated(sql), values or None).fetchall())
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
         with self.connection.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
@@ -102,6 +107,14 @@ class PostgresSession(Session):
         # A query, unlike to_regclass, sees a table that was made while this transaction waited.
         sql = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY (current_schemas(false))"
         return bool(self.value(sql, [name]))
+
+    def keep(self, query: str, values: Values) -> tuple[str, list[object]]:
+        # A read-only transaction can make no table, so the query is repeated.
+        return f"({query}) AS kept", list(values)
+
+    def keep_names(self, query: str, values: Values) -> tuple[str, list[object], int]:
+        names = {row[0]: 0 for row in self.rows(query, values)}
+        return "SELECT key FROM json_each(?)", [jsonio.dumps(names).decode()], len(names)
 
     def usable(self) -> bool:
         if self.connection.info.transaction_status != TransactionStatus.IDLE:

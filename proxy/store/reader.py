@@ -9,11 +9,11 @@ import msgspec
 
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.store import checkpoints, quotas, rollups
+from proxy.store import checkpoints, narrowing, quotas, rollups
 from proxy.store.calls import COLUMNS
 from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, CheckpointRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
-from proxy.store.rollups import MEASURES, NAMES, Grouping, Per, Sums
+from proxy.store.rollups import HAS_ROWS, MEASURES, NAMES, Grouping, Per, Sums
 from proxy.store.scope import DAY_MS, FOREVER_MS, MODEL, QUARTER_MS, Scope
 
 ALL = 2**62
@@ -63,12 +63,11 @@ class Reader:
 
     def with_matches(self, scope: Scope) -> Scope:
         """The same scope, with its project and search looked up once for all the questions that follow."""
-        if scope.conversation is not None or not (scope.project or scope.search):
-            return scope
-        which, values = Scope(project=scope.project, search=scope.search).filters()
-        names = f"(SELECT name AS conversation FROM conversations) AS known WHERE {which}"
-        found = {row[0]: 0 for row in self._session.select("conversation", names, values)}
-        return scope._replace(matches=jsonio.dumps(found).decode())
+        return narrowing.with_matches(self._session, scope)
+
+    def sifted(self, scope: Scope) -> Scope:
+        """The same scope, with all its filters applied once. That pays for a whole report."""
+        return narrowing.sifted(self._session, scope)
 
     def totals(self, scope: Scope) -> Sums:
         table, values = rollups.source("total", scope)
@@ -79,7 +78,7 @@ class Reader:
     ) -> list[tuple[str, int]]:
         """Subjects and their cost, highest first."""
         table, values = rollups.source(per, scope, names=["cost_nanos"])
-        top = f"""(SELECT subject, sum(cost_nanos) AS cost FROM {table} GROUP BY subject
+        top = f"""(SELECT subject, sum(cost_nanos) AS cost FROM {table} GROUP BY subject HAVING {HAS_ROWS}
             ORDER BY cost DESC, subject LIMIT ? OFFSET ?) AS top"""
         rows = self._session.select("subject, cost", top, [*values, limit, offset])
         return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
@@ -91,7 +90,8 @@ class Reader:
         table, values = rollups.spending(per, since_ms)
         if calling_in is not None:
             callers, chosen = rollups.source(per, calling_in, names=["calls"])
-            table, values = f"{table} WHERE subject IN (SELECT subject FROM {callers})", [*values, *chosen]
+            table += f" WHERE subject IN (SELECT subject FROM {callers} GROUP BY subject HAVING {HAS_ROWS})"
+            values += chosen
         top = f"""(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject
             ORDER BY spent DESC, subject LIMIT ? OFFSET ?) AS top"""
         rows = self._session.select("subject, spent", top, [*values, limit, offset])
@@ -111,17 +111,12 @@ class Reader:
         if subjects is not None and not 0 < len(subjects) <= _PAGE_ROWS:
             return self.sums(per, scope) if subjects else {}
         table, values = rollups.source(per, scope, subjects=subjects)
-        groups = f"(SELECT subject, {_SUMS} FROM {table} GROUP BY subject) AS sums"
+        groups = f"(SELECT subject, {_SUMS} FROM {table} GROUP BY subject HAVING {HAS_ROWS}) AS sums"
         rows = self._session.select(f"subject, {', '.join(NAMES)}", groups, values)
         return {row[0]: Sums(*row[1:]) for row in rows}
 
     def series(
-        self,
-        per: Per,
-        scope: Scope,
-        edges: Sequence[int],
-        subjects: Sequence[str] | None = None,
-        names: Sequence[str] = NAMES,
+        self, per: Per, scope: Scope, edges: Sequence[int], names: Sequence[str] = NAMES
     ) -> dict[tuple[str, int], Sums]:
         """The sums between each edge and the next, by subject and step number, where there are any.
 
@@ -136,9 +131,9 @@ class Reader:
                 since_ms=max(start_ms, scope.since_ms), until_ms=min(end_ms, scope.until_ms)
             )
             spans_ms = [span_ms for span_ms in (DAY_MS, QUARTER_MS) if gcd(start_ms, step_ms) % span_ms == 0]
-            table, values = rollups.source(per, part, names=names, subjects=subjects, spans_ms=spans_ms)
+            table, values = rollups.source(per, part, names=names, spans_ms=spans_ms)
             groups = f"""(SELECT subject, (start_ms - ?) / ? AS step, {_sums(names)}
-                FROM {table} GROUP BY 1, 2) AS steps"""
+                FROM {table} GROUP BY 1, 2 HAVING {HAS_ROWS}) AS steps"""
             rows = self._session.select(
                 f"subject, step, {', '.join(names)}", groups, [start_ms, step_ms, *values]
             )
@@ -170,9 +165,10 @@ class Reader:
     def extent(self, scope: Scope) -> tuple[int, int] | None:
         """The times of the first and the last call."""
         if scope.is_filtered:  # Without the slices, a filter that few calls pass would read them all.
-            table, values = rollups.source("total", scope, names=["calls"])
+            table, values = rollups.source("total", scope, names=["calls"], spans_ms=[QUARTER_MS])
+            busy = f"(SELECT start_ms FROM {table} GROUP BY start_ms HAVING {HAS_ROWS}) AS busy"
             first_ms, last_ms = self._session.rows(
-                f"SELECT min(start_ms), max(start_ms) FROM {table}", values
+                f"SELECT min(start_ms), max(start_ms) FROM {busy}", values
             )[0]
             if first_ms is None:
                 return None

@@ -4,17 +4,18 @@ They change in the same transaction as the rows. A period is read as whole days,
 ends, then the rows that remain, so every sum is exact. Local midnight is on a quarter in every time zone.
 
 The table `rollups` has the sums for one label at a time. Filters combine labels, so they read `slices`: a
-quarter's sums for each combination of labels.
+quarter's sums for each combination of labels. Where most slices pass the filters, it is quicker to take the
+others away from the rollups.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from proxy.store.database import Session, Values, marks
-from proxy.store.scope import DAY_MS, MODEL, QUARTER_MS, Scope
+from proxy.store.scope import DAY_MS, MODEL, QUARTER_MS, Condition, Scope, Sifted
 
 Per = Literal["total", "model", "tag", "caller", "conversation", "miss_cause", "tool_set"]
 Grouping = Per | Literal["project"]
@@ -63,6 +64,10 @@ class Sums(msgspec.Struct, gc=False):
     def input_tokens(self) -> int:
         return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
 
+    @classmethod
+    def together(cls, parts: Iterable["Sums"]) -> "Sums":
+        return cls(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))
+
 
 def _when(condition: str, value: str = "1") -> str:
     return f"CASE WHEN {condition} THEN {value} ELSE 0 END"
@@ -109,7 +114,10 @@ _SLICE_KEY = "start_ms, conversation, model, tag, caller, miss_cause, tool_set"
 _SLICE_OF_CALL = (
     f"at_ms / {QUARTER_MS} * {QUARTER_MS}, conversation, {MODEL}, tag, caller, cache_miss_cause, tool_set"
 )
-_NO_ROWS = "calls + summary_calls + analysis_calls + attempts + extras = 0"
+_ROWS = "calls + summary_calls + analysis_calls + attempts + extras"
+_NO_ROWS = f"{_ROWS} = 0"
+HAS_ROWS = "sum(weight) > 0"
+"""Holds for a group of a source's rows unless they cancel out."""
 
 
 def add(session: Session, which_calls: str, values: Values) -> None:
@@ -204,59 +212,99 @@ def source(
     subjects: Sequence[str] | None = None,
     spans_ms: Sequence[int] = (DAY_MS, QUARTER_MS),
 ) -> tuple[str, list[object]]:
-    """A table of `subject`, `start_ms` and the named measures, whose rows add up to the scope."""
-    among = f"IN ({marks(len(subjects))})" if subjects else ""
-    values: list[object] = []
+    """A table of `subject`, `start_ms` and the named measures, whose rows add up to the scope.
+
+    Some rows may be negative, so a subject is in the scope only if its group `HAS_ROWS`.
+    """
     if per == "project":
         table, values = source("conversation", scope, names=names, spans_ms=spans_ms)
-        return _by_project(table, names, among), [*values, *(subjects or ())]
+        return _by_project(table, names, subjects), [*values, *(subjects or ())]
+    wanted, sifted = _Wanted(per, names, subjects or ()), _sifted_for(per, scope)
+    # A project or a search takes whole conversations, so their rollups will do.
+    by_matches = per == "conversation" and not (sifted or scope.has_labels or scope.has_few_matches)
+    matches = scope.matches if by_matches else None
+    from_rollups = not scope.is_filtered or matches or (sifted and not sifted.passing)
     if scope.conversation is not None:
         spans_ms = ()  # one conversation has few rows
-    elif scope.is_filtered:
+    elif not from_rollups:
         spans_ms = [span_ms for span_ms in spans_ms if span_ms == QUARTER_MS]
-    parts: list[str] = []
-    for span_ms, start_ms, end_ms in list(split(scope.since_ms, scope.until_ms, spans_ms)) or [(0, 0, 0)]:
+    parts: list[Condition] = []
+    for span_ms, *period in list(split(scope.since_ms, scope.until_ms, spans_ms)) or [(0, 0, 0)]:
         if not span_ms:
-            part, (passing, chosen) = _from_calls(per, names, among), scope.filters()
+            parts.append(_passing(wanted.of_calls(period), scope.filters()))
+        elif matches:
+            chosen = f"CAST(subject AS TEXT) IN ({matches.query})", matches.values
+            parts.append(_passing(wanted.of_rollups(span_ms, period), chosen))
+        elif sifted and sifted.passing:
+            parts.append(wanted.of_slices((sifted.table, sifted.values), period))
+        elif sifted:
+            parts.append(wanted.of_rollups(span_ms, period, weight=_ROWS))
+            parts.append(wanted.of_slices((sifted.table, sifted.values), period, negated=True))
         elif scope.is_filtered:
-            part, (passing, chosen) = _from_slices(per, names, among), scope.slice_filters()
+            parts.append(_passing(wanted.of_slices(("slices", []), period), scope.slice_filters()))
         else:
-            part, (passing, chosen) = _from_rollups(per, span_ms, names, among), scope.filters()
-        parts.append(f"{part} AND {passing}")
-        values += [start_ms, end_ms, *(subjects or ()), *chosen]
-    return f"({' UNION ALL '.join(parts)}) AS parts", values
+            parts.append(wanted.of_rollups(span_ms, period))
+    union = " UNION ALL ".join(sql for sql, _ in parts)
+    return f"({union}) AS parts", [value for _, values in parts for value in values]
 
 
-def _by_project(by_conversation: str, names: Sequence[str], among: str) -> str:
+def _sifted_for(per: Per, scope: Scope) -> Sifted | None:
+    """The scope's sifted slices, if they cover its period and save work."""
+    sifted = scope.sifted
+    if not sifted or scope.since_ms < sifted.since_ms or scope.until_ms > sifted.until_ms:
+        return None
+    # Conversations have nearly as many rollups as slices.
+    return sifted if sifted.passing or per != "conversation" else None
+
+
+def _passing(part: Condition, condition: Condition) -> Condition:
+    return f"{part[0]} AND {condition[0]}", [*part[1], *condition[1]]
+
+
+def _among(subject: str, subjects: Sequence[str] | None) -> str:
+    return f" AND {subject} IN ({marks(len(subjects))})" if subjects else ""
+
+
+def _by_project(by_conversation: str, names: Sequence[str], subjects: Sequence[str] | None) -> str:
     project = "coalesce(project, '')"
-    return f"""(SELECT {project} AS subject, start_ms, {", ".join(names)}
+    return f"""(SELECT {project} AS subject, start_ms, weight, {", ".join(names)}
         FROM {by_conversation} LEFT JOIN starts ON starts.conversation = parts.subject
-        {among and f"WHERE {project} {among}"}) AS projects"""
+        WHERE true{_among(project, subjects)}) AS projects"""
 
 
-def _from_slices(per: Per, names: Sequence[str], among: str) -> str:
-    subject = "''" if per == "total" else per
-    which = "start_ms >= ? AND start_ms < ?" + (among and f" AND {subject} {among}")
-    if per in _OPTIONAL_SUBJECTS:
-        which += f" AND {per} <> ''"
-    return f"SELECT {subject} AS subject, start_ms, {', '.join(names)} FROM slices WHERE {which}"
+class _Wanted(NamedTuple):
+    """The subjects and measures of a source. Each method reads them from one table, for a period."""
 
+    per: Per
+    names: Sequence[str]
+    subjects: Sequence[str]
 
-def _from_rollups(per: Per, span_ms: int, names: Sequence[str], among: str) -> str:
-    which = f"per = '{per}' AND span_ms = {span_ms} AND start_ms >= ? AND start_ms < ?"
-    if among and per in ("conversation", "tag", "caller"):
-        # Asked directly, SQLite would pass over the rows of every other subject in the period.
-        key = "per, span_ms, start_ms, subject"
-        which = f"({key}) IN (SELECT {key} FROM rollups WHERE {which} AND subject {among})"
-    elif among:
-        which += f" AND subject {among}"
-    return f"SELECT subject, start_ms, {', '.join(names)} FROM rollups WHERE {which}"
+    def of_slices(self, table: Condition, period: Sequence[int], *, negated: bool = False) -> Condition:
+        subject = "''" if self.per == "total" else self.per
+        which = "start_ms >= ? AND start_ms < ?" + _among(subject, self.subjects)
+        if self.per in _OPTIONAL_SUBJECTS:
+            which += f" AND {subject} <> ''"
+        sign, weight = ("-", f"-({_ROWS})") if negated else ("", "1")
+        measures = ", ".join(f"{sign}{name} AS {name}" for name in self.names)
+        sql = f"SELECT {subject} AS subject, start_ms, {weight} AS weight, {measures} FROM {table[0]}"
+        return f"{sql} WHERE {which}", [*table[1], *period, *self.subjects]
 
+    def of_rollups(self, span_ms: int, period: Sequence[int], weight: str = "1") -> Condition:
+        which = f"per = '{self.per}' AND span_ms = {span_ms} AND start_ms >= ? AND start_ms < ?"
+        which += _among("subject", self.subjects)
+        if self.subjects and self.per in ("conversation", "tag", "caller"):
+            # Asked directly, SQLite would pass over the rows of every other subject in the period.
+            key = "per, span_ms, start_ms, subject"
+            which = f"({key}) IN (SELECT {key} FROM rollups WHERE {which})"
+        sql = f"SELECT subject, start_ms, {weight} AS weight, {', '.join(self.names)} FROM rollups"
+        return f"{sql} WHERE {which}", [*period, *self.subjects]
 
-def _from_calls(per: Per, names: Sequence[str], among: str) -> str:
-    measures = ", ".join(f"{MEASURES[name]} AS {name}" for name in names)
-    which = "at_ms >= ? AND at_ms < ?" + _having(per) + (among and f" AND {_SUBJECTS[per]} {among}")
-    return f"SELECT {_SUBJECTS[per]} AS subject, at_ms AS start_ms, {measures} FROM calls WHERE {which}"
+    def of_calls(self, period: Sequence[int]) -> Condition:
+        subject = _SUBJECTS[self.per]
+        which = "at_ms >= ? AND at_ms < ?" + _having(self.per) + _among(subject, self.subjects)
+        measures = ", ".join(f"{MEASURES[name]} AS {name}" for name in self.names)
+        sql = f"SELECT {subject} AS subject, at_ms AS start_ms, 1 AS weight, {measures} FROM calls"
+        return f"{sql} WHERE {which}", [*period, *self.subjects]
 
 
 def spent(per: Per, subject: str, since_ms: int) -> tuple[str, list[object]]:

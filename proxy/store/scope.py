@@ -9,12 +9,33 @@ DAY_MS = 96 * QUARTER_MS
 FOREVER_MS = 10**6 * DAY_MS
 # A failed call has no model in its reply, so the one that was asked for groups better.
 MODEL = "coalesce(nullif(request_model, ''), response_model)"
-_LIKE = "LIKE lower(?) ESCAPE '!'"
-_MATCHES = "SELECT key FROM json_each(?)"
-_FEW_MATCHES_CHARS = 100_000  # some 5,000 names: beyond that, reading all slices beats looking each up
+_LIKE = "LIKE ? ESCAPE '!'"
+# The cast keeps SQLite on the index by time, so that a page of rows never sorts all the others.
+_UNINDEXED = "CAST(conversation AS TEXT)"
+_WITHOUT_PROJECT = """SELECT name FROM conversations LEFT JOIN starts ON conversation = name
+    WHERE coalesce(project, '') = '' UNION ALL SELECT '' AS name"""
+_FEW_MATCHES = 4000  # beyond that, reading all slices beats looking each conversation up
 
 Condition = tuple[str, list[object]]
 """SQL, and the values of its marks."""
+
+
+class Matches(NamedTuple):
+    """The conversations that a project and a search choose, as a query that is cheap to repeat."""
+
+    query: str
+    values: list[object]
+    size: int
+
+
+class Sifted(NamedTuple):
+    """A table of a period's slices that pass the filters, or of those that fail them if most pass."""
+
+    table: str
+    values: list[object]
+    since_ms: int
+    until_ms: int
+    passing: bool
 
 
 class Scope(NamedTuple):
@@ -33,19 +54,35 @@ class Scope(NamedTuple):
     """A conversation's working folder, or the last parts of its path."""
     search: str | None = None
     """Words of a conversation's title, project and agent, or a part of its name."""
-    matches: str | None = None
-    """The conversations that those two choose, if they are known, as the keys of a JSON object."""
+    # A reader fills these in, and they serve that reader only.
+    matches: Matches | None = None
+    sifted: Sifted | None = None
 
     @property
     def is_filtered(self) -> bool:
         """Whether anything but the period and the conversation narrows it."""
-        return any(
-            value is not None for value in (self.tag, self.model, self.caller, self.project, self.search)
-        )
+        return self.has_labels or self.project is not None or self.search is not None
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether a filter can choose only some of a conversation's calls."""
+        return any(value is not None for value in (self.tag, self.model, self.caller))
+
+    @property
+    def has_few_matches(self) -> bool:
+        return self.matches is not None and self.matches.size < _FEW_MATCHES
 
     def within(self, conversation: str) -> "Scope":
         """The part of it in a conversation that is known to be among its own."""
-        return self._replace(conversation=conversation, project=None, search=None, matches=None)
+        return self._replace(conversation=conversation, project=None, search=None, matches=None, sifted=None)
+
+    def chosen_conversations(self) -> Condition:
+        """A query for the names that the project and the search choose. One of them must be given."""
+        if not self.search:
+            return _in_project(self.project) if self.project else (_WITHOUT_PROJECT, [])
+        found, words = _found_by(self.search)
+        in_project, values = Scope(project=self.project).filters()
+        return f"SELECT conversation FROM ({found}) AS found WHERE {in_project}", [*words, *values]
 
     def condition(self) -> Condition:
         """For the table of calls."""
@@ -57,8 +94,9 @@ class Scope(NamedTuple):
 
     def slice_filters(self) -> Condition:
         """All but the period, for the table of slices."""
-        if self.matches is not None and len(self.matches) < _FEW_MATCHES_CHARS:
-            return _all_of([*self._labels("model"), (f"conversation IN ({_MATCHES})", [self.matches])])
+        if self.matches and self.has_few_matches:
+            looked_up = f"conversation IN ({self.matches.query})", self.matches.values
+            return _all_of([*self._labels("model"), looked_up])
         return _all_of([*self._labels("model"), *self._conversations()])
 
     def event_condition(self) -> Condition:
@@ -86,26 +124,25 @@ class Scope(NamedTuple):
             ):  # The slices rule out most at far less cost than a look at each call.
                 sliced, _ = _all_of(self._labels("model"))
                 during = f"SELECT conversation FROM slices WHERE start_ms > ? AND start_ms < ? AND {sliced}"
-                yield f"conversation || '' IN ({during})", [self.since_ms - DAY_MS, self.until_ms, *values]
+                yield f"{_UNINDEXED} IN ({during})", [self.since_ms - DAY_MS, self.until_ms, *values]
             last_call = f"""SELECT {which} FROM calls WHERE calls.conversation = {table}.conversation
                 AND calls.at_ms <= {table}.at_ms AND purpose = 'client' ORDER BY calls.at_ms DESC LIMIT 1"""
             yield f"({last_call})", values
 
     def _conversations(self) -> Iterator[Condition]:
-        # The `|| ''` keeps SQLite on the index by time, so that a page of rows never sorts all the others.
         if self.conversation is not None:
             yield "conversation = ?", [self.conversation]
         if self.matches is not None:
-            yield f"conversation || '' IN ({_MATCHES})", [self.matches]
+            yield f"{_UNINDEXED} IN ({self.matches.query})", self.matches.values
             return
         if self.project == "":
-            yield "conversation NOT IN (SELECT conversation FROM starts WHERE project <> '')", []
+            yield f"{_UNINDEXED} IN ({_WITHOUT_PROJECT})", []
         elif self.project is not None:
             projects, values = _in_project(self.project)
-            yield f"conversation || '' IN ({projects})", values
+            yield f"{_UNINDEXED} IN ({projects})", values
         if self.search and self.search.strip():
             found, values = _found_by(self.search)
-            yield f"conversation || '' IN ({found})", values
+            yield f"{_UNINDEXED} IN ({found})", values
 
 
 def _in_project(project: str) -> Condition:
@@ -120,13 +157,13 @@ def _in_project(project: str) -> Condition:
 def _found_by(search: str) -> Condition:
     described, values = _all_of(
         (
-            f"(folded_title {_LIKE} OR lower(project || ' ' || agent) {_LIKE})",
-            [f"%{_literal(word.casefold())}%", f"%{_literal(word)}%"],
+            f"(folded_title {_LIKE} OR project {_LIKE} OR agent {_LIKE})",
+            [f"%{_literal(spelling)}%" for spelling in (word.casefold(), word, word)],
         )
         for word in search.split()
     )
     # A generated name is hexadecimal, and would hold a word such as "add" or "404" by chance.
-    named = f"lower(name) {_LIKE} AND (lower(name) {_LIKE} OR ltrim(name, '0123456789abcdef') <> '')"
+    named = f"name {_LIKE} AND (name {_LIKE} OR ltrim(name, '0123456789abcdef') <> '')"
     typed = _literal(search.strip())
     return (
         f"""SELECT conversation FROM starts WHERE {described}

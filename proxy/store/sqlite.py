@@ -36,6 +36,7 @@ class SqliteSession(Session):
             uri, uri=True, timeout=wait_seconds, isolation_level=None, check_same_thread=False
         )
         self._wait_seconds, self.generation = wait_seconds, generation
+        self._kept = 0
         try:
             for pragma in (*_PRAGMAS, f"journal_size_limit = {16 * 2**20}"):
                 self.rows(f"PRAGMA {pragma}")
@@ -64,6 +65,25 @@ class SqliteSession(Session):
 
     def has_table(self, name: str) -> bool:
         return bool(self.value("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
+
+    def keep(self, query: str, values: Values) -> tuple[str, list[object]]:
+        table = self._next_kept()
+        self.run(f"CREATE TABLE {table} AS {query}", values)
+        return table, []
+
+    def keep_names(self, query: str, values: Values) -> tuple[str, list[object], int]:
+        table = self._next_kept()
+        self.run(f"CREATE TABLE {table} (name TEXT PRIMARY KEY) WITHOUT ROWID")
+        return f"SELECT name FROM {table}", [], self.run(f"INSERT OR IGNORE INTO {table} {query}", values)
+
+    def _next_kept(self) -> str:
+        self._kept += 1
+        return f"temp.kept_{self._kept}"
+
+    def end_snapshot(self) -> None:
+        """Roll back, which also drops the tables that were kept."""
+        self.connection.rollback()
+        self._kept = 0
 
     def wait_at_most(self, seconds: float) -> None:
         if seconds != self._wait_seconds:
@@ -113,9 +133,12 @@ class Sqlite(Database):
 
     @contextmanager
     def snapshot(self) -> Iterator[Session]:
-        with self.reading() as session, session.connection:
+        with self.reading() as session:
             session.run("BEGIN")
-            yield session
+            try:
+                yield session
+            finally:
+                session.end_snapshot()
 
     @contextmanager
     def writing(self, lock: Lock, wait_seconds: float, subject: str = "") -> Iterator[Session]:

@@ -61,7 +61,7 @@ def check(store, calls, source):
             if scope.since_ms <= row.at_ms < scope.until_ms and wanted.items() <= labels_of(row).items()
         ]
         with store.read() as reader:
-            scope = source.choice([scope, reader.with_matches(scope)])
+            scope = source.choice([scope, reader.with_matches(scope), reader.sifted(scope)])
             assert {row.id for row in reader.each_call(scope)} == {row.id for row in inside}
             assert reader.totals(scope).calls == sum(row.purpose == "client" for row in inside)
             assert reader.extent(scope) == ((inside[0].at_ms, inside[-1].at_ms) if inside else None)
@@ -88,6 +88,53 @@ def test_figures_equal_the_rows_through_writing_and_forgetting(store):
     store.forget(conversation="beta")
     left = [row for row in calls if row.at_ms >= NOON_MS + DAY_MS + 123 and row.conversation != "beta"]
     check(store, left, source)
+
+
+@pytest.mark.parametrize(("most_pass", "few_matches"), [(False, 0), (True, 0), (False, 100)])
+def test_a_sifted_scope_answers_as_the_plain_one(store, monkeypatch, most_pass, few_matches):
+    """Whichever way a ledger's size makes it go, and also for other periods than the one that was sifted."""
+    monkeypatch.setattr("proxy.store.scope._FEW_MATCHES", few_matches)
+    monkeypatch.setattr("proxy.store.narrowing._most_slices_pass", lambda *_: most_pass)
+    source = random.Random(3)
+    store.write([StartRecord(name, NOON_MS, "ann", project=path) for name, path in PROJECTS.items() if path])
+    store.write(
+        [
+            *some_calls(source),
+            call(conversation="delta", tag="only", request_model="rare", at_ms=NOON_MS + 8 * QUARTER_MS),
+        ]
+    )
+    edges = range(NOON_MS // DAY_MS * DAY_MS - DAY_MS, NOON_MS + 5 * DAY_MS, DAY_MS)
+
+    def answers(reader, scope):
+        groupings = ("model", "conversation", "project", "miss_cause")
+        return [
+            [(reader.costliest(per, scope), reader.sums(per, scope)) for per in groupings],
+            reader.sums("tag", scope, ["a", "only"]),
+            reader.sums("conversation", scope, ["alpha", "delta"]),
+            reader.series("model", scope, edges),
+            [reader.spenders(per, 0, calling_in=scope) for per in ("model", "conversation")],
+            (reader.totals(scope), reader.extent(scope), reader.recent(scope)),
+        ]
+
+    for filters in [{"search": "shop"}, {"search": "zebra"}, {"tag": "a"}, {"project": "", "model": "big"}]:
+        with store.read() as reader:
+            plain = Scope(NOON_MS + 7, NOON_MS + 2 * DAY_MS + 7, **filters)
+            sifted = reader.sifted(plain)
+            for moved in ({}, {"since_ms": source.choice([0, NOON_MS + DAY_MS])}):
+                expected = answers(reader, plain._replace(**moved))
+                assert answers(reader, sifted._replace(**moved)) == expected, (filters, moved)
+
+
+@pytest.mark.parametrize(("tag", "passing"), [("rare", True), ("usual", False)])
+def test_the_fewer_slices_are_kept_and_only_for_their_snapshot(store, tag, passing):
+    for rounds in (1, 2):
+        store.write(
+            [call(at_ms=NOON_MS + at * QUARTER_MS, tag="usual" if at % 10 else "rare") for at in range(300)]
+        )
+        with store.read() as reader:
+            scope = reader.sifted(Scope(tag=tag))
+            assert scope.sifted.passing == passing
+            assert reader.totals(scope).calls == rounds * (30 if passing else 270)
 
 
 def test_the_migration_sums_older_rows_as_new_ones_are(store):
@@ -124,8 +171,15 @@ def test_conversations_are_found_by_words_and_projects(store):
             ({"project": "/src/shop/"}, {first}),
             ({"project": "src/workshop"}, {third}),
             ({"project": ""}, {"Older"}),
+            ({"search": "WORKSHOP"}, {third}),
+            ({"search": "CODEX", "project": "shop"}, {second}),
+            ({"search": "e", "project": ""}, {"Older"}),
         ]:
-            for scope in (Scope(**filters), reader.with_matches(Scope(**filters))):
+            for scope in (
+                Scope(**filters),
+                reader.with_matches(Scope(**filters)),
+                reader.sifted(Scope(**filters)),
+            ):
                 assert set(reader.recent(scope)) == expected, filters
 
 
