@@ -29,6 +29,10 @@ class RecordedUsage:
     def input_tokens(self) -> int:
         return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
 
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class History:

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from contextlib import AsyncExitStack
+from itertools import count
 
 import click
 
@@ -30,8 +31,10 @@ async def _demonstrate(port: int) -> int:
         "The provider is simulated: it has a prompt cache and list prices, and nothing is spent.\n"
     )
     async with AsyncExitStack() as stack:
-        with trial_progress(2 * sum(len(log.replies) for log in logs)) as advance:
-            demo = await stack.enter_async_context(running_demo(logs, port, advance))
+        calls, done = 2 * sum(len(log.replies) for log in logs), count(1)
+        with trial_progress() as progress:
+            running = running_demo(logs, port, lambda: progress("Replaying", next(done) / calls))
+            demo = await stack.enter_async_context(running)
         _show(demo.result)
         if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
             console.print(f"\nThe dashboard is at {demo.dashboard_url} until you press Ctrl-C.", style="bold")
@@ -53,5 +56,5 @@ def _show(result: JsonObject) -> None:
         f"The provider billed ${totals['pleat_usd']:.6f}, summaries included. "
         f"Pleat's ledger says ${result['ledger_usd']:.6f}.\n"
         "Names, Lines: of those that the agent took from its history, the share still in view.\n"
-        "These runs are made up. For figures on your own logs: pleat replay FILE..."
+        "These runs are made up. For figures on your own logs: pleat replay"
     )

@@ -1,6 +1,8 @@
 """`pleat replay`"""
 
 import asyncio
+import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,14 +10,17 @@ from pathlib import Path
 
 import click
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from rich.table import Table
 
 from proxy.cli import output
 from proxy.cli.options import with_settings
+from proxy.cli.replay_sessions import problems, show_sessions
 from proxy.jsonio import JsonObject
+from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings, Threshold, load_settings
 
+_TIME_LIMIT_SECONDS = 45
 _HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Saved", ">Names", ">Lines")
 
 
@@ -26,8 +31,13 @@ def _thresholds(_context: click.Context, _option: click.Parameter, given: Sequen
 
 
 @click.command("replay")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("files", metavar="[FILE]...", nargs=-1, type=click.Path(path_type=Path))
 @with_settings("data_dir", "context_window", "keep_turns", "summarizer")
+@click.option("--since", metavar="WHEN", help="Such as 30d or 2025-06-16. Without FILE, the default is 7d.")
+@click.option("--until", metavar="WHEN", help="A day that is named here is included.")
+@click.option(
+    "--agent", "agents", multiple=True, metavar="NAME", help="Only this one, such as claude or codex."
+)
 @click.option(
     "--threshold",
     "thresholds",
@@ -37,33 +47,67 @@ def _thresholds(_context: click.Context, _option: click.Parameter, given: Sequen
     help="Where compaction must happen. Give several to compare them.",
 )
 @click.option("--model", default="", metavar="MODEL", help="Price the logs as this model, not their own.")
+@click.option(
+    "--time-limit",
+    type=click.IntRange(0, 10**6),
+    default=_TIME_LIMIT_SECONDS,
+    metavar="SECONDS",
+    help=f"Sample agents' logs if they need longer. Default: {_TIME_LIMIT_SECONDS}. 0 replays them all.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every compaction.")
 def command(
-    settings: Settings, files: Sequence[Path], thresholds: list[Threshold], model: str, as_json: bool
+    settings: Settings,
+    files: Sequence[Path],
+    since: str | None,
+    until: str | None,
+    agents: Sequence[str],
+    thresholds: list[Threshold],
+    model: str,
+    time_limit: int,
+    as_json: bool,
 ) -> None:
-    """Show what Pleat would have done with your own logs. Offline, against a simulated provider."""
-    from proxy.trial.replay import gather_logs, replay
+    """Show what Pleat would have saved on your own sessions. Offline, and nothing is changed.
 
-    logs = gather_logs(files)
-    with trial_progress(sum(len(log.replies) for log in logs) * (1 + max(1, len(thresholds)))) as advance:
-        document = asyncio.run(replay(logs, settings, thresholds, model.strip(), advance))
+    Without FILE, it finds the last week's logs of your coding agents.
+    """
+    from proxy.trial.replay_logs import Request, replay_logs
+
+    request = Request(
+        home=Path.home(),
+        environ=os.environ,
+        paths=files,
+        agents=agents,
+        period=parse_period(since or (None if files or until else "7d"), until, now_ms()),
+        thresholds=thresholds,
+        model=model.strip(),
+        time_limit_seconds=time_limit or math.inf,
+    )
+    with trial_progress() as progress:
+        document = asyncio.run(replay_logs(request, settings, progress))
     if as_json:
         output.print_json(document)
-    else:
+    elif document["found"]["saved_conversations"]:
         _show(document)
+    else:
+        show_sessions(document, request.home)
     if any(result["totals"]["failed_calls"] for result in document["results"]):
         sys.exit(1)
 
 
 @contextmanager
-def trial_progress(calls: int) -> Iterator[Callable[[], None]]:
-    """A progress bar on a terminal. Of the proxy's own log, only errors are shown."""
+def trial_progress() -> Iterator[Callable[[str, float], None]]:
+    """A progress bar on a terminal, which is told what is being done and the share that is done.
+
+    Of the proxy's own log, only errors are shown.
+    """
     from proxy.logs import log_errors_only
 
     log_errors_only(load_settings(environ={}))
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-        task = progress.add_task("Replaying", total=calls)
-        yield lambda: progress.advance(task)
+    columns = (SpinnerColumn(), "{task.description}", BarColumn(30), TaskProgressColumn())
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Starting", total=1)
+        yield lambda doing, done: bar.update(task, description=doing, completed=min(done, 0.99))
 
 
 def bills_table(result: JsonObject) -> Table:
@@ -104,12 +148,5 @@ def _show(document: JsonObject) -> None:
         "Names, Lines: of those that the model took from its history, the share still in view.\n"
         "That shows what it could see, not whether it would have solved the task."
     )
-    failures = [
-        f"{row['log']}: {output.count(row['failed_calls'], 'call')} failed at threshold "
-        f"{result['threshold']}, the first with: {row['first_error']}"
-        for result in results
-        for row in result["logs"]
-        if row["failed_calls"]
-    ]
-    for note in [*document["notes"], *failures]:
+    for note in problems(document, Path.home()):
         console.print(output.one_line(note))

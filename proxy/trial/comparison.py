@@ -1,10 +1,36 @@
 """The public form of a trial's result: the same logs without Pleat and with it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from proxy.jsonio import JsonObject
+from proxy.settings import Settings
 from proxy.spend.money import usd
 from proxy.trial.playback import PlaybackTotals
 
 _COMPACTION_FIELDS = ("turn", "method", "reason", "tokens_before", "tokens_after")
+
+
+class Pair(NamedTuple):
+    """One log, without Pleat and with it."""
+
+    name: str
+    model: str
+    api: str
+    timed: bool
+    direct: PlaybackTotals
+    proxied: PlaybackTotals
+
+
+def result(settings: Settings, pairs: Sequence[Pair]) -> JsonObject:
+    rows = [
+        {"log": pair.name, "model": pair.model, "api": pair.api, "timed": pair.timed}
+        | compared(pair.direct, pair.proxied)
+        | {"checkpoints": checkpoints(pair.proxied)}
+        for pair in pairs
+    ]
+    totals = compared(PlaybackTotals.of(p.direct for p in pairs), PlaybackTotals.of(p.proxied for p in pairs))
+    return {"threshold": str(settings.threshold), "totals": totals, "logs": rows}
 
 
 def compared(direct: PlaybackTotals, proxied: PlaybackTotals) -> JsonObject:
@@ -19,17 +45,17 @@ def compared(direct: PlaybackTotals, proxied: PlaybackTotals) -> JsonObject:
         "summary_usd": usd(proxied.summary_nanos),
         # A call that failed cost nothing, which must not pass for a saving.
         "saved_usd": None if proxied.failed_calls else usd(direct.bill_nanos - proxied.bill_nanos),
-        "bill_ratio": None if proxied.failed_calls else _share(proxied.bill_nanos, direct.bill_nanos),
+        "bill_ratio": None if proxied.failed_calls else share(proxied.bill_nanos, direct.bill_nanos),
         "direct_input_tokens": direct.input_tokens,
         "pleat_input_tokens": proxied.input_tokens,
-        "direct_cache_hit_rate": _share(direct.cached_tokens, direct.input_tokens),
-        "pleat_cache_hit_rate": _share(proxied.cached_tokens, proxied.input_tokens),
+        "direct_cache_hit_rate": share(direct.cached_tokens, direct.input_tokens),
+        "pleat_cache_hit_rate": share(proxied.cached_tokens, proxied.input_tokens),
         "direct_largest_prompt_tokens": direct.largest_prompt_tokens,
         "pleat_largest_prompt_tokens": proxied.largest_prompt_tokens,
         "names_reused": direct.names,
-        "names_in_view": _share(proxied.names, direct.names),
+        "names_in_view": share(proxied.names, direct.names),
         "lines_reused": direct.lines,
-        "lines_in_view": _share(proxied.lines, direct.lines),
+        "lines_in_view": share(proxied.lines, direct.lines),
     }
 
 
@@ -37,5 +63,5 @@ def checkpoints(proxied: PlaybackTotals) -> list[JsonObject]:
     return [{name: getattr(record, name) for name in _COMPACTION_FIELDS} for record in proxied.compactions]
 
 
-def _share(part: int, whole: int) -> float | None:
+def share(part: int, whole: int) -> float | None:
     return round(part / whole, 4) if whole else None

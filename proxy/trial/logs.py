@@ -1,12 +1,11 @@
 """Turn a saved log into the conversations that it holds."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, cast
 
+from proxy.agents.log_records import unix_seconds
 from proxy.errors import UserError
 from proxy.history.entry import describe
 from proxy.history.message import Message, Role
@@ -21,7 +20,6 @@ UNTIMED_PAUSE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 86_400.0
 _WRAPPERS = ("message", "payload", "item", "body", "request")
 _TIME_FIELDS = ("timestamp", "time", "created_at")
-_LARGEST_UNIX_SECONDS = 10**11
 
 
 @dataclass(eq=False)
@@ -119,9 +117,9 @@ def _log(name: str, body: JsonObject, records: list[Any], api: Api | None = None
             continue
         times = [seconds.get(str(at)), *map(as_object(record).get, _TIME_FIELDS)]
         written = next((time for time in times if time is not None), None)
-        if written is not None and _seconds(written) is None:
+        if written is not None and unix_seconds(written) is None:
             untimed.append(f"entry {at + 1}, {written!r:.40}")
-        _append(log, message, _seconds(written))
+        _append(log, message, unix_seconds(written))
     faults = {"entries left out as no messages": skipped, "times that are neither ISO nor seconds": untimed}
     log.notes += [
         f"{what}: {len(found)} (the first is {found[0]})" for what, found in faults.items() if found
@@ -146,23 +144,6 @@ def _append(log: Log, message: Message, seconds: float | None) -> None:
     if seconds is not None:
         log.seconds[len(log.messages)] = seconds
     log.messages.append(message)
-
-
-def _seconds(value: object) -> float | None:
-    """A time in seconds, from seconds, Unix milliseconds or an ISO time."""
-    if not isinstance(value, str | int | float):
-        return None
-    try:
-        number = float(value)
-    except (ValueError, OverflowError):
-        try:
-            moment = datetime.fromisoformat(str(value).strip())
-        except ValueError:
-            return None
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    if not math.isfinite(number):
-        return None
-    return number / 1000 if number > _LARGEST_UNIX_SECONDS else number
 
 
 def _final_forms(logs: list[Log]) -> list[Log]:

@@ -77,7 +77,7 @@ class Playback:
         self.provider.window_tokens = self._settings.for_model(log.model).context_window
         headers = {"x-pleat-conversation": conversation} if conversation else {}
         totals = await self._play(log, f"{proxy.origin}/v1", headers)
-        totals.compactions = await asyncio.to_thread(_compactions, proxy.settings, self._conversation)
+        totals.compactions = await asyncio.to_thread(compactions_of, proxy.settings, self._conversation)
         return totals
 
     async def _play(self, log: Log, url: str, headers: dict[str, str]) -> PlaybackTotals:
@@ -92,7 +92,7 @@ class Playback:
                 self._reply_with(log, at)
                 answer = await client.send(log.messages[:at], log.tools, headers=headers)
                 self._conversation = answer.headers.get("x-pleat-conversation", self._conversation)
-                await _summaries_written()
+                await summaries_written()
                 totals.calls += 1
                 totals.failed_calls += bool(answer.error)
                 totals.first_error = totals.first_error or answer.error
@@ -126,12 +126,12 @@ class Playback:
         totals.lines += len(shown.lines)
 
 
-async def _summaries_written() -> None:
+async def summaries_written() -> None:
     """Wait for the summaries being written, so that the result does not depend on the machine's speed."""
     while jobs := [task for task in asyncio.all_tasks() if task.get_name() == SUMMARY_TASK_NAME]:
         await asyncio.wait(jobs)
 
 
-def _compactions(settings: Settings, conversation: str) -> list[CheckpointRecord]:
+def compactions_of(settings: Settings, conversation: str) -> list[CheckpointRecord]:
     with open_ledger(settings) as store, store.read() as reader:
         return [record for record in reader.checkpoints(conversation) if record.method != "recall"]

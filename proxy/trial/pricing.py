@@ -27,9 +27,12 @@ class SimulatedPricing:
             self.tokenizer.load(settings.data_dir, download=False)
 
     def find(self, model: str) -> Price | None:
-        upstreams = self._settings.upstreams.items()
-        name = next((name for name, table in upstreams if any(matches(model, p) for p in table.serves)), "")
-        return self._prices.find(name, model, self._at_ms)
+        return self._prices.find(self._upstream_of(model), model, self._at_ms)
+
+    def likely(self, model: str, at_seconds: float, tier: str) -> Price | None:
+        """The price at that time, or else that of the model's nearest relative."""
+        at_ms = min(int(at_seconds * 1000), self._at_ms)
+        return self._prices.likely(self._upstream_of(model), model, at_ms, tier=tier)
 
     def price(self, model: str) -> Price:
         if price := self.find(model):
@@ -40,3 +43,7 @@ class SimulatedPricing:
         if received.usage is None:
             return 0
         return self.price(received.model).cost(Usage(**asdict(received.usage))).total_nanos
+
+    def _upstream_of(self, model: str) -> str:
+        upstreams = self._settings.upstreams.items()
+        return next((name for name, table in upstreams if any(matches(model, p) for p in table.serves)), "")

@@ -1,4 +1,4 @@
-"""Run the user's logs through the real proxy, once for each threshold."""
+"""Run saved conversations, which record no usage, through the real proxy, once for each threshold."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,10 +10,10 @@ from proxy.history.message import Media, Message
 from proxy.jsonio import JsonObject
 from proxy.settings import Settings, Threshold
 from proxy.simulator import Api
-from proxy.trial.comparison import checkpoints, compared
+from proxy.trial.comparison import Pair, result
 from proxy.trial.logs import Log, read_logs
 from proxy.trial.offline import offline_proxy
-from proxy.trial.playback import Playback, PlaybackTotals
+from proxy.trial.playback import Playback
 from proxy.trial.pricing import SimulatedPricing
 
 DEFAULT_MODEL = "gpt-5.4"
@@ -22,11 +22,11 @@ _LOG_SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz")
 
 def gather_logs(paths: Sequence[Path]) -> list[Log]:
     """The conversations in these files. A folder stands for the logs directly in it."""
-    files = [file for path in paths for file in (_logs_in(path) if path.is_dir() else [path])]
+    files = [file for path in paths for file in (logs_in(path) if path.is_dir() else [path])]
     return [log for file in files for log in read_logs(file)]
 
 
-def _logs_in(folder: Path) -> list[Path]:
+def logs_in(folder: Path) -> list[Path]:
     found = {path for path in folder.glob("[!.]*") if path.suffix.lower() in _LOG_SUFFIXES and path.is_file()}
     # Each of Pleat's transcripts has a .json of metadata beside it.
     found -= {path.with_suffix(".json") for path in found if path.suffix == ".jsonl"}
@@ -46,45 +46,52 @@ async def replay(
 
     `on_call` follows each call: those of the logs, once without Pleat and once for each threshold.
     """
-    pricing = SimulatedPricing(settings)
-    if settings.summarizer.lower() not in ("same", "none"):
-        pricing.price(settings.summarizer)
-    logs = [_for_model(log, model, pricing) for log in logs]
-    start = time.time()
-    playback = Playback(settings, pricing, start, on_call)
-    results = []
-    async with playback.provider as provider:
-        direct = [await playback.direct(log) for log in logs]
-        for variant in [_with_threshold(settings, threshold) for threshold in thresholds] or [settings]:
-            playback.now = start
-            async with offline_proxy(variant, provider.url, playback.clock) as proxy:
-                proxied = [await playback.through(proxy, log, f"log-{n}") for n, log in enumerate(logs)]
-            results.append({"threshold": str(variant.threshold)} | _result(logs, direct, proxied))
+    pricing, variants = checked_pricing(settings, model), variants_of(settings, thresholds)
+    logs = [priced_log(log, model, pricing) for log in logs]
+    played = await play_saved(logs, variants, pricing, on_call)
     return {
         "provider": "simulated",
         "tokenizer": pricing.tokenizer.name,
         "notes": [f"{log.name}: {note}" for log in logs for note in log.notes],
-        "results": results,
+        "results": [result(variant, pairs) for variant, pairs in zip(variants, played, strict=True)],
     }
 
 
-def _result(
-    logs: Sequence[Log], direct: Sequence[PlaybackTotals], proxied: Sequence[PlaybackTotals]
-) -> JsonObject:
-    rows = [
-        {"log": log.name, "model": log.model, "api": log.api, "timed": bool(log.seconds)}
-        | compared(without, behind)
-        | {"checkpoints": checkpoints(behind)}
-        for log, without, behind in zip(logs, direct, proxied, strict=True)
-    ]
-    return {"totals": compared(PlaybackTotals.of(direct), PlaybackTotals.of(proxied)), "logs": rows}
+def checked_pricing(settings: Settings, model: str) -> SimulatedPricing:
+    """Raises UserError if the summarizer or the chosen model has no price."""
+    pricing = SimulatedPricing(settings)
+    if settings.summarizer.lower() not in ("same", "none"):
+        pricing.price(settings.summarizer)
+    if model:
+        pricing.price(model)
+    return pricing
 
 
-def _with_threshold(settings: Settings, threshold: Threshold) -> Settings:
-    return settings.model_copy(update={"threshold": threshold})
+def variants_of(settings: Settings, thresholds: Sequence[Threshold]) -> list[Settings]:
+    return [settings.model_copy(update={"threshold": threshold}) for threshold in thresholds] or [settings]
 
 
-def _for_model(log: Log, chosen: str, pricing: SimulatedPricing) -> Log:
+async def play_saved(
+    logs: Sequence[Log], variants: Sequence[Settings], pricing: SimulatedPricing, on_call: Callable[[], None]
+) -> list[list[Pair]]:
+    """For each variant of the settings, each log without Pleat and with it."""
+    start = time.time()
+    playback = Playback(variants[0], pricing, start, on_call)
+    played: list[list[Pair]] = [[] for _ in variants]
+    if not logs:
+        return played
+    async with playback.provider as provider:
+        direct = [await playback.direct(log) for log in logs]
+        for variant, pairs in zip(variants, played, strict=True):
+            playback.now = start
+            async with offline_proxy(variant, provider.url, playback.clock) as proxy:
+                for number, (log, without) in enumerate(zip(logs, direct, strict=True)):
+                    behind = await playback.through(proxy, log, f"log-{number}")
+                    pairs.append(Pair(log.name, log.model, log.api, bool(log.seconds), without, behind))
+    return played
+
+
+def priced_log(log: Log, chosen: str, pricing: SimulatedPricing) -> Log:
     """The log as a client of its model would send it. Claude's cache is reached only through Messages."""
     model, notes = chosen or log.model, list(log.notes)
     if not chosen and not (model and pricing.find(model)):

@@ -35,7 +35,7 @@ async def replayed(home, *arguments, **variables):
     """The JSON of `pleat replay`, for a user with this home and no other variables than these."""
     kept = {name: os.environ[name] for name in ("TIKTOKEN_CACHE_DIR",) if name in os.environ}
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "proxy", "replay", "--json", *map(str, arguments)),
+        *(sys.executable, "-m", "proxy", "replay", "--json", "--time-limit=0", *map(str, arguments)),
         cwd=home,
         env={"HOME": str(home), "PATH": os.defpath} | kept | variables,
         stdout=asyncio.subprocess.PIPE,

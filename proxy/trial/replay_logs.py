@@ -1,0 +1,142 @@
+"""All of `pleat replay`: agents' own logs and other saved conversations, found or named, in one document."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from proxy.errors import UserError
+from proxy.jsonio import JsonObject
+from proxy.reports.periods import iso
+from proxy.settings import Settings, Threshold
+from proxy.store import FOREVER_MS, Scope
+from proxy.trial.comparison import Pair, result
+from proxy.trial.inputs import Inputs, gather
+from proxy.trial.logs import read_logs
+from proxy.trial.recorded.costs import price_calls
+from proxy.trial.recorded.document import Sums, read_in_part
+from proxy.trial.recorded.estimate import savings
+from proxy.trial.recorded.finding import readers_named
+from proxy.trial.recorded.playback import Played
+from proxy.trial.recorded.run import Progress, TimeLimit, play_sample, survey_period
+from proxy.trial.recorded.stretches import in_sample_order
+from proxy.trial.recorded.survey import Survey, SurveyedCall
+from proxy.trial.replay import DEFAULT_MODEL, checked_pricing, play_saved, priced_log, variants_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the user asked for, and whose logs to look for."""
+
+    home: Path
+    environ: Mapping[str, str] = field(default_factory=dict)
+    paths: Sequence[Path] = ()
+    agents: Sequence[str] = ()
+    period: Scope = field(default_factory=Scope)
+    thresholds: Sequence[Threshold] = ()
+    model: str = ""
+    time_limit_seconds: float = math.inf
+
+
+async def replay_logs(
+    request: Request, settings: Settings, progress: Progress = lambda *_: None
+) -> JsonObject:
+    """Raises UserError."""
+    limit, period = TimeLimit(time.monotonic(), request.time_limit_seconds), request.period
+    progress("Looking for logs", 0)
+    readers = readers_named(request.agents)
+    inputs = gather(request.paths, readers, period.since_ms / 1000, request.home, request.environ)
+    surveyed = survey_period(inputs.found.files, period, limit, progress)
+    _read_named_files_without_usage(request, inputs, surveyed)
+
+    pricing, variants = checked_pricing(settings, request.model), variants_of(settings, request.thresholds)
+    for call in surveyed.calls if request.model else ():
+        call.model = request.model
+    names_only_files = bool(request.paths) and not any(path.is_dir() for path in request.paths)
+    price_notes = price_calls(surveyed.calls, pricing, DEFAULT_MODEL if names_only_files else "")
+    stretches = in_sample_order(surveyed.calls, surveyed.forks)
+    played = await play_sample(stretches, variants, pricing, limit, progress)
+
+    logs = [priced_log(log, request.model, pricing) for log in inputs.saved]
+    total_calls, done = (1 + len(variants)) * sum(len(log.replies) for log in logs), count(1)
+    saved = await play_saved(logs, variants, pricing, lambda: progress("Replaying", next(done) / total_calls))
+
+    calls, flaws = [call for call in surveyed.calls if call.counted], inputs.found.flaws + surveyed.flaws
+    sums = [Sums(plays, savings(stretches, plays), flaws) for plays in played]
+    results = [
+        result(variant, [*_pairs(plays), *pairs]) | {"recorded": figures.of(calls) if calls else None}
+        for variant, plays, pairs, figures in zip(variants, played, saved, sums, strict=True)
+    ]
+    log_notes = [f"{log.name}: {note}" for log in logs for note in log.notes]
+    return {
+        "provider": "simulated",
+        "tokenizer": pricing.tokenizer.name,
+        "since": iso(period.since_ms) if period.since_ms else None,
+        "until": iso(period.until_ms) if period.until_ms < FOREVER_MS else None,
+        "found": _found(inputs, surveyed),
+        "sample": {"stretches": len(stretches), "played": len(played[0])},
+        "totals": results[0]["recorded"],
+        "agents": sums[0].by_agent(calls),
+        "read_in_part": read_in_part(flaws),
+        "notes": [*price_notes, *_output_notes(calls), *inputs.notes, *log_notes],
+        "results": results,
+    }
+
+
+def _read_named_files_without_usage(request: Request, inputs: Inputs, surveyed: Survey) -> None:
+    """A named file in an agent's form that records no call may still hold messages."""
+    if request.period != Scope():
+        return
+    for file in surveyed.empty_files:
+        if file.path in request.paths and (len(request.paths) == 1 or _holds_messages(file.path)):
+            inputs.saved += read_logs(file.path)
+            inputs.found.files.remove(file)
+            surveyed.flaws = [flaw for flaw in surveyed.flaws if flaw.path != file.path]
+
+
+def _holds_messages(path: Path) -> bool:
+    try:
+        return bool(read_logs(path))
+    except UserError:
+        return False
+
+
+def _pairs(plays: Sequence[Played]) -> list[Pair]:
+    plays = sorted((one for one in plays if one.saved_nanos), key=lambda one: one.stretch.calls[0].at_seconds)
+    firsts = [one.stretch.calls[0] for one in plays]
+    in_file, numbers = Counter(call.file for call in firsts), Counter[object]()
+    pairs = []
+    for one, first in zip(plays, firsts, strict=True):
+        numbers[first.file] += 1
+        name = first.file.path.name + (f"#{numbers[first.file]}" if in_file[first.file] > 1 else "")
+        pairs.append(Pair(name, first.model, one.api, True, one.recorded, one.proxied))
+    return pairs
+
+
+def _found(inputs: Inputs, surveyed: Survey) -> JsonObject:
+    found = inputs.found
+    return {
+        "looked_in": [
+            {"agent": reader.agent, "title": reader.title, "folder": str(folder)}
+            | {
+                "logs": sum(
+                    file.reader is reader and file.path.is_relative_to(folder) for file in found.files
+                )
+            }
+            for reader, folder in found.looked_in
+        ],
+        "logs": len(found.files),
+        "bytes": sum(file.size_bytes for file in found.files),
+        "older_logs": found.older_files,
+        "unfinished_logs": len(surveyed.unfinished_files),
+        "saved_conversations": len(inputs.saved),
+    }
+
+
+def _output_notes(calls: Sequence[SurveyedCall]) -> list[str]:
+    short = sum(call.output_is_short for call in calls)
+    note = f"For {short:,} of the calls the log lacks the output's final count, so they cost more."
+    return [note] if short else []

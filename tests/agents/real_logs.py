@@ -1,0 +1,97 @@
+"""`pleat replay` on logs of real Claude Code and Codex: against the bill, `ccusage` and Pleat live.
+
+The file's name keeps it out of the default suite. To run it:
+
+    tests/agents/install-node-agents .agents
+    NODE_AGENTS=.agents pytest -s tests/agents/real_logs.py
+"""
+
+import json
+import re
+from functools import partial
+
+import pytest
+
+from proxy.history.message import ToolCall
+from proxy.simulator import Reply
+from tests.agents.claude_harness import ALLOWED, QUIET, Model, call, long_steps
+from tests.agents.real_compaction import CLAUDE, compact_in_codex
+from tests.agents.real_node_agents import installs  # noqa: F401 (a fixture)
+from tests.support.node_agents import Codex, Program
+from tests.support.real_logs import run_twice
+
+REQUEST = "Check every batch of ticket ZX-4471."
+SUMMARY = "The first batches of ZX-4471 are in order."
+STEPS, LINES = 36, 250
+
+
+def is_claudes_compaction(received):
+    return received.headers.get("x-claude-code-request-class") == "compaction"
+
+
+def is_codexs_compaction(received):
+    return '"compaction"' in received.headers.get("x-codex-turn-metadata", "")
+
+
+async def claude_works(installs, home, provider, url):  # noqa: F811
+    """A long turn with a sub-agent and calls side by side, a resume, a fork, and `/compact`."""
+    claude, model = Program(installs, home), Model()
+    claude.write("rates.py", "RATE = 1\n")
+    variables = QUIET | {"ANTHROPIC_BASE_URL": url.removesuffix("/v1"), "ANTHROPIC_API_KEY": "made-up"}
+    variables |= {"CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}
+
+    async def ask(prompt, *flags, replies=()):
+        model.replies += replies
+        command = (installs / CLAUDE, *ALLOWED, *flags, "-p", prompt)
+        await claude.execute(*command, TMPDIR=str(home), **variables)
+
+    provider.script = lambda r: (
+        Reply(f"<summary>{SUMMARY}</summary>") if is_claudes_compaction(r) else model(r)
+    )
+    model.sub_agent_replies += [*long_steps(range(2), 20), Reply("The fault is in rates.py.")]
+    three_at_once = Reply("Three at once.", tuple(step.calls[0] for step in long_steps(range(3), 20)))
+    delegating = call("Agent", description="Find it", prompt="Find the fault.", run_in_background=False)
+    await ask(REQUEST, replies=[delegating, three_at_once, *long_steps(range(STEPS), LINES), Reply("Done.")])
+    await ask("Two more.", "-c", replies=[*long_steps(range(2), LINES), Reply("Done too.")])
+    await ask("Try another way.", "-c", "--fork-session", replies=[*long_steps([7], LINES), Reply("Tried.")])
+    await ask("/compact", "-c")
+    await ask("The last one.", "-c", replies=[*long_steps([8], LINES), Reply("All done.")])
+
+
+async def codex_works(installs, home, provider, url):  # noqa: F811
+    """A long turn with a sub-agent that inherits the history, a resume, a fork, and `/compact`."""
+    codex, pending = Codex(installs, home, url), {"main": [], "sub-agent": []}
+    codex.add_rule("Be careful.")
+
+    def steps(numbers, lines=LINES):
+        listing = "seq -f 'record %g of batch {} was checked and is in order' {}"
+        return [codex.shell(listing.format(number, lines)) for number in numbers]
+
+    def script(received):
+        if is_codexs_compaction(received):
+            return Reply(SUMMARY)
+        queue = pending["sub-agent" if "x-codex-parent-thread-id" in received.headers else "main"]
+        if not queue:
+            return Reply("Done.", thinking="Nothing is left.")
+        return Reply("Next.", (ToolCall(f"call_{received.number}", *queue.pop(0)),), "One more step.")
+
+    provider.script = script
+    task = {"task_name": "finder", "message": "Find the fault.", "fork_turns": "all"}
+    pending["sub-agent"] += steps(range(2), 20)
+    pending["main"] += [*steps([0], 20), ("spawn_agent", json.dumps(task)), ("wait_agent", "{}")]
+    pending["main"] += steps(range(STEPS))
+    thread = re.search(r"session id: (\S+)", await codex.say(REQUEST))[1]
+    pending["main"] += steps(range(2))
+    await codex.say("Two more.", "resume", thread)
+    pending["main"] += steps([7])
+    fork = re.search(r"session id: (\S+)", await codex.say("Try another way.", "fork", thread))[1]
+    await compact_in_codex(codex, fork, ())
+    pending["main"] += steps([8])
+    await codex.say("The last one.", "resume", fork)
+
+
+@pytest.mark.parametrize(("agent", "works"), [("claude-code", claude_works), ("codex", codex_works)])
+async def test_the_books_and_the_saving(installs, tmp_path, agent, works):  # noqa: F811
+    runs = await run_twice(partial(works, installs), tmp_path)
+    runs.check_books(agent)
+    runs.check_saving()
