@@ -57,8 +57,9 @@ def command(
     For each run: every step with its outcome and cost, tool errors, loops, skills read or changed, and a
     model's account of the goal, the turning points and the result.
 
-    The account is a paid call, booked under the tag pleat-analyze. Give this command the proxy's --config or
-    --upstream. The key comes from the upstream's key variable, else from OPENAI_API_KEY or ANTHROPIC_API_KEY.
+    The account is a paid call, recorded under the tag pleat-analyze. Give this command the proxy's --config
+    or --upstream. The key comes from the upstream's key variable, else from OPENAI_API_KEY or
+    ANTHROPIC_API_KEY.
 
     CONVERSATION is a name, the start of one, or last. The exit status is 1 if any of them failed.
     """
