@@ -109,7 +109,7 @@ def line(status: Status, now_ms: int) -> str:
     if status["shadow_saved_usd"]:
         parts[1] = f"would save {dollars(Decimal(status['shadow_saved_usd']))}"
     if limit := status["nearest"]:
-        share = f"{math.floor(limit['used_share'] * 100)}%"  # 100% only once it is used up
+        share = f"{math.floor(round(limit['used_share'] * 100, 6))}%"  # 100% only once it is used up
         if "budget" in limit:
             name = "".join(char if char.isprintable() else "?" for char in limit["budget"])
             parts.append(f"budget {name} {share} of {dollars(Decimal(limit['limit_usd']))}")

@@ -385,6 +385,45 @@ async def test_the_buttons_stop_and_resume(page, tmp_path):
             await until_status(200)
 
 
+async def test_plans_show_their_share_and_reset_as_replies_give_them(page, tmp_path):
+    resets = datetime.now(ZoneInfo("Asia/Tokyo")) + timedelta(hours=2)
+    claude = {"5h-utilization": "0.62", "5h-reset": f"{resets.timestamp():.0f}", "7d-utilization": "0.996"}
+    claude = {f"anthropic-ratelimit-unified-{name}": value for name, value in claude.items()}
+    codex = {"x-codex-primary-used-percent": "100", "x-codex-primary-window-minutes": "300"}
+
+    async def call(caller, headers):
+        async def answer(request, received):
+            return web.json_response({"choices": []}, headers=headers)
+
+        fresh.provider.intercept = answer
+        await Agent(fresh, "Hello", caller=caller).call()
+
+    async with running(tmp_path, client_keys=KEYS) as fresh:
+        await call("ann", {})
+        await page.set_viewport_size({"width": 320, "height": 700})
+        await visit(page, fresh)
+        await expect(page.locator("[data-figure=calls]")).to_have_text("1")
+        card, rows = page.get_by_role("heading", name="Plans"), page.locator("#quotas li")
+        await expect(card).to_be_hidden()
+        await call("ann", claude)
+        await expect(card).to_be_visible()
+        at = datetime.fromtimestamp(round(resets.timestamp()), resets.tzinfo)
+        await expect(rows).to_have_text(
+            [
+                re.compile(
+                    f"Claude · 5 hours62% usedResets {at:%b} {at.day}, .*{at:%H:%M}. Read .*, for ann"
+                ),
+                re.compile("Claude · 7 days99% usedRead "),
+            ]
+        )
+        await call("bo", claude | codex)
+        await expect(rows).to_have_count(4)
+        await expect(rows.first.locator("b.bad")).to_have_text("100%")
+        await page.locator("#quotas").get_by_role("button", name="Show more").press("Enter")
+        await expect(rows.nth(4)).to_be_focused()
+        assert await page.evaluate(CUT_OFF) == []
+
+
 async def test_a_forgotten_conversation_is_gone_and_not_replaced_by_a_longer_name(page, tmp_path):
     async with running(tmp_path) as fresh:
         for name in ("run-1", "run-10"):

@@ -89,6 +89,13 @@ async def test_a_quota_reaches_the_api_the_report_and_the_status(start_proxy, ai
     await eventually(lambda: wanted in pleat(data_dir, "status"))
 
 
+@pytest.mark.parametrize(("cents", "shown"), [(29, "29%"), (57, "57%"), (99.9, "99%"), (100, "100%")])
+def test_a_share_is_rounded_down(store, cents, shown):
+    store.write([call(cost_nanos=int(cents * DOLLAR / 100))])
+    status = status_file.parse(status_json(store, {"all": Budget(usd=1)}, NOON_MS + 9))
+    assert f"budget all {shown} of" in status_file.line(status, NOON_MS)
+
+
 def test_the_nearest_budget_is_that_of_a_live_subject(store):
     spends = [("old", 9), ("a", 1), ("b", 2), ("c", 1)]
     store.write(

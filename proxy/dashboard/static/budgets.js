@@ -1,12 +1,13 @@
 // The budgets, and the quotas of subscriptions.
 
 import { h } from "./dom.js";
-import { dollars, moment, percent } from "./format.js";
+import { count, dollars, moment, smallPercent } from "./format.js";
 import { conversationLink, label, meter, nothing } from "./parts.js";
 
 const TONES = { ok: "good", warning: "warn", reached: "bad" };
 const PERIOD_WORDS = { day: " a day", month: " a month", lifetime: "" };
 const PLANS = { claude: "Claude", chatgpt: "ChatGPT" };
+const WINDOW_UNITS = { d: "day", h: "hour", m: "minute" };
 const NAMED_IN_ALERT = 3;
 
 function subjectLink({ per }, { subject, title }) {
@@ -14,8 +15,12 @@ function subjectLink({ per }, { subject, title }) {
   return per === "conversation" ? conversationLink({ conversation: subject, title }) : label(subject);
 }
 
+/** Only what is used up is rounded to 100%. */
+const used = (share, state) =>
+  h(`b.${state === "ok" ? "soft" : TONES[state]}`, {}, smallPercent(state === "reached" ? share : Math.min(share, 0.99)));
+
 const gauge = (name, share, state, amount) => h("div.budget.item", {},
-  h("span", {}, name), meter(share, TONES[state]), h("span", {}, amount), h(`b.${state === "ok" ? "soft" : TONES[state]}`, {}, percent(share)));
+  h("span", {}, name), meter(share, TONES[state]), h("span", {}, amount), used(share, state));
 
 /** `rest(budget)` gives what follows a budget's subjects. */
 export function budgetList(budgets, rest) {
@@ -41,6 +46,13 @@ export const budgetAlerts = (budgets) => budgets.filter(({ blocked }) => blocked
   budget.blocked.length === 1 ? `: ${dollars(budget.blocked[0].spent_usd)} of ${dollars(budget.usd)}. ` : ". ",
   budget.action === "refuse" ? "Further calls are refused." : "Calls still go through."));
 
-export const quotaList = (quotas) => h("ul.budgets", {}, quotas.map(({ plan, window, used_share, resets_at_ms, caller, at_ms }) => h("li", {},
-  gauge([h("b", {}, PLANS[plan] ?? plan), ` ${window}`], used_share, used_share >= 1 ? "reached" : used_share >= 0.8 ? "warning" : "ok", "used"),
-  h("div.soft.small.wrap", {}, resets_at_ms && `Resets ${moment(resets_at_ms)} · `, `as of ${moment(at_ms)} · caller ${caller}`))));
+export const quotaList = (quotas) => h("ul.shares", {}, quotas.map(quotaRow));
+
+function quotaRow({ plan, window, used_share, resets_at_ms, caller, at_ms }) {
+  const state = used_share >= 1 ? "reached" : used_share >= 0.8 ? "warning" : "ok";
+  const length = count(parseInt(window), WINDOW_UNITS[window.at(-1)]);
+  return h("li.item.quota", {},
+    h("div.line", {}, h("span", {}, h("strong", {}, PLANS[plan] ?? plan), ` · ${length}`), h("span.used", {}, used(used_share, state), " used")),
+    meter(used_share, TONES[state]),
+    h("div.soft.small.wrap", {}, resets_at_ms && `Resets ${moment(resets_at_ms)}. `, `Read ${moment(at_ms)}, for `, h("bdi", {}, caller)));
+}

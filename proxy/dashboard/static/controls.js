@@ -51,7 +51,7 @@ export function periodPicker() {
 
 export function filterBar() {
   let typing = null;
-  const search = h("input", { type: "search", "aria-label": "Search", placeholder: "Search titles, projects and names", maxlength: 200 });
+  const search = h("input", { type: "search", "aria-label": "Search", placeholder: "Search conversations", maxlength: 200 });
   const selects = Object.fromEntries(FILTERS.map((name) =>
     [name, h("select", { "aria-label": `Filter by ${name}`, onchange: (event) => go({ [name]: event.target.value }) })]));
   const onclick = () => {

@@ -7,6 +7,8 @@ export const whole = (number) => number.toLocaleString(NUMBERS);
 export const short = (number) => compact.format(number).replace("K", "k");
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (share) => (Number.isFinite(share) ? `${Math.round(share * 100)}%` : "–");
+/** For a part that is worth naming however small it is. */
+export const smallPercent = (share) => (share > 0 && share < 0.005 ? "<1%" : percent(share));
 
 /** In cents if it is, or is part of, a dollar or more. Else finer, and a small cost never shows as none. */
 export function dollars(amount, partOf = 0) {

@@ -21,7 +21,7 @@ const [FIRST_SHARES, FIRST_SUBJECTS, MORE_ROWS, MOST_SUBJECTS] = [6, 4, 25, 1000
 
 export function overviewPage(refresh) {
   // A group with no length comes with the overview. Budgets have theirs under "budget NAME".
-  const wanted = { conversations: 8, events: 5, failures: 5, avoidable: 3, project: FIRST_SHARES };
+  const wanted = { conversations: 8, events: 5, failures: 5, avoidable: 3, quotas: 4, project: FIRST_SHARES };
   const extend = (name, first = FIRST_SHARES) => more(() => {
     wanted[name] = (wanted[name] ?? first) + MORE_ROWS;
     refresh();
@@ -130,7 +130,8 @@ export function overviewPage(refresh) {
     });
     show(slots.budgets, listed, () => budgetList(listed, (budget) => budget.more && extend(`budget ${budget.name}`, FIRST_SUBJECTS)));
     cards.quotas.hidden = !quotas.length;
-    show(slots.quotas, quotas, quotaList);
+    show(slots.quotas, [quotas, wanted.quotas], () =>
+      [quotaList(quotas.slice(0, wanted.quotas)), quotas.length > wanted.quotas && extend("quotas")]);
   }
 
   return { element: h("div", {}, heading, slots.welcome, content), wanted, load, draw };

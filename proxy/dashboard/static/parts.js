@@ -2,7 +2,7 @@
 
 import { changed, linkTo } from "./address.js";
 import { h } from "./dom.js";
-import { count, dollars, percent, short, whole } from "./format.js";
+import { count, dollars, percent, short, smallPercent, whole } from "./format.js";
 
 export function card(title, ...children) {
   const [heading, ...aside] = [title].flat();
@@ -52,7 +52,7 @@ const figure = (key, name, value, remark) =>
 
 export function figures({ totals, listsFailures }) {
   const { cost_usd, saved_usd, shadow_saved_usd, calls, errors, refused } = totals;
-  const share = percent(Math.abs(saved_usd) / (cost_usd + saved_usd));
+  const share = smallPercent(Math.abs(saved_usd) / (cost_usd + saved_usd));
   const verdict = `${share} ${saved_usd < 0 ? "above" : "below"} the uncompacted cost`;
   const saved = shadow_saved_usd && !saved_usd
     ? figure("shadow", "Would have saved", savings(shadow_saved_usd, cost_usd), "in shadow mode")

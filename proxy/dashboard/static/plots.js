@@ -1,6 +1,6 @@
 // The data of a conversation's three charts.
 
-import { axisDollars, count, dollars, instant, percent, short, whole } from "./format.js";
+import { axisDollars, count, dollars, instant, short, smallPercent, whole } from "./format.js";
 import { isEstimated, isUnpriced, threadOf } from "./rows.js";
 
 const COSTS = { cache_read_usd: ["Cache reads", "c1"], cache_write_usd: ["Cache writes", "c4"], uncached_usd: ["Uncached input", "c0"], output_usd: ["Output", "c2"] };
@@ -41,6 +41,8 @@ export function tokenChart(requests, checkpoints) {
     tone: checkpoint.method === "recall" ? "c4" : "c2",
     checkpoint,
   })).filter(({ index }) => index >= 0);
+  // Where a call has both, the compaction's pin is drawn last, and so on top.
+  marks.sort((one, other) => other.tone.localeCompare(one.tone));
   return {
     ...byTurn(requests),
     series: [
@@ -96,7 +98,7 @@ export function costChart(calls, thread) {
 export function partChart(requests) {
   const latest = requests.at(-1);
   const total = Object.keys(PARTS).reduce((tokens, field) => tokens + latest[field], 0);
-  const share = (tokens) => (tokens && tokens < total / 200 ? "<1%" : percent(tokens / total));
+  const share = (tokens) => smallPercent(tokens / total);
   const series = Object.entries(PARTS).map(([field, [name, tone]]) => (
     { name, share: share(latest[field]), tone, shape: "band", values: requests.map((call) => call[field]) }));
   return { ...byTurn(requests), series };
