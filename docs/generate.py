@@ -69,6 +69,7 @@ SETTINGS_INTRODUCTION = """\
 A setting comes from a TOML file (`--config FILE` or `PLEAT_CONFIG`), from a variable (`PLEAT_` and its name
 in capitals), or from a [flag](commands.md). Flags win over variables, and variables over the file.
 [`config/pleat.example.toml`](../config/pleat.example.toml) lists them all; `pleat check` validates yours.
+`--config frugal` and `--config careful` name the two [presets](savings.md), unless a file has that name.
 
 Values can be written as people type them: `"128k"` tokens, `"80%"`, `"64MB"`, `"2m"` for seconds, `"$5"`.
 In a variable, a table is a JSON object: `PLEAT_BUDGETS='{"all": {"usd": 20, "period": "day"}}'`.

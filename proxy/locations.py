@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 ENV_PREFIX = "PLEAT_"
 CONFIG_VARIABLE = "PLEAT_CONFIG"
+PRESETS = Path(__file__).with_name("presets")
 
 
 class StoreLocation(NamedTuple):
@@ -24,6 +25,13 @@ def default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "pleat"
 
 
+def settings_file(named: Path | str) -> Path:
+    """The file of that name, or else the preset, such as `frugal`."""
+    path = Path(named).expanduser()
+    presets = {preset.stem: preset for preset in PRESETS.iterdir()}
+    return presets[str(path).lower()] if str(path).lower() in presets and not path.is_file() else path
+
+
 def setting_name(written: str) -> str:
     """A name may be written in any letter case, with dashes or underscores."""
     return written.strip().lower().replace("-", "_")
@@ -32,7 +40,7 @@ def setting_name(written: str) -> str:
 def find_store(config: Path | None, data_dir: str | None, database: str | None) -> StoreLocation:
     """By the flags, else the environment, else the file. A file that cannot be read counts as empty."""
     named = config or os.environ.get(CONFIG_VARIABLE)
-    config = Path(named).expanduser() if named else None
+    config = settings_file(named) if named else None
     in_file = _table(config) if config else {}
 
     def value(name: str, flag: str | None) -> str | None:

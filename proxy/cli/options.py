@@ -28,6 +28,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 STORE = ("data_dir", "database")
 UPSTREAM = ("upstream", "anthropic_upstream", "gemini_upstream", "bedrock_upstream", "vertex_upstream")
 COMPACTION = ("context_window", "threshold", "keep_turns", "summarizer", "shadow")
+SERVER = ("host", "port", "workers", *STORE, *UPSTREAM, *COMPACTION)
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")
 out_flag = click.option(
@@ -42,7 +43,8 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
         for name in reversed(names):
             click.option("--" + name.replace("_", "-"), **_FLAGS[name])(command)
         file = click.Path(path_type=Path)
-        return click.option("--config", type=file, metavar="FILE", help="A TOML file of settings.")(command)
+        text = "A TOML file of settings, or a preset: frugal or careful."
+        return click.option("--config", type=file, metavar="FILE", help=text)(command)
 
     return decorate
 

@@ -1,16 +1,26 @@
 """`pleat serve`"""
 
+import os
 from pathlib import Path
 
 import click
 
-from proxy.cli.options import COMPACTION, STORE, UPSTREAM, setting_flags
+from proxy.cli.options import SERVER, setting_flags
 from proxy.server.runtime.process import serve
 from proxy.settings import load_again, load_settings
+from proxy.settings.env_file import read_env_file
 
 
 @click.command("serve")
-@setting_flags("host", "port", "workers", *STORE, *UPSTREAM, *COMPACTION)
-def command(config: Path | None, **flags: object) -> None:
+@setting_flags(*SERVER)
+@click.option(
+    "--env-file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Set the variables in this file first: NAME=value on each line.",
+)
+def command(config: Path | None, env_file: Path | None, **flags: object) -> None:
     """Run the proxy."""
+    if env_file:
+        os.environ.update(read_env_file(env_file.expanduser()))
     serve(load_settings(config, flags), lambda: load_again(config, flags))

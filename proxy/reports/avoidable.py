@@ -150,7 +150,7 @@ def _forgetting(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]
             totals.forgetting_calls,
             "The model misses what was folded",
             f"folded files read again: {totals.files_reread:,}; failed edits of one: {totals.edits_failed:,}",
-            "Compact later and keep more: raise saving_floor_tokens and keep_share, as config/careful.toml "
+            "Compact later and keep more: raise saving_floor_tokens and keep_share, as `--config careful` "
             "does. Weigh this against the net savings.",
             reader.latest_forgetting(scope),
         )

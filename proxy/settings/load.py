@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.locations import CONFIG_VARIABLE, ENV_PREFIX, setting_name
+from proxy.locations import CONFIG_VARIABLE, ENV_PREFIX, setting_name, settings_file
 from proxy.settings.model import Budget, ModelSettings, NamedUpstream, Settings, Table
 from proxy.textfile import read_text
 
@@ -32,7 +32,7 @@ def load_settings(
     environ = os.environ if environ is None else environ
     if config is None and environ.get(CONFIG_VARIABLE):
         config = Path(environ[CONFIG_VARIABLE])
-    given = _from_file(config.expanduser()) if config else {}
+    given = _from_file(settings_file(config)) if config else {}
     given |= _from_environment(environ)
     given |= {k: (v, "--" + k.replace("_", "-")) for k, v in (flags or {}).items() if v is not None}
     try:
@@ -45,7 +45,7 @@ def load_settings(
 def load_again(config: Path | None, flags: Mapping[str, object]) -> Settings:
     """`load_settings`, for a process that has done so before. Raises UserError."""
     named = config or os.environ.get(CONFIG_VARIABLE)
-    if named and (path := Path(named).expanduser()).exists() and not path.is_file():
+    if named and (path := settings_file(named)).exists() and not path.is_file():
         # A pipe would now read as empty, and so take away every key and budget.
         raise UserError(f"{path} is not a file that can be read again; restart Pleat instead.")
     return load_settings(config, flags)

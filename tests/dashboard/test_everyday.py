@@ -411,9 +411,9 @@ async def test_plans_show_their_share_and_reset_as_replies_give_them(page, tmp_p
         await expect(rows).to_have_text(
             [
                 re.compile(
-                    f"Claude · 5 hours62% usedResets {at:%b} {at.day}, .*{at:%H:%M}. Read .*, for ann"
+                    f"Claude · 5 hours62% usedResets {at:%b} {at.day}, .*{at:%H:%M}. As of .*, for ann"
                 ),
-                re.compile("Claude · 7 days99% usedRead "),
+                re.compile("Claude · 7 days99% usedAs of "),
             ]
         )
         await call("bo", claude | codex)

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import os
+import plistlib
 import re
 import shlex
 import shutil
@@ -51,16 +52,49 @@ def environment(provider, folder):
     return os.environ | {"PLEAT_UPSTREAM": provider.url, "PLEAT_CONTEXT_WINDOW": "12k", "HOME": str(folder)}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-async def test_an_installed_copy_compacts_and_shows_its_dashboard(provider, tmp_path, source):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    pip, wanted = tmp_path / "venv" / "bin" / "pip", f"git+{ROOT.as_uri()}"
+@pytest.fixture(scope="module")
+def installers(tmp_path_factory):
+    """A folder with pip, uv and pipx."""
+    venv = tmp_path_factory.mktemp("installers")
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin" / "pip", "install", "--quiet", "--no-compile", "uv", "pipx"], check=True)
+    return venv / "bin"
+
+
+def install_with_pip(source, home):
+    """Returns the folder of the command, as the next one does."""
+    subprocess.run([sys.executable, "-m", "venv", home / "venv"], check=True)
+    pip, wanted = home / "venv" / "bin" / "pip", f"git+{ROOT.as_uri()}"
     if source == "wheel":
-        subprocess.run([pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-        (wanted,) = tmp_path.glob("pleat_proxy-*.whl")
-    subprocess.run([pip, "install", *CONSTRAINTS, wanted], check=True)
-    environ = environment(provider, tmp_path) | {"PATH": str(pip.parent), "XDG_DATA_HOME": str(tmp_path)}
-    async with served(["pleat", "serve", "--port", "0"], environ, tmp_path) as origin:
+        subprocess.run([pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", home, ROOT], check=True)
+        (wanted,) = home.glob("pleat_proxy-*.whl")
+    subprocess.run([pip, "install", "--no-compile", *CONSTRAINTS, wanted], check=True)
+    return pip.parent
+
+
+def install_as_a_tool(command, home):
+    """As the docs say, so with the newest libraries. The clone is gone afterwards."""
+    subprocess.run(["git", "clone", "--quiet", ROOT, home / "clone"], check=True)
+    own_folders = ("XDG_", "PIPX_", "UV_TOOL_")
+    environ = {name: value for name, value in os.environ.items() if not name.startswith(own_folders)}
+    environ |= {"HOME": str(home), "UV_PYTHON": sys.executable, "PIP_COMPILE": "false"}
+    subprocess.run([*command, "install", "."], cwd=home / "clone", env=environ, check=True)
+    shutil.rmtree(home / "clone")
+    return home / ".local" / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git", "uv tool", "pipx"])
+async def test_an_installed_copy_compacts_and_has_its_dashboard_and_presets(
+    provider, tmp_path, source, request
+):
+    if source in ("wheel", "git"):
+        commands = install_with_pip(source, tmp_path)
+    else:
+        program, *words = source.split()
+        commands = install_as_a_tool([request.getfixturevalue("installers") / program, *words], tmp_path)
+    environ = environment(provider, tmp_path) | {"PATH": str(commands)}
+    environ |= {"XDG_DATA_HOME": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path)}
+    async with served(["pleat", "serve", "--port", "0", "--config", "frugal"], environ, tmp_path) as origin:
         await do_the_main_job(provider, origin, environ, tmp_path)
         async with aiohttp.ClientSession(raise_for_status=True) as http:
             static = ROOT / "proxy" / "dashboard" / "static"
@@ -70,8 +104,12 @@ async def test_an_installed_copy_compacts_and_shows_its_dashboard(provider, tmp_
             assert assets and all(
                 [await (await http.get(f"{origin}/pleat/{name}")).read() for name in assets]
             )
-    (installed,) = (tmp_path / "venv").glob("lib/*/site-packages/proxy/dashboard/static")
-    assert sorted(os.listdir(installed)) == sorted(os.listdir(static))  # noqa: PTH208
+    script = (commands / "pleat").resolve()
+    (package,) = script.parents[1].glob("lib/*/site-packages/proxy")
+    for folder in ("dashboard/static", "presets"):
+        assert set(os.listdir(package / folder)) == set(os.listdir(ROOT / "proxy" / folder))  # noqa: PTH208
+    printed = subprocess.check_output(["pleat", "service", "--manager", "launchd"], env=environ, cwd=tmp_path)
+    assert plistlib.loads(printed)["ProgramArguments"] == [str(script), "serve"]
 
 
 async def test_the_dockerfiles_commands_install_and_start_pleat(

@@ -46,7 +46,7 @@ export const budgetAlerts = (budgets) => budgets.filter(({ blocked }) => blocked
   budget.blocked.length === 1 ? `: ${dollars(budget.blocked[0].spent_usd)} of ${dollars(budget.usd)}. ` : ". ",
   budget.action === "refuse" ? "Further calls are refused." : "Calls still go through."));
 
-export const quotaList = (quotas) => h("ul.shares", {}, quotas.map(quotaRow));
+export const quotaList = (quotas) => h("ul.budgets", {}, quotas.map(quotaRow));
 
 function quotaRow({ plan, window, used_share, resets_at_ms, caller, at_ms }) {
   const state = used_share >= 1 ? "reached" : used_share >= 0.8 ? "warning" : "ok";
@@ -54,5 +54,5 @@ function quotaRow({ plan, window, used_share, resets_at_ms, caller, at_ms }) {
   return h("li.item.quota", {},
     h("div.line", {}, h("span", {}, h("strong", {}, PLANS[plan] ?? plan), ` · ${length}`), h("span.used", {}, used(used_share, state), " used")),
     meter(used_share, TONES[state]),
-    h("div.soft.small.wrap", {}, resets_at_ms && `Resets ${moment(resets_at_ms)}. `, `Read ${moment(at_ms)}, for `, h("bdi", {}, caller)));
+    h("div.soft.small.wrap", {}, resets_at_ms && `Resets ${moment(resets_at_ms)}. `, `As of ${moment(at_ms)}, for `, h("bdi", {}, caller)));
 }

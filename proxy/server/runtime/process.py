@@ -90,7 +90,7 @@ def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader
                 else _keep_following(source, services)
             )
             if greets:
-                print(_greeting(settings, origin_of(sock)), flush=True)
+                print(greeting(settings, origin_of(sock)), flush=True)
             await stop.wait()
             reloading.cancel()
 
@@ -98,7 +98,8 @@ def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader
         runner.run(until_stopped())
 
 
-def _greeting(settings: Settings, origin: str) -> str:
+def greeting(settings: Settings, origin: str) -> str:
+    """Where calls go, and how to point an agent and a browser at the server."""
     from proxy.upstream.routing import DEFAULT, base_urls, is_loopback
 
     shown = is_loopback(settings.host) or settings.admin_token

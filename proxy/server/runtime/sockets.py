@@ -62,6 +62,9 @@ def check_upstreams_are_elsewhere(settings: Settings, address: tuple[str, int]) 
 
 def origin_of(sock: socket.socket) -> str:
     """The URL at which a client on this machine reaches the socket."""
-    host, port = sock.getsockname()[:2]
+    return origin_at(*sock.getsockname()[:2])
+
+
+def origin_at(host: str, port: int) -> str:
     host = _ANY_ADDRESS.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
