@@ -128,7 +128,7 @@ class LogReader:
     command: str
     """What follows `pleat run --` to start it."""
     folders: Callable[[Path, Mapping[str, str]], Iterable[Path]]
-    """Where to look, given the home folder and the environment. They need not exist."""
+    """Where to look, given the home folder and the environment. They need not exist, and may be logs."""
     patterns: tuple[str, ...]
     """Globs for the names of its logs, at any depth in those folders or in one that the user names."""
     recognises: Callable[[Path, list[JsonObject]], bool]

@@ -1,6 +1,7 @@
 """How to set up and run each agent from npm: with an empty environment, a fresh home and a made-up key."""
 
 import asyncio
+import contextlib
 import json
 import os
 import pty
@@ -166,38 +167,61 @@ class Cline(Program):
         read = ("read_files", {"files": [{"path": f"{self.project}/billing/rates.py"}]})
         return [read, ("skills", {"skill": "release"}), read]
 
+    @property
+    def command(self):
+        return self.installed("cline", "@cline/cli-linux-x64/bin/cline"), "--data-dir", self.home / "cline"
+
+    def environment(self, **variables):
+        return super().environment(CLINE_TELEMETRY_DISABLED="1", CLINE_NO_AUTO_UPDATE="1", **variables)
+
     async def say(self, message, *flags, resume=False):
-        quiet = {"CLINE_TELEMETRY_DISABLED": "1", "CLINE_NO_AUTO_UPDATE": "1"}
-        program = self.installed("cline", "@cline/cli-linux-x64/bin/cline")
-        state = ("--data-dir", self.home / "cline")
         if not resume:
+            program, *state = self.command
             login = ("-p", "openai-compatible", "-k", "made-up", "-m", "gpt-4.1", "-b", self.url)
-            await self.execute(program, "auth", *login, *state, **quiet)
-            return await self.execute(program, *state, "--act", *flags, message, **quiet)
-        # It resumes only in a terminal, and then stays open.
-        (session,) = (path for path in (self.home / "cline/sessions").iterdir() if "__" not in path.name)
-        screen, terminal = pty.openpty()
-        termios.tcsetwinsize(terminal, (50, 160))
-        process = await asyncio.create_subprocess_exec(
-            *(program, *state, "--act", *flags, "--id", session.name),
-            cwd=self.project,
-            env=self.environment(TERM="xterm-256color", **quiet),
-            stdin=terminal,
-            stdout=terminal,
-            stderr=terminal,
-        )
-        shown = bytearray()
-        asyncio.get_running_loop().add_reader(screen, lambda: shown.extend(os.read(screen, 2**16)))
-        try:
-            await eventually(lambda: b"done." in shown, 120)
-            os.write(screen, message.encode())
-            await eventually(lambda: message.split()[-1].encode() in shown, 60)
-            os.write(screen, b"\r")
+            await self.execute(program, "auth", *login, *state)
+            return await self.execute(*self.command, "--act", *flags, message)
+        async with self.resumed(*flags) as terminal:
+            await terminal.enter(message)
             await asyncio.wait_for(self.answered.wait(), 200)
+        return terminal.shown.decode(errors="replace")
+
+    @contextlib.asynccontextmanager
+    async def resumed(self, *flags):
+        """It resumes only in a terminal, and then stays open."""
+        (session,) = (path for path in (self.home / "cline/sessions").iterdir() if "__" not in path.name)
+        screen, device = pty.openpty()
+        termios.tcsetwinsize(device, (50, 160))
+        process = await asyncio.create_subprocess_exec(
+            *(*self.command, "--act", *flags, "--id", session.name),
+            cwd=self.project,
+            env=self.environment(TERM="xterm-256color"),
+            stdin=device,
+            stdout=device,
+            stderr=device,
+        )
+        terminal = Terminal(screen)
+        asyncio.get_running_loop().add_reader(screen, lambda: terminal.shown.extend(os.read(screen, 2**16)))
+        try:
+            await terminal.shows("done.")
+            yield terminal
         finally:
             process.terminate()
             await process.wait()
             asyncio.get_running_loop().remove_reader(screen)
             os.close(screen)
-            os.close(terminal)
-        return shown.decode(errors="replace")
+            os.close(device)
+
+
+@dataclass
+class Terminal:
+    screen: int
+    shown: bytearray = field(default_factory=bytearray)
+
+    async def shows(self, word, after=0):
+        await eventually(lambda: word.encode() in self.shown[after:], 120)
+
+    async def enter(self, text):
+        before = len(self.shown)
+        os.write(self.screen, text.encode())
+        await self.shows(text.split()[-1], before)
+        os.write(self.screen, b"\r")

@@ -48,6 +48,7 @@ class Findings:
     def look_in_own_folders(self, reader: LogReader, home: Path, environ: Mapping[str, str]) -> None:
         for folder in dict.fromkeys(reader.folders(home, environ)):
             self.looked_in.append((reader, folder))
+            self._try(folder, [reader], reader.agent)
             self.look_in(folder, [reader])
 
     def look_in(self, folder: Path, readers: Sequence[LogReader]) -> None:
@@ -55,11 +56,8 @@ class Findings:
         agent = readers[0].agent if len(readers) == 1 else ""
         for path in self._files_in(folder, agent):
             fitting = [one for one in readers if any(fnmatch(path.name, name) for name in one.patterns)]
-            try:
-                if fitting and not self.holds(path) and path.is_file():
-                    self._look_at(path, fitting)
-            except OSError as fault:
-                self.flaws.append(Flaw(agent, path, _unreadable(fault)))
+            if fitting:
+                self._try(path, fitting, agent)
 
     def add_named(self, path: Path) -> None:
         """Take a file of any name, if it is an agent's log."""
@@ -68,6 +66,14 @@ class Findings:
                 self._add(reader, path)
         except OSError as fault:
             raise UserError(f"Cannot read {path}: {fault.strerror}; name a log file.") from None
+
+    def _try(self, path: Path, readers: Sequence[LogReader], agent: str) -> None:
+        """Take the path, if it is a file and a log of one of these."""
+        try:
+            if not self.holds(path) and path.is_file():
+                self._look_at(path, readers)
+        except OSError as fault:
+            self.flaws.append(Flaw(agent, path, _unreadable(fault)))
 
     def _look_at(self, path: Path, readers: Sequence[LogReader]) -> None:
         if all(reader.changed_seconds(path) < self.since_seconds for reader in readers):

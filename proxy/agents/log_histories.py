@@ -1,0 +1,77 @@
+"""Building the histories of logged calls."""
+
+from collections.abc import Iterable, Sequence
+
+from proxy import jsonio
+from proxy.agents.logs import History, RecordedUsage
+from proxy.history.message import Message, Role, ToolCall, ToolResult
+from proxy.jsonio import JsonObject, as_list, as_object, as_text
+
+
+def extended(history: History | None, messages: Iterable[Message]) -> History | None:
+    for message in messages:
+        history = History(message, history)
+    return history
+
+
+class Rewritable:
+    """The history of an agent that edits what it has sent. Each version shares all it can with the last."""
+
+    def __init__(self) -> None:
+        self._nodes: list[History] = []
+
+    def of(self, messages: Sequence[Message]) -> History | None:
+        nodes, shared = self._nodes, 0
+        for node, message in zip(nodes, messages, strict=False):
+            if node.message is not message and node.message != message:
+                break
+            shared += 1
+        del nodes[shared:]
+        for message in messages[shared:]:
+            nodes.append(History(message, nodes[-1] if nodes else None))
+        return nodes[-1] if nodes else None
+
+
+def user_message(*texts: str) -> list[Message]:
+    """A message of the texts that are not empty, if there are any."""
+    parts = tuple(filter(None, texts))
+    return [Message(Role.USER, parts)] if parts else []
+
+
+def reply_message(texts: Iterable[str], calls: Iterable[ToolCall], thoughts: Iterable[str] = ()) -> Message:
+    return Message(Role.ASSISTANT, tuple(filter(None, texts)), tuple(calls), reasoning="".join(thoughts))
+
+
+def result_messages(results: Iterable[ToolResult]) -> list[Message]:
+    return [Message(Role.TOOL, results=(result,)) for result in results]
+
+
+def tool_call(call_id: object, name: object, arguments: object) -> ToolCall:
+    return ToolCall(as_text(call_id), as_text(name), json_text({} if arguments is None else arguments))
+
+
+def json_text(value: object) -> str:
+    return value if isinstance(value, str) else jsonio.dumps(value).decode()
+
+
+def blocks_of(content: object) -> list[JsonObject]:
+    """Content that is a text, one block or a list of them, as a list of blocks."""
+    blocks = as_list(content) or ([content] if content else [])
+    return [
+        {"type": "text", "text": block} if isinstance(block, str) else as_object(block) for block in blocks
+    ]
+
+
+def shown_text(block: JsonObject) -> str:
+    """A typed block's text, or a mark such as `[image]`."""
+    kind = as_text(block.get("type"))
+    return as_text(block.get("text")) if kind == "text" else f"[{kind or 'file'}]"
+
+
+def has_tokens(usage: RecordedUsage) -> bool:
+    return bool(usage.input_tokens or usage.output_tokens)
+
+
+def fingerprint(usage: RecordedUsage, *marks: object) -> str:
+    """An id for a call whose copies get new ids, from what they keep."""
+    return ":".join(map(str, (*marks, usage.uncached_tokens, usage.input_tokens, usage.output_tokens)))

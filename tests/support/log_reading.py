@@ -1,0 +1,57 @@
+"""Write a made-up log, and see what its reader makes of it."""
+
+import json
+from datetime import UTC, datetime
+
+from proxy.agents.log_readers import reader_of
+from proxy.agents.logs import RecordedCall, Unread, Wanted
+
+START_MS = 1_790_000_000_000
+
+
+def iso(seconds):
+    return datetime.fromtimestamp(START_MS / 1000 + seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def ms(seconds):
+    return START_MS + 1000 * seconds
+
+
+def save(path, value, indent=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value, indent=indent))
+    return path
+
+
+def save_lines(path, records):
+    """A record that is a text is written as it is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{one if isinstance(one, str) else json.dumps(one)}\n" for one in records))
+    return path
+
+
+def read(path, agent):
+    """The calls and the problems. Those are checked to be the same calls when no history is wanted."""
+    reader = reader_of(path)
+    assert reader.agent == agent
+    found, bare = (list(reader.read(path, wanted)) for wanted in (Wanted(), Wanted(histories_of=())))
+    calls, bare = ([one for one in some if isinstance(one, RecordedCall)] for some in (found, bare))
+    assert [(call.id, call.usage, call.session) for call in calls] == [
+        (c.id, c.usage, c.session) for c in bare
+    ]
+    assert not any(call.history for call in bare)
+    return calls, [one.problem for one in found if isinstance(one, Unread)]
+
+
+def read_whole(path, agent):
+    calls, problems = read(path, agent)
+    assert problems == []
+    return calls
+
+
+def gist(call):
+    """For each message of the call's history: its words, its calls' ids and its results."""
+    return [
+        " ".join(filter(None, [m.text, *(c.id for c in m.calls), *(r.text for r in m.results)]))
+        for m in call.history.messages()
+    ]
