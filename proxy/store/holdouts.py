@@ -28,6 +28,7 @@ class SizeSums(NamedTuple):
 
     model: str
     size_class: int
+    calls: int
     tokens_original: int
     cost_nanos: int
 
@@ -142,9 +143,11 @@ def _change(session: Session, which_calls: str, values: Values, sign: str) -> No
     )
     session.run(
         f"""INSERT INTO holdout_sizes (conversation, {", ".join(SizeSums._fields)})
-        SELECT conversation || '', {MODEL}, {_SIZE_CLASS}, {sign}sum(tokens_original), {sign}sum({_COST})
+        SELECT conversation || '', {MODEL}, {_SIZE_CLASS},
+            {sign}count(*), {sign}sum(tokens_original), {sign}sum({_COST})
         FROM calls WHERE ({which_calls}) AND {_GROUPED} AND {_ANSWERED} AND NOT {_UNPRICED} GROUP BY 1, 2, 3
         ON CONFLICT (conversation, model, size_class) DO UPDATE SET
+            calls = holdout_sizes.calls + excluded.calls,
             tokens_original = holdout_sizes.tokens_original + excluded.tokens_original,
             cost_nanos = holdout_sizes.cost_nanos + excluded.cost_nanos""",
         values,

@@ -303,7 +303,7 @@ def holdout_groups(session: Session) -> None:
         "CREATE INDEX holdouts_due ON holdouts (at_ms) WHERE due",
         "CREATE INDEX holdouts_not_due ON holdouts (at_ms) WHERE NOT due",
         f"""CREATE TABLE holdout_sizes (
-            {_text("conversation model")}, {_integers("size_class tokens_original cost_nanos")},
+            {_text("conversation model")}, {_integers("size_class calls tokens_original cost_nanos")},
             PRIMARY KEY (conversation, model, size_class)
         ) WITHOUT ROWID""",
     ):
