@@ -1,0 +1,101 @@
+"""The hold-out's part of a report."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+
+from proxy.jsonio import JsonObject
+from proxy.reports.holdout import wording
+from proxy.reports.holdout.intervals import CONFIDENCE
+from proxy.reports.holdout.measures import LEAST_CONVERSATIONS, Groups, Measure, measures
+from proxy.reports.holdout.wording import KINDS, counted
+from proxy.store import Reader, Sample, Scope
+
+_RUNNING_MS = 60 * 60 * 1000
+
+
+def holdout_report(reader: Reader, scope: Scope, now_ms: int, *, is_on: bool) -> JsonObject | None:
+    """The comparison for a period and its filters. None where there is no hold-out to speak of."""
+    if scope.conversation is not None:
+        return None
+    sample = reader.holdout_sample(scope)
+    return comparison(sample, now_ms) if is_on or sample.compared or sample.short else None
+
+
+def comparison(sample: Sample, now_ms: int) -> JsonObject:
+    groups = Groups(sample.compared)
+    held, compacted = len(groups.held), len(groups.compacted)
+    found = {measure.name: measure for measure in measures(groups)}
+    last_calls_ms = (max(one.last_answered_ms, one.last_failed_ms) for one in groups.both)
+    counts = {
+        "held_out": held,
+        "compacted": compacted,
+        "running": sum(now_ms - last_ms < _RUNNING_MS for last_ms in last_calls_ms),
+        "unmatched": len(sample.compared) - held - compacted,
+        "short": sample.short,
+    }
+    is_early = min(held, compacted) < LEAST_CONVERSATIONS
+    notes = [*_of_those_left_out(sample, counts)]
+    if not is_early:
+        notes = [wording.outlook(found, held + compacted), *notes, *_of_those_compared(groups, counts)]
+    return {
+        "verdict": "too_early" if is_early else found["cost"].verdict,
+        "headline": wording.headline(found, held, compacted),
+        "conversations": counts,
+        "least_conversations": LEAST_CONVERSATIONS,
+        "confidence": CONFIDENCE,
+        "measures": [_fields(measure) for measure in found.values()],
+        "notes": list(filter(None, notes)),
+    }
+
+
+def _fields(measure: Measure) -> JsonObject:
+    kind = KINDS[measure.name]
+    numbers = {
+        "held_out": measure.held_out,
+        "compacted": measure.compacted,
+        "change": wording.change(measure),
+        "low": measure.low,
+        "high": measure.high,
+    }
+    return {
+        "name": measure.name,
+        "unit": kind.unit,
+        **{name: None if value is None else Decimal(f"{value:.9g}") for name, value in numbers.items()},
+        "verdict": measure.verdict,
+        "better": wording.is_better(measure),
+        "words": {
+            "title": kind.title,
+            "held_out": wording.figure(measure, measure.held_out),
+            "compacted": wording.figure(measure, measure.compacted),
+            "finding": wording.finding(measure),
+            "range": wording.likely_range(measure),
+        },
+    }
+
+
+def _of_those_left_out(sample: Sample, counts: dict[str, int]) -> Iterator[str]:
+    if sample.short:
+        spent_nanos = sample.short_nanos + sum(one.cost_nanos for one in sample.compared)
+        part = f", with {sample.short_nanos / spent_nanos:.0%} of the spend" if spent_nanos else ""
+        yield f"Left out as too short for compaction to matter: {counted(sample.short, 'conversation')}{part}."
+    if counts["unmatched"]:
+        yield (
+            f"Left out while the other group has none from the same holdout_share: "
+            f"{counted(counts['unmatched'], 'long conversation')}."
+        )
+
+
+def _of_those_compared(groups: Groups, counts: dict[str, int]) -> Iterator[str]:
+    yield (
+        "A like call goes to the same model with a history as long. Costs include Pleat's summaries. "
+        "A likely range holds the true figure about 19 times in 20, or more often."
+    )
+    if counts["running"]:
+        yield f"Still running, and counted so far: {counted(counts['running'], 'conversation')}."
+    if unpriced := sum(one.unpriced_calls for one in groups.both):
+        remedy = "see pleat check MODEL" if groups.lacks_prices() else "the ranges allow for that"
+        yield f"Without a known price: {counted(unpriced, 'call')}; {remedy}."
+    if estimated := sum(one.estimated_calls for one in groups.both):
+        yield f"With estimated usage or a stand-in price: {counted(estimated, 'call')}."
+    if on_plans := sum(one.subscription_calls for one in groups.both):
+        yield f"On a subscription, and counted at list prices: {counted(on_plans, 'call')}."
