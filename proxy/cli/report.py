@@ -3,12 +3,14 @@
 from typing import get_args
 
 import click
+from rich.console import Console
 from rich.table import Table
 
 from proxy.cli import output
 from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.jsonio import JsonObject
+from proxy.reports.holdout import holdout_report
 from proxy.reports.periods import local, now_ms
 from proxy.reports.quotas import quota_states
 from proxy.reports.totals import By, report
@@ -19,6 +21,13 @@ from proxy.store import ALL
 _USUAL: tuple[By, ...] = ("model", "day", "conversation")
 _USUAL_ROWS = 10
 _TABLE_ROWS = 50
+_HOLDOUT_COLUMNS = {
+    "": "title",
+    ">Held out": "held_out",
+    ">Compacted": "compacted",
+    "With compaction": "finding",
+    "Likely range": "range",
+}
 
 
 @click.command("report")
@@ -49,6 +58,7 @@ def command(
         scope = reader.sifted(filters.scope(reader))
         found = report(reader, scope, groupings, limit or ALL)
         found["quotas"] = quota_states(reader, now_ms())
+        found["holdout"] = holdout_report(reader, scope, now_ms(), is_on=settings.holdout_share > 0)
     output.warn_if_missing(store)
     if as_json:
         output.print_json(found)
@@ -68,12 +78,26 @@ def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
         console.print("", _quota_table(found["quotas"]))
     if found["totals"]["errors"]:
         console.print("For the failed calls: pleat errors", style="dim")
+    if found["holdout"]:
+        _print_holdout(console, found["holdout"])
     output.print_avoidable(console, found["avoidable"], found["totals"]["cost_usd"])
     for by in dict.fromkeys(groupings):
         if rows := found[f"by_{by}"]:
             console.print("", _table(by, rows, found["totals"]))
         if by in found["truncated"]:
             console.print(f"For the rest: --by {by} --limit 0", style="dim")
+
+
+def _print_holdout(console: Console, holdout: JsonObject) -> None:
+    counts = holdout["conversations"]
+    console.print("\nHold-out", style="bold")
+    console.print(holdout["headline"])
+    if holdout["verdict"] != "too_early":
+        rows = [[one["words"][name] for name in _HOLDOUT_COLUMNS.values()] for one in holdout["measures"]]
+        sizes = ["Long conversations", counts["held_out"], counts["compacted"], "", ""]
+        console.print(output.table(list(_HOLDOUT_COLUMNS), [sizes, *rows]))
+    for note in holdout["notes"]:
+        console.print(note, style="dim")
 
 
 def _quota_table(quotas: list[JsonObject]) -> Table:

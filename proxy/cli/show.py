@@ -13,6 +13,10 @@ from proxy.spend.ledger import open_ledger
 from proxy.textfile import printable
 
 _MAIN = ("main", "")
+_GROUPS = {
+    "held_out": "Hold-out: held out, so compacted only to fit the window",
+    "compacted": "Hold-out: in the group that is compacted as usual",
+}
 _SIGNS = {
     "files_reread": "folded files read again",
     "edits_failed": "failed edits of folded files",
@@ -46,6 +50,8 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     if found["title"]:
         console.print(output.one_line(found["title"]))
     console.print(output.one_line(", ".join([period, *labels])), style="dim")
+    if found["holdout_group"]:
+        console.print(_GROUPS[found["holdout_group"]])
     console.print(output.totals_table(found["totals"]))
     _print_threads(console, found["threads"])
     if found["checkpoints"]:

@@ -15,6 +15,7 @@ from proxy.reports import totals as reports
 from proxy.reports.avoidable import avoidable_costs
 from proxy.reports.failures import failed_calls
 from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
+from proxy.reports.holdout import holdout_report
 from proxy.reports.quotas import quota_states
 from proxy.settings import Settings
 from proxy.spend.money import usd
@@ -48,6 +49,7 @@ def overview(store: Store, query: Query) -> JsonObject:
             "empty": reader.extent(Scope()) is None,
             "client_key": _where_client_keys_go(query.settings),
             "shadow": query.settings.shadow,
+            "has_holdout": query.settings.holdout_share > 0 or reader.has_holdout(),
             "now_ms": query.now_ms,
         }
 
@@ -135,6 +137,12 @@ def avoidable(store: Store, query: Query) -> JsonObject:
     return query.page(lambda limit, offset: found[offset : offset + limit])
 
 
+def holdout(store: Store, query: Query) -> JsonObject:
+    with store.read() as reader:
+        scope, is_on = reader.with_matches(query.scope), query.settings.holdout_share > 0
+        return {"holdout": holdout_report(reader, scope, query.now_ms, is_on=is_on)}
+
+
 def errors(store: Store, query: Query) -> JsonObject:
     own = query.choice("calls", ("clients", "all")) == "all"
     with store.read() as reader:
@@ -190,6 +198,7 @@ ROUTES: dict[str, Answer] = {
         conversation,
         calls,
         avoidable,
+        holdout,
         errors,
         checkpoint,
         events,

@@ -104,6 +104,7 @@ def conversation_report(reader: Reader, name: str) -> JsonObject:
     if found is None:
         raise UserError(f"There is no conversation {name!r}; it may have been forgotten.")
     return conversation_fields(found) | {
+        "holdout_group": reader.holdout_of(name).group,
         "totals": totals(reader, Scope(conversation=name)),
         "avoidable": avoidable_costs(reader, Scope(conversation=name)),
         "threads": [{"thread": one} | sums_fields(sums) for one, sums in reader.threads(name).items()],

@@ -9,7 +9,7 @@ import msgspec
 
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.store import checkpoints, narrowing, quotas, rollups
+from proxy.store import checkpoints, holdouts, narrowing, quotas, rollups
 from proxy.store.calls import COLUMNS
 from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, CheckpointRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
@@ -361,6 +361,16 @@ class Reader:
             )
             for at_ms, call_id, score, success in self._session.rows(sql, [conversation])
         ]
+
+    def has_holdout(self) -> bool:
+        """Whether any conversation has a group."""
+        return holdouts.is_used(self._session)
+
+    def holdout_of(self, conversation: str) -> holdouts.Assignment:
+        return holdouts.assignment(self._session, conversation) or holdouts.Assignment()
+
+    def holdout_sample(self, scope: Scope) -> holdouts.Sample:
+        return holdouts.sample(self._session, scope)
 
     def quotas(self) -> list[QuotaRecord]:
         """The last reading of each caller's quotas, latest first. Some may have been reset since."""

@@ -16,6 +16,7 @@ import { isStopped, stopButton, stopNotices } from "./stops.js";
 
 const RECHECKED_CALLS = 20;
 const MORE_ROWS = 50;
+const GROUPS = { held_out: "held out of compaction", compacted: "hold-out: compacted as usual" };
 
 export function conversationPage(name, refresh) {
   const wanted = { calls: 10, events: 5, failures: 5 };
@@ -132,7 +133,7 @@ function gone(name) {
     h("a", { href: link("/", { q: name, since: "all" }) }, "Search for names like it"));
 }
 
-function title({ conversation, title: words, agent, first_ms, last_ms, scores, ...labels }) {
+function title({ conversation, title: words, agent, first_ms, last_ms, scores, holdout_group, ...labels }) {
   const verdict = scores.find((score) => !score.call_id);
   const filter = (name) => labels[name] &&
     h("a", { href: link("/", { since: "all", [name]: labels[name] }) }, chip(name === "model" ? labels[name] : `${name} ${labels[name]}`));
@@ -140,6 +141,7 @@ function title({ conversation, title: words, agent, first_ms, last_ms, scores, .
     h("h1.wrap", {}, h("bdi", {}, words || conversation)),
     h("div.chips", {},
       words && chip(conversation), agent && chip(agent), ["project", "model", "tag", "caller"].map(filter),
+      holdout_group && chip(GROUPS[holdout_group]),
       typeof verdict?.score === "number" && chip(`score ${verdict.score}`),
       typeof verdict?.success === "boolean" && (verdict.success ? chip("succeeded", "good") : chip("failed", "bad"))),
     h("p.soft.small", { id: "covered" }, `All its calls, ${moment(first_ms)} to ${moment(last_ms)} · ${ZONE} time`));

@@ -9,6 +9,7 @@ import { h, show } from "./dom.js";
 import { eventList, eventRows } from "./events.js";
 import { findingList } from "./findings.js";
 import { ZONE, count, dollars, folder, moment, percent, short, when, whole } from "./format.js";
+import { holdoutCard } from "./holdout.js";
 import { card, chip, conversationLink, cost, figures, label, meter, more, nothing, savings, table } from "./parts.js";
 import { failureList } from "./rows.js";
 import { isStopped, stopButton, stopNotices } from "./stops.js";
@@ -29,6 +30,7 @@ export function overviewPage(refresh) {
   const names = ["covered", "stop", "alerts", "figures", "failures", "step", "avoidable", "orders", "conversations", "budgets", "quotas", "events", "welcome", ...GROUPS];
   const slots = Object.fromEntries(names.map((name) => [name, h("div", { id: name })]));
   const [periods, filters, spend] = [periodPicker(), filterBar(), chart("Spend over time", 210)];
+  const holdout = holdoutCard();
   const cards = {
     failures: card("Failed calls", slots.failures),
     spend: card(["Spend over time", slots.step], spend.element),
@@ -37,7 +39,7 @@ export function overviewPage(refresh) {
     quotas: card("Plans", slots.quotas),
   };
   const content = h("div.stack", { hidden: true },
-    slots.alerts, slots.figures, cards.failures, cards.spend, cards.conversations, cards.avoidable,
+    slots.alerts, slots.figures, cards.failures, cards.spend, cards.conversations, cards.avoidable, holdout.element,
     h("div.columns.four", {}, GROUPS.map((group) => card(`By ${group}`, slots[group]))),
     h("div.columns", {}, h("div.stack", {}, cards.quotas, card("Budgets", slots.budgets)), card("Events", slots.events)));
   const heading = h("div", {},
@@ -62,7 +64,7 @@ export function overviewPage(refresh) {
       view.failed && list("errors", scope, wanted.failures),
       ...GROUPS.map((by) => wanted[by] && list("report", { ...scope, by }, wanted[by])),
     ]);
-    return { view, overview, conversations, labels, events, failures, groups };
+    return { view, scope, overview, conversations, labels, events, failures, groups };
   }
 
   function draw(data) {
@@ -76,6 +78,7 @@ export function overviewPage(refresh) {
     drawConversations(data);
     drawShares(data);
     drawCaps(data);
+    holdout.update(overview.has_holdout, data.scope, view);
     show(slots.events, [eventRows(events, overview.now_ms), events.more], ([items]) =>
       [eventList(items, { linked: true }), events.more && extend("events")]);
   }

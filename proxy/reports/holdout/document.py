@@ -5,7 +5,6 @@ from decimal import Decimal
 
 from proxy.jsonio import JsonObject
 from proxy.reports.holdout import wording
-from proxy.reports.holdout.intervals import CONFIDENCE
 from proxy.reports.holdout.measures import LEAST_CONVERSATIONS, Groups, Measure, measures
 from proxy.reports.holdout.wording import KINDS, counted
 from proxy.store import Reader, Sample, Scope
@@ -42,7 +41,6 @@ def comparison(sample: Sample, now_ms: int) -> JsonObject:
         "headline": wording.headline(found, held, compacted),
         "conversations": counts,
         "least_conversations": LEAST_CONVERSATIONS,
-        "confidence": CONFIDENCE,
         "measures": [_fields(measure) for measure in found.values()],
         "notes": list(filter(None, notes)),
     }
@@ -77,7 +75,7 @@ def _of_those_left_out(sample: Sample, counts: dict[str, int]) -> Iterator[str]:
     if sample.short:
         spent_nanos = sample.short_nanos + sum(one.cost_nanos for one in sample.compared)
         part = f", with {sample.short_nanos / spent_nanos:.0%} of the spend" if spent_nanos else ""
-        yield f"Left out as too short for compaction to matter: {counted(sample.short, 'conversation')}{part}."
+        yield f"Left out as too short to be compacted: {counted(sample.short, 'conversation')}{part}."
     if counts["unmatched"]:
         yield (
             f"Left out while the other group has none from the same holdout_share: "
@@ -87,8 +85,8 @@ def _of_those_left_out(sample: Sample, counts: dict[str, int]) -> Iterator[str]:
 
 def _of_those_compared(groups: Groups, counts: dict[str, int]) -> Iterator[str]:
     yield (
-        "A like call goes to the same model with a history as long. Costs include Pleat's summaries. "
-        "A likely range holds the true figure about 19 times in 20, or more often."
+        "A comparable call goes to the same model with a history as long. Costs include Pleat's summaries. "
+        "A likely range holds the true figure in about 19 cases of 20, or more."
     )
     if counts["running"]:
         yield f"Still running, and counted so far: {counted(counts['running'], 'conversation')}."

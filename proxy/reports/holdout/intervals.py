@@ -10,11 +10,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
-CONFIDENCE = 0.95
-"""What every interval has at least."""
-_Z_OF_COST = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+# At 95%, one of the eight measures would differ by chance in every fourth report.
 _Z = NormalDist().inv_cdf(0.995)
-"""For the other measures. At 95%, one of the seven would differ by chance in every fourth report."""
+_Z_OF_LIKE_CALLS = NormalDist().inv_cdf(0.99)
 _WIDEST_LOG_MARGIN = 14  # a factor of a million
 _LEAST_IN_CLASS = 3
 """Held-out conversations. The price of a class of calls is not taken from fewer."""
@@ -58,8 +56,7 @@ def relative_change(
     if not (before and before.rate and after and after.rate and pooled):
         return None
     variance = max(one.variance / one.rate**2 for one in (before, after, pooled))
-    margin = _margin(before, after, variance, _Z_OF_COST if uncompacted else _Z)
-    return _around_ratio(before.rate, after.rate, margin)
+    return _around_ratio(before.rate, after.rate, _margin(before, after, variance))
 
 
 def absolute_change(held: Sequence[Point], compacted: Sequence[Point], *, counts: bool) -> Estimate | None:
@@ -67,7 +64,7 @@ def absolute_change(held: Sequence[Point], compacted: Sequence[Point], *, counts
     before, after, pooled = map(_group, (held, compacted, _pooled(held, compacted)))
     if not (before and after and pooled):
         return None
-    margin = _margin(before, after, max(one.variance for one in (before, after, pooled)), _Z)
+    margin = _margin(before, after, max(one.variance for one in (before, after, pooled)))
     if counts:
         margin = math.hypot(margin, *(_Z / sum([base for _, base, _ in one]) for one in (held, compacted)))
     difference = after.rate - before.rate
@@ -113,7 +110,7 @@ def like_for_like(held: Sequence[Classes], compacted: Sequence[Classes]) -> Esti
     # Where a few conversations make most of the variance, it is known only as well as from so few.
     freedom = 3 * variance**2 / sum([one * one for one in squares]) if variance else math.inf
     freedom = min(freedom, len(held) - 1, len(compacted) - 1)
-    return _around_ratio(expected, billed, _student(_Z, freedom) * math.sqrt(variance))
+    return _around_ratio(expected, billed, _student(_Z_OF_LIKE_CALLS, freedom) * math.sqrt(variance))
 
 
 def _class_sums(group: Sequence[Classes]) -> dict[Hashable, tuple[float, float]]:
@@ -144,9 +141,9 @@ def _group(points: Sequence[Point]) -> _Group | None:
     return _Group(mean, size, spread**2 * size * len(points) / (len(points) - 1))
 
 
-def _margin(held: _Group, compacted: _Group, variance: float, z: float) -> float:
+def _margin(held: _Group, compacted: _Group, variance: float) -> float:
     error = math.sqrt(variance / held.size + variance / compacted.size)
-    return _student(z, min(held.size, compacted.size) - 1) * error
+    return _student(_Z, min(held.size, compacted.size) - 1) * error
 
 
 def _student(z: float, freedom: float) -> float:

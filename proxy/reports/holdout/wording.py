@@ -27,7 +27,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "cost": Kind("Cost of a conversation", "usd"),
-    "call_cost": Kind("Cost of a like call", "usd"),
+    "call_cost": Kind("Cost of a comparable call", "usd"),
     "calls": Kind("Calls in a conversation", "calls", "took more calls"),
     "tool_errors": Kind("Tool calls that failed", "share", "had more tool errors"),
     "failed_calls": Kind("Model calls that failed", "share", "had more failed calls"),
@@ -72,20 +72,24 @@ def figure(measure: Measure, value: float | None) -> str:
 def finding(measure: Measure) -> str:
     if measure.verdict in ("lower", "higher"):
         return _amount(measure, change(measure) or 0)
-    return {"unclear": "no clear difference", "too_early": "too early to tell"}.get(measure.verdict, "unknown")
+    if change(measure) == 0:
+        return "the same so far"
+    return {"unclear": "may be chance", "too_early": "too early to tell"}.get(measure.verdict, "unknown")
 
 
 def likely_range(measure: Measure) -> str:
     if measure.low is None or measure.high is None:
         return ""
     ends = sorted((measure.low, measure.high), key=abs) if measure.high < 0 else (measure.low, measure.high)
-    return " to ".join(dict.fromkeys(_amount(measure, end) for end in ends))
+    first, second = (_amount(measure, end) for end in ends)
+    (number, _, words), (_, _, same_words) = first.partition(" "), second.partition(" ")
+    return first if first == second else f"{number if words == same_words else first} to {second}"
 
 
 def _amount(measure: Measure, amount: float) -> str:
     size, unit = abs(amount), KINDS[measure.name].unit
     if unit == "score":
-        return f"{_short(size)} {'lower' if amount < 0 else 'higher'}"
+        return f"{_short(float(f'{size:.2g}'))} {'lower' if amount < 0 else 'higher'}"
     if unit == "share":
         return f"{min(100, 100 * size):.1f} points {'lower' if amount < 0 else 'higher'}"
     if amount >= 1:
@@ -103,7 +107,7 @@ def headline(found: Mapping[str, Measure], held: int, compacted: int) -> str:
     if min(held, compacted) < LEAST_CONVERSATIONS:
         return (
             f"Too early to tell. {held:,} held-out and {compacted:,} compacted conversations can be compared "
-            f"so far, and it takes at least {LEAST_CONVERSATIONS} of each."
+            f"so far, and a first estimate takes {LEAST_CONVERSATIONS} of each."
         )
     harms = [KINDS[name].harm for name, one in found.items() if is_better(one) is False and KINDS[name].harm]
     harmed = f" The compacted conversations {' and '.join(harms)}." if harms else ""
@@ -118,7 +122,7 @@ def _of_costs(whole: Measure, call: Measure) -> str:
     if max(-whole.low, whole.high) < _NEGLIGIBLE_SHARE:
         return f"Compacted conversations cost about as much as held-out ones (likely {likely_range(whole)})."
     if call.verdict not in ("lower", "higher"):
-        return f"Too early to tell whether compacted conversations cost less: anything from {likely_range(whole)}."
+        return f"Too early to tell. With compaction, a conversation may cost from {likely_range(whole)}."
     return (
         f"Call for call, compacted conversations cost {finding(call)} (likely {likely_range(call)}). "
         "For whole conversations, with any extra calls that they need, it is too early to tell."
