@@ -40,7 +40,7 @@ def show_sessions(document: JsonObject, home: Path) -> None:
     console.print()
     _print_notes(console, [*problems(document, home), *_caveats(document)])
     command = document["agents"][0]["command"]
-    console.print("\nTo run your agent through Pleat: ", Text(f"pleat run -- {command}", "bold"))
+    console.print("\nTo run your agent through Pleat:", Text(f"pleat run -- {command}", "bold"))
     return None
 
 

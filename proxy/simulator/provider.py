@@ -137,6 +137,8 @@ class Simulator:
         async with self._slot if self.one_slot else contextlib.nullcontext():
             rendered = await self.render(received)
         headers = {"content-type": rendered.content_type, "x-request-id": f"req_{received.number}"}
+        if received.api == "messages":
+            headers["request-id"] = headers["x-request-id"]
         if rendered.content_type in ("application/json", "text/html") and len(rendered.chunks) == 1:
             return web.Response(status=rendered.status, headers=headers, body=rendered.chunks[0])
         response = web.StreamResponse(headers=headers)

@@ -67,7 +67,7 @@ async def replay_logs(
     calls, flaws = [call for call in surveyed.calls if call.counted], inputs.found.flaws + surveyed.flaws
     sums = [Sums(plays, savings(stretches, plays), flaws) for plays in played]
     results = [
-        result(variant, [*_pairs(plays), *pairs]) | {"recorded": figures.of(calls) if calls else None}
+        result(variant, [*_pairs(plays), *pairs]) | {"recorded": figures.total(calls) if calls else None}
         for variant, plays, pairs, figures in zip(variants, played, saved, sums, strict=True)
     ]
     log_notes = [f"{log.name}: {note}" for log in logs for note in log.notes]

@@ -6,11 +6,10 @@ The file's name keeps it out of the default suite. To run it:
     NODE_AGENTS=.agents pytest -s tests/agents/real_logs.py
 """
 
+import asyncio
 import json
 import re
 from functools import partial
-
-import pytest
 
 from proxy.history.message import ToolCall
 from proxy.simulator import Reply
@@ -22,7 +21,13 @@ from tests.support.real_logs import run_twice
 
 REQUEST = "Check every batch of ticket ZX-4471."
 SUMMARY = "The first batches of ZX-4471 are in order."
-STEPS, LINES = 36, 250
+STEPS, LINES = 50, 160
+COUNTS = {
+    "uncached_tokens": "inputTokens",
+    "cache_read_tokens": "cacheReadTokens",
+    "cache_write_tokens": "cacheCreationTokens",
+    "output_tokens": "outputTokens",
+}
 
 
 def is_claudes_compaction(received):
@@ -67,7 +72,9 @@ async def codex_works(installs, home, provider, url):  # noqa: F811
         listing = "seq -f 'record %g of batch {} was checked and is in order' {}"
         return [codex.shell(listing.format(number, lines)) for number in numbers]
 
-    def script(received):
+    async def script(received):
+        if received.headers["thread-id"] != provider.calls[0].headers["thread-id"]:
+            await asyncio.sleep(1.1)  # ccusage takes a fork's quicker calls for copies of its parent's
         if is_codexs_compaction(received):
             return Reply(SUMMARY)
         queue = pending["sub-agent" if "x-codex-parent-thread-id" in received.headers else "main"]
@@ -90,8 +97,27 @@ async def codex_works(installs, home, provider, url):  # noqa: F811
     await codex.say("The last one.", "resume", fork)
 
 
-@pytest.mark.parametrize(("agent", "works"), [("claude-code", claude_works), ("codex", codex_works)])
-async def test_the_books_and_the_saving(installs, tmp_path, agent, works):  # noqa: F811
-    runs = await run_twice(partial(works, installs), tmp_path)
-    runs.check_books(agent)
+async def ccusage(installs, home, agent):  # noqa: F811
+    program = Program(installs, home)
+    command = (program.installed("ccusage", ".bin/ccusage"), agent, "daily", "--offline", "--json")
+    totals = json.loads(await program.execute(*command, LOG_LEVEL="0"))["totals"]
+    return {ours: totals[theirs] for ours, theirs in COUNTS.items()}
+
+
+async def test_claude_code(installs, tmp_path):  # noqa: F811
+    runs = await run_twice(partial(claude_works, installs), tmp_path)
+    runs.check_books("claude-code")
     runs.check_saving()
+    # ccusage does not open calls.jsonl.record, where the call for a compaction is logged.
+    (compaction,) = filter(is_claudes_compaction, runs.direct.calls)
+    others = {name: runs.replay["totals"][name] - getattr(compaction.usage, name) for name in COUNTS}
+    assert others == await ccusage(installs, runs.home, "claude")
+
+
+async def test_codex(installs, tmp_path):  # noqa: F811
+    runs = await run_twice(partial(codex_works, installs), tmp_path)
+    runs.check_books("codex")
+    runs.check_saving()
+    assert {name: runs.replay["totals"][name] for name in COUNTS} == await ccusage(
+        installs, runs.home, "codex"
+    )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict
 
 from proxy.agents.logs import RecordedUsage
 from proxy.simulator import Usage as SimulatedUsage
@@ -16,7 +15,8 @@ def cost_nanos(
 ) -> int | None:
     """The cost of this usage at the call's time and tier, and of its model unless another is given."""
     price = pricing.likely(model or call.model, call.at_seconds, call.service_tier)
-    return price.cost(Usage(**asdict(usage))).total_nanos if price else None
+    counts = {name: getattr(usage, name) for name in usage.__slots__}
+    return price.cost(Usage(**counts)).total_nanos if price else None
 
 
 def price_calls(calls: Iterable[SurveyedCall], pricing: SimulatedPricing, fallback_model: str) -> list[str]:

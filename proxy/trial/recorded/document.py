@@ -23,23 +23,30 @@ _COUNTS = [one.name for one in fields(RecordedUsage)]
 class Sums:
     """The figures of any group of calls, under one threshold."""
 
-    def __init__(self, played: Sequence[Played], savings: Savings, flaws: Iterable[Flaw]) -> None:
+    def __init__(self, played: Sequence[Played], savings: Savings, flaws: Sequence[Flaw]) -> None:
         self._savings, self._flawed = savings, {flaw.path for flaw in flaws}
+        self._flawed_agents = {flaw.agent for flaw in flaws}
         self._played = {next(iter(one.saved_nanos)): one for one in played if one.saved_nanos}
+
+    def total(self, calls: Sequence[SurveyedCall]) -> JsonObject:
+        return self._of(calls, bool(self._flawed))
 
     def by_agent(self, calls: Sequence[SurveyedCall]) -> list[JsonObject]:
         return _dearest_first(
             {"agent": agent, "title": own[0].file.reader.title, "command": own[0].file.reader.command}
-            | self.of(own)
+            | self._of(own, agent in self._flawed_agents)
             | {"projects": self._by_project(own)}
             for agent, own in _grouped(calls, lambda call: call.thread.agent).items()
         )
 
     def _by_project(self, calls: Sequence[SurveyedCall]) -> list[JsonObject]:
         groups = _grouped(calls, lambda call: call.project)
-        return _dearest_first({"project": project} | self.of(own) for project, own in groups.items())
+        return _dearest_first(
+            {"project": project} | self._of(own, any(call.file.path in self._flawed for call in own))
+            for project, own in groups.items()
+        )
 
-    def of(self, calls: Sequence[SurveyedCall]) -> JsonObject:
+    def _of(self, calls: Sequence[SurveyedCall], is_flawed: bool) -> JsonObject:
         priced = [call for call in calls if call.cost_nanos is not None]
         return {
             "sessions": len({call.thread[:2] for call in calls}),
@@ -47,7 +54,7 @@ class Sums:
             "unpriced_calls": len(calls) - len(priced),
             **{name: sum(getattr(call.usage, name) for call in calls) for name in _COUNTS},
             "recorded_usd": usd(_nanos(priced)) if priced else None,
-            **self._saving(priced, any(call.file.path in self._flawed for call in calls)),
+            **self._saving(priced, is_flawed),
         }
 
     def _saving(self, calls: Sequence[SurveyedCall], is_flawed: bool) -> JsonObject:
@@ -61,13 +68,11 @@ class Sums:
         saved = sum(savings.played_nanos[call] for call in played) + round(weight * savings.rate.value)
         margin = None if savings.rate.margin is None else round(weight * savings.rate.margin)
         unmatched = _nanos(call for call in calls if not call.aside) - _nanos(played) - _nanos(unplayed)
-        # Finding no saving in what was understood says nothing of the rest.
+        compared = _nanos(played) + (_nanos(unplayed) if savings.rate.value else 0)
+        # To find no saving in what was understood says nothing of the rest.
+        has_gaps = is_flawed or compared < _nanos(call for call in calls if not call.aside)
         is_known = (
-            bool(played or (unplayed and savings.rate.value) or not (unplayed or unmatched))
-            and bool(nanos)
-            and not proxied.failed_calls
-            and (unmatched <= _nanos(played) + _nanos(unplayed))
-            and (saved > 0 or not (is_flawed or unmatched or (unplayed and not savings.rate.value)))
+            bool(nanos) and not proxied.failed_calls and unmatched <= compared and (saved > 0 or not has_gaps)
         )
         return {
             "saved_usd": usd(saved) if is_known else None,

@@ -1,6 +1,7 @@
 """Play a stretch through the real proxy, to a simulated provider that reports what the real one did."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from proxy.trial.reuse import reused_by
 
 _FILLER = "This line stands in for the system text and the tools, which the log does not hold.\n"
 _LONGEST_PAUSE_SECONDS = 2 * 86_400
+_GEMINI = re.compile(r"gemini[\w.-]*")
 _CLAUDE_WINDOW_TOKENS = 200_000
 _LONG_CONTEXT = {"anthropic-beta": "context-1m-2025-08-07"}
 
@@ -195,9 +197,10 @@ def _add(totals: PlaybackTotals, usage: Usage, nanos: int) -> None:
 
 
 def _api(call: SurveyedCall) -> Api:
-    model = call.model.lower()
-    if "claude" in model or "gemini" in model:
-        return "messages" if "claude" in model else "gemini"
+    if "claude" in call.model.lower():
+        return "messages"
+    if _GEMINI.fullmatch(call.model):
+        return "gemini"
     return "responses" if call.file.reader.uses_responses else "chat"
 
 

@@ -19,7 +19,7 @@ Progress = Callable[[str, float], None]
 
 LEAD_SECONDS = 86_400
 """Calls this long before the period are played too, if they lead up to calls in it."""
-_READING_SHARE = 0.6
+_READING_SHARE = 0.5
 _STARTING_SHARE = 0.8
 
 
@@ -87,7 +87,8 @@ async def play_sample(
         offline = (offline_proxy(variant, provider.url, playback.clock) for variant in variants)
         proxies = [await stack.enter_async_context(one) for one in offline]
         for stretch in stretches:
-            steps = steps_of(stretch)
+            if (steps := steps_of(stretch, limit.end)) is None:
+                break
             for at, proxy in enumerate(proxies):
                 now = time.monotonic()
                 deadline = now + (limit.end - now) / (len(proxies) - at)

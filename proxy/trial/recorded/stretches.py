@@ -1,8 +1,9 @@
 """Group calls into stretches, which can be played apart from one another, and draw a sample of those."""
 
+import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,19 +72,21 @@ def in_sample_order(calls: Sequence[SurveyedCall], forks: Mapping[Thread, Thread
     return sorted((one for one in stretches if one.weight), key=lambda one: -one.priority)
 
 
-def steps_of(stretch: Stretch) -> list[Step]:
-    """Read a stretch's histories from its files. Calls that have none are left out."""
-    histories = dict(_histories(stretch.calls))
-    return [Step(call, histories[call]) for call in stretch.calls if call in histories]
+def steps_of(stretch: Stretch, deadline: float) -> list[Step] | None:
+    """Read a stretch's histories from its files. Calls that have none are left out.
 
-
-def _histories(calls: Sequence[SurveyedCall]) -> Iterator[tuple[SurveyedCall, History]]:
-    for file in dict.fromkeys(call.file for call in calls):
-        missing = {call.id: call for call in calls if call.file is file}
-        wanted = Wanted(calls[0].at_seconds, {call.thread.session for call in missing.values()})
+    None if that takes until the deadline, which is on the monotonic clock.
+    """
+    histories: dict[SurveyedCall, History] = {}
+    for file in dict.fromkeys(call.file for call in stretch.calls):
+        missing = {call.id: call for call in stretch.calls if call.file is file}
+        wanted = Wanted(stretch.calls[0].at_seconds, {call.thread.session for call in missing.values()})
         for found in read_safely(file, wanted):
+            if time.monotonic() > deadline:
+                return None
             if isinstance(found, RecordedCall) and (call := missing.pop(found.id, None)):
                 if found.history and found.history.before:
-                    yield call, found.history
+                    histories[call] = found.history
                 if not missing:
                     break
+    return [Step(call, histories[call]) for call in stretch.calls if call in histories]
