@@ -2,7 +2,7 @@
 
     python -m benchmarks.stops [--rounds 5]
 
-Agents call five times a second, each on a connection of its own, so that every worker has some. A change
+Agents call every 0.4 seconds, each on a connection of its own, so that every worker has some. A change
 holds once the last of them has met it. That is timed from the real command's start, and from its output.
 It needs PostgreSQL's programs, and starts a cluster of its own.
 """
@@ -23,7 +23,7 @@ from proxy.simulator import Client, Simulator
 from tests.support.postgres import Cluster, find_binaries
 
 _AGENTS_PER_WORKER = 6
-_PAUSE_SECONDS = 0.2
+_PAUSE_SECONDS = 0.4
 _LIMIT_SECONDS = 2.0
 _LONGEST_SECONDS = 60
 _STATUSES = {"stop": 429, "resume": 200}

@@ -233,7 +233,7 @@ def source(
         if not span_ms:
             parts.append(_passing(wanted.of_calls(period), scope.filters()))
         elif matches:
-            chosen = f"CAST(subject AS TEXT) IN ({matches.query})", matches.values
+            chosen = matches.condition("CAST(subject AS TEXT)")
             parts.append(_passing(wanted.of_rollups(span_ms, period), chosen))
         elif sifted and sifted.passing:
             parts.append(wanted.of_slices((sifted.table, sifted.values), period))

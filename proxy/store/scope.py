@@ -26,6 +26,11 @@ class Matches(NamedTuple):
     query: str
     values: list[object]
     size: int
+    inverted: bool = False
+    """The query has all the others instead, because they are fewer."""
+
+    def condition(self, column: str) -> Condition:
+        return f"{column} {'NOT IN' if self.inverted else 'IN'} ({self.query})", self.values
 
 
 class Sifted(NamedTuple):
@@ -70,7 +75,7 @@ class Scope(NamedTuple):
 
     @property
     def has_few_matches(self) -> bool:
-        return self.matches is not None and self.matches.size < _FEW_MATCHES
+        return self.matches is not None and not self.matches.inverted and self.matches.size < _FEW_MATCHES
 
     def within(self, conversation: str) -> "Scope":
         """The part of it in a conversation that is known to be among its own."""
@@ -95,8 +100,7 @@ class Scope(NamedTuple):
     def slice_filters(self) -> Condition:
         """All but the period, for the table of slices."""
         if self.matches and self.has_few_matches:
-            looked_up = f"conversation IN ({self.matches.query})", self.matches.values
-            return _all_of([*self._labels("model"), looked_up])
+            return _all_of([*self._labels("model"), self.matches.condition("conversation")])
         return _all_of([*self._labels("model"), *self._conversations()])
 
     def event_condition(self) -> Condition:
@@ -133,7 +137,7 @@ class Scope(NamedTuple):
         if self.conversation is not None:
             yield "conversation = ?", [self.conversation]
         if self.matches is not None:
-            yield f"{_UNINDEXED} IN ({self.matches.query})", self.matches.values
+            yield self.matches.condition(_UNINDEXED)
             return
         if self.project == "":
             yield f"{_UNINDEXED} IN ({_WITHOUT_PROJECT})", []
@@ -155,21 +159,45 @@ def _in_project(project: str) -> Condition:
 
 
 def _found_by(search: str) -> Condition:
-    described, values = _all_of(
+    (described, words), (named, typed) = described_by(search), _named_by(search)
+    return (
+        f"""SELECT conversation FROM starts WHERE {described}
+        UNION ALL SELECT name FROM conversations WHERE {named}""",
+        [*words, *typed],
+    )
+
+
+def missed_by(search: str) -> Condition:
+    """A query for the conversations that a search does not find, and the empty name of calls without one."""
+    (described, words), (named, typed) = described_by(search), _named_by(search)
+    return (
+        f"""SELECT name FROM (
+            SELECT conversation AS name FROM starts WHERE NOT ({described})
+            UNION ALL SELECT name FROM conversations LEFT JOIN starts ON conversation = name
+            WHERE conversation IS NULL
+        ) AS others WHERE NOT ({named}) UNION ALL SELECT '' AS name""",
+        [*words, *typed],
+    )
+
+
+def described_by(search: str) -> Condition:
+    """For the table of starts."""
+    return _all_of(
         (
             f"(folded_title {_LIKE} OR project {_LIKE} OR agent {_LIKE})",
             [f"%{_literal(spelling)}%" for spelling in (word.casefold(), word, word)],
         )
         for word in search.split()
     )
+
+
+def _named_by(search: str) -> Condition:
     # A generated name is hexadecimal, and would hold a word such as "add" or "404" by chance.
-    named = f"name {_LIKE} AND (name {_LIKE} OR ltrim(name, '0123456789abcdef') <> '')"
     typed = _literal(search.strip())
-    return (
-        f"""SELECT conversation FROM starts WHERE {described}
-        UNION ALL SELECT name FROM conversations WHERE {named}""",
-        [*values, f"%{typed}%", f"{typed}%"],
-    )
+    return f"name {_LIKE} AND (name {_LIKE} OR ltrim(name, '0123456789abcdef') <> '')", [
+        f"%{typed}%",
+        f"{typed}%",
+    ]
 
 
 def _literal(text: str) -> str:

@@ -95,6 +95,7 @@ def test_a_sifted_scope_answers_as_the_plain_one(store, monkeypatch, most_pass, 
     """Whichever way a ledger's size makes it go, and also for other periods than the one that was sifted."""
     monkeypatch.setattr("proxy.store.scope._FEW_MATCHES", few_matches)
     monkeypatch.setattr("proxy.store.narrowing._most_slices_pass", lambda *_: most_pass)
+    monkeypatch.setattr("proxy.store.narrowing._finds_most", lambda *_: most_pass)
     source = random.Random(3)
     store.write([StartRecord(name, NOON_MS, "ann", project=path) for name, path in PROJECTS.items() if path])
     store.write(
@@ -147,7 +148,9 @@ def test_the_migration_sums_older_rows_as_new_ones_are(store):
         assert sorted(map(tuple, session.rows(query))) == written != []
 
 
-def test_conversations_are_found_by_words_and_projects(store):
+@pytest.mark.parametrize("by_the_others", [False, True])
+def test_conversations_are_found_by_words_and_projects(store, monkeypatch, by_the_others):
+    monkeypatch.setattr("proxy.store.narrowing._finds_most", lambda *_: by_the_others)
     described = {
         "0add00000404": {"title": "Fix the Straße's 100% CPU", "project": "/src/shop"},
         "review-404": {"title": "修复登录 a_b", "project": "C:\\work\\shop", "agent": "codex"},
@@ -181,6 +184,15 @@ def test_conversations_are_found_by_words_and_projects(store):
                 reader.sifted(Scope(**filters)),
             ):
                 assert set(reader.recent(scope)) == expected, filters
+
+
+@pytest.mark.parametrize(("search", "found"), [("fix", 9), ("port", 1)])
+def test_the_fewer_conversations_are_kept(store, search, found):
+    store.write([StartRecord(f"c{n}", NOON_MS, "ann", title="Fix" if n else "Port") for n in range(10)])
+    store.write([call(conversation=name) for name in ("", "undescribed", *(f"c{n}" for n in range(10)))])
+    with store.read() as reader:
+        scope = reader.with_matches(Scope(search=search))
+        assert scope.matches.size <= 3 and reader.totals(scope).calls == found
 
 
 @pytest.mark.parametrize(("model", "count"), [("big", 1), ("small", 0)])
