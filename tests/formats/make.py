@@ -6,11 +6,17 @@ import shutil
 from pathlib import Path
 
 from proxy.server import serving
+from proxy.service.job import Job, default_env_file
+from proxy.service.systemd import Systemd
 from proxy.settings import Settings
+from proxy.settings.env_file import with_variables
 from proxy.simulator import APIS, Client, Simulator, coding_run
+from proxy.store import open_store
 from proxy.store.journal import Journal
 from proxy.store.migrations import MIGRATIONS
-from proxy.store.records import CallRecord
+from proxy.store.records import CallRecord, QuotaRecord, ScoreRecord, Stop
+from proxy.textfile import write_privately
+from proxy.upstream.catalogue import Catalogue
 
 SETTINGS = {
     "threshold": 3000,
@@ -19,25 +25,52 @@ SETTINGS = {
     "discover_window": False,
     "port": 0,
 }
+HOLDOUT_SHARE = 0.1
+GROUPS = {"chat": "compacted", "responses": "compacted", "messages": "compacted", "held-22": "held_out"}
+MODEL = {"id": "listed", "match": {"equals": "listed"}, "prices": {"input_mtok": 1000, "output_mtok": 2000}}
+PRICES = [
+    {"id": "openai", "name": "OpenAI", "api_pattern": "x", "model_match": MODEL["match"], "models": [MODEL]}
+]
+SECRETS = {"UPSTREAM_KEY": "made up"}
 
 
 async def make(folder):
-    """calls.json has each format's last request, and what was forwarded for it."""
+    """calls.json has each conversation's last request, and what was forwarded for it."""
     calls = {}
     async with Simulator() as provider:
-        settings = Settings(data_dir=folder / "data", upstream=provider.url, **SETTINGS)
+        settings = Settings(
+            data_dir=folder / "data", upstream=provider.url, holdout_share=HOLDOUT_SHARE, **SETTINGS
+        )
         async with serving(settings) as origin:
-            for api in APIS:
+            for name, group in GROUPS.items():
                 run = coding_run(14, file_functions=8, thinking=True)
                 provider.script = run.script
-                async with Client(f"{origin}/v1", api=api) as client:
+                async with Client(f"{origin}/v1", api=api_of(name)) as client:
                     for history in run.histories():
-                        answer = await client.send(history, run.tools, headers={"x-pleat-conversation": api})
-                assert not answer.headers["x-pleat-compaction"].startswith("none")
-                calls[api] = {"sent": answer.sent.decode(), "forwarded": provider.calls[-1].raw.decode()}
+                        answer = await client.send(history, run.tools, headers={"x-pleat-conversation": name})
+                assert answer.headers["x-pleat-compaction"].startswith("none") == (group == "held_out")
+                calls[name] = {"sent": answer.sent.decode(), "forwarded": provider.calls[-1].raw.decode()}
+    with open_store(settings) as store:
+        store.add_stop(Stop("tag", "stopped", 1))
+        store.write([QuotaRecord("me", "claude", 300, 250_000, None, 1)])
+        store.write([ScoreRecord(at_ms=1, conversation="chat", score=0.5, success=True)])
     waiting = CallRecord(id="waiting", at_ms=1, conversation="journal", cost_source="provider", cost_nanos=5)
     Journal(settings).append(waiting)
+    Catalogue(settings.data_dir).replace(json.dumps(PRICES).encode())
+    add_service({"XDG_CONFIG_HOME": str(folder.absolute() / "config")})
     (folder / "calls.json").write_text(json.dumps(calls))
+
+
+def api_of(conversation):
+    return conversation if conversation in APIS else "chat"
+
+
+def add_service(environ):
+    """The files that `pleat service install --save-secrets` leaves."""
+    manager, env_file = Systemd(environ), default_env_file(environ)
+    job = Job(["pleat"], [], {}, None, Settings(data_dir="/data"), env_file, SECRETS, [])
+    write_privately(manager.path, manager.render(job).encode())
+    write_privately(env_file, with_variables("", SECRETS).encode())
 
 
 if __name__ == "__main__":

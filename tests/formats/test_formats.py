@@ -12,13 +12,23 @@ import pytest
 
 from proxy.checkup.checks import check
 from proxy.handoff import load_handoff
+from proxy.reports import status_file
+from proxy.service.job import default_env_file
+from proxy.service.manager import MARK
+from proxy.service.systemd import Systemd
+from proxy.settings import Settings
+from proxy.settings.env_file import read_env_file
 from proxy.simulator import coding_run
+from proxy.spend.money import dollars, usd
 from proxy.store import DAY_MS, Scope, Sums, migrations, open_store
 from proxy.store.database import Lock
-from proxy.transcripts.reading import Transcripts
-from tests.formats.make import SETTINGS, make
+from proxy.store.records import Stop
+from proxy.transcripts.reading import FORMAT, Transcripts
+from tests.formats.make import GROUPS, SECRETS, SETTINGS, api_of, make
+from tests.reports.test_commands import document
 
-ARCHIVES = sorted(path.name for path in Path(__file__).parent.glob("*.tar.gz"))
+VERSIONS = sorted(int(path.name.partition(".")[0]) for path in Path(__file__).parent.glob("*.tar.gz"))
+ARCHIVES = [f"{version}.tar.gz" for version in VERSIONS]
 
 
 @pytest.fixture(params=[*ARCHIVES, "today"])
@@ -33,15 +43,15 @@ async def folder(request, tmp_path):
 @pytest.mark.usefixtures("folder")
 async def test_a_stored_folder_carries_on(start_proxy, provider, tmp_path):
     proxy = await start_proxy(**SETTINGS | {"threshold": "auto"})
-    assert len(proxy.rows("client")) == 3 * 14 + 1
+    calls = json.loads((tmp_path / "calls.json").read_text())
+    assert len(proxy.rows("client")) == len(calls) * 14 + 1
     assert [row.cost_nanos for row in proxy.rows() if row.conversation == "journal"] == [5]
-    for api, call in json.loads((tmp_path / "calls.json").read_text()).items():
-        history = "input" if api == "responses" else "messages"
-        restored = json.loads(Transcripts(tmp_path / "data").load(api).request_body())
+    for name, call in calls.items():
+        history = "input" if name == "responses" else "messages"
+        restored = json.loads(Transcripts(tmp_path / "data").load(name).request_body())
         assert len(restored[history]) == len(json.loads(call["sent"])[history])
-        assert not (
-            await (await proxy.client(api)).post(call["sent"].encode(), headers={"x-pleat-conversation": api})
-        ).error
+        client = await proxy.client(api_of(name))
+        assert not (await client.post(call["sent"].encode(), headers={"x-pleat-conversation": name})).error
         assert provider.received[-1].raw.decode() == call["forwarded"]
 
     await proxy.stop()
@@ -51,6 +61,42 @@ async def test_a_stored_folder_carries_on(start_proxy, provider, tmp_path):
     assert "made from the latest checkpoint" in handoff
     assert coding_run(14).messages[1].text in handoff
     assert "## Last successful step\n\nTurn " in handoff
+
+
+@pytest.mark.parametrize("folder", ARCHIVES[1:], indirect=True)
+async def test_all_that_came_after_the_first_release_is_read_back(folder, start_proxy, tmp_path):
+    settings = Settings(data_dir=tmp_path / "data")
+    saved = status_file.parse((settings.data_dir / "status.json").read_bytes())["status"]
+    report = document(settings, "report")
+    assert status_file.line(saved, 0).startswith(f"{dollars(saved['cost_usd'])} today | saved ")
+    assert saved["cost_usd"] == report["totals"]["cost_usd"] - usd(5)  # the journal's row is of another day
+    assert document(settings, "status")["stops"] == 1
+    assert [report["holdout"]["conversations"][group] for group in ("held_out", "compacted")] == [1, 3]
+    with open_store(settings) as store, store.read() as reader:
+        assert [quota.used_ppm for quota in reader.quotas()] == [250_000]
+        assert store.stops() == [Stop("tag", "stopped", 1)]
+        assert {name: store.holdout_of(name).group for name in GROUPS} == GROUPS
+        assert [score.score for score in reader.scores("chat")] == [0.5]
+        assert reader.conversation("chat").title
+    assert Transcripts(settings.data_dir).load("messages").main_call["headers"]["anthropic-version"]
+
+    proxy = await start_proxy()
+    await proxy.chat([{"role": "user", "content": "Hello"}], model="listed")
+    assert proxy.rows()[-1].uncached_nanos == 10**6 * proxy.rows()[-1].uncached_tokens > 0
+
+    environ = {"XDG_CONFIG_HOME": str(tmp_path / "config")}
+    assert MARK in Systemd(environ).path.read_text()
+    assert read_env_file(default_env_file(environ)) == SECRETS
+
+
+@pytest.mark.parametrize("folder", ["today"], indirect=True)
+def test_the_stability_page_names_all_that_is_stored(folder, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "stability.md").read_text()
+    for path in (tmp_path / "data").iterdir():
+        assert f"`{path.name}{'/' * path.is_dir()}`" in page
+    assert all(f"`tests/formats/{name}`" in page for name in ARCHIVES)
+    assert f"| `pleat.db`, or PostgreSQL | {len(migrations.MIGRATIONS)}," in page
+    assert f"| `transcripts/` | {FORMAT}," in page
 
 
 def rows_of(path, table):
@@ -65,7 +111,8 @@ def as_released_in_postgres(settings, path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:version])
         with open_store(settings) as store, store.database.writing(Lock.SCHEMA, 5) as session:
-            for table in ("calls", "rollups", "conversations", "checkpoints", "summaries", "runs", "events"):
+            tables = {name for kind, name, *_ in rows_of(path, "sqlite_master")[1] if kind == "table"}
+            for table in tables - {"pleat_migrations", "secrets"}:
                 session.insert(table, *rows_of(path, table))
 
 
@@ -81,9 +128,12 @@ async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
     if settings.database:
         as_released_in_postgres(settings, released, monkeypatch)
 
+    calls = sum("client" in row for row in rows_of(released, "calls")[1])
+    is_older = len(rows_of(released, "pleat_migrations")[1]) < len(migrations.MIGRATIONS)
     for _ in range(2):  # the second would find the first's migration
         (found,) = [finding for finding in await check(settings, None, {}) if finding.subject == "Database"]
-        assert found.level == "ok" and "holds 42 calls" in found.text and "will be migrated" in found.text
+        assert found.level == "ok" and f"holds {calls} calls" in found.text
+        assert ("will be migrated" in found.text) == is_older
     assert (tmp_path / "data" / "pleat.db").read_bytes() == released.read_bytes()
 
     names, rows = rows_of(released, "rollups")

@@ -40,10 +40,10 @@ PYTHON_NAMES = (
     "proxy.settings:Settings",
     "proxy.settings:load_settings",
 )
-GROUPINGS = ("model", "tag", "caller", "day", "conversation", "turn")
+GROUPINGS = ("model", "tag", "caller", "day", "conversation", "turn", "project")
 JSON_TYPES = {bool: "bool", int: "number", float: "number", str: "text", list: "list", dict: "object"}
 # What these hold is the client's own, or is named by the data.
-OPAQUE_FIELDS = ("fields", "item", "set", "detail", "call_scores")
+OPAQUE_FIELDS = ("fields", "item", "set", "detail", "call_scores", "headers")
 KEY = "made-up-key"
 RUN = "long-run"
 TURNS = 14
@@ -96,7 +96,8 @@ def add_commands(surface):
                 facts.update(f"{flag} {choice}" for choice in getattr(option.type, "choices", ()))
                 if option.multiple:
                     facts.add(f"{flag} repeats")
-                if not option.is_flag and isinstance(option.default, str | int) and option.default != "":
+                has_default = isinstance(option.default, str | int) and option.default != ""
+                if has_default and not option.is_flag and flag != "--manager":  # which follows the system
                     facts.add(f"{flag} defaults to {option.default!r}")
         for number, argument in enumerate((param for param in command.params if param not in options), 1):
             facts.add(f"argument {number}")
@@ -151,7 +152,7 @@ async def play(surface, provider, origin):
     """An agent's run that is long enough to be compacted. Returns the id of its last call."""
     run = coding_run(TURNS, file_functions=8)
     provider.script = run.script
-    headers = {"x-pleat-conversation": RUN, "x-pleat-tag": "release"}
+    headers = {"x-pleat-conversation": RUN, "x-pleat-tag": "release", "x-initiator": "user"}
     async with Client(f"{origin}/v1", key=KEY) as client:
         for history in run.histories():
             answer = await client.send(history, run.tools, headers=headers)
@@ -169,6 +170,10 @@ async def add_routes(surface, http, origin):
             async with Client(origin + prefix, api=api, key=KEY) as client:
                 answer = await client.send(next(iter(run.histories())), run.tools)
             surface["routes"].add(f"{api} below {prefix or '/'} {answer.status}")
+    for api, cloud in (("gemini", ""), ("gemini", "vertex"), ("messages", "bedrock"), ("messages", "vertex")):
+        async with Client(f"{origin}/v1", api=api, cloud=cloud, key=KEY) as client:
+            answer = await client.send(next(iter(run.histories())), run.tools)
+        surface["routes"].add(f"{api} {f'on {cloud}' if cloud else 'below /'} {answer.status}")
     hello = [{"role": "user", "content": "Hello"}]
     bodies = {
         "/v1/messages/count_tokens": {"model": "claude-sonnet-4-6", "messages": hello},
@@ -191,11 +196,18 @@ async def add_api(surface, http, call_id):
     for score in ({"conversation": RUN, "success": True}, {"call_id": call_id}):
         async with http.post("/pleat/api/scores", json=score | {"score": 0.5}) as reply:
             surface.add_fields("api scores", await reply.json())
+    for route in ("stop", "resume"):
+        async with http.post(f"/pleat/api/{route}", json={"tag": "other"}) as reply:
+            surface["routes"].add(f"POST /pleat/api/{route} {reply.status}")
+            surface.add_fields(f"api {route}", await reply.json())
     checkpoint_id = (await get("conversation", name=RUN))[1]["checkpoints"][0]["id"]
     requests = {route: {} for route in ("overview", "conversations", "calls", "events", "budgets")}
+    requests |= {route: {} for route in ("avoidable", "errors", "holdout", "labels", "quotas", "stops")}
     requests |= {"conversation": {"name": RUN}, "checkpoint": {"id": checkpoint_id}}
     for route, parameters in requests.items():
-        surface.add_fields(f"api {route}", (await get(route, **parameters))[1])
+        status, answer = await get(route, **parameters)
+        surface["routes"].add(f"GET /pleat/api/{route} {status}")
+        surface.add_fields(f"api {route}", answer)
     for by in GROUPINGS:
         surface.add_fields(f"api report?by={by}", (await get("report", by=by))[1])
     for event in (await get("events", conversation=RUN))[1]["items"]:
@@ -215,6 +227,7 @@ async def add_api(surface, http, call_id):
             "id",
             "task",
             "conversation",
+            *("q", "tag", "model", "caller", "project"),
         ):
             status, answer = await get(route, **usual | {name: "senseless"})
             if status != 200:
@@ -245,6 +258,8 @@ def add_outputs(surface, folder, upstream):
     commands = {
         "report": [word for by in GROUPINGS for word in ("--by", by)],
         "show": [RUN],
+        "errors": [],
+        "status": [],
         "check": ["--upstream", upstream, "gpt-4o"],
         "analyze": ["--upstream", upstream, "--out", str(folder / "out"), "--all-runs", RUN],
         "replay": ["--threshold", "3000", "--summarizer", "none", str(transcript)],
@@ -267,7 +282,14 @@ def add_outputs(surface, folder, upstream):
         line.pop("items", None)  # the provider's own
         surface.add_fields(f"transcript {line['type']}", line)
     surface.add_fields("transcript metadata", json.loads(transcript.with_suffix(".json").read_text()))
-    others = (["handoff", RUN], ["prices"], ["show", "unknown"], ["report", "--unknown"])
+    others = (
+        ["handoff", RUN],
+        ["prices"],
+        ["stop", RUN],
+        ["resume", RUN],
+        ["show", "unknown"],
+        ["report", "--unknown"],
+    )
     for words in (*others, ["forget", "--yes", RUN]):
         surface["exit statuses"].add(f"{' '.join(words)} {pleat(*words).exit_code}")
 
@@ -300,6 +322,7 @@ async def describe(folder):
             threshold=3000,
             summarizer="none",  # so that nothing depends on timing
             transcripts=True,
+            holdout_share=1e-6,  # so that the fields are there, and the run is compacted all the same
             download_vocabulary=False,
             discover_window=False,
         )
