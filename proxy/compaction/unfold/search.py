@@ -161,7 +161,11 @@ def _texts(turn: Turn) -> Iterator[tuple[str, str, float]]:
         paths = [*action.files.read, *(edit.path for edit in action.files.edits)]
         weight = _CODE_WEIGHT if any(map(is_code_file, paths)) else _TOOL_WEIGHT
         tool = one_line(step.call.name, 60) if step.call else "a command"
-        if step.call:
+        if step.call and action.files.edits and not action.call.command:
+            # Not what an edit took out, which would pass for the file's text.
+            for edit in action.files.edits:
+                yield f"turn {turn.number}, written to {one_line(edit.path, 200)}", edit.after, weight
+        elif step.call:
             yield f"turn {turn.number}, call of {tool}", _argument_text(step.call.arguments), weight
         if step.result and not step.result.cleared and step.source is not Source.USER:
             yield f"turn {turn.number}, output of {tool}", step.output, weight

@@ -163,3 +163,10 @@ def test_a_passage_is_found_by_the_heading_of_its_section():
     best = search("Who has the spare key at the Orchard clinic?", run)[0]
     assert best.text.startswith("# The Orchard clinic\n")
     assert "Whitlock" in best.text
+
+
+def test_what_an_edit_replaced_is_not_recalled_as_part_of_it():
+    old, new = "The refund window is thirty days.", "The refund window is sixty days."
+    run = Run().call("Edit", "Updated.", file_path="policy.md", old_string=old, new_string=new)
+    (found,) = search("How long is the refund window?", run)
+    assert (found.source, found.text) == ("turn 1, written to policy.md", new)
