@@ -37,7 +37,7 @@ _MOST: dict[Cause, tuple[int, float]] = {
     "unchanged": (24_000, 0.35),
     "failed edit": (8000, 0.2),
     "instruction": (12_000, 0.2),
-    "file": (3000, 0.1),
+    "file": (2200, 0.1),
     "recall": (2**31, 0.08),
 }
 _REASONS: dict[Cause, str] = {
