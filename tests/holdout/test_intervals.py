@@ -63,6 +63,7 @@ def test_with_few_conversations_it_is_too_early_however_clear_they_look():
     assert {(one["verdict"], one["low"], one["change"]) for one in found["measures"]} == {
         ("too_early", None, None)
     }
+    assert "0 held-out and 7 compacted" in compare(group("compacted", 7, 1))["headline"]
     assert (
         compare()["verdict"] == compare(group("held_out", 50, 1, share_ppm=10**6))["verdict"] == "too_early"
     )

@@ -1,5 +1,6 @@
 """The hold-out's part of a report."""
 
+from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 
@@ -22,7 +23,10 @@ def holdout_report(reader: Reader, scope: Scope, now_ms: int, *, is_on: bool) ->
 
 def comparison(sample: Sample, now_ms: int) -> JsonObject:
     groups = Groups(sample.compared)
-    held, compacted = len(groups.held), len(groups.compacted)
+    # While one group is empty nothing is matched, but the other's size is still worth knowing.
+    is_one_sided = len({one.group for one in sample.compared}) == 1
+    sizes = Counter(one.group for one in (sample.compared if is_one_sided else groups.both))
+    held, compacted = sizes["held_out"], sizes["compacted"]
     found = {measure.name: measure for measure in measures(groups)}
     last_calls_ms = (max(one.last_answered_ms, one.last_failed_ms) for one in groups.both)
     counts = {

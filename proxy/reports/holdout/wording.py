@@ -106,8 +106,8 @@ def headline(found: Mapping[str, Measure], held: int, compacted: int) -> str:
     """The answer to "does compaction save me money?", and what speaks against it."""
     if min(held, compacted) < LEAST_CONVERSATIONS:
         return (
-            f"Too early to tell. {held:,} held-out and {compacted:,} compacted conversations can be compared "
-            f"so far, and a first estimate takes {LEAST_CONVERSATIONS} of each."
+            f"Too early to tell. {held:,} held-out and {compacted:,} compacted conversations have grown long "
+            f"enough to compare, and a first estimate takes {LEAST_CONVERSATIONS} of each."
         )
     harms = [KINDS[name].harm for name, one in found.items() if is_better(one) is False and KINDS[name].harm]
     harmed = f" The compacted conversations {' and '.join(harms)}." if harms else ""
