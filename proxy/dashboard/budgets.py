@@ -82,6 +82,9 @@ def _urgency(budget: Budget, spender: _Spender) -> int:
 def _by_spend(reader: Reader, budget: Budget, scope: Scope) -> Iterator[tuple[str, int]]:
     """The first page is filtered afterwards, since that is cheap however many subjects pass the filters."""
     chosen = None if scope == Scope(scope.since_ms) else scope
+    if chosen and chosen.has_few_matches:
+        yield from reader.spenders(budget.per, scope.since_ms, calling_in=chosen)
+        return
     first = dict(reader.spenders(budget.per, scope.since_ms, _FIRST_PAGE))
     calling = reader.sums(budget.per, chosen, list(first)) if chosen else first
     yield from (spender for spender in first.items() if spender[0] in calling)

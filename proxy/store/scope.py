@@ -151,9 +151,11 @@ class Scope(NamedTuple):
 
 def _in_project(project: str) -> Condition:
     ending = "/" + project.replace("\\", "/").rstrip("/")
+    # The limit keeps the test of the path outside, where it runs once for each project.
+    known = f"(SELECT DISTINCT project FROM starts WHERE project <> '' LIMIT {2**62}) AS known"
     return (
-        """SELECT conversation FROM starts WHERE project <> ''
-        AND (project = ? OR replace(substr('/' || project, length(project) + 2 - ?), '\\', '/') = ?)""",
+        f"""SELECT conversation FROM starts WHERE project <> '' AND project IN (SELECT project FROM {known}
+        WHERE project = ? OR replace(substr('/' || project, length(project) + 2 - ?), '\\', '/') = ?)""",
         [project, len(ending), ending],
     )
 
