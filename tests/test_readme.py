@@ -26,7 +26,7 @@ u.urlopen(u.Request(os.environ["OPENAI_BASE_URL"] + "/responses", b'{{"model": "
 """
 
 
-async def run(command, folder, environ, provider):
+async def run(command, folder, environ, provider, key="made-up-key"):
     """A command that serves is used for a short run, and then stopped."""
     process = await asyncio.create_subprocess_exec(
         *command,
@@ -43,7 +43,7 @@ async def run(command, folder, environ, provider):
             await process.stdout.readuntil(b"export OPENAI_BASE_URL=")
             scripted = coding_run(5, seed=len(provider.received))
             provider.script = scripted.script
-            async with Client((await process.stdout.readline()).decode().strip()) as client:
+            async with Client((await process.stdout.readline()).decode().strip(), key=key) as client:
                 assert not any(
                     [(await client.send(history, scripted.tools)).error for history in scripted.histories()]
                 )
@@ -58,7 +58,9 @@ async def run(command, folder, environ, provider):
 def environ(provider, tmp_path):
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     own = {"PLEAT_UPSTREAM": provider.url, "PLEAT_PORT": "0", "PLEAT_DATA_DIR": str(tmp_path / "data")}
-    return os.environ | own | {"PATH": path, "MAKEFLAGS": ""}
+    # `pleat replay` reads the logs under the home folder, or wherever an agent's own variable points.
+    kept = {name: os.environ[name] for name in ("TIKTOKEN_CACHE_DIR", "CI") if name in os.environ}
+    return kept | own | {"PATH": path, "HOME": str(tmp_path)}
 
 
 async def test_the_pleat_commands(provider, environ, tmp_path):
@@ -67,11 +69,21 @@ async def test_the_pleat_commands(provider, environ, tmp_path):
     (tmp_path / "claude").chmod(0o700)
     said = {}
     for command in COMMANDS:
-        if command[0] != "make":
+        if command[0] == "pleat":  # tests/installed has the install
             command = [provider.url if word.startswith("http://localhost") else word for word in command]
             said[command[1]] = await run(command, tmp_path, environ, provider)
     assert "272,000" in said["check"] and "Files changed" in said["handoff"]
     assert len((tmp_path / "calls.csv").read_text().splitlines()) == 1 + 3 * 5 + 1
+
+
+async def test_the_teams_settings(provider, environ, tmp_path):
+    secrets = iter(["admin-secret", "first-secret", "second-secret"])
+    written = re.findall(r"(?s)```toml\n(.*?)```", README)[1]
+    (tmp_path / "team.toml").write_text(re.sub(r"\.\.\.", lambda _: next(secrets), written))
+    environ |= {"PLEAT_HOST": "127.0.0.1", "OPENAI_API_KEY": "held-key", "ANTHROPIC_API_KEY": "other-key"}
+    await run(["pleat", "serve", "--config", "team.toml"], tmp_path, environ, provider, key="second-secret")
+    assert {received.credential for received in provider.received} == {"held-key"}
+    assert "laptop-2" in await run(["pleat", "report", "--by", "caller"], tmp_path, environ, provider)
 
 
 @pytest.mark.parametrize("target", [command[1] for command in COMMANDS if command[0] == "make"])
