@@ -22,7 +22,7 @@ _TURNS = (4, 8, 15, 30, 50, 80, 120, 170)
 
 
 def write_logs(home: Path, *, one_file: bool) -> int:
-    """Returns the number of calls. Real logs have far more bookkeeping, so fewer calls for their size."""
+    """Returns the number of calls."""
     chance, runs = random.Random(1), {turns: coding_messages(turns, turns) for turns in _TURNS}
     size_bytes = calls = 0
     while size_bytes < _BYTES:

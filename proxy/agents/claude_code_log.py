@@ -51,8 +51,9 @@ class _Log:
         self._session, self._project = path.stem, ""
         self._seconds = path.stat().st_mtime
         self._reply_id = ""
-        self._reply: list[RecordedCall] = []
-        """The call, and then any other model's work for it."""
+        self._fullest: JsonObject | None = None
+        """The line of the reply that has its final usage. Earlier ones have a placeholder for the output."""
+        self._history: History | None = None
         self._unread: Unread | None = None
         self._asked_models: dict[str, str] = {}
 
@@ -72,28 +73,32 @@ class _Log:
             yield Unread("usage in a line of an unknown kind", f"line {number}")
 
     def finish_reply(self) -> Iterator[Found]:
-        yield from self._reply or filter(None, [self._unread])
-        self._reply, self._unread = [], None
-
-    def _take_reply(self, number: int, record: JsonObject, history: History | None) -> Iterator[Found]:
-        message, reply_id = as_object(record.get("message")), _reply_id(record) or f"{self._session} {number}"
-        if reply_id != self._reply_id:
-            yield from self.finish_reply()
-            self._reply_id = reply_id
-        counts = as_object(message.get("usage"))
-        if "input_tokens" not in counts:
-            self._unread = Unread("a reply without usage", f"line {number}")
+        record, unread = self._fullest, self._unread
+        self._fullest = self._unread = None
+        if record is None:
+            yield from filter(None, [unread])
             return
-        call = self._call(reply_id, as_text(message.get("model")), record, counts)
-        if len(reply_id) < _UNIQUE_ID_CHARS:
+        message, counts = record["message"], record["message"]["usage"]
+        call = self._call(self._reply_id, as_text(message.get("model")), record, counts)
+        if len(call.id) < _UNIQUE_ID_CHARS:
             call.id += f" {call.usage.input_tokens}"
-        call.history = history
+        call.history = self._history
         call.output_is_short = (
             not message.get("stop_reason") and call.usage.output_tokens <= _PLACEHOLDER_OUTPUT_TOKENS
         )
-        # A reply that is kept through a compaction is written again with its counts at zero.
-        if call.usage.total_tokens >= (self._reply[0].usage.total_tokens if self._reply else 1):
-            self._reply = [call, *_work_beside(call, counts)]
+        if call.usage.total_tokens:  # a reply that is kept through a compaction is written again with zeros
+            yield call
+            yield from _work_beside(call, counts)
+
+    def _take_reply(self, number: int, record: JsonObject, history: History | None) -> Iterator[Found]:
+        reply_id = _reply_id(record) or f"{self._session} {number}"
+        if reply_id != self._reply_id:
+            yield from self.finish_reply()
+            self._reply_id = reply_id
+        if "input_tokens" not in _counts_of(record):
+            self._unread = Unread("a reply without usage", f"line {number}")
+        elif self._fullest is None or _output_tokens(record) >= _output_tokens(self._fullest):
+            self._fullest, self._history = record, history
 
     def _take_own_call(self, record: JsonObject, attachment: JsonObject) -> Iterator[RecordedCall]:
         """A call outside the conversation, such as for a compaction: one line as it goes, one as it ends."""
@@ -111,7 +116,7 @@ class _Log:
             at_seconds=self._seconds,
             model=model,
             usage=_usage(counts),
-            session=self._session,
+            session=as_text(record.get("sessionId")) or self._session,
             subagent=_subagent(record),
             project=self._project,
             service_tier="fast" if counts.get("speed") == "fast" else as_text(counts.get("service_tier")),
@@ -119,8 +124,17 @@ class _Log:
 
 
 def _reply_id(record: JsonObject) -> str:
-    names = (as_object(record.get("message")).get("id"), record.get("requestId"), record.get("uuid"))
-    return next(filter(None, map(as_text, names)), "")
+    return as_text(
+        as_object(record.get("message")).get("id") or record.get("requestId") or record.get("uuid")
+    )
+
+
+def _counts_of(record: JsonObject) -> JsonObject:
+    return as_object(as_object(record.get("message")).get("usage"))
+
+
+def _output_tokens(record: JsonObject) -> int:
+    return as_count(_counts_of(record).get("output_tokens"))
 
 
 def _subagent(record: JsonObject) -> str:

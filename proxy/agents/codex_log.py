@@ -2,8 +2,8 @@
 
 import glob
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from pathlib import Path
 
 from proxy import jsonio
@@ -20,6 +20,7 @@ _TEXTLESS_ITEMS = ("additional_tools", "configuration_update", "ghost_snapshot")
 _COPYING_PAUSE_SECONDS = 1
 """A fork writes its parent's lines in one go. A longer pause is the first call of its own."""
 _MOST_ANCESTORS = 50
+_counts = attrgetter(*RecordedUsage.__slots__)
 
 
 def _folders(home: Path, environ: Mapping[str, str]) -> list[Path]:
@@ -71,9 +72,10 @@ class _Rollout:
             case "response_item", _:
                 if not _is_known(payload):
                     yield Unread("an item of an unknown kind", f"line {number}")
-                if not _is_models(payload):
+                if _is_models(payload):
+                    self._has_replies = True
+                elif self._waiting:
                     yield from self._stop_waiting()
-                self._has_replies |= _is_models(payload)
             case "compacted", _:
                 yield from self._stop_waiting()
             case "token_usage_record", _:
@@ -132,7 +134,7 @@ class _Rollout:
             return
         yield from self._stop_waiting()
         call = RecordedCall(
-            id=f"{self._thread} {astuple(total) if total_counts else number} {usage.total_tokens}",
+            id=f"{self._thread} {_counts(total) if total_counts else number} {usage.total_tokens}",
             at_seconds=self._seconds or self._path.stat().st_mtime,
             model=self._model,
             usage=usage,
@@ -280,7 +282,7 @@ def _growth(before: RecordedUsage, after: RecordedUsage) -> RecordedUsage:
     if after.total_tokens < before.total_tokens:  # the count began again
         return after
     return RecordedUsage(
-        *(max(0, now - then) for now, then in zip(astuple(after), astuple(before), strict=True))
+        *(max(0, now - then) for now, then in zip(_counts(after), _counts(before), strict=True))
     )
 
 

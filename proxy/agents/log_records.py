@@ -3,6 +3,7 @@
 import gzip
 import io
 import math
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _BUFFER_BYTES = 2**18
 _LONGEST_LINE_BYTES = 2**26
 _FIRST_LINES = 20
+_NUMBER = re.compile(r"\s*[+-]?[\d.]+(?:[eE][+-]?\d+)?\s*")
 _LARGEST_UNIX_SECONDS = 10**11
 _DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error, zstd.ZstdError, UnicodeError)
 
@@ -55,13 +57,12 @@ def unix_seconds(value: object) -> float | None:
     if not isinstance(value, str | int | float):
         return None
     try:
+        if isinstance(value, str) and not _NUMBER.fullmatch(value):
+            moment = datetime.fromisoformat(value.strip())
+            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         number = float(value)
     except (ValueError, OverflowError):
-        try:
-            moment = datetime.fromisoformat(str(value).strip())
-        except ValueError:
-            return None
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        return None
     if not math.isfinite(number):
         return None
     return number / 1000 if number > _LARGEST_UNIX_SECONDS else number

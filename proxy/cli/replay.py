@@ -20,7 +20,7 @@ from proxy.jsonio import JsonObject
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings, Threshold, load_settings
 
-_TIME_LIMIT_SECONDS = 45
+_TIME_LIMIT_SECONDS = 50
 _HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Saved", ">Names", ">Lines")
 
 
@@ -70,7 +70,7 @@ def command(
 
     Without FILE, it finds the last week's logs of your coding agents.
     """
-    from proxy.trial.replay_logs import Request, replay_logs
+    from proxy.trial.replay_logs import Request, prepare, replay_logs
 
     request = Request(
         home=Path.home(),
@@ -83,13 +83,11 @@ def command(
         time_limit_seconds=time_limit or math.inf,
     )
     with trial_progress() as progress:
-        document = asyncio.run(replay_logs(request, settings, progress))
+        document = asyncio.run(replay_logs(prepare(request, settings, progress), progress))
     if as_json:
         output.print_json(document)
-    elif document["found"]["saved_conversations"]:
-        _show(document)
     else:
-        show_sessions(document, request.home)
+        _show(document, request.home)
     if any(result["totals"]["failed_calls"] for result in document["results"]):
         sys.exit(1)
 
@@ -131,7 +129,18 @@ def _figures(row: JsonObject) -> list[object]:
     return [row["calls"], row["compactions"], *bills, output.percent(saved), *in_view]
 
 
-def _show(document: JsonObject) -> None:
+def _show(document: JsonObject, home: Path) -> None:
+    has_saved = document["found"]["saved_conversations"]
+    if has_saved:
+        _show_each_log(document)
+    if document["agents"] or not has_saved:
+        return show_sessions(document, home)
+    for note in problems(document, home):
+        output.console().print(output.one_line(note))
+    return None
+
+
+def _show_each_log(document: JsonObject) -> None:
     console, results = output.console(), document["results"]
     if len(results) == 1 and len(results[0]["logs"]) == 1 and results[0]["totals"]["compactions"]:
         console.print(compactions_table(results[0]["logs"]), "")
@@ -148,5 +157,3 @@ def _show(document: JsonObject) -> None:
         "Names, Lines: of those that the model took from its history, the share still in view.\n"
         "That shows what it could see, not whether it would have solved the task."
     )
-    for note in problems(document, Path.home()):
-        console.print(output.one_line(note))

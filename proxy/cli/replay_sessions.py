@@ -33,7 +33,7 @@ def show_sessions(document: JsonObject, home: Path) -> None:
     if len(results) > 1:
         rows = [[result["threshold"], *_figures(result["recorded"], totals)] for result in results]
         console.print("", output.table(["Threshold", *_HEADINGS], rows))
-    if len(results) == 1 and len(results[0]["logs"]) == 1 and results[0]["totals"]["compactions"]:
+    if len(results) == document["sample"]["stretches"] == 1 and results[0]["totals"]["compactions"]:
         fields = ("turn", "tokens_before", "tokens_after", "method", "reason")
         rows = [[*map(made.get, fields)] for made in results[0]["logs"][0]["checkpoints"]]
         console.print("", output.table([">Turn", ">Tokens", ">After", "Method", "Why"], rows))
@@ -50,13 +50,15 @@ def problems(document: JsonObject, home: Path) -> Iterator[str]:
     if found["unfinished_logs"]:
         yield (
             f"Time ran out with {found['unfinished_logs']:,} of {count(found['logs'], 'log')} not read to "
-            "the end. All figures are of the others, picked at random. --time-limit 0 reads them all."
+            "the end. All figures are of what was read. --time-limit 0 reads them all."
         )
     if totals and totals["estimated_usd"]:
-        played, margin = float(totals["played_usd"] / totals["recorded_usd"]), totals["margin_usd"]
-        spread = "and rough" if margin is None else f"give or take {dollars(margin, totals['recorded_usd'])}"
+        sample, margin = document["sample"], totals["margin_usd"]
+        cost = dollars(totals["played_usd"], totals["recorded_usd"])
+        spread = "roughly" if margin is None else f"give or take {dollars(margin, totals['recorded_usd'])}"
         yield (
-            f"~ There was time to replay a random sample, {percent(played)} by cost. The saving on the rest "
+            f"~ There was time to replay only a random sample: {sample['played']:,} of "
+            f"{sample['stretches']:,} histories, which cost {cost}. The saving on the rest "
             f"is estimated from it, {spread}. --time-limit 0 replays everything."
         )
     if totals and totals["unmatched_usd"]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from proxy.store import FOREVER_MS, Scope
 from proxy.trial.comparison import Pair, result
 from proxy.trial.inputs import Inputs, gather
 from proxy.trial.logs import read_logs
+from proxy.trial.pricing import SimulatedPricing
 from proxy.trial.recorded.costs import price_calls
 from proxy.trial.recorded.document import Sums, read_in_part
 from proxy.trial.recorded.estimate import savings
@@ -41,28 +43,49 @@ class Request:
     time_limit_seconds: float = math.inf
 
 
-async def replay_logs(
-    request: Request, settings: Settings, progress: Progress = lambda *_: None
-) -> JsonObject:
-    """Raises UserError."""
+@dataclass(frozen=True)
+class Prepared:
+    """The logs, found, read once and priced."""
+
+    request: Request
+    limit: TimeLimit
+    variants: list[Settings]
+    pricing: SimulatedPricing
+    inputs: Inputs
+    surveyed: Survey
+    notes: list[str]
+
+
+def prepare(request: Request, settings: Settings, progress: Progress = lambda *_: None) -> Prepared:
+    """Blocks for a while, so it runs before the event loop, where Ctrl-C would wait. Raises UserError."""
     limit, period = TimeLimit(time.monotonic(), request.time_limit_seconds), request.period
     progress("Looking for logs", 0)
     readers = readers_named(request.agents)
     inputs = gather(request.paths, readers, period.since_ms / 1000, request.home, request.environ)
+    pricing = checked_pricing(settings, request.model)
     surveyed = survey_period(inputs.found.files, period, limit, progress)
-    _read_named_files_without_usage(request, inputs, surveyed)
-
-    pricing, variants = checked_pricing(settings, request.model), variants_of(settings, request.thresholds)
+    _take_named_logs_without_usage(request.paths, inputs, surveyed)
     for call in surveyed.calls if request.model else ():
         call.model = request.model
     names_only_files = bool(request.paths) and not any(path.is_dir() for path in request.paths)
-    price_notes = price_calls(surveyed.calls, pricing, DEFAULT_MODEL if names_only_files else "")
-    stretches = in_sample_order(surveyed.calls, surveyed.forks)
-    played = await play_sample(stretches, variants, pricing, limit, progress)
+    notes = price_calls(surveyed.calls, pricing, DEFAULT_MODEL if names_only_files else "")
+    inputs.saved = [priced_log(log, request.model, pricing) for log in inputs.saved]
+    notes += [*_output_notes(surveyed.calls), *inputs.notes]
+    notes += [f"{log.name}: {note}" for log in inputs.saved for note in log.notes]
+    return Prepared(
+        request, limit, variants_of(settings, request.thresholds), pricing, inputs, surveyed, notes
+    )
 
-    logs = [priced_log(log, request.model, pricing) for log in inputs.saved]
-    total_calls, done = (1 + len(variants)) * sum(len(log.replies) for log in logs), count(1)
-    saved = await play_saved(logs, variants, pricing, lambda: progress("Replaying", next(done) / total_calls))
+
+async def replay_logs(prepared: Prepared, progress: Progress = lambda *_: None) -> JsonObject:
+    inputs, surveyed, variants = prepared.inputs, prepared.surveyed, prepared.variants
+    pricing, period = prepared.pricing, prepared.request.period
+    stretches = in_sample_order(surveyed.calls, surveyed.forks)
+    played = await play_sample(stretches, variants, pricing, prepared.limit, progress)
+    total, done = (1 + len(variants)) * sum(len(log.replies) for log in inputs.saved), count(1)
+    saved = await play_saved(
+        inputs.saved, variants, pricing, lambda: progress("Replaying", next(done) / total)
+    )
 
     calls, flaws = [call for call in surveyed.calls if call.counted], inputs.found.flaws + surveyed.flaws
     sums = [Sums(plays, savings(stretches, plays), flaws) for plays in played]
@@ -70,7 +93,6 @@ async def replay_logs(
         result(variant, [*_pairs(plays), *pairs]) | {"recorded": figures.total(calls) if calls else None}
         for variant, plays, pairs, figures in zip(variants, played, saved, sums, strict=True)
     ]
-    log_notes = [f"{log.name}: {note}" for log in logs for note in log.notes]
     return {
         "provider": "simulated",
         "tokenizer": pricing.tokenizer.name,
@@ -81,27 +103,20 @@ async def replay_logs(
         "totals": results[0]["recorded"],
         "agents": sums[0].by_agent(calls),
         "read_in_part": read_in_part(flaws),
-        "notes": [*price_notes, *_output_notes(calls), *inputs.notes, *log_notes],
+        "notes": prepared.notes,
         "results": results,
     }
 
 
-def _read_named_files_without_usage(request: Request, inputs: Inputs, surveyed: Survey) -> None:
-    """A named file in an agent's form that records no call may still hold messages."""
-    if request.period != Scope():
-        return
+def _take_named_logs_without_usage(paths: Sequence[Path], inputs: Inputs, surveyed: Survey) -> None:
+    """A file in an agent's form whose replies have no usage can still be played as a saved conversation."""
+    flawed = {flaw.path for flaw in surveyed.flaws}
     for file in surveyed.empty_files:
-        if file.path in request.paths and (len(request.paths) == 1 or _holds_messages(file.path)):
-            inputs.saved += read_logs(file.path)
-            inputs.found.files.remove(file)
-            surveyed.flaws = [flaw for flaw in surveyed.flaws if flaw.path != file.path]
-
-
-def _holds_messages(path: Path) -> bool:
-    try:
-        return bool(read_logs(path))
-    except UserError:
-        return False
+        if file.path in flawed and (file.path in paths or file.path.parent in paths):
+            with suppress(UserError):
+                inputs.saved += read_logs(file.path)
+                inputs.found.files.remove(file)
+                surveyed.flaws = [flaw for flaw in surveyed.flaws if flaw.path != file.path]
 
 
 def _pairs(plays: Sequence[Played]) -> list[Pair]:
@@ -137,6 +152,6 @@ def _found(inputs: Inputs, surveyed: Survey) -> JsonObject:
 
 
 def _output_notes(calls: Sequence[SurveyedCall]) -> list[str]:
-    short = sum(call.output_is_short for call in calls)
+    short = sum(call.output_is_short and call.counted for call in calls)
     note = f"For {short:,} of the calls the log lacks the output's final count, so they cost more."
     return [note] if short else []

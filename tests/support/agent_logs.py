@@ -44,7 +44,8 @@ class ClaudeLog(Lines):
         return self.line("user", message={"role": "user", "content": content}, **fields)
 
     def result(self, call_id, text, **fields):
-        return self.user([{"type": "tool_result", "tool_use_id": call_id, "content": text}], **fields)
+        block = {"type": "tool_result", "tool_use_id": call_id, "content": text}
+        return self.user([block], toolUseResult={"stdout": text}, **fields)
 
     def reply(self, name, *blocks, model=CLAUDE, pause=5, stop_reason="end_turn", **usage):
         """A line for each block. Only the last has the true count of the output."""
@@ -85,6 +86,7 @@ class CodexLog(Lines):
         self.line("response_item", type="function_call", call_id=call_id, name=name, arguments=arguments)
 
     def result(self, call_id, text):
+        self.line("event_msg", type="item_completed", item={"aggregated_output": text})
         self.line("response_item", type="function_call_output", call_id=call_id, output=text)
 
     def usage(self, tokens, cached=0, output=50, *, pause=5, record=False):

@@ -25,7 +25,7 @@ from proxy.trial.recorded.estimate import savings
 from proxy.trial.recorded.playback import Played
 from proxy.trial.recorded.stretches import in_sample_order
 from proxy.trial.recorded.survey import SurveyedCall, Thread
-from proxy.trial.replay_logs import Request, replay_logs
+from proxy.trial.replay_logs import Request, prepare, replay_logs
 from tests.support.agent_logs import (
     CLAUDE,
     GPT,
@@ -61,7 +61,7 @@ def settings(tmp_path):
 def replay(home, settings):
     def replayed(*paths, since=None, settings=settings, **options):
         period = parse_period(since, None, now_ms())
-        return replay_logs(Request(home=home, paths=paths, period=period, **options), settings)
+        return replay_logs(prepare(Request(home=home, paths=paths, period=period, **options), settings))
 
     return replayed
 
@@ -267,7 +267,7 @@ async def test_when_time_is_short_it_samples_and_says_so(replay, claude, home, c
     assert float(totals["saved_usd"]) == pytest.approx(
         4 * float(document["results"][0]["totals"]["saved_usd"])
     )
-    assert "a random sample, 25% by cost" in shown(document, home, capsys)
+    assert "a random sample: 1 of 4 histories" in shown(document, home, capsys)
     assert "Time ran out with 4 of 4 logs" in shown(await replay(time_limit_seconds=1e-6), home, capsys)
 
 
