@@ -217,9 +217,9 @@ async def test_a_reader_that_breaks_loses_only_the_rest_of_that_file(replay, cla
     assert document["totals"]["calls"] == 4 and "KeyError" in document["read_in_part"][0]["problem"]
 
 
-@pytest.mark.parametrize("factor", [0.05, 12])
-async def test_no_saving_is_claimed_for_a_history_that_was_not_what_was_sent(replay, claude, factor):
-    claude("s1", LONG, factor=factor)
+@pytest.mark.parametrize("usage", [{"factor": 0.05}, {"factor": 12}, {"fixed_tokens": 2 * 10**9}])
+async def test_no_saving_is_claimed_for_a_history_that_was_not_what_was_sent(replay, claude, usage):
+    claude("s1", LONG, **usage)
     totals = (await replay())["totals"]
     assert totals["saved_usd"] is None and totals["unmatched_usd"] > totals["recorded_usd"] / 2
 

@@ -16,6 +16,8 @@ _FACTORS = (0.7, 2.0)
 """Beyond these, the growth of the prompts is not that of the logged text."""
 _SHRUNK_SHARE = 0.9
 """Of the prompt before. Below it, something other than growth has happened."""
+_MOST_FIXED_TOKENS = 200_000
+"""No system text and tools are larger."""
 _FITS = (0.7, 2.0)
 """A recorded size over the rebuilt one. Beyond these, the history is not what was sent."""
 
@@ -49,10 +51,9 @@ def fitted(steps: Sequence[Step], count: Callable[[Message], int]) -> Scale:
     sized = []
     for step, (tokens, opening) in zip(steps, prompts, strict=True):
         recorded = step.call.usage.input_tokens / factor
+        lacking = min(max(0, round(recorded - tokens)), _MOST_FIXED_TOKENS)
         # A fork's file has a copy of the opening, so that is known by its text.
-        fixed_tokens = fixed.setdefault(
-            (step.call.model, opening.message.text), max(0, round(recorded - tokens))
-        )
+        fixed_tokens = fixed.setdefault((step.call.model, opening.message.text), lacking)
         if _FITS[0] <= recorded / max(1, fixed_tokens + tokens) <= _FITS[1]:
             sized.append(Sized(step, fixed_tokens, fixed_tokens + tokens))
     return Scale(factor, sized)
