@@ -30,6 +30,7 @@ bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.large_reply
 	$(BIN)/python -m benchmarks.limits
+	$(BIN)/python -m benchmarks.replay_logs
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Pleat needs Python 3.11 or later: make PYTHON=python3.11")'

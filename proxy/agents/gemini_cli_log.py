@@ -19,7 +19,8 @@ _HEADER = ("sessionId", "projectHash", "kind", "directories")
 
 def _folders(home: Path, environment: Mapping[str, str]) -> list[Path]:
     # The rest of a project's folder holds saved output, and can be large.
-    return sorted(Path(environment.get("GEMINI_CLI_HOME") or home).glob(".gemini/tmp/*/chats"))
+    base, pattern = Path(environment.get("GEMINI_CLI_HOME") or home), ".gemini/tmp/*/chats"
+    return sorted(base.glob(pattern)) or [base / pattern]  # so that a replay can say where it looked
 
 
 def _recognises(path: Path, records: list[JsonObject]) -> bool:
