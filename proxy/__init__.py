@@ -1,3 +1,3 @@
 """Pleat: a transparent LLM proxy that compacts long agent histories and keeps exact books."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
