@@ -1,22 +1,17 @@
 """The sessions of Cline's CLI: a folder for each, with a file of messages for each agent in it."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 
 from proxy.agents.cline_log_messages import is_message, messages_of
 from proxy.agents.log_documents import ITEM, json_members, small_document
-from proxy.agents.log_histories import extended, fingerprint, has_tokens, user_message
+from proxy.agents.log_histories import Rewritable, UnloggedCompactions, fingerprint, has_tokens
 from proxy.agents.log_records import unix_seconds
 from proxy.agents.logs import Found, History, RecordedCall, RecordedUsage, Unread, Wanted
 from proxy.history.message import Message
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 
 SUFFIX = ".messages.json"
-
-_COMPACTED_SHARE = 0.7
-"""A prompt that is smaller than this share of the one before has been compacted."""
-_LOST_SUMMARY = "Context summary:\n\n[not logged]"
 
 
 def read_session(path: Path, wanted: Wanted) -> Iterator[Found]:
@@ -73,46 +68,22 @@ def _usage(metrics: JsonObject) -> RecordedUsage:
 
 
 class _Prompt:
-    """The history as it was sent.
-
-    The log keeps every message, but only the last compaction. An earlier one shows as a fall in the prompt's
-    size, and is taken to have kept as many of the newest turns as fit that size.
-    """
+    """The history as it was sent. The log keeps every message, but notes only the last compaction."""
 
     def __init__(self, last_compaction: JsonObject) -> None:
-        self._compaction = last_compaction
+        self._compaction, self._earlier = last_compaction, UnloggedCompactions()
         self._stored_count = 0
         self._messages: list[Message] = []
-        self._history: History | None = None
-        self._replies: list[tuple[int, int]] = []
-        """For each reply: its place in the messages, and how far the prompts have grown in all, in tokens."""
-        self._first_tokens = self._last_tokens = self._grown_tokens = 0
+        self._versions = Rewritable()
 
     def add(self, stored: JsonObject, usage: RecordedUsage) -> History | None:
+        """Returns the history that ends with it, if it is a reply that was paid for."""
         if self._stored_count == self._compaction.get("source_message_count"):
             kept = map(as_object, as_list(self._compaction.get("messages")))
-            self._history = extended(None, (one for item in kept for one in messages_of(item, True)))
-            self._last_tokens = 0
-        if tokens := usage.input_tokens:
-            self._note_size(tokens)
+            self._messages = [message for item in kept for message in messages_of(item, clips_results=True)]
+            self._earlier = UnloggedCompactions()
         self._stored_count += 1
-        added = messages_of(stored, True)
-        self._messages += added
-        self._history = extended(self._history, added)
-        return self._history
-
-    def _note_size(self, tokens: int) -> None:
-        self._first_tokens = self._first_tokens or tokens
-        if tokens < _COMPACTED_SHARE * self._last_tokens:
-            oldest_kept = self._grown_tokens - (tokens - self._first_tokens)
-            at = min(
-                bisect_left(self._replies, oldest_kept, key=lambda reply: reply[1]) + 1,
-                len(self._replies) - 1,
-            )
-            self._history = extended(
-                None, user_message(_LOST_SUMMARY) + self._messages[self._replies[at][0] :]
-            )
-        elif self._last_tokens:
-            self._grown_tokens += max(0, tokens - self._last_tokens)
-        self._replies.append((len(self._messages), self._grown_tokens))
-        self._last_tokens = tokens
+        self._messages += messages_of(stored, clips_results=True)
+        if not usage.input_tokens:
+            return None
+        return self._versions.of(self._earlier.sent(self._messages, usage.input_tokens))

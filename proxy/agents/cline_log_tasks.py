@@ -42,8 +42,7 @@ def read_task(path: Path, wanted: Wanted) -> Iterator[Found]:
         map(as_object, as_list(as_object(small_document(folder / "task_metadata.json")).get("model_usage")))
     )
     prompts = _Prompts(folder)
-    if wanted.history(folder.name):
-        yield from prompts.load()
+    yield from prompts.load(keep=wanted.history(folder.name))
     project = ""
     for request in _requests(events):
         if isinstance(request, Unread):
@@ -65,7 +64,7 @@ def read_task(path: Path, wanted: Wanted) -> Iterator[Found]:
                 session=folder.name,
                 project=project,
                 output_is_short="cancelReason" in counts,
-                aside=is_total or (prompts.loaded and not history),
+                aside=is_total,
                 history=history,
             )
         elif "tokensIn" in counts and not is_total and "cancelReason" not in counts:
@@ -132,22 +131,23 @@ class _Prompts:
     """A task's messages, and what was cut from them or rewritten as it went on."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.loaded = folder, False
+        self._folder = folder
         self._stored: list[JsonObject] = []
         self._sent: list[list[Message]] = []
         self._edits: list[tuple[float, int, int, str]] = []
         self._versions = Rewritable()
         self._last_reply = -1
 
-    def load(self) -> Iterator[Unread]:
-        self.loaded, path = True, self._folder / MESSAGES_FILE
+    def load(self, keep: bool) -> Iterator[Unread]:
+        """Yields what is wrong with the messages, whether or not they are kept."""
+        path = self._folder / MESSAGES_FILE
         if not path.is_file():
             yield Unread("a task without its messages")
             return
         for member in json_members(path, is_message):
             if isinstance(member, Unread):
                 yield Unread(member.problem, f"{MESSAGES_FILE} {member.where}".strip())
-            elif member[0] == ITEM:
+            elif keep and member[0] == ITEM:
                 # The roles alternate. Keep the places of the messages after a lost one.
                 if self._stored and self._stored[-1].get("role") == member[1]["role"]:
                     self._stored.append({})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from proxy.agents.log_documents import ITEM, json_members, opening
-from proxy.agents.log_histories import Rewritable, has_tokens, result_messages, tool_call
+from proxy.agents.log_histories import Rewritable, UnloggedCompactions, has_tokens, result_messages, tool_call
 from proxy.agents.log_parts import answers_of, reply_of, results_of
 from proxy.agents.log_records import first_records, json_lines, unix_seconds
 from proxy.agents.logs import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
@@ -36,7 +36,7 @@ def _is_message(record: JsonObject) -> bool:
 def _records(path: Path) -> Iterator[tuple[str, JsonObject] | Unread]:
     """Either form as a journal, with where each record is."""
     first = first_records(path)
-    if len(first) > 1 or ITEM not in opening(path, first):
+    if first and ITEM not in opening(path, first):
         for line in json_lines(path):
             yield line if isinstance(line, Unread) else (f"line {line[0]}", line[1])
         return
@@ -76,7 +76,7 @@ class _Chat:
         self._header: JsonObject = {"sessionId": path.stem}
         self._project = _project(path)
         self._entries: dict[str, _Entry] = {}
-        self._history = Rewritable()
+        self._history, self._compactions = Rewritable(), UnloggedCompactions()
         self._reply: JsonObject = {}
         self._reply_where = ""
         self._counted: set[str] = set()
@@ -85,17 +85,17 @@ class _Chat:
         if _is_message(record):
             yield from self._message(where, record)
         elif "$rewindTo" in record:
-            yield from self.end_reply()
+            yield from self._before_edit()
             ids, target = list(self._entries), record["$rewindTo"]
             self._entries = {id: self._entries[id] for id in ids[: ids.index(target) if target in ids else 0]}
         elif "$patch" in record:
-            yield from self.end_reply()
+            yield from self._before_edit()
             self._patch(as_object(record["$patch"]))
         elif "$set" in record or "projectHash" in record:
             changes = as_object(record.get("$set", record))
             self._header |= {name: changes[name] for name in _HEADER if name in changes}
             if isinstance(changes.get("messages"), list):
-                yield from self.end_reply()
+                yield from self._before_edit()
                 self._entries = {}
                 for message in changes["messages"]:
                     yield from self._message(where, as_object(message))
@@ -119,8 +119,12 @@ class _Chat:
             session=self._session,
             subagent=as_text(self._header["sessionId"]) if self._is_subagent else "",
             project=self._project,
-            history=self._history_to(id) if self._wanted.history(self._session) else None,
+            history=self._history_to(id, usage) if self._wanted.history(self._session) else None,
         )
+
+    def _before_edit(self) -> Iterator[Found]:
+        yield from self.end_reply()
+        self._compactions = UnloggedCompactions()  # the next fall in size has its reason in the log
 
     @property
     def _is_subagent(self) -> bool:
@@ -133,7 +137,7 @@ class _Chat:
 
     def _message(self, where: str, record: JsonObject) -> Iterator[Found]:
         id, kind = str(record.get("id")), record.get("type")
-        if kind not in ("user", "gemini", *_NOTICES):
+        if kind not in ("user", "gemini", *_NOTICES) or "id" not in record:
             yield Unread("a message of an unknown kind", where)
             return
         if self._goes_on_in(record):
@@ -167,7 +171,7 @@ class _Chat:
             if id in self._entries:
                 self._entries[id] = self._entries.pop(id)
 
-    def _history_to(self, last_id: str) -> History | None:
+    def _history_to(self, last_id: str, usage: RecordedUsage) -> History | None:
         messages: list[Message] = []
         noted: list[ToolResult] = []
         for id, entry in self._entries.items():
@@ -179,7 +183,7 @@ class _Chat:
                 noted = entry.results
             if id == last_id:
                 break
-        return self._history.of(messages)
+        return self._history.of(self._compactions.sent(messages, usage.input_tokens))
 
 
 def _entry(record: JsonObject) -> _Entry:

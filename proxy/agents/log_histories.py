@@ -1,11 +1,15 @@
 """Building the histories of logged calls."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 from proxy import jsonio
 from proxy.agents.logs import History, RecordedUsage
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
+
+_COMPACTED_SHARE = 0.7
+"""A prompt that is smaller than this share of the one before has been compacted."""
 
 
 def extended(history: History | None, messages: Iterable[Message]) -> History | None:
@@ -30,6 +34,33 @@ class Rewritable:
         for message in messages[shared:]:
             nodes.append(History(message, nodes[-1] if nodes else None))
         return nodes[-1] if nodes else None
+
+
+class UnloggedCompactions:
+    """Finds the agent's own compactions in a log that keeps every message and does not note them.
+
+    One shows as a fall in the prompt's size. It is taken to have kept as many of the newest turns as fit.
+    """
+
+    def __init__(self) -> None:
+        self._replies: list[tuple[int, int]] = []
+        """For each reply: its place in the messages, and how many tokens all prompts have added so far."""
+        self._first_tokens = self._last_tokens = self._added_tokens = self._first_kept = 0
+        self._summary = user_message("[A summary of the earlier turns, which the log does not hold.]")
+
+    def sent(self, messages: list[Message], input_tokens: int) -> list[Message]:
+        """What was sent of these messages, which end with a reply to a prompt of that size."""
+        self._first_tokens = self._first_tokens or input_tokens
+        fell = input_tokens < _COMPACTED_SHARE * self._last_tokens
+        if self._last_tokens:
+            self._added_tokens += max(0, input_tokens - self._last_tokens)
+        self._replies.append((len(messages) - 1, self._added_tokens))
+        self._last_tokens = input_tokens
+        if fell:
+            dropped_tokens = self._added_tokens - (input_tokens - self._first_tokens)
+            oldest = bisect_left(self._replies, dropped_tokens, key=lambda reply: reply[1]) + 1
+            self._first_kept = self._replies[min(oldest, len(self._replies) - 1)][0]
+        return self._summary + messages[self._first_kept :] if self._first_kept else messages
 
 
 def user_message(*texts: str) -> list[Message]:

@@ -1,7 +1,7 @@
 """Where opencode has kept its sessions: JSON files, then two sets of tables in SQLite, and its exports."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -19,6 +19,7 @@ Stored = tuple[JsonObject, list[JsonObject]] | Unread
 Row = TypeVar("Row")
 
 _DAMAGED = "a damaged message"
+_USAGE_OR_DAMAGE = """AND (instr(data, '"step-finish"') OR NOT json_valid(data))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +66,12 @@ def write_ahead_log(database: Path) -> Path:
 
 def in_files(path: Path) -> Iterator[Session]:
     """`path` is storage/session/PROJECT/ID.json, or in the first versions storage/session/info/ID.json."""
-    info = as_object(small_document(path))
-    root, seen = path.stem, set()
-    while root not in seen and (parent := as_object(small_document(path.with_stem(root))).get("parentID")):
-        seen.add(root)
-        root = Path(as_text(parent)).name or root
-    yield Session(path.stem, root, as_text(info.get("directory")), _filed_messages(path))
+
+    def noted(session: str, name: str) -> str:
+        return as_text(as_object(small_document(path.parent / f"{Path(session).name}.json")).get(name))
+
+    root = _root(path.stem, lambda session: noted(session, "parentID"))
+    yield Session(path.stem, root, noted(path.stem, "directory"), _filed_messages(path))
 
 
 def message_folder(session: Path) -> Path:
@@ -89,6 +90,14 @@ def in_export(path: Path) -> Iterator[Session]:
     )
     id = as_text(info.get("id")) or path.stem
     yield Session(id, as_text(info.get("parentID")) or id, as_text(info.get("directory")), messages)
+
+
+def _root(session: str, parent_of: Callable[[str], str | None]) -> str:
+    seen = set()
+    while session not in seen and (parent := parent_of(session)):
+        seen.add(session)
+        session = parent
+    return session
 
 
 def _objects(values: object) -> list[JsonObject]:
@@ -115,7 +124,7 @@ class _Database:
         self.tables = {name for (name,) in self._run("SELECT name FROM sqlite_master WHERE type = 'table'")}
 
     def sessions(self, wanted: Wanted) -> Iterator[Session]:
-        """The oldest first, so that a call is met in its own session before a fork's copy."""
+        """First those whose histories are wanted. Then the oldest, so that a call precedes its copies."""
         rows = {
             id: (as_text(parent), as_text(folder))
             for table in ("session", "session_v2")
@@ -126,14 +135,12 @@ class _Database:
         }
         if not self.tables & {"message", "session_message"}:
             raise sqlite3.DatabaseError("no table of messages")
-        for id, (_, folder) in rows.items():
+        parents = {id: parent for id, (parent, _) in rows.items()}
+        roots = {id: _root(id, parents.get) for id in rows}
+        for id in sorted(rows, key=lambda id: not wanted.history(roots[id])):
             if self._last_message_ms(id) >= wanted.since_seconds * 1000:
-                root, seen = id, set()
-                while root not in seen and (parent := rows.get(root, ("", ""))[0]):
-                    seen.add(root)
-                    root = parent
-                older = _until_damage(self._messages(id, wanted.history(root)), id)
-                yield Session(id, root, folder, older, _until_damage(self._newer_messages(id), id))
+                older = _until_damage(self._messages(id, wanted.history(roots[id])), id)
+                yield Session(id, roots[id], rows[id][1], older, _until_damage(self._newer_messages(id), id))
 
     def _last_message_ms(self, session: str) -> int:
         tables = self.tables & {"message", "session_message"}
@@ -143,7 +150,7 @@ class _Database:
     def _messages(self, session: str, with_text: bool) -> Iterator[Stored]:
         if "message" not in self.tables:
             return
-        only_usage = "" if with_text else """AND instr(data, '"step-finish"')"""
+        only_usage = "" if with_text else _USAGE_OR_DAMAGE
         query = "SELECT id, data FROM message WHERE session_id = ? ORDER BY time_created, id"
         for id, data in self._run(query, (session,)):
             rows = self._run(f"SELECT data FROM part WHERE message_id = ? {only_usage} ORDER BY id", (id,))

@@ -1,13 +1,14 @@
 """The reader of Cline's logs: the CLI's sessions, and the extension's tasks."""
 
 import json
+from functools import partial
 
 import pytest
 
 from proxy.agents.cline_log import READER
 from proxy.agents.logs import RecordedUsage
 from proxy.trial.recorded.finding import Findings
-from tests.support.log_reading import gist, iso, ms, read, read_whole, save
+from tests.support.log_reading import check_odd_values_stay_contained, gist, iso, ms, read, read_whole, save
 
 
 def user(text):
@@ -181,3 +182,13 @@ def test_the_cli_and_every_editor_are_looked_for(tmp_path):
     found = Findings(0)
     found.look_in_own_folders(READER, tmp_path, {})
     assert {file.path for file in found.files} == logs
+
+
+def test_an_odd_value_loses_no_other_call(tmp_path):
+    check_odd_values_stay_contained(
+        READER, START, [reply(2, "Done.", tokens=650)], partial(session, tmp_path)
+    )
+    events = [request(1, -1), request(2, 3, conversationHistoryDeletedRange=[2, 3])]
+    check_odd_values_stay_contained(
+        READER, events, [request(3, 5, provider="openai")], partial(task, tmp_path)
+    )

@@ -1,9 +1,20 @@
 """The reader of Gemini CLI's logs."""
 
+from functools import partial
+
 import pytest
 
+from proxy.agents.gemini_cli_log import READER
 from proxy.agents.logs import RecordedUsage
-from tests.support.log_reading import gist, iso, read, read_whole, save, save_lines
+from tests.support.log_reading import (
+    check_odd_values_stay_contained,
+    gist,
+    iso,
+    read,
+    read_whole,
+    save,
+    save_lines,
+)
 
 HEADER = {"sessionId": "s1", "projectHash": "ab" * 32, "startTime": iso(0), "kind": "main"}
 TOKENS = {"input": 1000, "cached": 600, "output": 20, "thoughts": 7, "tool": 0, "total": 1027}
@@ -69,6 +80,18 @@ def test_the_old_form_has_results_only_on_calls_and_may_split_a_reply(chats, ind
     assert [call.id for call in old] == [call.id for call in calls_in(chats, *messages)] == ["b", "d", "f"]
 
 
+def test_an_empty_chat_in_the_old_form_is_no_damage(chats):
+    assert read_whole(save(chats / "session-1.json", HEADER | {"messages": []}, 2), "gemini-cli") == []
+
+
+def test_the_old_form_notes_no_compaction_so_it_is_found_by_the_sizes(chats):
+    messages = []
+    for n, tokens in enumerate([1000, 2000, 3000, 4000, 1100, 2100]):
+        messages += [user(f"u{n}", f"u{n}"), reply(f"a{n}", f"a{n}", tokens={"input": tokens})]
+    calls = read_whole(save(chats / "session-1.json", HEADER | {"messages": messages}), "gemini-cli")
+    assert len(gist(calls[3])) == 8 and gist(calls[5])[1:] == ["a4", "u5", "a5"]
+
+
 def test_a_rewound_call_was_paid_for(chats):
     calls = calls_in(chats, *START, reply("d", "Hm."), {"$rewindTo": "b"}, reply("e", "Anew."))
     assert [gist(call) for call in calls[1:]] == [[*SHOWN, "Hm."], ["Fix it.", "Anew."]]
@@ -110,3 +133,10 @@ def test_damage_loses_only_what_is_damaged_and_is_named(chats):
     path.write_text(path.read_text()[:-100])
     calls, problems = read(path, "gemini-cli")
     assert [call.id for call in calls] == ["b"] and problems == ["a file that is cut off or damaged"]
+
+
+def test_an_odd_value_loses_no_other_call(chats):
+    patch = {"updates": [{"id": "b", "content": "Hm."}], "removeIds": ["a"], "orderIds": ["b"]}
+    records = [HEADER, {"$set": {"messages": START}}, {"$patch": patch}, {"$rewindTo": "c"}]
+    last = [reply("d", "Done.", tokens={"input": 777})]
+    check_odd_values_stay_contained(READER, records, last, partial(save_lines, chats / "session-1.jsonl"))

@@ -10,7 +10,7 @@ import pytest
 from proxy.agents.logs import RecordedUsage, Wanted
 from proxy.agents.opencode_log import READER
 from proxy.trial.recorded.finding import Findings
-from tests.support.log_reading import gist, ms, read, read_whole, save
+from tests.support.log_reading import check_odd_values_stay_contained, gist, ms, read, read_whole, save
 
 TABLES = """
 PRAGMA journal_mode = WAL;
@@ -241,8 +241,24 @@ def test_damage_loses_only_what_is_damaged_and_is_named(tmp_path):
             "a damaged message",
             "a reply without usage",
         ]
+    with connected(tmp_path / "opencode-beta.db") as database:
+        add(database, START)
+        database.execute("UPDATE part SET data = '{' WHERE data LIKE '%Fix it%'")
+    calls, problems = read(tmp_path / "opencode-beta.db", "opencode")
+    assert gist(calls[0]) == ["Looking. c1"] and problems == ["a damaged message"]
     (tmp_path / "opencode.db").write_bytes(b"SQLite format 3\0" + b"x" * 5000)
     assert read(tmp_path / "opencode.db", "opencode") == (
         [],
         ["a database that is damaged, locked or of an unknown version"],
     )
+
+
+def test_an_odd_value_loses_no_other_call(tmp_path):
+    def listed(*messages):
+        return [{"info": info, "parts": parts} for info, parts in messages]
+
+    def export(messages):
+        return save(tmp_path / "any.json", {"info": {"id": "ses_1"}, "messages": messages})
+
+    compaction = user(3, {"type": "compaction", "tail_start_id": "msg_02"}), reply(4, summary=True)
+    check_odd_values_stay_contained(READER, listed(*START, *compaction), listed(reply(9)), export)

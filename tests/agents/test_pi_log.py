@@ -1,7 +1,18 @@
 """The reader of pi's logs."""
 
+from functools import partial
+
 from proxy.agents.logs import RecordedUsage
-from tests.support.log_reading import gist, iso, ms, read, read_whole, save_lines
+from proxy.agents.pi_log import READER
+from tests.support.log_reading import (
+    check_odd_values_stay_contained,
+    gist,
+    iso,
+    ms,
+    read,
+    read_whole,
+    save_lines,
+)
 
 HEADER = {"type": "session", "version": 3, "id": "s1", "timestamp": iso(0), "cwd": "/work/shop"}
 
@@ -96,3 +107,10 @@ def test_damage_loses_only_what_is_damaged_and_is_named(tmp_path):
         "an entry of an unknown kind",
         "a reply without usage",
     ]
+
+
+def test_an_odd_value_loses_no_other_call(tmp_path):
+    edit = entry("e", "d", "context_edit", targetId="c", replacement={"content": "cleared"})
+    records = [HEADER, *START, entry("d", "c", "compaction", summary="So far.", firstKeptEntryId="b"), edit]
+    last = [reply("f", "e", "Done.", tokens=777)]
+    check_odd_values_stay_contained(READER, records, last, partial(save_lines, tmp_path / "log.jsonl"))

@@ -1,9 +1,21 @@
 """The reader of Qwen Code's logs."""
 
+from functools import partial
+
 import pytest
 
 from proxy.agents.logs import RecordedUsage
-from tests.support.log_reading import gist, iso, ms, read, read_whole, save, save_lines
+from proxy.agents.qwen_code_log import READER
+from tests.support.log_reading import (
+    check_odd_values_stay_contained,
+    gist,
+    iso,
+    ms,
+    read,
+    read_whole,
+    save,
+    save_lines,
+)
 
 
 def record(id, parent, kind, **fields):
@@ -116,3 +128,9 @@ def test_damage_loses_only_what_is_damaged_and_is_named(tmp_path):
         "a record of an unknown kind",
         "a reply without usage",
     ]
+
+
+def test_an_odd_value_loses_no_other_call(tmp_path):
+    save_lines(tmp_path / "subagents/s1/agent-finder.jsonl", START)
+    records, last = [*START, event("e", "d", 300, "finder")], [reply("f", "e", "Done.", 777)]
+    check_odd_values_stay_contained(READER, records, last, partial(save_lines, tmp_path / "chats/s1.jsonl"))

@@ -31,10 +31,13 @@ def save_lines(path, records):
 
 
 def read(path, agent):
-    """The calls and the problems. Those are checked to be the same calls when no history is wanted."""
+    """The calls and the problems. Both are checked to be the same when no history is wanted."""
     reader = reader_of(path)
     assert reader.agent == agent
     found, bare = (list(reader.read(path, wanted)) for wanted in (Wanted(), Wanted(histories_of=())))
+    assert [one for one in found if isinstance(one, Unread)] == [
+        one for one in bare if isinstance(one, Unread)
+    ]
     calls, bare = ([one for one in some if isinstance(one, RecordedCall)] for some in (found, bare))
     assert [(call.id, call.usage, call.session) for call in calls] == [
         (c.id, c.usage, c.session) for c in bare
@@ -55,3 +58,23 @@ def gist(call):
         " ".join(filter(None, [m.text, *(c.id for c in m.calls), *(r.text for r in m.results)]))
         for m in call.history.messages()
     ]
+
+
+def with_one_odd_value(value):
+    """Each copy of some JSON that has one value missing, or of another type."""
+    for key in value if isinstance(value, dict) else range(len(value) if isinstance(value, list) else 0):
+        without = value.copy()
+        del without[key]
+        yield without
+        for odd in (None, -1, "x\0", [[]], {"x": {}}, *with_one_odd_value(value[key])):
+            changed = value.copy()
+            changed[key] = odd
+            yield changed
+
+
+def check_odd_values_stay_contained(reader, records, last, write):
+    """Whatever is wrong in the records, the call in the `last` ones is still read. `write` makes the log."""
+    expected = list(reader.read(write(records + last), Wanted()))[-1].usage
+    for odd in with_one_odd_value(records):
+        found = list(reader.read(write(odd + last), Wanted()))
+        assert expected in [call.usage for call in found if isinstance(call, RecordedCall)], odd
