@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tests.support.proxy import eventually
 
+_CLEAR_LINE = b"\x15"
+
 
 @dataclass
 class Program:
@@ -217,11 +219,26 @@ class Terminal:
     screen: int
     shown: bytearray = field(default_factory=bytearray)
 
-    async def shows(self, word, after=0):
-        await eventually(lambda: word.encode() in self.shown[after:], 120)
+    async def shows(self, word, after=0, seconds=120):
+        await eventually(lambda: word.encode() in self.shown[after:], seconds)
 
     async def enter(self, text):
-        before = len(self.shown)
-        os.write(self.screen, text.encode())
-        await self.shows(text.split()[-1], before)
-        os.write(self.screen, b"\r")
+        """What is typed while the program is busy can be lost, so it is typed until it shows."""
+        for _ in range(20):
+            before = len(self.shown)
+            os.write(self.screen, _CLEAR_LINE + text.encode())
+            with contextlib.suppress(AssertionError):
+                await self.shows(text.split()[-1].lstrip("/"), before, seconds=6)
+                await asyncio.sleep(0.5)
+                os.write(self.screen, b"\r")
+                return
+        raise AssertionError(self.shown[-3000:])
+
+    async def command(self, text, has_worked):
+        """A command is refused until the turn before it has quite ended."""
+        for _ in range(6):
+            await self.enter(text)
+            with contextlib.suppress(AssertionError):
+                await eventually(has_worked, 15)
+                return await asyncio.sleep(1)
+        raise AssertionError(self.shown[-3000:])
