@@ -128,7 +128,7 @@ class Pi(Logged, node_agents.Pi):
 class GeminiCli(Logged, node_agents.Program):
     name = "gemini-cli"
     opening_tokens = 12_000
-    steps, lines = 64, 80  # with more output than this it masks the oldest, and leaves Pleat little to save
+    steps, lines = 60, 80  # with more output than this it masks the oldest, and leaves Pleat little to save
     side_calls = (("summary", "responsible for distilling"),)
     unlogged = ("summary",)
     delegation = "invoke_agent", {"agent_name": "generalist", "prompt": SUBTASK}
@@ -155,7 +155,7 @@ class GeminiCli(Logged, node_agents.Program):
 
     async def go_on(self, model):
         model.add_steps(2)
-        await self.say(RESUMED, "--resume", "latest", compressionThreshold=0.05)
+        await self.say(RESUMED, "--resume", "latest", compressionThreshold=0.03)
         session = max(self.home.glob(".gemini/tmp/*/chats/*.jsonl"), key=lambda path: path.stat().st_size)
         model.add_steps(1)
         await self.say(FORKED, "--session-file", session)
@@ -163,6 +163,7 @@ class GeminiCli(Logged, node_agents.Program):
 
 class QwenCode(Logged, node_agents.QwenCode):
     name = "qwen-code"
+    steps = 37  # so that the session does not end on a compaction, which a few tokens can bring or not
     side_calls = (("summary", "You are the component that summarizes"), ("memory", "Managed memory"))
     delegation = (
         "agent",

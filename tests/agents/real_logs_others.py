@@ -27,12 +27,13 @@ def batches_in(text):
 
 def check_histories(program, paid):
     """Each call's history has the output that its request had, and no other."""
-    found, sent = (
-        Findings(0),
-        {(received.tokens, received.usage.output_tokens): received for received in paid},
-    )
+    sent = {(received.tokens, received.usage.output_tokens): received for received in paid}
+    found, originals = Findings(0), {}
     found.look_in_own_folders(READERS[program.name], program.home, program.variables())
-    calls = [call for file in found.files for call in file.reader.read(file.path, Wanted()) if not call.aside]
+    for file in sorted(found.files, key=lambda file: file.changed_seconds):
+        for call in file.reader.read(file.path, Wanted()):
+            originals.setdefault(call.id, call)
+    calls = [call for call in originals.values() if not call.aside]
     assert len(calls) > program.steps
     for call in calls:
         prompt = call.history.messages()[:-1]

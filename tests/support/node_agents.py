@@ -235,10 +235,12 @@ class Terminal:
         raise AssertionError(self.shown[-3000:])
 
     async def command(self, text, has_worked):
-        """A command is refused until the turn before it has quite ended."""
-        for _ in range(6):
-            await self.enter(text)
-            with contextlib.suppress(AssertionError):
-                await eventually(has_worked, 15)
-                return await asyncio.sleep(1)
+        """Some commands ask to be confirmed."""
+        await asyncio.sleep(2)  # for the turn before it to end
+        await self.enter(text)
+        for _ in range(30):
+            await asyncio.sleep(2)
+            if has_worked():
+                return
+            os.write(self.screen, b"\r")
         raise AssertionError(self.shown[-3000:])
