@@ -152,6 +152,8 @@ class _Prompts:
                 if self._stored and self._stored[-1].get("role") == member[1]["role"]:
                     self._stored.append({})
                 self._stored.append(member[1])
+        if self._stored and self._stored[-1]["role"] == "user":
+            self._stored.append({"role": "assistant", "content": ""})  # the last may not be saved
         self._sent = list(map(messages_of, self._stored))
         self._edits = sorted(_edits(small_document(self._folder / "context_history.json")), reverse=True)
 

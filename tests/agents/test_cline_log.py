@@ -146,6 +146,11 @@ def test_what_a_task_cut_or_rewrote_is_gone_from_later_calls_only(tmp_path):
     assert gist(after) == ["u0", "cut here", "u2", "a2", "u3", "a3"]
 
 
+def test_a_task_that_ended_before_saving_its_last_reply_still_has_that_prompt(tmp_path):
+    path = task(tmp_path, [request(1, -1), request(2, 1)], TALK[:3])
+    assert gist(read_whole(path, "cline")[1]) == ["u0", "a0", "u1", ""]
+
+
 def test_rewound_calls_and_sub_agents_are_there_as_totals(tmp_path):
     events = [
         request(1, -1),
