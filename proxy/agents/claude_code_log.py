@@ -95,7 +95,7 @@ class _Log:
         if reply_id != self._reply_id:
             yield from self.finish_reply()
             self._reply_id = reply_id
-        if "input_tokens" not in _counts_of(record):
+        if not isinstance(_counts_of(record).get("input_tokens"), int | float):
             self._unread = Unread("a reply without usage", f"line {number}")
         elif self._fullest is None or _output_tokens(record) >= _output_tokens(self._fullest):
             self._fullest, self._history = record, history

@@ -119,7 +119,7 @@ class _Rollout:
 
     def _take_usage(self, number: int, total_counts: object, last_counts: object) -> Iterator[Found]:
         self._has_usage = True
-        if "input_tokens" not in as_object(total_counts) | as_object(last_counts):
+        if not isinstance(as_object(last_counts or total_counts).get("input_tokens"), int | float):
             yield Unread("usage in an unknown form", f"line {number}")
             return
         before, total = self._total, _usage(total_counts)

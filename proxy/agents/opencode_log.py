@@ -21,7 +21,7 @@ def _folders(home: Path, environment: Mapping[str, str]) -> Iterator[Path]:
     data = Path(environment.get("XDG_DATA_HOME") or home / ".local/share") / "opencode"
     if chosen := environment.get("OPENCODE_DB"):
         yield data / chosen
-    yield from sorted(data.glob("opencode*.db"))
+    yield from sorted(data.glob("opencode*.db")) or [data / "opencode.db"]
     yield data / "storage/session"
     yield from sorted(data.glob("project/*/storage/session/info"))
 

@@ -113,9 +113,11 @@ def test_what_is_not_understood_is_said(log, read):
     del log.records[-1]["message"]["usage"]
     log.line("reply-v2", message={"usage": {"input_tokens": 5}})
     log.line("a-kind-of-bookkeeping")
+    log.reply("b", "Second.", input_tokens="3")
     assert set(read()) == {
         Unread("a reply without usage", "line 2"),
         Unread("usage in a line of an unknown kind", "line 3"),
+        Unread("a reply without usage", "line 5"),
     }
 
 

@@ -136,5 +136,5 @@ def test_what_is_not_understood_is_said(read):
     log.say("assistant", "Hello.")
     log.line("response_item", type="hologram")
     assert read(log) == [Unread("an item of an unknown kind", "line 4"), Unread("replies without usage")]
-    log.line("event_msg", type="token_count", info={"tokens": 5})
+    log.line("event_msg", type="token_count", info={"last_token_usage": {"input_tokens": "5"}})
     assert read(log)[1:] == [Unread("usage in an unknown form", "line 5")]
