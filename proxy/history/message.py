@@ -7,7 +7,8 @@ from enum import StrEnum
 from proxy.jsonio import JsonObject
 
 _NOTE_CHARS = 300
-_MASKED, _PREVIEW_CHARS = "<tool_output_masked>", 4000  # this note holds a few lines of the output
+# Gemini CLI has two ways to shorten old output, and both keep a part of it.
+_MASKED, _COLLAPSED = "<tool_output_masked>", " bytes omitted to conserve memory] ..."
 _CLEARED = re.compile(
     r"\W*(?:(?:old|previous|earlier|stale|tool|result|output|content|environment|was|has|been|context)\W+){1,7}"
     r"(?:cleared|pruned|removed|omitted|elided|compacted)\b|\W+cleared\W+$",
@@ -72,7 +73,7 @@ class ToolResult:
         """Whether the client has put a short note in place of the output."""
         if self.text.startswith('[{"query":'):
             return _OUTDATED_READ in self.text
-        if len(self.text) < _PREVIEW_CHARS and self.text.startswith(_MASKED):
+        if self.text.startswith(_MASKED) or self.text.endswith(_COLLAPSED):
             return True
         return len(self.text) < _NOTE_CHARS and _CLEARED.match(self.text) is not None
 

@@ -229,10 +229,17 @@ async def test_an_unfolded_turn_goes_into_the_result_and_is_repeated(start_proxy
     assert later.body["contents"][:-2] == unfolded.body["contents"]
 
 
-async def test_a_checkpoint_outlasts_gemini_clis_masking_of_old_output(start_proxy, provider):
+@pytest.mark.parametrize(
+    "note",
+    [
+        "<tool_output_masked>\n{}\n\nOutput too large.\n</tool_output_masked>",
+        "{}\n... [Tool output collapsed from previous turn: 6418 bytes omitted to conserve memory] ...",
+    ],
+)
+async def test_a_checkpoint_outlasts_gemini_clis_masking_of_old_output(start_proxy, provider, note):
     proxy = await start_proxy(threshold=5000, summarizer="none")
     masked = run_of(20)
-    masked[1:3] = step(0, f"<tool_output_masked>\n{prose(100)}\n\nOutput too large.\n</tool_output_masked>")
+    masked[1:3] = step(0, note.format(prose(100) * 12))
     await proxy.post({"contents": run_of(20)}, CALL)
     await proxy.post({"contents": masked}, CALL)
     assert len(proxy.checkpoints()) == 1 and provider.calls[1].raw == provider.calls[0].raw
