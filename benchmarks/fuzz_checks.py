@@ -25,7 +25,7 @@ from proxy.wire.listings import listed_window, loads_on_demand
 from proxy.wire.reader import OverLimit, RequestReader
 from proxy.wire.request import Request
 from proxy.wire.spans import Unreadable, model_named_in
-from proxy.wire.stream import StreamTap
+from proxy.wire.streams.tap import StreamTap
 
 _SETTINGS = [Settings(flatten_tool_calls=way, keep_turns=2) for way in ("completed", "all", "none")]
 _SUMMARY = "## Task\nMove the shop to exact amounts.\n## Next steps\nRun the tests. " * 4

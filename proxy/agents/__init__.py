@@ -1,4 +1,7 @@
-"""What Pleat knows about particular agents. Each module here that has an `AGENT` describes one."""
+"""What Pleat knows about particular agents. Each module or package here with an `AGENT` is one.
+
+In an agent's package, `launch.py` starts it behind Pleat, and `log.py` reads its own logs.
+"""
 
 from proxy.agents.agent import Agent
 from proxy.agents.general import rules_in

@@ -13,15 +13,11 @@ from proxy.history.attribution import Conventions
 from proxy.history.sources import Rule
 
 _SYSTEM_CHARS = 3000
-_OF_LOGS = re.compile(r"(?:^|_)logs?(?:_|$)")  # the server starts without these modules
-
-
-def module_names() -> list[str]:
-    return [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
 
 
 def _load() -> dict[str, Agent]:
-    names = [name for name in module_names() if name != "registry" and not _OF_LOGS.search(name)]
+    found = pkgutil.iter_modules([str(Path(__file__).parent)])
+    names = [module.name for module in found if module.name not in ("registry", "logs")]
     modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
     return {module.AGENT.name: module.AGENT for module in modules if hasattr(module, "AGENT")}
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from proxy.agents.log_readers import READERS
-from proxy.agents.logs import LogReader
+from proxy.agents.logs.reader import LogReader
+from proxy.agents.logs.registry import READERS
 from proxy.errors import UserError
 from proxy.trial.logs import Log, read_logs
 from proxy.trial.recorded.finding import Findings

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from proxy.agents.log_records import unix_seconds
+from proxy.agents.logs.records import unix_seconds
 from proxy.errors import UserError
 from proxy.history.entry import describe
 from proxy.history.message import Message, Role

@@ -10,8 +10,8 @@ import re
 
 import pytest
 
-from proxy.agents.log_readers import READERS
-from proxy.agents.logs import Wanted
+from proxy.agents.logs.reader import Wanted
+from proxy.agents.logs.registry import READERS
 from proxy.trial.recorded.finding import Findings
 from tests.agents.logged_runs import Cline, GeminiCli, Model, Opencode, Pi, QwenCode
 from tests.agents.real_node_agents import installs  # noqa: F401 (a fixture)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from proxy.agents.claude_code_log import READER
-from proxy.agents.log_readers import reader_of
-from proxy.agents.logs import RecordedUsage, Unread, Wanted
+from proxy.agents.claude_code.log import READER
+from proxy.agents.logs.reader import RecordedUsage, Unread, Wanted
+from proxy.agents.logs.registry import reader_of
 from proxy.history.message import Role
 from tests.support.agent_logs import ClaudeLog, tool_use
 

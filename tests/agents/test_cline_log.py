@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from proxy.agents.cline_log import READER
-from proxy.agents.logs import RecordedUsage
+from proxy.agents.cline.log import READER
+from proxy.agents.logs.reader import RecordedUsage
 from proxy.trial.recorded.finding import Findings
 from tests.support.log_reading import check_odd_values_stay_contained, gist, iso, ms, read, read_whole, save
 

@@ -4,9 +4,9 @@ import gzip
 
 import pytest
 
-from proxy.agents.codex_log import READER
-from proxy.agents.log_records import zstd
-from proxy.agents.logs import RecordedUsage, Unread, Wanted
+from proxy.agents.codex.log import READER
+from proxy.agents.logs.reader import RecordedUsage, Unread, Wanted
+from proxy.agents.logs.records import zstd
 from tests.support.agent_logs import GPT, CodexLog
 
 

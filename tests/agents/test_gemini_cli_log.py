@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from proxy.agents.gemini_cli_log import READER
-from proxy.agents.logs import RecordedUsage
+from proxy.agents.gemini_cli.log import READER
+from proxy.agents.logs.reader import RecordedUsage
 from tests.support.log_reading import (
     check_odd_values_stay_contained,
     gist,

@@ -7,9 +7,9 @@ import tracemalloc
 
 import pytest
 
-from proxy.agents import log_documents
-from proxy.agents.log_documents import ITEM, json_members
-from proxy.agents.logs import Unread
+from proxy.agents.logs import documents as log_documents
+from proxy.agents.logs.documents import ITEM, json_members
+from proxy.agents.logs.reader import Unread
 
 ITEMS = [
     {

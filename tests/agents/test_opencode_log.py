@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from proxy.agents.logs import RecordedUsage, Wanted
-from proxy.agents.opencode_log import READER
+from proxy.agents.logs.reader import RecordedUsage, Wanted
+from proxy.agents.opencode.log import READER
 from proxy.trial.recorded.finding import Findings
 from tests.support.log_reading import check_odd_values_stay_contained, gist, ms, read, read_whole, save
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from proxy.agents.logs import RecordedUsage
-from proxy.agents.pi_log import READER
+from proxy.agents.logs.reader import RecordedUsage
+from proxy.agents.pi.log import READER
 from tests.support.log_reading import (
     check_odd_values_stay_contained,
     gist,

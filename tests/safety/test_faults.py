@@ -14,14 +14,9 @@ OWN_WORK = (
     *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded", "proxy.activity"),
     *("proxy.text", "proxy.conversations", "proxy.sizing", "proxy.call", "proxy.upstream.prices"),
     *("proxy.upstream.catalogue", "proxy.upstream.windows", "proxy.server.usage", "proxy.server.followups"),
-    *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.sse"),
-    *(
-        "proxy.wire.base",
-        "proxy.wire.formats",
-        "proxy.wire.stream",
-        "proxy.wire.framing",
-        "proxy.wire.content",
-    ),
+    *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.base"),
+    *("proxy.wire.formats", "proxy.wire.content", "proxy.wire.streams.tap", "proxy.wire.streams.framing"),
+    "proxy.wire.streams.sse",
 )
 # A call cannot be admitted, named or relayed without these few lines.
 INDISPENSABLE = (

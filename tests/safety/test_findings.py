@@ -16,7 +16,7 @@ from proxy.wire.formats.chat import CHAT
 from proxy.wire.formats.messages import MESSAGES
 from proxy.wire.formats.responses import RESPONSES
 from proxy.wire.reader import RequestReader
-from proxy.wire.stream import StreamTap
+from proxy.wire.streams.tap import StreamTap
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5}}\n\n'
 DONE = b"data: [DONE]\n\n"

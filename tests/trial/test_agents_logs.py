@@ -11,8 +11,8 @@ from decimal import Decimal
 
 import pytest
 
-from proxy.agents.log_readers import READERS
-from proxy.agents.logs import RecordedUsage
+from proxy.agents.logs.reader import RecordedUsage
+from proxy.agents.logs.registry import READERS
 from proxy.cli.replay_sessions import show_sessions
 from proxy.errors import UserError
 from proxy.reports.periods import now_ms, parse_period

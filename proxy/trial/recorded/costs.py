@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from proxy.agents.logs import RecordedUsage
+from proxy.agents.logs.reader import RecordedUsage
 from proxy.simulator import Usage as SimulatedUsage
 from proxy.trial.pricing import SimulatedPricing
 from proxy.trial.recorded.survey import SurveyedCall

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
-from proxy.agents.logs import RecordedUsage
+from proxy.agents.logs.reader import RecordedUsage
 from proxy.jsonio import JsonObject
 from proxy.spend.money import usd
 from proxy.trial.comparison import share

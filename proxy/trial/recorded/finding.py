@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
-from proxy.agents.log_readers import READERS, reader_of
-from proxy.agents.log_records import first_records
-from proxy.agents.logs import LogReader, Unread
+from proxy.agents.logs.reader import LogReader, Unread
+from proxy.agents.logs.records import first_records
+from proxy.agents.logs.registry import READERS, reader_of
 from proxy.errors import UserError
 
 

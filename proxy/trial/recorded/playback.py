@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from proxy import jsonio
-from proxy.agents.logs import History
+from proxy.agents.logs.reader import History
 from proxy.history.message import Message, Role
 from proxy.settings import Settings
 from proxy.simulator import Api, Block, Client, Prompt, Received, Reply, Simulator, Tool, Usage, request_body

@@ -7,7 +7,7 @@ does not show. So a prompt's recorded size is taken as a fixed part, plus a fact
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from proxy.agents.logs import History, RecordedUsage
+from proxy.agents.logs.reader import History, RecordedUsage
 from proxy.history.message import Message
 from proxy.simulator import Usage
 from proxy.trial.recorded.stretches import Step

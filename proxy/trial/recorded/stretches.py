@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from proxy.agents.logs import History, RecordedCall, Wanted
+from proxy.agents.logs.reader import History, RecordedCall, Wanted
 from proxy.trial.recorded.survey import SurveyedCall, Thread, read_safely, shuffled
 
 _FRESH_START_SHARE = 0.5

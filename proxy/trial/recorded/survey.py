@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from proxy.agents.logs import Found, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.reader import Found, RecordedCall, RecordedUsage, Unread, Wanted
 from proxy.trial.recorded.finding import Flaw, LogFile
 
 _FLAWS_PER_FILE = 1000

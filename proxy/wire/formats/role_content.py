@@ -12,7 +12,7 @@ from proxy.jsonio import JsonObject, as_count, as_list, as_object
 from proxy.wire.base import PathInfo, RequestData, Wire
 from proxy.wire.content import read_part, unmarked
 from proxy.wire.reply import NANOS_PER_USD
-from proxy.wire.sse import SSE
+from proxy.wire.streams.sse import SSE
 
 # A call is known by its whole path after one of these: /threads/ID/messages is another API altogether.
 _GATEWAY_PREFIX = re.compile(r"^/openai(/v1|/deployments/[^/]+)?|^/(api|anthropic)/v1")

@@ -4,8 +4,8 @@ from collections import deque
 
 from proxy.jsonio import JsonObject
 from proxy.wire.base import UsageEvent, Wire
-from proxy.wire.framing import Framing
 from proxy.wire.reply import Reply
+from proxy.wire.streams.framing import Framing
 
 _KEPT_BYTES = 32 * 2**20
 _EDGE_EVENTS = 5

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from proxy import jsonio
-from proxy.agents.logs import Unread
+from proxy.agents.logs.reader import Unread
 from proxy.jsonio import JsonObject
 
 if sys.version_info >= (3, 14):

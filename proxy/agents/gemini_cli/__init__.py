@@ -1,7 +1,7 @@
 """Gemini CLI."""
 
 from proxy.agents.agent import Agent
-from proxy.agents.gemini_cli_launch import LAUNCHER
+from proxy.agents.gemini_cli.launch import LAUNCHER
 from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 

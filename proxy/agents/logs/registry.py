@@ -3,15 +3,13 @@
 import importlib
 from pathlib import Path
 
-from proxy.agents.log_records import first_records
-from proxy.agents.logs import LogReader
-from proxy.agents.registry import module_names
+from proxy.agents.logs.reader import LogReader
+from proxy.agents.logs.records import first_records
 
 READERS: dict[str, LogReader] = {
     reader.agent: reader
-    for name in module_names()
-    if name.endswith("_log")
-    for reader in [importlib.import_module(f"{__package__}.{name}").READER]
+    for path in sorted(Path(__file__).parents[1].glob("*/log.py"))
+    for reader in [importlib.import_module(f"proxy.agents.{path.parent.name}.log").READER]
 }
 
 

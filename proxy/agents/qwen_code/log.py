@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from proxy.agents.log_documents import small_document
-from proxy.agents.log_histories import extended, has_tokens
-from proxy.agents.log_parts import answers_of, reply_of
-from proxy.agents.log_records import json_lines, unix_seconds
-from proxy.agents.logs import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.documents import small_document
+from proxy.agents.logs.histories import extended, has_tokens
+from proxy.agents.logs.parts import answers_of, reply_of
+from proxy.agents.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.records import json_lines, unix_seconds
 from proxy.history.message import Message
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from proxy import jsonio
 from proxy.jsonio import JsonObject, as_object, as_text
-from proxy.wire.framing import Framing
-from proxy.wire.sse import SSE
+from proxy.wire.streams.framing import Framing
+from proxy.wire.streams.sse import SSE
 
 _LENGTH_BYTES = 4
 _EMPTY_FRAME_BYTES = 16  # two lengths and two checksums

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from proxy.agents.cline_log_sessions import SUFFIX, read_session
-from proxy.agents.cline_log_tasks import EVENTS_FILE, MESSAGES_FILE, is_event, read_task
-from proxy.agents.log_documents import ITEM, opening
-from proxy.agents.logs import Found, LogReader, Wanted
+from proxy.agents.cline.log_sessions import SUFFIX, read_session
+from proxy.agents.cline.log_tasks import EVENTS_FILE, MESSAGES_FILE, is_event, read_task
+from proxy.agents.logs.documents import ITEM, opening
+from proxy.agents.logs.reader import Found, LogReader, Wanted
 from proxy.jsonio import JsonObject, as_object
 
 _TASKS = "User/globalStorage/saoudrizwan.claude-dev/tasks"

@@ -6,7 +6,7 @@ Older versions and models put its own text in `<system-reminder>` tags. Newer on
 from dataclasses import replace
 
 from proxy.agents.agent import Agent
-from proxy.agents.claude_code_launch import LAUNCHER
+from proxy.agents.claude_code.launch import LAUNCHER
 from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from proxy import jsonio
-from proxy.agents.logs import Unread
+from proxy.agents.logs.reader import Unread
 from proxy.jsonio import JsonObject
 
 ITEM = "[]"

@@ -5,11 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from proxy.agents.log_documents import ITEM, json_members, opening
-from proxy.agents.log_histories import Rewritable, UnloggedCompactions, has_tokens, result_messages, tool_call
-from proxy.agents.log_parts import answers_of, reply_of, results_of
-from proxy.agents.log_records import first_records, json_lines, unix_seconds
-from proxy.agents.logs import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.documents import ITEM, json_members, opening
+from proxy.agents.logs.histories import (
+    Rewritable,
+    UnloggedCompactions,
+    has_tokens,
+    result_messages,
+    tool_call,
+)
+from proxy.agents.logs.parts import answers_of, reply_of, results_of
+from proxy.agents.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.records import first_records, json_lines, unix_seconds
 from proxy.history.message import Message, Role, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 

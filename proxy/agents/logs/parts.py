@@ -1,6 +1,6 @@
 """Messages in Google's form, as lists of parts, which Gemini CLI and Qwen Code both log."""
 
-from proxy.agents.log_histories import (
+from proxy.agents.logs.histories import (
     blocks_of,
     json_text,
     reply_message,

@@ -7,8 +7,8 @@ from operator import attrgetter
 from pathlib import Path
 
 from proxy import jsonio
-from proxy.agents.log_records import json_lines, unix_seconds
-from proxy.agents.logs import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.records import json_lines, unix_seconds
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 

@@ -1,7 +1,7 @@
 """Codex CLI. It sends each change of its settings as a new tagged message, which replaces the last."""
 
 from proxy.agents.agent import Agent
-from proxy.agents.codex_launch import LAUNCHER
+from proxy.agents.codex.launch import LAUNCHER
 from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 

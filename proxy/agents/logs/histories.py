@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 from proxy import jsonio
-from proxy.agents.logs import History, RecordedUsage
+from proxy.agents.logs.reader import History, RecordedUsage
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from proxy.agents.cline_log_messages import is_message, messages_of
-from proxy.agents.log_documents import ITEM, json_members, small_document
-from proxy.agents.log_histories import Rewritable, UnloggedCompactions, fingerprint, has_tokens
-from proxy.agents.log_records import unix_seconds
-from proxy.agents.logs import Found, History, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.cline.log_messages import is_message, messages_of
+from proxy.agents.logs.documents import ITEM, json_members, small_document
+from proxy.agents.logs.histories import Rewritable, UnloggedCompactions, fingerprint, has_tokens
+from proxy.agents.logs.reader import Found, History, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.records import unix_seconds
 from proxy.history.message import Message
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from proxy import jsonio
 from proxy.jsonio import JsonObject
-from proxy.wire.framing import Framing
+from proxy.wire.streams.framing import Framing
 
 _BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
 _BLANK_LINES = (b"\n\n", b"\n\r\n", b"\r\r")

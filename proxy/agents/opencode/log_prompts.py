@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from proxy.agents.log_histories import (
+from proxy.agents.logs.histories import (
     Rewritable,
     blocks_of,
     json_text,
@@ -12,8 +12,8 @@ from proxy.agents.log_histories import (
     tool_call,
     user_message,
 )
-from proxy.agents.log_records import unix_seconds
-from proxy.agents.logs import History
+from proxy.agents.logs.reader import History
+from proxy.agents.logs.records import unix_seconds
 from proxy.history.message import Message, Role, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 

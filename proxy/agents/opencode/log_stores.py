@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from proxy import jsonio
-from proxy.agents.log_documents import ITEM, json_members, small_document
-from proxy.agents.logs import Unread, Wanted
+from proxy.agents.logs.documents import ITEM, json_members, small_document
+from proxy.agents.logs.reader import Unread, Wanted
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 
 Stored = tuple[JsonObject, list[JsonObject]] | Unread

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from proxy.agents import opencode_log_stores as stores
-from proxy.agents.log_documents import ITEM, opening
-from proxy.agents.log_histories import fingerprint, has_tokens
-from proxy.agents.log_records import unix_seconds
-from proxy.agents.logs import Found, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
-from proxy.agents.opencode_log_prompts import Prompt
+from proxy.agents.logs.documents import ITEM, opening
+from proxy.agents.logs.histories import fingerprint, has_tokens
+from proxy.agents.logs.reader import Found, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.records import unix_seconds
+from proxy.agents.opencode import log_stores as stores
+from proxy.agents.opencode.log_prompts import Prompt
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 
 _SQLITE_MARK = b"SQLite format 3\0"

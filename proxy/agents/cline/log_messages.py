@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.agents.log_histories import (
+from proxy.agents.logs.histories import (
     blocks_of,
     json_text,
     reply_message,

@@ -1,6 +1,6 @@
 """What a reader of an agent's own logs is, and what it yields.
 
-An agent's reader is the `READER` of the module `<agent>_log.py`. Only `pleat replay` loads those.
+An agent's reader is the `READER` of `log.py` in that agent's package.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping

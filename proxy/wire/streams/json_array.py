@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from proxy import jsonio
 from proxy.jsonio import JsonObject
-from proxy.wire.framing import Framing
-from proxy.wire.sse import ServerSentEvents
+from proxy.wire.streams.framing import Framing
+from proxy.wire.streams.sse import ServerSentEvents
 
 # A string, which may be unfinished, or a brace.
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)

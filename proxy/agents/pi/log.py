@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from proxy.agents.log_histories import (
+from proxy.agents.logs.histories import (
     blocks_of,
     extended,
     fingerprint,
@@ -15,8 +15,8 @@ from proxy.agents.log_histories import (
     tool_call,
     user_message,
 )
-from proxy.agents.log_records import json_lines, unix_seconds
-from proxy.agents.logs import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
+from proxy.agents.logs.records import json_lines, unix_seconds
 from proxy.history.message import Message, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_object, as_text
 
