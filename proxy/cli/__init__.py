@@ -35,6 +35,6 @@ class Commands(click.Group):
 @click.group("pleat", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="pleat")
 def main() -> None:
-    """A transparent LLM proxy that compacts long agent histories and keeps exact books."""
+    """A transparent LLM proxy that compacts long agent histories and records what they cost."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks

@@ -27,7 +27,7 @@ _LEAST_TEXT_COLUMNS = 16
 _MOST_LINES = 20
 
 
-@click.command("analyze")
+@click.command("analyze", short_help="Explain and compare runs, from their transcripts.")
 @with_settings(*STORE, *UPSTREAM)
 @click.argument("conversations", nargs=-1, metavar="CONVERSATION...")
 @click.option("--all-runs", is_flag=True, help="Also take every other run of the same tasks.")

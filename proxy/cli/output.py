@@ -61,7 +61,8 @@ def write(chunks: Iterable[bytes], out: Path | None) -> None:
 def warn_if_missing(store: Store) -> None:
     if not store.exists:
         print(
-            f"There is no ledger at {store.database.location} yet; `pleat serve` makes it.", file=sys.stderr
+            f"There is no ledger at {store.database.location} yet; `pleat run` or `pleat serve` makes it.",
+            file=sys.stderr,
         )
 
 

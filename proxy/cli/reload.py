@@ -14,7 +14,7 @@ from proxy.settings import load_settings
 _WAIT_SECONDS = 30
 
 
-@click.command("reload")
+@click.command("reload", short_help="Apply a changed settings file to the running server.")
 @setting_flags("data_dir")
 def command(config: Path | None, data_dir: str | None) -> None:
     """Have the running server read its settings file again, as SIGHUP does.

@@ -39,9 +39,17 @@ def show_sessions(document: JsonObject, home: Path) -> None:
         console.print("", output.table([">Turn", ">Tokens", ">After", "Method", "Why"], rows))
     console.print()
     _print_notes(console, [*problems(document, home), *_caveats(document)])
-    command = document["agents"][0]["command"]
-    console.print("\nTo run your agent through Pleat:", Text(f"pleat run -- {command}", "bold"))
+    console.print(_next_step(document["agents"][0]))
     return None
+
+
+def _next_step(agent: JsonObject) -> Text:
+    start = "\nTo run your agent through Pleat: "
+    if agent["own_setup"]:
+        return Text.assemble(
+            start, ("pleat serve", "bold"), f", and set the URL that it prints {agent['own_setup']}."
+        )
+    return Text.assemble(start, (f"pleat run -- {agent['command']}", "bold"))
 
 
 def problems(document: JsonObject, home: Path) -> Iterator[str]:

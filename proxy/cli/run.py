@@ -14,7 +14,11 @@ from proxy.settings import Settings
 from proxy.spend.unpriced import no_price_notice
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.command(
+    "run",
+    short_help="Run an agent through Pleat, and print what it cost.",
+    context_settings={"allow_interspersed_args": False},
+)
 @with_settings(*STORE, *UPSTREAM, *COMPACTION)
 @click.option("--tag", metavar="NAME", help="The tag of the run's calls. Default: a new one for each run.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)

@@ -130,6 +130,9 @@ async def test_it_finds_each_agents_logs_and_sums_them_by_project(replay, claude
     text = shown(document, home, capsys)
     assert "Found 3 sessions" in text and "~/blog" in text and "Pleat would have saved $" in text
     assert "subscription" in text and text.endswith("pleat run -- claude")
+    ours["own_setup"] = READERS["pi"].own_setup  # `pleat run` would not reach an agent such as this
+    text = shown(document, home, capsys)
+    assert "models.json" in text and "pleat run" not in text
     assert [row["agent"] for row in (await replay(agents=["Codex"]))["agents"]] == ["codex"]
 
 

@@ -49,6 +49,7 @@ READER = LogReader(
     agent="cline",
     title="Cline",
     command="cline",
+    own_setup="as the base URL of its provider",
     folders=_folders,
     patterns=(f"*{SUFFIX}", EVENTS_FILE),
     recognises=_recognises,

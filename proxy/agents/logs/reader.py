@@ -126,7 +126,9 @@ class LogReader:
     title: str
     """Its name for people."""
     command: str
-    """What follows `pleat run --` to start it."""
+    """The program's name."""
+    own_setup: str = ""
+    """Where its base URL is set, if `pleat run` cannot do that."""
     folders: Callable[[Path, Mapping[str, str]], Iterable[Path]]
     """Where to look, given the home folder and the environment. They need not exist, and may be logs."""
     patterns: tuple[str, ...]

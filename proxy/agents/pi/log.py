@@ -206,6 +206,7 @@ READER = LogReader(
     agent="pi",
     title="pi",
     command="pi",
+    own_setup="as its provider's baseUrl in ~/.pi/agent/models.json",
     folders=_folders,
     patterns=("*.jsonl",),
     recognises=_recognises,

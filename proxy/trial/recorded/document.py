@@ -18,6 +18,7 @@ from proxy.trial.recorded.survey import SurveyedCall
 
 _Key = TypeVar("_Key")
 _COUNTS = [one.name for one in fields(RecordedUsage)]
+_LEAST_REUSED = 10
 
 
 class Sums:
@@ -33,7 +34,7 @@ class Sums:
 
     def by_agent(self, calls: Sequence[SurveyedCall]) -> list[JsonObject]:
         return _dearest_first(
-            {"agent": agent, "title": own[0].file.reader.title, "command": own[0].file.reader.command}
+            {name: getattr(own[0].file.reader, name) for name in ("agent", "title", "command", "own_setup")}
             | self._of(own, agent in self._flawed_agents)
             | {"projects": self._by_project(own)}
             for agent, own in _grouped(calls, lambda call: call.thread.agent).items()
@@ -84,8 +85,8 @@ class Sums:
             "read_in_part": is_flawed,
             "compactions": len(proxied.compactions),
             "failed_calls": proxied.failed_calls,
-            "names_in_view": share(proxied.names, recorded.names),
-            "lines_in_view": share(proxied.lines, recorded.lines),
+            "names_in_view": _in_view(proxied.names, recorded.names),
+            "lines_in_view": _in_view(proxied.lines, recorded.lines),
         }
 
 
@@ -114,6 +115,11 @@ def _grouped(
     for call in calls:
         groups[key(call)].append(call)
     return groups
+
+
+def _in_view(shown: int, reused: int) -> float | None:
+    """None for a handful, where one line more or less would read as 0% or 100%."""
+    return share(shown, reused) if reused >= _LEAST_REUSED else None
 
 
 def _dearest_first(rows: Iterable[JsonObject]) -> list[JsonObject]:
