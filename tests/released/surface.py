@@ -2,7 +2,7 @@
 
 At a release, record it with that release's own interpreter:
 
-    python tests/released/surface.py > tests/released/VERSION.json
+    python -m tests.released.surface > tests/released/VERSION.json
 
 A surface maps each place, such as a command or an object in an answer, to the facts that hold there.
 Facts are worded so that a compatible change only ever adds some.
@@ -32,6 +32,8 @@ from proxy.errors import UserError
 from proxy.server import serving
 from proxy.settings import Budget, ModelSettings, NamedUpstream, Settings, load_settings
 from proxy.simulator import APIS, Client, Simulator, coding_run
+from tests.support.agent_logs import ClaudeLog, claude_session, coding_messages
+from tests.support.histories import agent_run, growing
 
 PYTHON_NAMES = (
     "proxy.cli:main",
@@ -237,6 +239,25 @@ async def add_api(surface, http, call_id):
                 surface[f"api {route} parameters"].add(f"{name} filters")
 
 
+async def add_alarms(surface, http):
+    """The events for a loop, a changed credential and a rate of spend."""
+    history = agent_run(0)
+    for turn in range(8):
+        call = {"id": f"c{turn}", "type": "function", "function": {"name": "bash", "arguments": "{}"}}
+        history += [
+            {"role": "assistant", "content": f"Try {turn}.", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": "1 failed"},
+        ]
+    for at, messages in enumerate(growing(history)):
+        body, headers = {"model": "gpt-4o", "messages": messages}, {"authorization": f"Bearer key-{at > 6}"}
+        async with http.post("/v1/chat/completions", json=body, headers=headers, raise_for_status=True):
+            pass
+    kinds = {"loop", "caller_changed", "spend_rate"}
+    events = await until(http, "/pleat/api/events", lambda got: kinds <= {e["kind"] for e in got["items"]})
+    for event in events["items"]:
+        surface.add_fields(f"event {event['kind']}", event["detail"])
+
+
 async def add_monitoring(surface, http):
     async with http.get("/healthz") as reply:
         surface.add_fields("/healthz", await reply.json())
@@ -268,6 +289,11 @@ def add_outputs(surface, folder, upstream):
         result = pleat(name, "--json", *words)
         surface["exit statuses"].add(f"{name} {result.exit_code}")
         surface.add_fields(f"{name} --json", json.loads(result.stdout))
+    log = claude_session(ClaudeLog("session"), coding_messages(TURNS, file_functions=8), fixed_tokens=500)
+    saved = log.save(folder / "logs" / "session.jsonl")
+    saved.write_text(f"{saved.read_text()}damaged\n{{}}\n")
+    replayed = pleat("replay", "--json", "--threshold", "4000", str(saved))
+    surface.add_fields("replay of an agent's log --json", json.loads(replayed.stdout))
     surface.add_fields(
         "analyze --json", json.loads(pleat("analyze", "--json", "--no-model", RUN, "unknown").stdout)
     )
@@ -298,8 +324,8 @@ async def until(http, path, holds):
     deadline = time.monotonic() + 30
     while True:
         async with http.get(path) as reply:
-            if holds(await reply.json()):
-                return
+            if holds(answer := await reply.json()):
+                return answer
         assert time.monotonic() < deadline, f"{path} never gave what was awaited"
         await asyncio.sleep(0.02)
 
@@ -317,6 +343,7 @@ async def describe(folder):
             upstream=provider.url,
             upstreams={"named": {"url": provider.url}},
             budgets={"tiny": {"usd": "0.02", "per": "conversation", "action": "log"}},
+            spend_rate_usd="0.01",
             context_window=8000,
             context_warning_at=0.3,
             threshold=3000,
@@ -335,6 +362,7 @@ async def describe(folder):
             await add_routes(surface, http, origin)
             await until(http, "/pleat/api/overview", lambda found: found["totals"]["errors"])
             await add_api(surface, http, call_id)
+            await add_alarms(surface, http)
             await add_monitoring(surface, http)
         await asyncio.to_thread(add_outputs, surface, folder, provider.url)
     return surface
