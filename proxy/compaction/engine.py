@@ -3,10 +3,12 @@
 import asyncio
 import dataclasses
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
 from proxy.call import Call
+from proxy.compaction.background import BackgroundWork
 from proxy.compaction.checkpoint.prefixes import end_of
 from proxy.compaction.checkpoint.repository import CheckpointRepository, Match
 from proxy.compaction.checkpoint.view import Checkpoint, View
@@ -17,8 +19,8 @@ from proxy.compaction.plan import Plan
 from proxy.compaction.policy import tuning
 from proxy.compaction.policy.caps import exceeded_cap, fits
 from proxy.compaction.policy.rules import Decision, Urgency
-from proxy.compaction.policy.situation import allowance_for, decision_for, held_out_decision
-from proxy.compaction.summary.jobs import Jobs
+from proxy.compaction.policy.situation import decision_for, held_out_decision
+from proxy.compaction.summary.jobs import Job, Jobs
 from proxy.compaction.summary.misses import Misses
 from proxy.compaction.summary.summarizer import Summarizer
 from proxy.compaction.summary.task import summary_task
@@ -33,6 +35,7 @@ from proxy.spend.accounting import Accounting
 from proxy.store.gateway import StoreGateway
 
 _THREAD_BYTES = 2**16  # a smaller turn is read in less time than a thread takes to wake
+_WEIGHING = "a compaction may pay, and is being weighed"
 _KEEPS_MISSING = (
     "the client keeps changing earlier messages, so checkpoints are not reused and no summary is bought"
 )
@@ -54,15 +57,22 @@ class Engine:
         self._checkpoints = CheckpointRepository(gateway, accounting.queue, cache_bytes)
         self._compactor = Compactor(self._checkpoints, accounting, tokenizer)
         self._jobs = Jobs(gateway, self._checkpoints, Summarizer(models, tokenizer.count))
-        self._misses = Misses()
+        self._misses, self._background = Misses(), BackgroundWork()
         self._outlook, self._unfolder = Outlook(), Unfolder(tokenizer.count)
 
     async def plan(self, call: Call) -> Plan:
         if why := self._why_left_alone(call) or _why_trivial(call):
             return Plan.unchanged(call, View(call.request), why)
+        await self._background.wait(call.request.history)
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        call, decision = _by_group(call, view, await self._decide(call, view))
+        decision = self._outlook.by_sizes(call, view)
+        if self._can_be_weighed_later(call, view, match, decision) and self._background.start(
+            call.request.history, partial(self._weigh, call, view, match, decision)
+        ):
+            decision = dataclasses.replace(decision, urgency=Urgency.NONE, reason=_WEIGHING)
+        else:
+            call, decision = _by_group(call, view, await self._outlook.with_needs(call, view, decision))
         self._warnings.once(call.labels.conversation, decision.warning)
         if decision.urgency is Urgency.NONE:
             plan = Plan.unchanged(call, view, decision.reason)
@@ -84,7 +94,8 @@ class Engine:
             return View(call.request)
         match = await self._checkpoints.find(call)
         view = View(call.request, match.checkpoint)
-        call, decision = _by_group(call, view, await self._decide(call, view))
+        decision = await self._outlook.with_needs(call, view, self._outlook.by_sizes(call, view))
+        call, decision = _by_group(call, view, decision)
         summary_is_ready = match.summary or not (call.settings.buys_summaries and decision.wants_summary)
         if decision.urgency < (Urgency.WHEN_READY if summary_is_ready else Urgency.NOW):
             return view
@@ -129,6 +140,7 @@ class Engine:
 
     async def close(self, grace_seconds: float) -> None:
         """Give the summaries that are being written this long, and then cancel them."""
+        await self._background.close()
         await self._jobs.close(grace_seconds)
 
     def _why_left_alone(self, call: Call) -> str:
@@ -143,31 +155,48 @@ class Engine:
             return why
         return request.wire.why_left_alone(request)
 
-    async def _decide(self, call: Call, view: View) -> Decision:
-        """The policy's decision. The history is read only once its sizes say that compacting pays."""
-        decision = decision_for(call, view)
-        if decision.for_money:
-            with contained("reading what is in use"):
-                allowance = allowance_for(call, view, decision.limit_tokens)
-                decision = decision_for(call, view, await self._outlook.needs(view, allowance, call.settings))
-        settled_end = self._outlook.settled_end(call.request.history)
-        return dataclasses.replace(decision, settled_end=settled_end) if settled_end else decision
+    def _can_be_weighed_later(self, call: Call, view: View, match: Match, by_sizes: Decision) -> bool:
+        """Whether the history has to be read, but at most a summary hangs on it, and not this call's prompt.
+
+        A call in the hold-out waits, since its row must say whether a compaction was due.
+        """
+        if not by_sizes.for_money or call.labels.holdout_group or self._outlook.known_needs(view):
+            return False
+        if call.history_slides or _rests_after_refusals(call, view, match):
+            return False
+        return by_sizes.urgency is Urgency.PREPARE or bool(summary_task(call, view, match.summary, by_sizes))
+
+    async def _weigh(self, call: Call, view: View, match: Match, by_sizes: Decision) -> None:
+        """Read the history of a call that has gone, and start a summary if a compaction will pay."""
+        decision = await self._outlook.with_needs(call, view, by_sizes)
+        if decision.urgency:
+            self._summary_job(call, view, match, decision)
+
+    def _summary_job(
+        self, call: Call, view: View, match: Match, decision: Decision
+    ) -> tuple[Job | None, bool]:
+        """The summary that is under way or now begun, and whether one was wanted in vain."""
+        history = call.request.history
+        job = self._jobs.running_for(history)
+        if job or not (task := summary_task(call, view, match.summary, decision)):
+            return job, False
+        if call.history_slides or self._misses.keeps_missing(history, task.end):
+            self._warnings.once(call.labels.conversation, _KEEPS_MISSING)
+            return None, True
+        if self._jobs.resting(call):
+            return None, False
+        return self._jobs.start(task, urgent=decision.urgency is Urgency.MUST), False
 
     async def _act(self, call: Call, view: View, match: Match, decision: Decision) -> Plan:
         """Carry out a decision: start a summary, wait for one, or compact."""
-        urgency, history, settings = decision.urgency, call.request.history, call.settings
+        urgency, settings = decision.urgency, call.settings
         if decision.media_first and (
             plan := await self._compactor.fold_media(call, view, match, decision.reason)
         ):
             return plan
-        job = self._jobs.running_for(history)
-        if job is None and (task := summary_task(call, view, match.summary, decision)):
-            if call.history_slides or self._misses.keeps_missing(history, task.end):
-                self._warnings.once(call.labels.conversation, _KEEPS_MISSING)
-                if urgency is not Urgency.MUST:
-                    return Plan.unchanged(call, view, _KEEPS_MISSING)
-            elif not self._jobs.resting(call):
-                job = self._jobs.start(task, urgent=urgency is Urgency.MUST)
+        job, keeps_missing = self._summary_job(call, view, match, decision)
+        if keeps_missing and urgency is not Urgency.MUST:
+            return Plan.unchanged(call, view, _KEEPS_MISSING)
         if urgency is Urgency.PREPARE or (urgency is Urgency.WHEN_READY and job):
             return Plan.unchanged(call, view, decision.reason + "; a summary is being written" * bool(job))
         if job and urgency is Urgency.MUST:

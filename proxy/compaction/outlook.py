@@ -4,12 +4,13 @@ import asyncio
 from dataclasses import dataclass, replace
 
 from proxy.bounded import BoundedCache
+from proxy.call import Call
 from proxy.compaction.checkpoint.view import View
 from proxy.compaction.fold.ladder import needs_of
-from proxy.compaction.policy.allowance import Allowance
-from proxy.compaction.policy.rules import Needs
+from proxy.compaction.policy.rules import Decision, Needs
+from proxy.compaction.policy.situation import allowance_for, decision_for
+from proxy.faults import contained
 from proxy.history.history import History
-from proxy.settings import Settings
 
 _WATCHED_MESSAGES = 128
 _STALE_SHARE = 0.15
@@ -33,8 +34,32 @@ class Outlook:
         self._tails: BoundedCache[str, _Tail] = BoundedCache(2**24)
         self._needs: BoundedCache[tuple[str, int], tuple[int, Needs]] = BoundedCache(2**22)
 
-    def settled_end(self, history: History) -> int | None:
-        """Take in a call. If the client keeps moving a note or rebuilding its tail, where that begins."""
+    def by_sizes(self, call: Call, view: View) -> Decision:
+        """Take in a call, and decide as far as that can be done without reading its history."""
+        decision, settled_end = decision_for(call, view), self._settled_end(call.request.history)
+        return replace(decision, settled_end=settled_end) if settled_end else decision
+
+    async def with_needs(self, call: Call, view: View, by_sizes: Decision) -> Decision:
+        """The final decision. The history is read only once its sizes say that compacting pays."""
+        if by_sizes.for_money:
+            with contained("reading what is in use"):
+                needs = self.known_needs(view) or await self._read_needs(call, view, by_sizes.limit_tokens)
+                return replace(decision_for(call, view, needs), settled_end=by_sizes.settled_end)
+        return by_sizes
+
+    def known_needs(self, view: View) -> Needs | None:
+        """What was read for an earlier call, if that is recent enough."""
+        known = self._needs.get(_needs_key(view))
+        return known[1] if known and abs(view.tokens() - known[0]) <= _STALE_SHARE * known[0] else None
+
+    async def _read_needs(self, call: Call, view: View, limit_tokens: int | None) -> Needs:
+        tokens, allowance = view.tokens(), allowance_for(call, view, limit_tokens)
+        needs = await asyncio.to_thread(needs_of, call.request.history, allowance, call.settings)
+        self._needs.put(_needs_key(view), (tokens, needs))
+        return needs
+
+    def _settled_end(self, history: History) -> int | None:
+        """If the client keeps moving a note or rebuilding its tail, where that begins."""
         root, chain = history.key(history.root_end), history.index.chain
         before, now = self._tails.get(root), _Tail(len(history), chain[-_WATCHED_MESSAGES:])
         if before and before.length >= len(history):
@@ -46,11 +71,7 @@ class Outlook:
         self._tails.put(root, now, 60 * len(now.chain))
         return len(history) - max(now.changed) if all(now.changed) else None
 
-    async def needs(self, view: View, allowance: Allowance, settings: Settings) -> Needs:
-        history, tokens = view.request.history, view.tokens()
-        key = history.key(history.root_end), view.made_at
-        known = self._needs.get(key)
-        if known is None or abs(tokens - known[0]) > _STALE_SHARE * known[0]:
-            known = tokens, await asyncio.to_thread(needs_of, history, allowance, settings)
-            self._needs.put(key, known)
-        return known[1]
+
+def _needs_key(view: View) -> tuple[str, int]:
+    history = view.request.history
+    return history.key(history.root_end), view.made_at

@@ -85,7 +85,8 @@ class Proxy:
         return [line for line in map(json.loads, self.log.getvalue().splitlines()) if text in line["event"]]
 
     async def summaries_done(self):
-        await asyncio.gather(*(task for task in asyncio.all_tasks() if task.get_name() == "summary-job"))
+        while jobs := [task for task in asyncio.all_tasks() if task.get_name() == "summary-job"]:
+            await asyncio.gather(*jobs)
 
     async def stop(self):
         await self.stack.aclose()

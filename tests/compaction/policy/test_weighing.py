@@ -1,0 +1,52 @@
+"""A long history is read for what it needs while the provider answers."""
+
+import asyncio
+import threading
+
+import pytest
+
+from proxy.compaction import outlook
+from proxy.compaction.policy.rules import Needs
+from tests.support.histories import agent_run, compactions, play, tool_turn
+
+LONG = agent_run(40, words=900)
+
+
+@pytest.fixture
+def may_read(monkeypatch):
+    """Holds up the reading of a history until it is set."""
+    allowed, needs_of = threading.Event(), outlook.needs_of
+    monkeypatch.setattr(outlook, "needs_of", lambda *given: allowed.wait(30) and needs_of(*given))
+    yield allowed
+    allowed.set()
+
+
+async def test_the_call_goes_before_its_history_is_read_and_the_summary_follows(
+    start_proxy, provider, may_read
+):
+    proxy = await start_proxy()
+    (first,) = await play(proxy, LONG, start=-1, model="gpt-5")
+    assert "is being weighed" in first.headers["x-pleat-compaction"] and not provider.summaries
+    may_read.set()
+    await proxy.summaries_done()
+    assert len(provider.summaries) == 1
+    (second,) = await play(proxy, LONG + tool_turn(40), start=-1, model="gpt-5")
+    assert "carrying old turns" in second.headers["x-pleat-compaction"] and compactions([second])
+
+
+async def test_a_quick_next_call_waits_for_the_reading(start_proxy, provider, may_read):
+    proxy = await start_proxy()
+    await play(proxy, LONG, start=-1, model="gpt-5")
+    asyncio.get_running_loop().call_later(0.2, may_read.set)
+    (second,) = await play(proxy, LONG + tool_turn(40), start=-1, model="gpt-5")
+    assert "a summary is being written" in second.headers["x-pleat-compaction"]
+    await proxy.summaries_done()
+    assert len(provider.summaries) == 1
+
+
+async def test_no_summary_is_bought_if_the_files_in_use_would_not_fit(start_proxy, provider, monkeypatch):
+    monkeypatch.setattr(outlook, "needs_of", lambda *_: Needs(tokens=10**6))
+    proxy = await start_proxy()
+    (first,) = await play(proxy, LONG, start=-1, model="gpt-5")
+    await proxy.summaries_done()
+    assert "is being weighed" in first.headers["x-pleat-compaction"] and not provider.summaries
