@@ -69,6 +69,8 @@ class _Faults:
 
     async def _misbehave(self, http: web.Request, received: Received) -> web.StreamResponse:
         if self._chance.random() < 0.6:
+            if not received.purpose:  # Pleat resends a call that it has kept waiting, so the last try counts
+                self.spoiled.discard(http.headers["x-call"])
             return await self._answer(http, received, "")
         fault = self._chance.choice(_FAULTS)
         self.made[fault] += 1
