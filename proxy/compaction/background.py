@@ -8,6 +8,9 @@ from proxy.faults import contained
 from proxy.history.history import History
 from proxy.sizing import HEAD_START_SECONDS
 
+MOST_RUNNING = 4
+"""Each holds a whole history in memory. Beyond this, calls do their own work, which slows their senders."""
+
 
 class BackgroundWork:
     """Runs one piece of work at a time for each history."""
@@ -16,8 +19,9 @@ class BackgroundWork:
         self._running: dict[str, asyncio.Task[None]] = {}
 
     def start(self, history: History, work: Callable[[], Awaitable[None]]) -> bool:
-        """Begin the work, unless the history has some running already."""
-        if (root := history.key(history.root_end)) in self._running:
+        """Begin the work, unless the history has some running already, or too many others have."""
+        root = history.key(history.root_end)
+        if root in self._running or len(self._running) >= MOST_RUNNING:
             return False
         # It may start a summary, so whoever waits for summaries waits for it too.
         self._running[root] = task = asyncio.create_task(_after_the_call(work), name=TASK_NAME)

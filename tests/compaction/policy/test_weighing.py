@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from proxy.compaction import outlook
+from proxy.compaction.background import MOST_RUNNING
 from proxy.compaction.policy.rules import Needs
 from tests.support.histories import agent_run, compactions, play, tool_turn
 
@@ -50,3 +51,16 @@ async def test_no_summary_is_bought_if_the_files_in_use_would_not_fit(start_prox
     (first,) = await play(proxy, LONG, start=-1, model="gpt-5")
     await proxy.summaries_done()
     assert "is being weighed" in first.headers["x-pleat-compaction"] and not provider.summaries
+
+
+async def test_only_a_few_histories_are_held_for_reading(start_proxy, may_read):
+    proxy = await start_proxy()
+
+    async def note(number):
+        history = [LONG[0], {"role": "user", "content": f"Fix bug {number}."}, *LONG[2:]]
+        (answer,) = await play(proxy, history, start=-1, model="gpt-5")
+        return answer.headers["x-pleat-compaction"]
+
+    assert all(["is being weighed" in await note(number) for number in range(MOST_RUNNING)])
+    asyncio.get_running_loop().call_later(1, may_read.set)
+    assert "is being weighed" not in await note(MOST_RUNNING) and may_read.is_set()
