@@ -44,7 +44,12 @@ def check_request(wire: Wire, body: bytes) -> None:
     wire.why_left_alone(request)
     wire.cache_lifetime_seconds(request, writes_billed=True)
     wire.can_answer_freely(request)
-    wire.plain_request(request.model, "Summarize.", 100, request)
+    try:
+        request.other_fields()
+    except ValueError:
+        pass  # no summary can be asked for, so a digest is made
+    else:
+        wire.plain_request(request.model, "Summarize.", 100, request)
     _valid(request.compose(None, wire.usage_changes(request) | wire.reply_limit_changes(request, 100)))
     if len(history) > history.leading:
         _valid(request.compose(wire.continued(history.raw(len(history) - 1), "Summarize.")))

@@ -76,11 +76,12 @@ def read_error(body: object) -> ProviderError:
     error = outer.get("error") or outer or body
     try:
         text = (error if isinstance(error, str) else repr(error))[:_READ_CHARS].lower()
+        said = _words(error)
     except RecursionError:
         return ProviderError()
     parameter = jsonio.as_text(as_object(error).get("param"))
     return ProviderError(
-        said=_words(error),
+        said=said,
         overflow=read_overflow(text, as_object(error)),
         quota=bool(_QUOTA.search(text)),
         rate_limit=bool(re.search(r"rate.?limit|too many tokens", text)),

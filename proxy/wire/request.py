@@ -54,7 +54,10 @@ class Request:
         return system_text(self.wire, self.fields, self.history)
 
     def other_fields(self) -> jsonio.JsonObject:
-        """A copy of every top-level field but the history."""
+        """A copy of every top-level field but the history.
+
+        Raises ValueError if one cannot be read. To leave it out could drop a rule on where data may go.
+        """
         spans = (item for item in self.fields.items() if item[0] != self.wire.history_field)
         return {name: jsonio.loads_exact(self.body[start:end]) for name, (start, end) in spans}
 

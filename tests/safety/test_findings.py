@@ -17,6 +17,7 @@ from proxy.wire.formats.messages import MESSAGES
 from proxy.wire.formats.responses import RESPONSES
 from proxy.wire.reader import RequestReader
 from proxy.wire.streams.tap import StreamTap
+from tests.support.histories import agent_run
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5}}\n\n'
 DONE = b"data: [DONE]\n\n"
@@ -54,6 +55,23 @@ def test_only_the_usage_event_is_hidden_wherever_the_stream_is_split(stream):
 
 def test_an_error_that_is_nested_too_deeply_says_nothing():
     assert read_error(b"[" * 1020 + b"]" * 1020) == ProviderError()
+
+
+def test_an_error_is_read_at_every_depth_around_the_recursion_limit():
+    for depth in range(800, 1030):
+        body = b'{"error":["rate_limit",%s]}' % (b"[" * depth + b"]" * depth)
+        error = read_error(body)
+        assert error.rate_limit or error == ProviderError()
+
+
+@pytest.mark.parametrize("value", [b'"caf\xe9"', b"9" * 5000], ids=["not UTF-8", "a huge number"])
+async def test_a_field_that_cannot_be_read_is_passed_on_with_a_digest(start_proxy, provider, value):
+    proxy = await start_proxy(threshold=3000, faults=True)
+    history = json.dumps(agent_run(20)).encode()
+    response = await proxy.post(b'{"model":"gpt-4o","messages":%s,"odd":%s}' % (history, value))
+    compacted, *_ = provider.received
+    assert b'"odd":' + value in compacted.raw and len(compacted.raw) < len(history)
+    assert response.status == 400  # the simulator cannot read it either
 
 
 def test_blocks_within_blocks_are_not_followed_for_ever():
