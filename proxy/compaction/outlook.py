@@ -27,12 +27,29 @@ class _Tail:
     """How many messages at the end the last two calls have changed."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    """The needs of a history, and which history that was."""
+
+    needs: Needs
+    length: int
+    key: str
+    tokens: int
+
+    def is_recent(self, view: View) -> bool:
+        history = view.request.history
+        # Its size may have been a rough one, and counting it since is no growth.
+        goes_on = self.length <= len(history) and history.key(self.length) == self.key
+        tokens = view.tokens(self.length) if goes_on else self.tokens
+        return abs(view.tokens() - tokens) <= _STALE_SHARE * tokens
+
+
 class Outlook:
     """Follows the histories that this process has seen lately."""
 
     def __init__(self) -> None:
         self._tails: BoundedCache[str, _Tail] = BoundedCache(2**24)
-        self._needs: BoundedCache[tuple[str, int], tuple[int, Needs]] = BoundedCache(2**22)
+        self._readings: BoundedCache[tuple[str, int], _Reading] = BoundedCache(2**22)
 
     def by_sizes(self, call: Call, view: View) -> Decision:
         """Take in a call, and decide as far as that can be done without reading its history."""
@@ -49,13 +66,14 @@ class Outlook:
 
     def known_needs(self, view: View) -> Needs | None:
         """What was read for an earlier call, if that is recent enough."""
-        known = self._needs.get(_needs_key(view))
-        return known[1] if known and abs(view.tokens() - known[0]) <= _STALE_SHARE * known[0] else None
+        reading = self._readings.get(_needs_key(view))
+        return reading.needs if reading and reading.is_recent(view) else None
 
     async def _read_needs(self, call: Call, view: View, limit_tokens: int | None) -> Needs:
-        tokens, allowance = view.tokens(), allowance_for(call, view, limit_tokens)
-        needs = await asyncio.to_thread(needs_of, call.request.history, allowance, call.settings)
-        self._needs.put(_needs_key(view), (tokens, needs))
+        history, allowance = call.request.history, allowance_for(call, view, limit_tokens)
+        needs = await asyncio.to_thread(needs_of, history, allowance, call.settings)
+        reading = _Reading(needs, len(history), history.key(len(history)), view.tokens())
+        self._readings.put(_needs_key(view), reading)
         return needs
 
     def _settled_end(self, history: History) -> int | None:

@@ -8,6 +8,7 @@ import pytest
 from proxy.compaction import outlook
 from proxy.compaction.background import MOST_RUNNING
 from proxy.compaction.policy.rules import Needs
+from proxy.sizing import counter
 from tests.support.histories import agent_run, compactions, play, tool_turn
 
 LONG = agent_run(40, words=900)
@@ -43,6 +44,28 @@ async def test_a_quick_next_call_waits_for_the_reading(start_proxy, provider, ma
     assert "a summary is being written" in second.headers["x-pleat-compaction"]
     await proxy.summaries_done()
     assert len(provider.summaries) == 1
+
+
+async def test_a_history_that_is_counted_after_its_reading_is_not_read_again(start_proxy, monkeypatch):
+    may_count, count_later = asyncio.Event(), counter.TokenCounter._count_later
+
+    async def count_when_allowed(*given):
+        await may_count.wait()
+        await count_later(*given)
+        counted.set()
+
+    counted = asyncio.Event()
+    monkeypatch.setattr(counter.TokenCounter, "_count_later", count_when_allowed)
+    proxy = await start_proxy()
+    await play(proxy, LONG, start=-1, model="gpt-5")
+    await proxy.summaries_done()
+    may_count.set()
+    await counted.wait()
+    readings = []
+    monkeypatch.setattr(outlook, "needs_of", lambda *given: readings.append(given))
+    (second,) = await play(proxy, LONG + tool_turn(40), start=-1, model="gpt-5")
+    await proxy.summaries_done()
+    assert compactions([second]) and not readings
 
 
 async def test_no_summary_is_bought_if_the_files_in_use_would_not_fit(start_proxy, provider, monkeypatch):
