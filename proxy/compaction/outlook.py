@@ -37,11 +37,11 @@ class _Reading:
     tokens: int
 
     def is_recent(self, view: View) -> bool:
-        history = view.request.history
-        # Its size may have been a rough one, and counting it since is no growth.
-        goes_on = self.length <= len(history) and history.key(self.length) == self.key
-        tokens = view.tokens(self.length) if goes_on else self.tokens
-        return abs(view.tokens() - tokens) <= _STALE_SHARE * tokens
+        history, sizes = view.request.history, [self.tokens]
+        # A history that is first seen whole has a rough size, and counting it is no growth.
+        if not view.checkpoint and self.length <= len(history) and history.key(self.length) == self.key:
+            sizes.append(view.tokens(self.length))
+        return any(abs(view.tokens() - tokens) <= _STALE_SHARE * tokens for tokens in sizes)
 
 
 class Outlook:
@@ -70,10 +70,10 @@ class Outlook:
         return reading.needs if reading and reading.is_recent(view) else None
 
     async def _read_needs(self, call: Call, view: View, limit_tokens: int | None) -> Needs:
-        history, allowance = call.request.history, allowance_for(call, view, limit_tokens)
+        history, tokens = call.request.history, view.tokens()
+        allowance = allowance_for(call, view, limit_tokens)
         needs = await asyncio.to_thread(needs_of, history, allowance, call.settings)
-        reading = _Reading(needs, len(history), history.key(len(history)), view.tokens())
-        self._readings.put(_needs_key(view), reading)
+        self._readings.put(_needs_key(view), _Reading(needs, len(history), history.key(len(history)), tokens))
         return needs
 
     def _settled_end(self, history: History) -> int | None:
