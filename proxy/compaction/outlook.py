@@ -37,11 +37,12 @@ class _Reading:
     tokens: int
 
     def is_recent(self, view: View) -> bool:
-        history, sizes = view.request.history, [self.tokens]
+        history, now_tokens, sizes = view.request.history, view.tokens(), [self.tokens]
         # A history that is first seen whole has a rough size, and counting it is no growth.
+        # With a checkpoint, the new size would include text unfolded since, which is growth.
         if not view.checkpoint and self.length <= len(history) and history.key(self.length) == self.key:
             sizes.append(view.tokens(self.length))
-        return any(abs(view.tokens() - tokens) <= _STALE_SHARE * tokens for tokens in sizes)
+        return any(abs(now_tokens - tokens) <= _STALE_SHARE * tokens for tokens in sizes)
 
 
 class Outlook:

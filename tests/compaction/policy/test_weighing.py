@@ -2,11 +2,14 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 
+import msgspec
 import pytest
 
 from proxy.compaction import outlook
 from proxy.compaction.background import MOST_RUNNING
+from proxy.compaction.checkpoint.view import Written
 from proxy.compaction.policy.rules import Needs
 from proxy.sizing import counter
 from tests.support.histories import agent_run, compactions, play, tool_turn
@@ -47,14 +50,13 @@ async def test_a_quick_next_call_waits_for_the_reading(start_proxy, provider, ma
 
 
 async def test_a_history_that_is_counted_after_its_reading_is_not_read_again(start_proxy, monkeypatch):
-    may_count, count_later = asyncio.Event(), counter.TokenCounter._count_later
+    may_count, counted, count_later = asyncio.Event(), asyncio.Event(), counter.TokenCounter._count_later
 
     async def count_when_allowed(*given):
         await may_count.wait()
         await count_later(*given)
         counted.set()
 
-    counted = asyncio.Event()
     monkeypatch.setattr(counter.TokenCounter, "_count_later", count_when_allowed)
     proxy = await start_proxy()
     await play(proxy, LONG, start=-1, model="gpt-5")
@@ -66,6 +68,21 @@ async def test_a_history_that_is_counted_after_its_reading_is_not_read_again(sta
     (second,) = await play(proxy, LONG + tool_turn(40), start=-1, model="gpt-5")
     await proxy.summaries_done()
     assert compactions([second]) and not readings
+
+
+async def test_unfolded_text_makes_a_reading_stale(start_proxy, monkeypatch):
+    views, by_sizes = [], outlook.Outlook.by_sizes
+    monkeypatch.setattr(
+        outlook.Outlook, "by_sizes", lambda *given: views.append(given[2]) or by_sizes(*given)
+    )
+    proxy = await start_proxy(threshold=20_000, summarizer="none")
+    await play(proxy, LONG + tool_turn(40), start=-2, model="gpt-5")
+    view = views[-1]
+    length, tokens = len(view.request.history), view.tokens()
+    reading = outlook._Reading(Needs(tokens=0), length, view.request.history.key(length), tokens)
+    layout = msgspec.structs.replace(view.layout, pieces=[*view.layout.pieces, Written(b"", tokens // 2)])
+    unfolded = replace(view, checkpoint=replace(view.checkpoint, layout=layout))
+    assert reading.is_recent(view) and not reading.is_recent(unfolded)
 
 
 async def test_no_summary_is_bought_if_the_files_in_use_would_not_fit(start_proxy, provider, monkeypatch):
