@@ -9,7 +9,7 @@ import click
 
 from proxy.cli.options import SERVER, setting_flags
 from proxy.locations import find_store
-from proxy.server.runtime.process import greeting
+from proxy.server.runtime.greeting import greeting
 from proxy.service import installing
 from proxy.service.job import Job, default_env_file, plan_job
 from proxy.service.launchd import Launchd

@@ -1,9 +1,8 @@
-"""Who is calling, and who may see the books."""
+"""Who is calling."""
 
 import hashlib
 import hmac
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
@@ -18,7 +17,8 @@ from proxy.wire.logins import is_login
 
 KEY_HEADER = "x-pleat-key"
 _NAME_CHARS = 12
-_RELAYED = ("forwarded", "x-forwarded-for", "x-real-ip")  # a reverse proxy on this machine brought it
+RELAYED_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+"""Headers which show that a reverse proxy on this machine brought the request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +52,11 @@ def check_keys_are_guarded(settings: Settings, router: Router) -> None:
 
 
 class Access:
-    """Identifies callers, and guards Pleat's own routes."""
+    """Identifies callers."""
 
     def __init__(self, settings: Settings, secret: bytes) -> None:
         self._settings, self._secret = settings, secret
         self._client_keys = {name: self._hash("key", key) for name, key in settings.client_keys.items()}
-        self._admin_token = self._hash("admin", settings.admin_token) if settings.admin_token else None
         self._scope = b"shadow" if settings.shadow else b""  # its checkpoints were never sent to a provider
 
     def identify(self, http: web.Request) -> Caller:
@@ -95,31 +94,5 @@ class Access:
             )
         return Caller(label(holder), self._hash("holder", holder) + self._scope, tuple(withheld), key)
 
-    def check_admin(self, http: web.Request) -> None:
-        """Guard /metrics and /pleat/, but for the page, which holds no data and asks for the token."""
-        if self._admin_token is None:
-            self._check_local(http)
-        elif http.path not in ("/pleat", "/pleat/") and not http.path.startswith("/pleat/static/"):
-            offered = self._hash("admin", names.key_in(http.headers.get("authorization", "")))
-            if not hmac.compare_digest(offered, self._admin_token):
-                raise Refusal(401, "admin_token", "Send the admin_token as 'Authorization: Bearer TOKEN'.")
-
-    def _check_local(self, http: web.Request) -> None:
-        if not is_loopback(self._settings.host) or any(name in http.headers for name in _RELAYED):
-            raise Refusal(403, "admin_token", "Beyond loopback this route is off until admin_token is set.")
-        # A web page can reach loopback, directly or through a name of its own that resolves there.
-        host = http.headers.get("host", "localhost")
-        origin = http.headers.get("origin", f"http://{host}")
-        if not is_loopback(_host_name(host)) or origin != f"http://{host}":
-            advice = "Open the dashboard at 127.0.0.1 or localhost, or set admin_token."
-            raise Refusal(403, "foreign_origin", advice)
-
     def _hash(self, kind: str, text: str) -> bytes:
         return hashlib.blake2b(encoded(text), key=self._secret, person=kind.encode(), digest_size=16).digest()
-
-
-def _host_name(host: str) -> str | None:
-    try:
-        return urlsplit(f"//{host}").hostname
-    except ValueError:
-        return None

@@ -77,7 +77,7 @@ class _Proxy:
             if sum(map(len, chain.from_iterable(request.raw_headers))) > self._max_header_bytes:
                 raise over_limit(431, "max_header_bytes", self._max_header_bytes)
             if _is_pleat_route(request.path) and request.path != "/healthz":
-                self._services.access.check_admin(request)
+                self._services.admin.check(request)
             return await handler(request)
         except Refusal as refusal:
             if "x-pleat-call-id" not in refusal.headers:

@@ -21,6 +21,7 @@ from proxy.model_calls import ModelClient, ModelSender
 from proxy.reports import status_file
 from proxy.retention import forget_expired
 from proxy.server.access import Access, check_keys_are_guarded
+from proxy.server.admin import AdminGuard
 from proxy.server.bodies import Inflight
 from proxy.server.followups import FollowUps
 from proxy.server.watching import LedgerWatch
@@ -51,6 +52,7 @@ class Services:
         self._secret, self._reconfigured = store.secret(), asyncio.Event()
         self.config, self.access = config, Access(settings, self._secret)
         """A request takes these two as it arrives, and nothing else on its path holds on to them."""
+        self.admin = AdminGuard(settings)
         self.store, self.client, self.gateway = store, client, StoreGateway(store)
         self.inflight = Inflight()
         self.reader = RequestReader(settings)
@@ -83,6 +85,7 @@ class Services:
             await asyncio.to_thread(catalogue.load_if_changed)
         # Nothing from here on waits, so no call sees half of the change.
         self.config, self.access = Config.of(settings, catalogue, os.environ), Access(settings, self._secret)
+        self.admin = AdminGuard(settings)
         self.accounting.reconfigure(self.config)
         self.windows.discovers = settings.discover_window
         if any(getattr(old, name) != getattr(settings, name) for name in READER_SETTINGS):

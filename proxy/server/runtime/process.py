@@ -57,6 +57,7 @@ def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader
     gc.disable()  # imports make many objects and little garbage
     from proxy.logs import configure_logging
     from proxy.server.app import serving_on
+    from proxy.server.runtime.greeting import greet
 
     gc.freeze()
     gc.enable()
@@ -90,30 +91,12 @@ def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader
                 else _keep_following(source, services)
             )
             if greets:
-                print(greeting(settings, origin_of(sock)), flush=True)
+                greet(settings, origin_of(sock))
             await stop.wait()
             reloading.cancel()
 
     with asyncio.Runner(loop_factory=loop_factory()) as runner:
         runner.run(until_stopped())
-
-
-def greeting(settings: Settings, origin: str) -> str:
-    """Where calls go, and how to point an agent and a browser at the server."""
-    from proxy.upstream.routing import DEFAULT, base_urls, is_loopback
-
-    shown = is_loopback(settings.host) or settings.admin_token
-    return (
-        f"Pleat is forwarding to {base_urls(settings)[DEFAULT].partition('?')[0]}"
-        f"{', in shadow mode' if settings.shadow else ''}. Point your agent at it:\n\n"
-        f"    export OPENAI_BASE_URL={origin}/v1\n"
-        f"    export ANTHROPIC_BASE_URL={origin}\n\n"
-        + (
-            f"Dashboard: {origin}/pleat/"
-            if shown
-            else "The dashboard and metrics are off until admin_token is set."
-        )
-    )
 
 
 async def _keep_reloading(reloader: Reloader, services: "Services") -> None:
