@@ -74,6 +74,16 @@ def last_turn(session: Session, conversation: str) -> int:
     return int(session.value(f"SELECT {_OF_LAST_CALL.format('turn', '?', 0)}", [conversation]))
 
 
+def last_call_before_audiences(session: Session, conversation: str) -> tuple[int, str] | None:
+    """The turn and tag of a conversation's last call, if that was booked in a format before 12."""
+    rows = session.rows(
+        """SELECT turn, tag, at_ms < (SELECT applied_ms FROM pleat_migrations WHERE version = 12) FROM calls
+        WHERE conversation = ? AND purpose = 'client' ORDER BY at_ms DESC, seq DESC LIMIT 1""",
+        [conversation],
+    )
+    return (rows[0][0], rows[0][1]) if rows and rows[0][2] else None
+
+
 def exists(session: Session, conversation: str) -> bool:
     return bool(session.value("SELECT 1 FROM conversations WHERE name = ?", [conversation]))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from proxy.store import checkpoints, conversations
+from proxy.store import checkpoints, conversations, objects
 from proxy.store.database import Lock
 from proxy.store.records import Record
 from proxy.store.scope import Scope
@@ -64,7 +64,7 @@ def _copy_carried_spend(source: Store, target: Store) -> None:
 
 def _rows(source: Store) -> Iterator[Record]:
     with source.database.reading() as session:
-        ties = conversations.all_records(session)
+        ties = [*conversations.all_records(session), *objects.all_records(session)]
         scored = session.rows("SELECT DISTINCT conversation FROM scores")
         refusals = checkpoints.refusals(session)
     yield from refusals

@@ -310,6 +310,15 @@ def holdout_groups(session: Session) -> None:
         session.define(statement)
 
 
+def provider_objects(session: Session) -> None:
+    session.define(
+        f"""CREATE TABLE objects (
+            {_text("key caller conversation")}, {_integers("at_ms tokens")}, PRIMARY KEY (key, caller)
+        ) WITHOUT ROWID"""
+    )
+    session.define("CREATE INDEX objects_by_conversation ON objects (conversation)")
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
@@ -322,6 +331,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     avoidable_costs,
     sums_for_filters,
     holdout_groups,
+    provider_objects,
 ]
 
 

@@ -329,6 +329,18 @@ class NameRecord(Struct, frozen=True, tag="name"):
     at_ms: int
 
 
+class ObjectRecord(Struct, frozen=True, omit_defaults=True, tag="object"):
+    """Something that a provider keeps for a caller, such as a response, a conversation or a file."""
+
+    key: str
+    """A hash of the provider's id for it."""
+    caller: str
+    at_ms: int
+    conversation: str = ""
+    tokens: int = 0
+    """The size of the history that it stands for. 0 if it is none, or if that is unknown."""
+
+
 class JobLease(Struct, frozen=True):
     """A summary that some process is writing."""
 
@@ -391,6 +403,7 @@ Record = (
     | RunRecord
     | StartRecord
     | NameRecord
+    | ObjectRecord
     | EventRecord
     | ScoreRecord
 )

@@ -10,6 +10,7 @@ from proxy.store import (
     conversations,
     forgetting,
     holdouts,
+    objects,
     quotas,
     rollups,
     stops,
@@ -26,6 +27,7 @@ from proxy.store.records import (
     EventRecord,
     JobLease,
     NameRecord,
+    ObjectRecord,
     QuotaRecord,
     Record,
     RefusalRecord,
@@ -138,6 +140,10 @@ class Store:
         with self.database.reading() as session:
             return conversations.last_turn(session, conversation)
 
+    def last_call_before_audiences(self, conversation: str) -> tuple[int, str] | None:
+        with self.database.reading() as session:
+            return conversations.last_call_before_audiences(session, conversation)
+
     def holdout_of(self, conversation: str) -> holdouts.Assignment | None:
         with self.database.reading() as session:
             return holdouts.assignment(session, conversation)
@@ -172,6 +178,10 @@ class Store:
         """The conversation that a caller means by a name. Of the spellings, the last is always free."""
         with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, wanted.name) as session:
             return conversations.claim_name(session, wanted, spellings)
+
+    def objects(self, keys: Sequence[str]) -> list[ObjectRecord]:
+        with self.database.reading() as session:
+            return objects.with_keys(session, keys)
 
     def claim_job(self, lease: JobLease, now_ms: int, blocks: Callable[[JobLease], bool]) -> bool:
         """Take the lease, unless an unexpired one of the same root `blocks` it."""
@@ -244,6 +254,7 @@ def _add(
     | RunRecord
     | StartRecord
     | NameRecord
+    | ObjectRecord
     | EventRecord
     | ScoreRecord
     | QuotaRecord,
@@ -261,6 +272,8 @@ def _add(
             return conversations.add_start(session, record)
         case NameRecord():
             return conversations.add_name(session, record)
+        case ObjectRecord():
+            return objects.add(session, record)
         case EventRecord():
             return calls.add_event(session, record)
         case QuotaRecord():
