@@ -1,14 +1,17 @@
-"""How `pleat reload` reaches the servers of a data folder, and hears back: through files in `servers/`.
+"""How commands reach the servers of a data folder, and hears back: through files in `servers/`.
 
 Each server holds a lock on `ID.lock`. A command leaves `ID.NONCE.ask`, and the server answers in
 `ID.NONCE.answer`. Unlike a signal this carries a reply and needs no process id, which means nothing in
 another container. Unlike a route it needs no token, which may be the setting that has changed.
+
+Each process that serves also holds a lock on `ID.origin`, which tells `pleat dashboard` where it listens.
 """
 
 import contextlib
 import fcntl
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -65,20 +68,40 @@ class Mailbox:
 
     def _sign_in(self) -> None:
         self.close()
-        self._folder.mkdir(0o700, exist_ok=True)
-        _running(self._folder)  # for its tidying up
-        # Locked before it gets its name, so that nobody takes it for a dead server's.
-        unnamed = self._lock_path.with_suffix(".new")
-        self._lock = os.open(unnamed, os.O_CREAT | os.O_WRONLY, 0o600)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        unnamed.rename(self._lock_path)
+        self._lock = _hold(self._lock_path)
+
+
+@contextlib.contextmanager
+def announcing(data_dir: Path, origin: str) -> Iterator[None]:
+    """Let `announced_origins` find this process, if the folder can be written."""
+    path = data_dir / _FOLDER / f"{time.time_ns():x}{os.urandom(4).hex()}.origin"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.callback(os.close, _hold(path, origin))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def announced_origins(data_dir: Path) -> list[str]:
+    """Where the folder's running servers listen, oldest first. Raises UserError."""
+    folder, origins = data_dir / _FOLDER, []
+    try:
+        for server in _running(folder, ".origin"):
+            with contextlib.suppress(FileNotFoundError):
+                origins.append((folder / f"{server}.origin").read_text())
+    except OSError as fault:
+        raise _unusable(folder, fault) from None
+    return list(dict.fromkeys(origins))  # workers share one
 
 
 def ask_to_reload(data_dir: Path, wait_seconds: float) -> list[Outcome | None]:
     """Have each server of the folder reload. None stands for one that did not answer. Raises UserError."""
     folder, deadline = data_dir / _FOLDER, time.monotonic() + wait_seconds
     try:
-        requests = [folder / f"{server}.{os.urandom(6).hex()}.ask" for server in _running(folder)]
+        requests = [folder / f"{server}.{os.urandom(6).hex()}.ask" for server in _running(folder, ".lock")]
         try:
             for request in requests:
                 request.touch(0o600)
@@ -88,7 +111,11 @@ def ask_to_reload(data_dir: Path, wait_seconds: float) -> list[Outcome | None]:
                 request.unlink(missing_ok=True)
                 request.with_suffix(".answer").unlink(missing_ok=True)
     except OSError as fault:
-        raise UserError(f"Cannot use {folder}: {fault.strerror}; run this as the server's user.") from None
+        raise _unusable(folder, fault) from None
+
+
+def _unusable(folder: Path, fault: OSError) -> UserError:
+    return UserError(f"Cannot use {folder}: {fault.strerror}; run this as the server's user.")
 
 
 def _answer_to(request: Path, deadline: float) -> Outcome | None:
@@ -100,11 +127,24 @@ def _answer_to(request: Path, deadline: float) -> Outcome | None:
     return Outcome(**jsonio.loads(answer.read_bytes()))
 
 
-def _running(folder: Path) -> list[str]:
+def _hold(path: Path, text: str = "") -> int:
+    """Make a file that stays locked until the returned descriptor is closed."""
+    path.parent.mkdir(0o700, exist_ok=True)
+    _running(path.parent, path.suffix)  # for its tidying up
+    # Locked before it gets its name, so that nobody takes it for a dead server's.
+    unnamed = path.with_suffix(".new")
+    with open(unnamed, "wb", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(text.encode())
+        unnamed.rename(path)
+        return os.dup(file.fileno())
+
+
+def _running(folder: Path, suffix: str) -> list[str]:
     """The ids of the servers that hold their locks. The files of the others are deleted."""
     running = []
     for path in sorted(folder.iterdir()) if folder.exists() else ():
-        if path.suffix == ".lock":
+        if path.suffix == suffix:
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
