@@ -25,6 +25,7 @@ import aiohttp
 from processes import Pleat
 
 from proxy.reports.periods import now_ms
+from proxy.server.token_file import token_of
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
 from proxy.store import DAY_MS, Scope, open_store
@@ -236,7 +237,11 @@ async def measure(data_dir, database):
     async with (
         Simulator(recording=False) as provider,
         Pleat(provider.url, data_dir, database=database, budgets=BUDGETS) as server,
-        aiohttp.ClientSession(server.origin, raise_for_status=True) as session,
+        aiohttp.ClientSession(
+            server.origin,
+            headers={"authorization": f"Bearer {token_of(Settings(data_dir=data_dir))}"},
+            raise_for_status=True,
+        ) as session,
     ):
         readings = {
             "overview, 24 hours": lambda: overview(session, "24h"),

@@ -19,6 +19,7 @@ from playwright.async_api import async_playwright
 
 from proxy.compaction import SUMMARY_TASK_NAME
 from proxy.history.message import Message, Role
+from proxy.server.token_file import sign_in_address, token_of
 from proxy.settings import Budget, load_settings
 from proxy.simulator import Client, Simulator, coding_run
 from proxy.trial.offline import offline_proxy
@@ -101,7 +102,7 @@ async def busy_day() -> AsyncIterator[str]:
         for seed, run in enumerate(RUNS):
             await stage.play(proxy.origin, run, seed)
         await asyncio.sleep(1)  # for the last rows
-        yield f"{proxy.origin}/pleat/"
+        yield sign_in_address(proxy.origin, token_of(proxy.settings))
 
 
 async def main() -> None:

@@ -1,5 +1,6 @@
 """The web page at /pleat/, and the JSON API that it sits on."""
 
-from proxy.dashboard.routes import add_routes
+from proxy.dashboard.public import is_open
+from proxy.dashboard.routes import WITHHELD_HEADER, add_routes
 
-__all__ = ["add_routes"]
+__all__ = ["WITHHELD_HEADER", "add_routes", "is_open"]

@@ -1,4 +1,4 @@
-"""Mount the page and the API. Who may reach them is decided by the server."""
+"""Mount the page and the API. Who may reach them is decided by the server; `public.py` says what is open."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from proxy.dashboard import answers, scores, stopping
+from proxy.dashboard import answers, public, scores, stopping
 from proxy.dashboard.query import NotFound, Query
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
@@ -19,7 +19,9 @@ from proxy.store.records import StopKind
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
+HasToken = Callable[[web.Request], bool]
 
+WITHHELD_HEADER = "x-pleat-withheld"
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -37,9 +39,11 @@ _MAX_BODY_BYTES = 16 * 1024
 _ROW_WAITS_SECONDS = (0.05, 0.15, 0.3, 0.5, 1.0)
 
 
-def add_routes(app: web.Application, store: Store, settings: Callable[[], Settings]) -> None:
+def add_routes(
+    app: web.Application, store: Store, settings: Callable[[], Settings], has_token: HasToken
+) -> None:
     """Mount the routes. `settings` gives those in force, which a reload replaces."""
-    api = _Api(store, settings)
+    api = _Api(store, settings, has_token)
     app.on_cleanup.append(api.close)
     app.router.add_get("/pleat", _to_page)
     app.router.add_get("/pleat/", _file(_STATIC / "index.html"))
@@ -47,7 +51,9 @@ def add_routes(app: web.Application, store: Store, settings: Callable[[], Settin
         if path.suffix in _TYPES:
             app.router.add_get(f"/pleat/static/{path.name}", _file(path))
     for name, answer in answers.ROUTES.items():
-        app.router.add_get(f"/pleat/api/{name}", _with_json_errors(api.getter(answer)))
+        app.router.add_get(
+            f"/pleat/api/{name}", _with_json_errors(api.getter(answer, public.ANSWERS.get(name)))
+        )
     app.router.add_post("/pleat/api/scores", _with_json_errors(api.post_score))
     app.router.add_post("/pleat/api/stop", _with_json_errors(api.switch(stopping.stop)))
     app.router.add_post("/pleat/api/resume", _with_json_errors(api.switch(stopping.resume)))
@@ -57,9 +63,10 @@ def add_routes(app: web.Application, store: Store, settings: Callable[[], Settin
 class _Api:
     """The API's handlers, and the threads in which they read the store."""
 
-    def __init__(self, store: Store, settings: Callable[[], Settings]) -> None:
+    def __init__(self, store: Store, settings: Callable[[], Settings], has_token: HasToken) -> None:
         self._store = store
         self._settings = settings
+        self._has_token = has_token
         # Threads of its own, so that no call ever queues behind a report.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="dashboard")
 
@@ -69,10 +76,15 @@ class _Api:
     async def _run(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    def getter(self, answer: answers.Answer) -> Handler:
+    def getter(self, answer: answers.Answer, shape: public.Shape | None) -> Handler:
         async def get(request: web.Request) -> web.Response:
             query = Query(request.query, self._settings())
-            return _json(await self._run(lambda: to_json(answer(self._store, query))))
+            if self._has_token(request):
+                return _json(await self._run(lambda: to_json(answer(self._store, query))))
+            body = await self._run(lambda: to_json(public.open_part(answer(self._store, query), shape)))
+            response = _json(body)
+            response.headers[WITHHELD_HEADER] = "text"
+            return response
 
         return get
 

@@ -1,16 +1,25 @@
 """Who may use Pleat's own routes: the dashboard, the API and the metrics."""
 
+import contextlib
 import hmac
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from proxy import dashboard
+from proxy.errors import UserError
 from proxy.history.entry import encoded
 from proxy.server.access import RELAYED_HEADERS
 from proxy.server.refusal import Refusal
+from proxy.server.token_file import token_of
 from proxy.settings import Settings
 from proxy.upstream.routing import is_loopback
 from proxy.wire import headers as names
+
+_NEEDS_TOKEN = (
+    "This needs Pleat's token. `pleat dashboard` signs a browser in. A program sends the admin_token, "
+    "or else what the data folder's admin-token file holds, as 'Authorization: Bearer TOKEN'."
+)
 
 
 class AdminGuard:
@@ -18,16 +27,28 @@ class AdminGuard:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._admin_token = encoded(settings.admin_token) if settings.admin_token else None
+        with contextlib.suppress(UserError):  # calls go through without it, and the greeting says why
+            token_of(settings)
 
     def check(self, http: web.Request) -> None:
-        """Guard /metrics and /pleat/, but for the page, which holds no data and asks for the token."""
-        if self._admin_token is None:
+        """Refuse a request for /metrics or /pleat/ unless it is declared open or has the token."""
+        if not self._settings.admin_token:
             self._check_local(http)
-        elif http.path not in ("/pleat", "/pleat/") and not http.path.startswith("/pleat/static/"):
-            offered = encoded(names.key_in(http.headers.get("authorization", "")))
-            if not hmac.compare_digest(offered, self._admin_token):
-                raise Refusal(401, "admin_token", "Send the admin_token as 'Authorization: Bearer TOKEN'.")
+        if not (self._is_open(http) or self.has_token(http)):
+            raise Refusal(401, "admin_token", _NEEDS_TOKEN)
+
+    def has_token(self, http: web.Request) -> bool:
+        offered = names.key_in(http.headers.get("authorization", ""))
+        try:
+            # The file is read each time, so that deleting it signs everyone out of every worker.
+            return bool(offered) and hmac.compare_digest(encoded(offered), encoded(token_of(self._settings)))
+        except UserError:
+            return False
+
+    def _is_open(self, http: web.Request) -> bool:
+        if http.path in ("/pleat", "/pleat/") or http.path.startswith("/pleat/static/"):
+            return True  # the page holds no data
+        return not self._settings.admin_token and (http.path == "/metrics" or dashboard.is_open(http))
 
     def _check_local(self, http: web.Request) -> None:
         if not is_loopback(self._settings.host) or any(name in http.headers for name in RELAYED_HEADERS):

@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from proxy import __version__, dashboard
+from proxy.reload_mail import announcing
 from proxy.server.access import ANONYMOUS
 from proxy.server.calls import handle_call
 from proxy.server.inbound import Inbound, is_preflight
@@ -48,7 +49,8 @@ async def serving_on(
         async with running_services(settings, clock) as services:
             proxy = _Proxy(services)
             async with accepting(sock, proxy.application(), proxy.shortcut, settings):
-                yield services
+                with announcing(settings.data_dir, origin_of(sock)):
+                    yield services
 
 
 class _Proxy:
@@ -61,7 +63,10 @@ class _Proxy:
         app = web.Application(middlewares=[self._guard])
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/metrics", self._metrics)
-        dashboard.add_routes(app, self._services.store, lambda: self._services.config.settings)
+        services = self._services
+        dashboard.add_routes(
+            app, services.store, lambda: services.config.settings, lambda http: services.admin.has_token(http)
+        )
         app.router.add_route("*", "/{path:(?s:.*)}", self._upstream)
         return app
 

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject
+from proxy.server.token_file import sign_in_address, token_of
 from proxy.settings import Settings, load_settings
 from proxy.simulator import Api, coding_run
 from proxy.spend.ledger import open_ledger
@@ -82,7 +83,7 @@ async def running_demo(logs: list[Log], port: int, on_call: Callable[[], None]) 
                 "logs": rows,
                 "ledger_usd": usd(ledger_nanos),
             }
-            yield Demo(result, f"{proxy.origin}/pleat/")
+            yield Demo(result, sign_in_address(proxy.origin, token_of(proxy.settings)))
 
 
 def _booked_nanos(settings: Settings, total: PlaybackTotals) -> int:

@@ -10,6 +10,7 @@ from tests.reports.test_commands import document, pleat
 from tests.support.histories import user
 from tests.support.ledger import call
 from tests.support.sessions import qwen_session
+from tests.support.tokens import signed_in
 
 DESCRIBED = {"title": "Fix the parser.", "agent": "qwen-code", "project": "/src/parser"}
 
@@ -23,7 +24,7 @@ async def test_they_are_in_the_api_and_the_commands_and_nowhere_else(start_proxy
     proxy, expected = await start_proxy(), DESCRIBED | ({} if titles else {"title": ""})
 
     async def get(path):
-        async with proxy.http.get(proxy.origin + path) as response:
+        async with proxy.http.get(proxy.origin + path, headers=signed_in(proxy.settings)) as response:
             return await (response.json() if "api" in path else response.text())
 
     shown = document(proxy.settings, "show")

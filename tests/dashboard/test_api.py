@@ -22,7 +22,7 @@ BUDGETS = {
 @pytest.fixture
 async def client(aiohttp_client, store):
     app = web.Application()
-    add_routes(app, store, lambda: Settings(budgets=BUDGETS))
+    add_routes(app, store, lambda: Settings(budgets=BUDGETS), lambda request: True)
     return await aiohttp_client(app)
 
 
@@ -90,7 +90,7 @@ async def test_budgets_show_who_is_nearest_the_cap(client, store):
 
 async def test_a_budgets_live_subjects_come_before_those_that_spent_more(aiohttp_client, store):
     app, settings = web.Application(), Settings(budgets={"each": {"usd": 2, "per": "conversation"}})
-    add_routes(app, store, lambda: settings)
+    add_routes(app, store, lambda: settings, lambda request: True)
     client = await aiohttp_client(app)
     store.write([call(conversation=f"old-{n}", cost_nanos=(3 + n) * DOLLAR) for n in range(5)])
     store.write(

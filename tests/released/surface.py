@@ -339,6 +339,7 @@ async def describe(folder):
     async with Simulator() as provider:
         settings = Settings(
             port=0,
+            admin_token=KEY,
             data_dir=folder / "data",
             upstream=provider.url,
             upstreams={"named": {"url": provider.url}},

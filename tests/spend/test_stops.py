@@ -9,6 +9,7 @@ from proxy.spend.stops import resume_command
 from proxy.store import copy_records, open_store
 from proxy.store.records import Stop
 from tests.support.proxy import eventually
+from tests.support.tokens import signed_in
 
 HELLO = [{"role": "user", "content": "Hello"}]
 KEYS = {"ann": "ann's long key", "bob": "bob's long key"}
@@ -30,6 +31,7 @@ async def answers(proxy, status, headers=None):
 
 
 async def switch(proxy, route, body, headers=None):
+    headers = signed_in(proxy.settings) | (headers or {})
     async with proxy.http.post(f"{proxy.origin}/pleat/api/{route}", json=body, headers=headers) as reply:
         return reply.status, await reply.json()
 
@@ -123,11 +125,13 @@ async def test_another_site_cannot_stop_calls(start_proxy):
     url, everything = f"{proxy.origin}/pleat/api/stop", {"all": True}
     for headers in ({"origin": "http://site.example"}, {"origin": "null"}, {"sec-fetch-site": "same-site"}):
         assert (await switch(proxy, "stop", everything, headers))[0] == 403
-    async with proxy.http.post(url, data='{"all": true}') as as_a_form_sends_it:
+    async with proxy.http.post(
+        url, data='{"all": true}', headers=signed_in(proxy.settings)
+    ) as as_a_form_sends_it:
         assert as_a_form_sends_it.status == 415
     async with proxy.http.options(url, headers={"access-control-request-method": "POST"}) as preflight:
         assert "access-control-allow-origin" not in preflight.headers
-    assert (await switch(guarded, "stop", everything))[0] == 401
+    assert (await switch(guarded, "stop", everything, signed_in(proxy.settings)))[0] == 401
     assert "Nothing is stopped" in pleat(proxy, "stop").output
     own_page = {"origin": proxy.origin, "sec-fetch-site": "same-origin"}
     assert (await switch(proxy, "stop", everything, own_page))[0] == 200

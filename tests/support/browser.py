@@ -55,11 +55,16 @@ async def running(data_dir, **given):
             yield pleat
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
+def chromium_path():
     found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    return found
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    found = chromium_path()
     async with (
         async_playwright() as playwright,
         await playwright.chromium.launch(executable_path=found) as opened,
@@ -90,7 +95,7 @@ async def page(browser):
 
 
 async def visit(page, pleat, fragment=""):
-    await page.add_init_script(f"sessionStorage.setItem('pleat-token', '{TOKEN}')")
+    await page.add_init_script(f"localStorage.setItem('pleat-token', '{TOKEN}')")
     await page.goto(f"{pleat.origin}/pleat/{fragment}")
 
 

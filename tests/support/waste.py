@@ -5,6 +5,7 @@ import json
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.simulator import Tool
 from tests.support.histories import prose
+from tests.support.tokens import signed_in
 
 RULES = prose(1500, 1)
 TOOLS = [Tool("bash", "Run a command."), Tool("edit", "Change a file.")]
@@ -34,6 +35,8 @@ async def send(client, messages, tools=TOOLS, *, marked=True, headers=None, **fi
 
 async def api(proxy, route, **query):
     proxy.rows()  # writes what still waits in the journal
-    async with proxy.http.get(f"{proxy.origin}/pleat/api/{route}", params=query) as response:
+    async with proxy.http.get(
+        f"{proxy.origin}/pleat/api/{route}", params=query, headers=signed_in(proxy.settings)
+    ) as response:
         assert response.status == 200, await response.text()
         return await response.json()

@@ -135,6 +135,10 @@ async def test_on_a_terminal_the_demo_shows_both_bills_and_leaves_the_dashboard_
             session.get(re.search(r"http://\S+", shown)[0]) as page,
         ):
             assert (page.status, page.content_type) == (200, "text/html")
+            token = re.search(r"#token=(\w+)", shown)[1]
+            listing = page.url.with_path("/pleat/api/conversations")
+            async with session.get(listing, headers={"authorization": f"Bearer {token}"}) as reply:
+                assert "Refunds are a cent short" in await reply.text()
     finally:
         process.send_signal(signal.SIGINT)
     assert await process.wait() == 0 and not list(tmp_path.iterdir())

@@ -16,4 +16,11 @@ export function changed(parameters) {
   return link(now.path, { ...now.parameters, ...parameters });
 }
 
+/** Takes the token out of a sign-in address, so that it stays in neither the address bar nor the way back. */
+export function takeToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (token !== null) history.replaceState(null, "", "#/");
+  return token;
+}
+
 export const linkTo = (name) => link("/conversation", { name });

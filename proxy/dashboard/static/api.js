@@ -1,9 +1,9 @@
-// The JSON API. The admin token lives in this tab's session storage, and travels only in a header.
+// The JSON API. The token lives in local storage and travels only in a header: a cookie would go to every port of the host.
 
 import { ZONE } from "./format.js";
 import { patienceMs } from "./freshness.js";
 
-const TOKEN = "pleat-token";
+export const TOKEN = "pleat-token";
 
 export class ApiError extends Error {
   constructor(status, message) {
@@ -12,11 +12,22 @@ export class ApiError extends Error {
   }
 }
 
-export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
+export const hasToken = () => localStorage.getItem(TOKEN) !== null;
+export const forgetToken = () => localStorage.removeItem(TOKEN);
 
-export function setToken(token) {
+let withheld = false;
+
+/** Whether the latest answer came without its text, for want of the token. */
+export const isWithheld = () => withheld;
+
+/** Keeps a token unless Pleat turns it down, so that a stale or forged link signs nobody out. */
+export async function signIn(token) {
   // A header carries bytes, which fetch takes as one character each.
-  sessionStorage.setItem(TOKEN, String.fromCharCode(...new TextEncoder().encode(token)));
+  const bytes = String.fromCharCode(...new TextEncoder().encode(token));
+  const isTaken = await ask("stops", {}, { Authorization: `Bearer ${bytes}` })
+    .then(() => !withheld, (fault) => fault.status === 503 && !hasToken());
+  if (isTaken) localStorage.setItem(TOKEN, bytes);
+  return isTaken;
 }
 
 export function get(route, parameters = {}) {
@@ -28,15 +39,18 @@ export const post = (route, fields) =>
   ask(route, { method: "POST", body: JSON.stringify(fields) }, { "Content-Type": "application/json" });
 
 async function ask(target, options = {}, headers = {}) {
-  const token = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
+  const token = hasToken() ? { Authorization: `Bearer ${localStorage.getItem(TOKEN)}` } : {};
   let response, body;
   try {
-    response = await fetch(`api/${target}`, { ...options, headers: { ...headers, ...token }, signal: AbortSignal.timeout(patienceMs()) });
+    response = await fetch(`api/${target}`, { ...options, headers: { ...token, ...headers }, signal: AbortSignal.timeout(patienceMs()) });
     body = await response.text();
   } catch {
     throw new ApiError(0, "Pleat does not answer.");
   }
-  if (response.ok) return JSON.parse(body);
+  if (response.ok) {
+    withheld = response.headers.has("x-pleat-withheld");
+    return JSON.parse(body);
+  }
   throw new ApiError(response.status, reason(body) ?? `Pleat answered with status ${response.status}.`);
 }
 

@@ -1,7 +1,7 @@
-// Chooses the page from the address, keeps it fresh, and asks for the admin token when the API does.
+// Chooses the page from the address, keeps it fresh, and says how to sign in.
 
-import { address, link } from "./address.js";
-import { ApiError, hasToken, setToken } from "./api.js";
+import { address, link, takeToken } from "./address.js";
+import { ApiError, TOKEN, forgetToken, hasToken, isWithheld, signIn } from "./api.js";
 import { conversationPage } from "./conversation.js";
 import { h, put } from "./dom.js";
 import { answered, failed, pauseMs, startOver } from "./freshness.js";
@@ -9,12 +9,18 @@ import { overviewPage } from "./overview.js";
 import { forgetPlace, keepPlace, placeAt, returnTo } from "./place.js";
 
 const THEMES = ["auto", "light", "dark"];
-const [main, theme] = ["page", "theme"].map((id) => document.getElementById(id));
+const [main, theme, signedOut, signOut] = ["page", "theme", "signed-out", "sign-out"].map((id) => document.getElementById(id));
 
 // A page is {element, wanted, load(parameters) -> data, draw(data)}. `wanted` has the lengths of its lists.
 let page, hash, timer;
 let place = null;
 let latest = 0;
+
+async function arrive() {
+  const token = takeToken();
+  if (token !== null && (await signIn(token))) page = null;
+  route();
+}
 
 function route() {
   const { path, parameters } = address();
@@ -48,6 +54,8 @@ async function refresh() {
     const data = await page.load(address().parameters);
     if (mine !== latest) return;
     main.dataset.view = "drawn";
+    signedOut.hidden = !isWithheld();
+    signOut.hidden = isWithheld() || !hasToken();
     page.draw(data);
     answered(performance.now() - started);
     if (place) returnTo(place);
@@ -67,18 +75,21 @@ async function refresh() {
 
 function askForToken() {
   page = null;
+  signedOut.hidden = signOut.hidden = true;
   failed("Locked");
   const input = h("input", { type: "password", id: "token", required: true, autocomplete: "off" });
-  const onsubmit = (event) => {
+  const verdict = h("p.bad", { role: "alert" });
+  const onsubmit = async (event) => {
     event.preventDefault();
-    setToken(input.value.trim());
-    route();
+    if (await signIn(input.value.trim())) route();
+    else put(verdict, "That token was not accepted.");
   };
   put(main, h("form.card.alone", { onsubmit },
-    h("h1", {}, "This dashboard is locked"),
-    h("label.soft", { for: "token" }, "Enter the admin token that Pleat was started with. It is kept until you close this tab."),
+    h("h1", {}, "This page is locked"),
+    h("p", {}, "To sign in, run ", h("code", {}, "pleat dashboard"), " where Pleat runs."),
+    h("label.soft", { for: "token" }, "Or enter the admin token. This browser keeps it until you sign out."),
     h("div.field", {}, input, h("button.primary", {}, "Unlock")),
-    hasToken() && h("p.bad", { role: "alert" }, "That token was not accepted.")));
+    verdict));
   input.focus();
 }
 
@@ -94,7 +105,13 @@ theme.addEventListener("click", () => {
 });
 setTheme(localStorage.getItem("pleat-theme") ?? "auto");
 history.scrollRestoration = "manual";
-addEventListener("hashchange", route);
+addEventListener("hashchange", arrive);
+signOut.addEventListener("click", () => {
+  forgetToken();
+  location.reload();
+});
+// Another tab has signed in or out, and what this one has drawn no longer fits.
+addEventListener("storage", ({ key }) => key === TOKEN && location.reload());
 addEventListener("pagehide", () => leave(hash));
 document.querySelector(".brand").addEventListener("click", () => forgetPlace("#/"));
 main.addEventListener("click", (event) => {
@@ -104,4 +121,4 @@ main.addEventListener("click", (event) => {
   if (followed && !followed.matches(".back")) forgetPlace(followed.getAttribute("href"));
 });
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
-route();
+arrive();

@@ -1,6 +1,6 @@
 // A conversation's checkpoints. Each fetches its text when it is opened, and stays open as others arrive.
 
-import { get } from "./api.js";
+import { get, isWithheld } from "./api.js";
 import { h, put } from "./dom.js";
 import { count, moment, percent, short, whole, words } from "./format.js";
 import { chip, nothing } from "./parts.js";
@@ -52,11 +52,12 @@ function entry(checkpoint, index) {
     h("summary", {},
       h("span.soft", {}, `${index + 1}`), h("b.turn", {}, `Turn ${turn}`), chip(shadow ? `${name}, shadow` : name, tone),
       h("span.effect", {}, effect),
-      h("span.soft.topics", {}, (method === "recall" ? recalled.map(({ source }) => source) : topics).join(", "))),
+      h("span.soft.topics", {}, (method === "recall" ? recalled.map(({ source }) => source) : topics).filter(Boolean).join(", "))),
     body);
 }
 
 async function open(body, { id, at_ms, reason, messages_before, messages_after, topics, recalled, shadow }) {
+  if (isWithheld()) return put(body, nothing("Sign in to read this checkpoint."));
   put(body, nothing("Loading…"));
   try {
     const { text } = await get("checkpoint", { id });

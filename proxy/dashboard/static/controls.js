@@ -1,6 +1,7 @@
 // The overview's period, search and filters. Each is built once, so that a refresh never takes the focus from it.
 
 import { address, changed } from "./address.js";
+import { isWithheld } from "./api.js";
 import { h, show } from "./dom.js";
 
 export const FILTERS = ["tag", "model", "caller", "project"];
@@ -84,6 +85,7 @@ export function filterBar() {
       if (select.value !== (view[name] ?? "")) select.value = view[name] ?? "";
       select.classList.toggle("chosen", Boolean(view[name]));
     }
+    search.disabled = selects.project.disabled = isWithheld();
     clear.hidden = !Object.keys(unfiltered).some((name) => view[name]);
   }
 

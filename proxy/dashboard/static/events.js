@@ -16,7 +16,7 @@ const EVENTS = {
   budget_warning: (detail, event) => ["Budget warning", "warn", spent(detail, event)],
   budget_reached: (detail, event) => ["Budget reached", "bad", spent(detail, event)],
   caller_changed: ({ advice }) => ["The credential changed", "warn", advice],
-  loop: ({ tools, times }) => ["Loop", "warn", `${tools.join(", ")}: the same result ${times} times`],
+  loop: ({ tools, times }) => ["Loop", "warn", `${tools.join(", ") || "Tool calls"}: the same result ${times} times`],
   spend_rate: ({ spent_usd, seconds }) => [
     "Spending fast",
     "warn",

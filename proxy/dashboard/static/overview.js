@@ -1,7 +1,7 @@
 // The first page: what was spent and saved in a period, on what, and why.
 
 import { changed } from "./address.js";
-import { get, list } from "./api.js";
+import { get, isWithheld, list } from "./api.js";
 import { budgetAlerts, budgetList, quotaList } from "./budgets.js";
 import { chart } from "./chart.js";
 import { FILTERS, NO_LABEL, choices, filterBar, periodPicker, unfiltered } from "./controls.js";
@@ -191,8 +191,11 @@ function conversationTable(rows) {
 /** Each is a link that filters the page by it. */
 function shares(by, rows, total) {
   if (!rows.length) return nothing("No calls.");
+  const name = (row) => (by === "project" && isWithheld()
+    ? h("span.soft", {}, "Name withheld")
+    : h("a", { href: changed({ [by]: row[by] || NO_LABEL }) }, label(row[by])));
   return h("ul.shares", {}, rows.map((row, index) => h("li.item", {},
-    h("div.line", {}, h("a", { href: changed({ [by]: row[by] || NO_LABEL }) }, label(row[by])), h("b", {}, cost(row, total))),
+    h("div.line", {}, name(row), h("b", {}, cost(row, total))),
     h("div.line", {}, meter(row.cost_usd / total, by !== "model" ? "" : index < 6 ? `c${index}` : "neutral"), h("span.soft.small", {}, count(row.calls, "call"))))));
 }
 

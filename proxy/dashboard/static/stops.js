@@ -1,6 +1,6 @@
 // The buttons that stop and resume calls. A target is {per, subject}, and `per` may be "total".
 
-import { post } from "./api.js";
+import { isWithheld, post } from "./api.js";
 import { h } from "./dom.js";
 import { moment } from "./format.js";
 import { conversationLink, label } from "./parts.js";
@@ -37,14 +37,14 @@ function confirmStop(target, refresh) {
 }
 
 const resumeButton = (target, refresh, text) =>
-  h("button", { type: "button", "data-key": `${target.per} ${target.subject}`, onclick: () => change("resume", target, refresh) }, text);
+  h("button", { type: "button", disabled: isWithheld(), "data-key": `${target.per} ${target.subject}`, onclick: () => change("resume", target, refresh) }, text);
 
 /** Stops the target, or resumes it. More than one conversation is stopped only after a question. */
 export function stopButton(target, stopped, refresh) {
   const whom = { total: " all calls", conversation: "" }[target.per] ?? ` this ${target.per}`;
   if (stopped) return resumeButton(target, refresh, `Resume${whom}`);
   const onclick = () => (target.per === "conversation" ? change("stop", target, refresh) : confirmStop(target, refresh));
-  return h("button.danger", { type: "button", "data-key": `${target.per} ${target.subject}`, onclick }, `Stop${whom}`);
+  return h("button.danger", { type: "button", disabled: isWithheld(), "data-key": `${target.per} ${target.subject}`, onclick }, `Stop${whom}`);
 }
 
 /** A notice for each stop. Those of `withButtons` have a button elsewhere on the page. */
