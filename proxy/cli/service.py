@@ -81,6 +81,11 @@ def _print_hints(manager: Manager, job: Job) -> None:
     flag = (
         "" if folder == find_store(None, None, None).data_dir else f" --data-dir {shlex.quote(str(folder))}"
     )
-    hints = {"Reload": f"pleat reload{flag}", **manager.hints, "Remove": "pleat service remove"}
+    hints = {
+        "Sign in": f"pleat dashboard{flag}",
+        "Reload": f"pleat reload{flag}",
+        **manager.hints,
+        "Remove": "pleat service remove",
+    }
     for purpose, words in hints.items():
         click.echo(f"{purpose + ':':16}{words}")
