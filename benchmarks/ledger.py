@@ -22,7 +22,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 import aiohttp
-from processes import Pleat
+from processes import Pleat, without_settings
 
 from proxy.reports.periods import now_ms
 from proxy.server.token_file import token_of
@@ -183,7 +183,7 @@ async def open_tab(session):
 
 
 async def report(flags):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
+    environment = without_settings()
     command = [sys.executable, "-m", "proxy", "report", *flags]
     process = await asyncio.create_subprocess_exec(
         *command, env=environment, stdout=asyncio.subprocess.DEVNULL

@@ -27,6 +27,12 @@ main()"""
 _START_SECONDS = 120
 
 
+def without_settings() -> dict[str, str]:
+    """This process's environment, in which Pleat finds neither the user's variables nor the user's file."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
+    return kept | {"XDG_CONFIG_HOME": os.devnull}
+
+
 class Pleat:
     """Use it with `async with`. It can be killed and started again, and keeps its port."""
 
@@ -56,7 +62,7 @@ class Pleat:
 
     async def start(self, *, loaded: bool = True) -> None:
         """Unless `loaded`, this returns before the prices and the vocabulary are there."""
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
+        environment = without_settings()
         for name, value in self.given.items():
             environment[f"PLEAT_{name.upper()}"] = json.dumps(value) if type(value) is dict else str(value)
         with self.log_path.open("ab") as log:

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.processes import Pleat
+from benchmarks.processes import Pleat, without_settings
 from proxy.simulator import Client, Simulator, coding_run
 
 _RUNS = 9
@@ -21,7 +21,9 @@ _RUNS = 9
 def _timed(*arguments: str) -> tuple[float, float]:
     """Seconds of processor time, and on the clock."""
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
-    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [sys.executable, *arguments], check=True, env=without_settings(), stdout=subprocess.DEVNULL
+    )
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, time.monotonic() - started
 

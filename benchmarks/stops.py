@@ -10,14 +10,13 @@ It needs PostgreSQL's programs, and starts a cluster of its own.
 import argparse
 import asyncio
 import contextlib
-import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.processes import Pleat, conclude, failed
+from benchmarks.processes import Pleat, conclude, failed, without_settings
 from proxy.history.message import Message, Role
 from proxy.simulator import Client, Simulator
 from tests.support.postgres import Cluster, find_binaries
@@ -54,7 +53,7 @@ async def _all_have(agents: list[_Agent], status: int) -> float:
 
 async def _seconds_to_hold(verb: str, server: Pleat, agents: list[_Agent]) -> tuple[float, float]:
     """From the command's start, and from its output."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PLEAT_")}
+    environment = without_settings()
     flags = ["--data-dir", str(server.given["data_dir"]), "--database", server.given.get("database", "")]
     started = time.monotonic()
     process = await asyncio.create_subprocess_exec(

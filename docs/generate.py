@@ -66,9 +66,25 @@ EXAMPLES = {
     "only": "ci-*",
 }
 SETTINGS_INTRODUCTION = """\
-A setting comes from a TOML file (`--config FILE` or `PLEAT_CONFIG`), from a variable (`PLEAT_` and its name
-in capitals), or from a [flag](commands.md). Flags win over variables, and variables over the file.
-[`config/pleat.example.toml`](../config/pleat.example.toml) lists them all; `pleat check` validates yours.
+Put your settings in `~/.config/pleat/pleat.toml`, which every command but `pleat demo` reads. They can
+come from five places, and the later wins:
+
+1. `$XDG_CONFIG_HOME/pleat/pleat.toml`, by default in `~/.config`.
+2. The TOML file that `PLEAT_CONFIG` names.
+3. Each `--config FILE`, in order.
+4. Variables: `PLEAT_` and the setting's name in capitals.
+5. [Flags](commands.md).
+
+`budgets`, `upstreams`, `client_keys` and `models` gather their entries from all of these. A later budget,
+upstream or key replaces only the one of the same name, and replaces it whole. Later `models` patterns are
+matched first, and what they leave unset comes from the earlier ones.
+
+A `pleat.toml` in the working folder is read only if you name it, since one in a cloned folder could send your
+key elsewhere. Pleat says so on standard error when it leaves one unread. A relative path in any file starts
+from the working folder, so write `~/` or a full path in your own.
+
+[`config/pleat.example.toml`](../config/pleat.example.toml) lists them all; `pleat check` validates yours,
+and says which files it read.
 `--config frugal` and `--config careful` name the two [presets](savings.md), unless a file has that name.
 
 Values can be written as people type them: `"128k"` tokens, `"80%"`, `"64MB"`, `"2m"` for seconds, `"$5"`.
@@ -129,7 +145,7 @@ def example_file():
         return textwrap.fill(text, 100, initial_indent="## ", subsequent_indent="## ")
 
     out = [comment(f"Every setting of Pleat, with its default or an example. {NOTE}")]
-    out.append(comment("Copy it, remove the # before what you need, and run: pleat serve --config FILE"))
+    out.append(comment("Copy it to ~/.config/pleat/pleat.toml, and remove the # before what you need."))
     for header, table in {"": Settings, **TABLES}.items():
         current = ""
         if header:

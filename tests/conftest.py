@@ -18,6 +18,14 @@ settings.load_profile("seeded")
 _VOCABULARY_FOLDER = os.environ.get("TIKTOKEN_CACHE_DIR")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_config_folder(tmp_path_factory):
+    """No test reads the user's settings file, and neither does a fixture that several tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, tmp_path_factory):
     """No test sees the user's settings, keys or data folder, and none downloads anything."""

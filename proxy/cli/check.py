@@ -10,8 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from proxy.checkup.checks import check
+from proxy.checkup.finding import Finding
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, json_flag, with_settings
+from proxy.locations import settings_files, user_file
 from proxy.logs import log_errors_only
 from proxy.settings import Settings
 
@@ -36,7 +38,7 @@ def command(settings: Settings, model: str | None, as_json: bool) -> None:
     Each line is ok, a note or a problem. The exit status is 1 if there is a problem.
     """
     log_errors_only(settings)
-    findings = asyncio.run(check(settings, model, os.environ))
+    findings = [_files_read(), *asyncio.run(check(settings, model, os.environ))]
     failed = any(finding.level == "problem" for finding in findings)
     if as_json:
         output.print_json({"ok": not failed, "findings": [asdict(finding) for finding in findings]})
@@ -50,3 +52,10 @@ def command(settings: Settings, model: str | None, as_json: bool) -> None:
             table.add_row(level, found.subject, Text(output.one_line(found.text)))
         output.console().print(table)
     sys.exit(int(failed))
+
+
+def _files_read() -> Finding:
+    files = settings_files(click.get_current_context().params["config"], os.environ)
+    if not files:
+        return Finding("Files", "ok", f"none was read; your settings can go in {user_file(os.environ)}.")
+    return Finding("Files", "ok", f"read {', then '.join(str(file.absolute()) for file in files)}.")

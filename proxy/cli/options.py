@@ -1,11 +1,14 @@
 """Flags that several commands share."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+
+from proxy.locations import FILE_NAME, ConfigNames, settings_files, user_file
 
 Command = Callable[..., Any]
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -36,15 +39,37 @@ out_flag = click.option(
 )
 
 
-def setting_flags(*names: str) -> Callable[[Command], Command]:
-    """Add `--config` and a flag for each named setting. The command gets them as they were typed."""
+def name_unread_file(config: ConfigNames) -> None:
+    """Say so if the working folder has a settings file that nobody named.
+
+    Such a file is never read, since one in a cloned folder could send a key elsewhere.
+    """
+    here = os.path.realpath(FILE_NAME) if os.path.lexists(FILE_NAME) else None
+    if here and here not in map(os.path.realpath, settings_files(config, os.environ)):
+        advice = f"give --config {FILE_NAME}, or move it to {user_file(os.environ)}"
+        click.echo(f"pleat: ./{FILE_NAME} is not read; to use it, {advice}.", err=True)
+
+
+def setting_flags(*names: str, notice: bool = True) -> Callable[[Command], Command]:
+    """Add `--config` and a flag for each named setting. The command gets them as they were typed.
+
+    With `notice`, a settings file that is left unread is named.
+    """
+
+    def on_config(_context: click.Context, _option: click.Parameter, config: ConfigNames) -> ConfigNames:
+        if notice:
+            name_unread_file(config)
+        return config
 
     def decorate(command: Command) -> Command:
         for name in reversed(names):
             click.option("--" + name.replace("_", "-"), **_FLAGS[name])(command)
         file = click.Path(path_type=Path)
-        text = "A TOML file of settings, or a preset: frugal or careful."
-        return click.option("--config", type=file, metavar="FILE", help=text)(command)
+        text = "A TOML file of settings, or a preset: frugal or careful. Of several, the later wins."
+        option = click.option(
+            "--config", type=file, multiple=True, callback=on_config, metavar="FILE", help=text
+        )
+        return option(command)
 
     return decorate
 
@@ -54,7 +79,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def loaded(config: Path | None, **arguments: Any) -> Any:
+        def loaded(config: ConfigNames, **arguments: Any) -> Any:
             from proxy.settings import load_settings  # slow, and `pleat status` does without
 
             flags = {name: arguments.pop(name) for name in names}

@@ -1,13 +1,12 @@
 """`pleat reload`"""
 
 import sys
-from pathlib import Path
 
 import click
 
 from proxy.cli.options import setting_flags
 from proxy.errors import UserError
-from proxy.locations import find_store
+from proxy.locations import ConfigNames, find_store
 from proxy.reload_mail import Outcome, ask_to_reload
 from proxy.settings import load_settings
 
@@ -16,8 +15,8 @@ _WAIT_SECONDS = 30
 
 @click.command("reload", short_help="Apply a changed settings file to the running server.")
 @setting_flags("data_dir")
-def command(config: Path | None, data_dir: str | None) -> None:
-    """Have the running server read its settings file again, as SIGHUP does.
+def command(config: ConfigNames, data_dir: str | None) -> None:
+    """Have the running server read its settings files again, as SIGHUP does.
 
     No call is dropped, and a bad file changes nothing. The flags here only say which server is meant:
     each one that uses this data folder.

@@ -1,19 +1,18 @@
 """`pleat status`"""
 
 import time
-from pathlib import Path
 
 import click
 
 from proxy.cli.options import STORE, setting_flags
-from proxy.locations import StoreLocation, find_store
+from proxy.locations import ConfigNames, StoreLocation, find_store
 from proxy.reports import status_file
 
 
 @click.command("status")
-@setting_flags(*STORE)
+@setting_flags(*STORE, notice=False)  # a shell prompt runs this in every folder
 @click.option("--json", "as_json", is_flag=True, help="Write JSON in place of the line.")
-def command(config: Path | None, data_dir: str | None, database: str | None, as_json: bool) -> None:
+def command(config: ConfigNames, data_dir: str | None, database: str | None, as_json: bool) -> None:
     """Print today's spend, savings and nearest limit in one line.
 
     It is quick enough for a shell prompt or an agent's status line.
@@ -37,7 +36,7 @@ def _from_ledger(location: StoreLocation, now_ms: int) -> status_file.Status:
     from proxy.settings import load_settings
     from proxy.spend.ledger import open_ledger
 
-    settings = load_settings(location.config, {"data_dir": location.data_dir, "database": location.database})
+    settings = load_settings(location.files, {"data_dir": location.data_dir, "database": location.database})
     with open_ledger(settings) as store:
         status = status_json(store, settings.budgets, now_ms)
     status_file.save(location, status, status_file.settings_mark(location))

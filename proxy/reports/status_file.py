@@ -44,7 +44,7 @@ def path_of(store: StoreLocation) -> Path:
 
 def settings_mark(store: StoreLocation) -> str:
     """Tells apart the budgets of commands that were given different settings."""
-    sources = (store.config and store.config.absolute(), os.environ.get(f"{ENV_PREFIX}BUDGETS"))
+    sources = ([file.absolute() for file in store.files], os.environ.get(f"{ENV_PREFIX}BUDGETS"))
     return f"{zlib.crc32(ascii(sources).encode()):08x}"
 
 
@@ -69,7 +69,7 @@ def confirm(store: StoreLocation) -> None:
 
 def before_any_ledger(store: StoreLocation) -> Status | None:
     """Where Pleat has never run and there is no file of settings to check, a status of zeros."""
-    if store.config or store.database or os.path.lexists(store.data_dir):
+    if store.files or store.database or os.path.lexists(store.data_dir):
         return None
     return {"day": time.strftime("%Y-%m-%d"), **dict.fromkeys(SUMS, 0), "nearest": None, "stops": 0}
 
@@ -96,7 +96,7 @@ def parse(document: bytes) -> Status:
 
 def _unchanged_since(store: StoreLocation, saved_at: float) -> bool:
     sources = [*store.data_dir.glob("pleat.db-wal"), *store.data_dir.glob("journal/*")]
-    sources += [store.data_dir / "pleat.db", *filter(None, [store.config])]
+    sources += [store.data_dir / "pleat.db", *store.files]
     return not store.database and all(
         facts.st_mtime <= saved_at or not facts.st_size for facts in map(os.stat, sources)
     )

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxy.errors import UserError
-from proxy.locations import CONFIG_VARIABLE, ENV_PREFIX, PRESETS, default_data_dir, settings_file
+from proxy.locations import (
+    CONFIG_VARIABLE,
+    ENV_PREFIX,
+    PRESETS,
+    ConfigNames,
+    config_home,
+    default_data_dir,
+    named_files,
+)
 from proxy.settings import Settings, load_settings
 from proxy.settings.env_file import read_env_file
 
@@ -54,24 +62,25 @@ class Job:
         return round(self.settings.shutdown_grace_seconds) + _FINAL_WRITES_SECONDS
 
 
-def config_home(environ: Mapping[str, str]) -> Path:
-    named = Path(environ.get("XDG_CONFIG_HOME", ""))
-    return named if named.is_absolute() else Path.home() / ".config"
-
-
 def default_env_file(environ: Mapping[str, str]) -> Path:
     return config_home(environ) / "pleat" / "service.env"
 
 
 def plan_job(
-    config: Path | None, env_file: Path, flags: Mapping[str, object], environ: Mapping[str, str]
+    config: ConfigNames, env_file: Path, flags: Mapping[str, object], environ: Mapping[str, str]
 ) -> Job:
     """The job that has the settings which `pleat serve` would have here and now. Raises UserError."""
     saved = read_env_file(env_file) if env_file.exists() else {}
     typed = {name: value for name, value in flags.items() if value not in (None, "")}
     if "data_dir" in typed:
         typed["data_dir"] = Path(str(typed["data_dir"])).expanduser().absolute()
-    settings = load_settings(config, typed, {**environ, **saved})
+    # The manager's own may differ from the shell's, and the commands must find the same ledger and settings.
+    folders = {
+        "XDG_DATA_HOME": str(default_data_dir().parent.absolute()),
+        "XDG_CONFIG_HOME": str(config_home(environ)),
+    }
+    files = named_files(config, environ)
+    settings = load_settings(files, typed, {**environ, **folders, **saved})
     if not settings.port:
         raise UserError("A service needs a port that its agents can know; choose one with --port.")
     keys = _key_variables(settings)
@@ -83,7 +92,7 @@ def plan_job(
     secrets = {name: value for name, value in carried.items() if name in keys or _is_secret(name, value)}
     public = {name: value for name, value in carried.items() if name not in secrets}
     lacking = {name for name in (*keys, *secrets) if not saved.get(name, "").strip()}
-    arguments = _config_flag(config or environ.get(CONFIG_VARIABLE))
+    arguments = [_config_flag(file) for file in files]
     for name, value in typed.items():
         variable = ENV_PREFIX + name.upper()
         if not _is_secret(variable, str(value)):
@@ -99,8 +108,7 @@ def plan_job(
     job = Job(
         _own_program(),
         arguments,
-        # The manager's own may differ from the shell's, and `pleat report` must find the same ledger.
-        public | {"XDG_DATA_HOME": str(default_data_dir().parent.absolute())},
+        public | folders,
         Path.cwd() if has_relative_path else None,
         settings,
         env_file,
@@ -122,15 +130,12 @@ def _is_secret(variable: str, value: str) -> bool:
     return bool(_ALWAYS_SECRET.fullmatch(name) or (_ADDRESS.fullmatch(name) and re.search("[@?=]", value)))
 
 
-def _config_flag(named: Path | str | None) -> list[str]:
-    if not named:
-        return []
-    path = settings_file(named)
+def _config_flag(path: Path) -> str:
     if path.parent == PRESETS:  # by its name, since an upgrade may move the file
-        return [f"--config={path.stem}"]
+        return f"--config={path.stem}"
     if not path.is_file():
         raise UserError(f"{path} is not a file that can be read again; save the settings in one.")
-    return [f"--config={path.absolute()}"]
+    return f"--config={path.absolute()}"
 
 
 def _own_program() -> list[str]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from proxy.errors import UserError
-from proxy.service.job import Job, config_home
+from proxy.locations import config_home
+from proxy.service.job import Job
 from proxy.service.manager import MARK, check_answers, run, succeeds
 
 _UNIT = "pleat.service"

@@ -1,4 +1,4 @@
-"""Typed settings: the file, overridden by the environment, overridden by flags."""
+"""Typed settings: the files, overridden by the environment, overridden by flags."""
 
 from proxy.settings.load import load_again, load_settings
 from proxy.settings.model import Budget, ModelSettings, NamedUpstream, Settings

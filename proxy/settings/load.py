@@ -1,4 +1,4 @@
-"""Gather the settings from a file, the environment and flags, and name whatever is wrong with them."""
+"""Gather the settings from files, the environment and flags, and name whatever is wrong with them."""
 
 import os
 import tomllib
@@ -12,46 +12,71 @@ from pydantic_core import ErrorDetails
 
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.locations import CONFIG_VARIABLE, ENV_PREFIX, setting_name, settings_file
+from proxy.locations import CONFIG_VARIABLE, ENV_PREFIX, ConfigNames, setting_name, settings_files
 from proxy.settings.model import Budget, ModelSettings, NamedUpstream, Settings, Table
 from proxy.textfile import read_text
 
 TABLES: dict[str, type[Table]] = {"models": ModelSettings, "upstreams": NamedUpstream, "budgets": Budget}
+_MERGED = (*TABLES, "client_keys")
 _SECRET = ("admin_token", "client_keys", "database", "url", "upstream")
+
+_Layer = dict[str, tuple[Any, str]]
+"""The settings of one source: by its name, each value and the words that say where it was given."""
 
 
 def load_settings(
-    config: Path | None = None,
+    config: ConfigNames = None,
     flags: Mapping[str, object] | None = None,
     environ: Mapping[str, str] | None = None,
 ) -> Settings:
-    """The settings of the file, overridden by the environment, overridden by flags.
+    """The settings of the user's file, PLEAT_CONFIG, `config`, the environment and flags. The later wins.
 
     Flags that are None count as not given. Raises UserError.
     """
     environ = os.environ if environ is None else environ
-    if config is None and environ.get(CONFIG_VARIABLE):
-        config = Path(environ[CONFIG_VARIABLE])
-    given = _from_file(settings_file(config)) if config else {}
-    given |= _from_environment(environ)
-    given |= {k: (v, "--" + k.replace("_", "-")) for k, v in (flags or {}).items() if v is not None}
-    try:
-        return Settings.model_validate({name: value for name, (value, _) in given.items()})
-    except ValidationError as faults:
-        lines = [_explain(fault, given[str(fault["loc"][0])][1]) for fault in faults.errors()]
-        raise UserError("\n".join(lines)) from None
+    layers = [_from_file(path) for path in settings_files(config, environ)]
+    layers.append(_from_environment(environ))
+    layers.append({k: (v, "--" + k.replace("_", "-")) for k, v in (flags or {}).items() if v is not None})
+    if faults := [fault for layer in layers for fault in _faults(layer)]:
+        raise UserError("\n".join(faults))
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for name, (value, _) in layer.items():
+            merged[name] = _merged_table(name, merged.get(name, {}), value) if name in _MERGED else value
+    return Settings.model_validate(merged)
 
 
-def load_again(config: Path | None, flags: Mapping[str, object]) -> Settings:
+def load_again(config: ConfigNames, flags: Mapping[str, object]) -> Settings:
     """`load_settings`, for a process that has done so before. Raises UserError."""
-    named = config or os.environ.get(CONFIG_VARIABLE)
-    if named and (path := settings_file(named)).exists() and not path.is_file():
-        # A pipe would now read as empty, and so take away every key and budget.
-        raise UserError(f"{path} is not a file that can be read again; restart Pleat instead.")
+    for path in settings_files(config, os.environ):
+        if path.exists() and not path.is_file():
+            # A pipe would now read as empty, and so take away every key and budget.
+            raise UserError(f"{path} is not a file that can be read again; restart Pleat instead.")
     return load_settings(config, flags)
 
 
-def _from_file(path: Path) -> dict[str, tuple[object, str]]:
+def _faults(layer: _Layer) -> list[str]:
+    try:
+        Settings.model_validate({name: value for name, (value, _) in layer.items()})
+    except ValidationError as faults:
+        return [_explain(fault, layer[str(fault["loc"][0])][1]) for fault in faults.errors()]
+    return []
+
+
+def _merged_table(table: str, earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """The entries of both tables. The later ones stand first, since the first match wins."""
+    if table == "models":
+        later = {pattern: _merged_model(earlier.get(pattern, {}), entry) for pattern, entry in later.items()}
+    return later | {name: entry for name, entry in earlier.items() if name not in later}
+
+
+def _merged_model(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Two tables of one pattern, combined as those of two patterns are: a price is taken whole."""
+    priced = "price_as" in later or "input_usd_per_mtok" in later
+    return {name: value for name, value in earlier.items() if not (priced and name.endswith("_mtok"))} | later
+
+
+def _from_file(path: Path) -> _Layer:
     text = read_text(path)
     try:
         table = tomllib.loads(text)
@@ -59,24 +84,24 @@ def _from_file(path: Path) -> dict[str, tuple[object, str]]:
         advice = 'write name = value, with straight quotes around text such as "128k"'
         advice += ", and plain spaces in place of the no-break ones" if "\xa0" in text else ""
         raise UserError(f"{path} is not valid TOML: {fault}; {advice}.") from None
-    return {name: (value, f"{name} in {path}") for name, value in _respelled(table).items()}
+    return {name: (value, f"{name} in {path}") for name, value in _respelled(table, path).items()}
 
 
-def _respelled(table: Mapping[str, Any]) -> dict[str, Any]:
+def _respelled(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Setting names in any letter case, with dashes or underscores. Names that the user chose stay."""
     result: dict[str, Any] = {}
     for written, value in table.items():
         name = setting_name(written)
         if name in result:
-            raise UserError(f"The setting {name} is given twice; remove one.")
+            raise UserError(f"The setting {name} is given twice in {path}; remove one.")
         if name in TABLES and isinstance(value, dict):
-            value = {k: _respelled(v) if isinstance(v, dict) else v for k, v in value.items()}
+            value = {k: _respelled(v, path) if isinstance(v, dict) else v for k, v in value.items()}
         result[name] = value
     return result
 
 
-def _from_environment(environ: Mapping[str, str]) -> dict[str, tuple[object, str]]:
-    given: dict[str, tuple[object, str]] = {}
+def _from_environment(environ: Mapping[str, str]) -> _Layer:
+    given: _Layer = {}
     for variable, text in environ.items():
         name = variable.removeprefix(ENV_PREFIX).lower()
         if not variable.startswith(ENV_PREFIX) or variable == CONFIG_VARIABLE or not text:
@@ -85,7 +110,7 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, tuple[object, str
         if name.startswith(("service_", "port_")) or (name == "port" and text.startswith("tcp://")):
             continue
         value: object = text
-        if name in (*TABLES, "client_keys") or (name.endswith("_patterns") and text.startswith('["')):
+        if name in _MERGED or (name.endswith("_patterns") and text.startswith('["')):
             try:
                 value = jsonio.loads_exact(text)
             except ValueError:
