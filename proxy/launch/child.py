@@ -4,6 +4,7 @@ It stays in Pleat's process group, so the terminal, job control and pipes work a
 """
 
 import os
+import resource
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = _FROM_KEYS | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
+_ENDING = _FROM_KEYS | {signal.SIGTERM, signal.SIGHUP}
 _KILLED_BY = 128
 
 
@@ -30,16 +32,19 @@ def signals_held() -> Iterator[None]:
         signal.signal(signal.SIGCHLD, handler)
 
 
-def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Run the command, and return its exit status as a shell gives it.
+def take_ending_signal() -> bool:
+    """Whether a signal to end is being held. Each one counts once."""
+    return bool(signal.sigpending() & _ENDING and signal.sigwait(_ENDING))
+
+
+def run_to_end(command: Sequence[str], environment: Mapping[str, str], open_files: tuple[int, int]) -> int:
+    """Run the command with these limits of open files, and return its exit status as a shell gives it.
 
     Blocks. Raises OSError if the command cannot be started.
     """
     if early := signal.sigpending() & _PASSED_ON:
         return _KILLED_BY + int(min(early))
-    # Python ignores these two, and a child would inherit that.
-    restored = (signal.SIGPIPE, signal.SIGXFSZ)
-    pid = os.posix_spawnp(command[0], list(command), environment, setsigmask=(), setsigdef=restored)
+    pid = _spawn(command, environment, open_files)
     while True:
         number, typed = _next_signal()
         ended, status = os.waitpid(pid, os.WNOHANG)
@@ -49,6 +54,18 @@ def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:
         # The terminal has sent Ctrl-C to the whole group, and many agents quit at a second one.
         if number in _PASSED_ON and not typed:
             os.kill(pid, number)
+
+
+def _spawn(command: Sequence[str], environment: Mapping[str, str], open_files: tuple[int, int]) -> int:
+    # Python ignores these two, and a child would inherit that.
+    restored = (signal.SIGPIPE, signal.SIGXFSZ)
+    # posix_spawn cannot set a limit, so Pleat takes on the child's for this moment.
+    own = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
+    try:
+        return os.posix_spawnp(command[0], list(command), environment, setsigmask=(), setsigdef=restored)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, own)
 
 
 def _next_signal() -> tuple[int, bool]:

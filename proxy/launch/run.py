@@ -6,6 +6,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -21,6 +22,7 @@ from proxy.logs import configure_logging
 from proxy.reports.figures import sums_fields
 from proxy.reports.periods import now_ms
 from proxy.server import serving
+from proxy.server.runtime.process import run_loop, set_up_process
 from proxy.settings import Settings
 from proxy.spend.labels import label
 from proxy.spend.ledger import open_ledger
@@ -29,6 +31,7 @@ from proxy.store import Scope
 _LOG_FILE = "run.log"
 _LOG_BYTES = 10 * 2**20
 _PROBE_SECONDS = 2
+_LOOK_EVERY_SECONDS = 0.05
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
@@ -58,7 +61,9 @@ def run(words: Sequence[str], given: Settings, flagged: Collection[str], tag: st
     with child.signals_held(), tempfile.TemporaryDirectory(prefix="pleat-run-") as scratch:
         # The log stays open until the process ends, since reading the ledger may still write to it.
         configure_logging(given, _open_log(finished.log_path))
-        asyncio.run(_supervise(plan, given, finished, Path(scratch)))
+        open_files = set_up_process()
+        with suppress(asyncio.CancelledError):  # by a signal, after the command has ended
+            run_loop(_supervise(plan, given, finished, Path(scratch), open_files))
     return finished
 
 
@@ -69,16 +74,28 @@ def run_totals(settings: Settings, finished: RunResult) -> JsonObject:
         return sums_fields(reader.totals(scope)) | {"unpriced_models": reader.unpriced_models(scope)}
 
 
-async def _supervise(plan: Launch, given: Settings, finished: RunResult, scratch: Path) -> None:
+async def _supervise(
+    plan: Launch, given: Settings, finished: RunResult, scratch: Path, open_files: tuple[int, int]
+) -> None:
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))
-    async with serving(plan.settings(given, chained)) as origin:
-        words, environment = plan.pointed_at(origin, quote(finished.tag, safe=""), chained, scratch)
-        try:
-            finished.status = await asyncio.to_thread(child.run_to_end, words, environment)
-        except OSError as fault:
-            finished.status = _NOT_FOUND if isinstance(fault, FileNotFoundError) else _NOT_EXECUTABLE
-            finished.start_failure = f"Cannot run {words[0]}: {fault.strerror}; check its name and PATH."
+    with ExitStack() as afterwards:
+        async with serving(plan.settings(given, chained)) as origin:
+            words, environment = plan.pointed_at(origin, quote(finished.tag, safe=""), chained, scratch)
+            try:
+                finished.status = await asyncio.to_thread(child.run_to_end, words, environment, open_files)
+            except OSError as fault:
+                finished.status = _NOT_FOUND if isinstance(fault, FileNotFoundError) else _NOT_EXECUTABLE
+                finished.start_failure = f"Cannot run {words[0]}: {fault.strerror}; check its name and PATH."
+            afterwards.callback(asyncio.create_task(_cancel_on_signals(asyncio.current_task())).cancel)
+
+
+async def _cancel_on_signals(task: asyncio.Task[None] | None) -> None:
+    """End whatever the proxy waits for on its way out. Signals are held, so no handler would see one."""
+    while task:
+        await asyncio.sleep(_LOOK_EVERY_SECONDS)
+        if child.take_ending_signal():
+            task.cancel()
 
 
 async def _leading_to_pleat(urls: Mapping[str, str]) -> dict[str, str]:

@@ -37,6 +37,34 @@ import fcntl, os, sys, termios
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
+# It runs `pleat` with the given limits of open files.
+LIMITED = """
+import os, resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, int(os.environ["HARD"])))
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
+PARALLEL_AGENT = """
+import asyncio, os, resource, aiohttp
+async def call():
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    async with aiohttp.request("POST", url, json=body) as reply:
+        return reply.status
+async def main():
+    statuses = await asyncio.gather(*(call() for _ in range(200)))
+    print(*resource.getrlimit(resource.RLIMIT_NOFILE), *set(statuses))
+asyncio.run(main())
+"""
+ENDLESS_EXIT = """
+import asyncio, sys
+from proxy.cli import main
+from proxy.compaction.engine import Engine
+async def close(*_):
+    print("waiting", flush=True)
+    await asyncio.Event().wait()
+Engine.close = close
+main(sys.argv[3:])
+"""
 PRICED = '{"*": {"input_usd_per_mtok": 100, "output_usd_per_mtok": 0}}'
 
 
@@ -141,3 +169,28 @@ async def test_a_missing_command_is_named(start):
     _, err = await ended(process)
     assert process.returncode == 127
     assert err == "pleat: Cannot run no-such-agent: No such file or directory; check its name and PATH.\n"
+
+
+async def test_200_calls_at_once_pass_and_the_command_keeps_its_limit_of_open_files(start, provider):
+    all_here, arrived = asyncio.Event(), []
+
+    async def together(request, received):
+        if received.api:
+            arrived.append(received)
+            if len(arrived) == 200:
+                all_here.set()
+            await all_here.wait()
+
+    provider.intercept = together
+    process = await start(sys.executable, "-c", PARALLEL_AGENT, before=("-c", LIMITED), HARD="1000")
+    printed, told = await ended(process)
+    assert printed == "256 1000 200\n" and "200 calls, " in told
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+async def test_a_signal_ends_the_wait_after_the_command_and_keeps_its_status_and_cost(start, number):
+    process = await start(sys.executable, "-c", AGENT, before=("-c", ENDLESS_EXIT))
+    assert [await next_line(process) for _ in range(3)][-1] == b"waiting\n"
+    process.send_signal(number)
+    _, told = await ended(process)
+    assert process.returncode == 3 and told.startswith("pleat: 2 calls, cost $0.2")

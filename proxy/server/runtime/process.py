@@ -10,8 +10,8 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
 
 from proxy.server.runtime.reloading import LOOK_EVERY_SECONDS, Reloader, import_checks
 from proxy.server.runtime.sockets import listen, origin_of
@@ -30,9 +30,6 @@ _M_ARENA_MAX = -8
 def serve(settings: Settings, load: Callable[[], Settings]) -> None:
     """Serve with one process or `workers` of them until a signal says to stop. A reload calls `load`."""
     sockets = listen(settings, settings.workers)
-    with contextlib.suppress(ValueError, OSError):  # every stream takes two descriptors
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**20) if most > 0 else 10_240, most))
     with contextlib.closing(Reloader(settings, load, sockets[0])) as reloader:
         if len(sockets) == 1:
             _run(settings, sockets[0], True, reloader)
@@ -52,6 +49,28 @@ def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
     return uvloop.new_event_loop
 
 
+def set_up_process() -> tuple[int, int]:
+    """Fit this process to serve calls, once its imports are done. Returns its former limits of open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # every stream takes two descriptors
+        most = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+    gc.freeze()
+    gc.enable()
+    gc.set_threshold(5000)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    with contextlib.suppress(AttributeError, OSError):
+        # glibc gives each thread a heap of its own, and each would keep the peak of a compaction for good.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    return soft, hard
+
+
+def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    """Run a server's main coroutine on the fastest event loop that is installed."""
+    with asyncio.Runner(loop_factory=loop_factory()) as runner:
+        runner.run(main)
+
+
 def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader | Supervisor) -> None:
     """Serve one socket in this process. Newer settings come from `source`."""
     gc.disable()  # imports make many objects and little garbage
@@ -59,14 +78,8 @@ def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader
     from proxy.server.app import serving_on
     from proxy.server.runtime.greeting import greet
 
-    gc.freeze()
-    gc.enable()
-    gc.set_threshold(5000)
-    configure_logging(settings)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    with contextlib.suppress(AttributeError, OSError):
-        # glibc gives each thread a heap of its own, and each would keep the peak of a compaction for good.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    set_up_process()
+    finish_log = configure_logging(settings)
 
     async def until_stopped() -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -95,8 +108,10 @@ def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader
             await stop.wait()
             reloading.cancel()
 
-    with asyncio.Runner(loop_factory=loop_factory()) as runner:
-        runner.run(until_stopped())
+    try:
+        run_loop(until_stopped())
+    finally:
+        finish_log()
 
 
 async def _keep_reloading(reloader: Reloader, services: "Services") -> None:
