@@ -6,7 +6,7 @@ from aiohttp import web
 
 from proxy import jsonio
 from proxy.upstream.client import SocksProxy
-from proxy.upstream.failures import classify_exception, describe_exception
+from proxy.upstream.failures import Failure, classify_exception, describe_exception
 from proxy.upstream.target import Target
 from proxy.wire import Wire
 from proxy.wire.headers import NO_RETRY
@@ -55,6 +55,9 @@ def unreachable(target: Target, fault: BaseException, headers: Mapping[str, str]
         message = f"Pleat did not call its upstream: {fault.ADVICE}."
         return Refusal(502, "socks_proxy", message, {**headers, **NO_RETRY})
     failure = classify_exception(fault)
+    if failure is Failure.OPEN_FILES:
+        message = f"The call was not sent, since {describe_exception(fault)}; {failure.advice}."
+        return Refusal(503, str(failure), message, {**headers, "retry-after": "1"})
     message = (
         f"Pleat got no answer from its upstream {target.upstream.base_url}: "
         f"{describe_exception(fault)}; {failure.advice}."

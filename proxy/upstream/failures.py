@@ -1,5 +1,6 @@
 """Sort failed calls into classes, and say which are worth another try, and when."""
 
+import errno
 import re
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
@@ -26,10 +27,17 @@ class Failure(StrEnum):
     NOT_FOUND = "not_found"
     VALIDATION = "validation"
     OVERFLOW = "overflow"
+    OPEN_FILES = "open_files"
 
     @property
     def retryable(self) -> bool:
-        return self in (Failure.NETWORK, Failure.TIMEOUT, Failure.RATE_LIMIT, Failure.SERVICE)
+        return self in (
+            Failure.NETWORK,
+            Failure.TIMEOUT,
+            Failure.RATE_LIMIT,
+            Failure.SERVICE,
+            Failure.OPEN_FILES,
+        )
 
     @property
     def advice(self) -> str:
@@ -46,6 +54,7 @@ _ADVICE = {
     Failure.NOT_FOUND: "check the model's name, and that the upstream's URL ends in /v1",
     Failure.VALIDATION: "the provider refused the request; check that the model takes these parameters",
     Failure.OVERFLOW: "the request is larger than the provider takes; set context_window to its input limit",
+    Failure.OPEN_FILES: "raise Pleat's hard limit of open files (ulimit -Hn), or make fewer calls at once",
 }
 
 
@@ -76,6 +85,8 @@ def advice_for(error_class: str, status: int) -> str:
 
 
 def classify_exception(fault: BaseException) -> Failure:
+    if isinstance(fault, OSError) and fault.errno in (errno.EMFILE, errno.ENFILE):
+        return Failure.OPEN_FILES
     return Failure.TIMEOUT if isinstance(fault, TimeoutError) else Failure.NETWORK
 
 
@@ -83,6 +94,8 @@ def describe_exception(fault: BaseException) -> str:
     """In words of our own: aiohttp's can quote the URL, whose query may hold a key."""
     if isinstance(fault, SocksProxy):
         return fault.ADVICE
+    if classify_exception(fault) is Failure.OPEN_FILES:
+        return "Pleat has too many files and connections open"
     if isinstance(fault, aiohttp.ClientSSLError):
         return "its TLS certificate was not accepted (a private authority goes in ca_bundle)"
     if isinstance(fault, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):

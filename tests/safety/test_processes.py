@@ -1,10 +1,14 @@
 """Real processes: signals, workers and kills. benchmarks/ has the last two of these at full size."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
+import resource
 import signal
+import subprocess
+import sys
 
 import aiohttp
 import pytest
@@ -66,6 +70,75 @@ async def test_sigterm_lets_a_stream_finish_and_cuts_one_that_outlasts_the_grace
     assert not list(tmp_path.glob("data/journal/*"))
     assert {row.request_model: row.outcome for row in pleat.rows()} == {"short": "ok", "endless": "partial"}
     assert not pleat.faults()
+
+
+async def test_sigterm_lets_a_body_arrive_and_closes_idle_connections(provider, tmp_path, connect):
+    body = json.dumps({"model": "gpt-4o", "messages": [user("Hi")]}).encode()
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(body)
+    async with (
+        Pleat(provider.url, tmp_path / "data", shutdown_grace_seconds=600) as pleat,
+        asyncio.timeout(60),
+    ):
+        idle, _ = await connect(pleat.origin, b"")
+        reader, writer = await connect(pleat.origin, head + body[:10])
+        await pleat.health()
+        pleat.process.terminate()
+        assert await idle.read() == b""
+        writer.write(body[10:])
+        assert (await reader.read()).startswith(b"HTTP/1.1 200")
+        assert await pleat.process.wait() == 0
+    assert [row.outcome for row in pleat.rows()] == ["ok"]
+
+
+async def test_with_no_descriptor_left_the_upstream_is_not_blamed(provider, tmp_path):
+    async with Pleat(provider.url, tmp_path / "data") as pleat, Client(pleat.url) as client:
+        hello = {"model": "gpt-4o", "messages": [user("Hi")]}
+
+        async def hang_up(request, received):
+            return web.json_response({}, headers={"connection": "close"})
+
+        provider.intercept = hang_up
+        assert (await client.post(hello)).status == 200
+        limits = resource.prlimit(pleat.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pleat.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        answer = await client.post(hello)
+        resource.prlimit(pleat.process.pid, resource.RLIMIT_NOFILE, limits)
+        assert answer.status == 503 and b"ulimit" in answer.body and b"upstream" not in answer.body
+        await eventually(lambda: "open_files" in [row.error_class for row in pleat.rows()])
+
+
+@contextlib.asynccontextmanager
+async def with_unread_log(provider, tmp_path, workers, calls):
+    """A server whose log is a pipe that holds far less than the lines of the calls that it has answered."""
+    main = "import proxy.logs, proxy.cli; proxy.logs._MOST_WAITING_BYTES = 8192; proxy.cli.main()"
+    flags = ["--port=0", f"--upstream={provider.url}", f"--data-dir={tmp_path}", f"--workers={workers}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "pipesize": 4096}
+    with subprocess.Popen([sys.executable, "-c", main, "serve", *flags], **pipes) as process:
+        try:
+            greeting = await asyncio.to_thread(lambda: [process.stdout.readline() for _ in range(3)])
+            origin = re.search(rb"=(\S+)/v1", greeting[-1])[1].decode()
+            async with asyncio.timeout(90):
+                for _ in range(calls):
+                    await call(origin, [user("Hi")])
+                yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_log_that_is_read_late_has_or_counts_every_line(provider, tmp_path, workers):
+    async with with_unread_log(provider, tmp_path, workers, calls=200) as process:
+        process.terminate()
+        lines = list(map(json.loads, await asyncio.to_thread(process.stderr.readlines)))
+    dropped = sum(line.get("dropped_lines", 0) for line in lines)
+    assert dropped and dropped + [line["event"] for line in lines].count("call") == 200
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_log_that_is_never_read_does_not_hold_up_the_exit(provider, tmp_path, workers):
+    async with with_unread_log(provider, tmp_path, workers, calls=60) as process:
+        process.terminate()
+        assert await asyncio.to_thread(process.wait) == 0
 
 
 async def test_two_servers_share_one_data_folder(provider, start_proxy, spawn_proxy):

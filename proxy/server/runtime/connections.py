@@ -20,6 +20,7 @@ Shortcut = Callable[[web.Request], Awaitable[web.StreamResponse] | None]
 
 _MOST_HEADERS = 128
 _SWEEP_SECONDS = 0.5
+_CUT_OFF_SECONDS = 0.01  # aiohttp takes 0 for no limit
 log = structlog.get_logger()
 
 
@@ -35,12 +36,14 @@ async def accepting(
         stack.push_async_callback(application.cleanup)
         assert application.server
         server = _Server(application.server, shortcut, settings)
-        grace_seconds = max(0.01, settings.shutdown_grace_seconds / 2)  # aiohttp waits for it twice
-        runner = web.ServerRunner(server, shutdown_timeout=grace_seconds)
+        runner = web.ServerRunner(server, shutdown_timeout=_CUT_OFF_SECONDS)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         stack.callback(asyncio.create_task(server.keep_closing_silent_connections()).cancel)
-        await web.SockSite(runner, sock, backlog=socket.SOMAXCONN).start()
+        site = web.SockSite(runner, sock, backlog=socket.SOMAXCONN)
+        await site.start()
+        stack.push_async_callback(server.finish_requests)
+        stack.push_async_callback(site.stop)
         yield
 
 
@@ -49,7 +52,8 @@ class _Server(web.Server):
 
     def __init__(self, router: web.Server, shortcut: Shortcut, settings: Settings) -> None:
         def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-            cast(_Connection, request.protocol).silent_since = None
+            connection = cast(_Connection, request.protocol)
+            connection.silent_since, connection.handling = None, asyncio.current_task()
             return shortcut(cast(web.Request, request)) or router.request_handler(request)
 
         super().__init__(handle, request_factory=router.request_factory, handler_cancellation=True)
@@ -57,6 +61,14 @@ class _Server(web.Server):
 
     def __call__(self) -> web.RequestHandler:
         return _Connection(self, self.settings)
+
+    async def finish_requests(self) -> None:
+        """Give open requests the grace period. aiohttp's own shutdown stops reading their bodies."""
+        await asyncio.sleep(0)  # a request that has just been read gets to its handler
+        connections = cast(list[_Connection], self.connections)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.shutdown_grace_seconds):
+                await asyncio.gather(*(connection.close_when_idle() for connection in connections))
 
     async def keep_closing_silent_connections(self) -> None:
         """Time out the wait for a connection's first request. aiohttp does so only for the later ones."""
@@ -87,6 +99,13 @@ class _Connection(web.RequestHandler):
         self.settings = settings
         self.silent_since: float | None = time.monotonic()
         """When it was opened, until its first request arrives."""
+        self.handling: asyncio.Task[object] | None = None
+        """The task that answers its latest request."""
+
+    async def close_when_idle(self) -> None:
+        while self.handling and not self.handling.done():
+            await asyncio.wait([self.handling])
+        self.force_close()
 
     def handle_error(
         self,
