@@ -1,6 +1,5 @@
 """`pleat demo`"""
 
-import asyncio
 import sys
 from contextlib import AsyncExitStack
 from itertools import count
@@ -19,7 +18,9 @@ def command(port: int) -> None:
 
     On a terminal the dashboard then stays up until Ctrl-C.
     """
-    sys.exit(asyncio.run(_demonstrate(port)))
+    from proxy.trial.offline import run_trial
+
+    sys.exit(run_trial(_demonstrate(port)))
 
 
 async def _demonstrate(port: int) -> int:

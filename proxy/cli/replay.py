@@ -1,6 +1,5 @@
 """`pleat replay`"""
 
-import asyncio
 import math
 import os
 import sys
@@ -70,6 +69,7 @@ def command(
 
     Without FILE, it finds the last week's logs of your coding agents.
     """
+    from proxy.trial.offline import run_trial
     from proxy.trial.replay_logs import Request, prepare, replay_logs
 
     request = Request(
@@ -83,7 +83,7 @@ def command(
         time_limit_seconds=time_limit or math.inf,
     )
     with trial_progress() as progress:
-        document = asyncio.run(replay_logs(prepare(request, settings, progress), progress))
+        document = run_trial(replay_logs(prepare(request, settings, progress), progress))
     if as_json:
         output.print_json(document)
     else:

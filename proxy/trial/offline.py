@@ -2,11 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -14,6 +17,8 @@ from proxy.server import serving
 from proxy.settings import Settings, load_settings
 from proxy.upstream.catalogue import REFRESHED_FILE
 
+_Result = TypeVar("_Result")
+_KILLED_BY = 128
 # Only what decides a compaction is taken over, so a setting added later cannot lead off this machine.
 _COPIED_PREFIXES = (
     "context_window",
@@ -40,6 +45,32 @@ class OfflineProxy:
 
     origin: str
     settings: Settings
+
+
+def run_trial(trial: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run a trial. SIGTERM and SIGHUP cancel it as Ctrl-C does, so that its temporary folders are removed."""
+    received: list[int] = []
+
+    def on_signal(number: int, task: asyncio.Task[Any]) -> None:
+        received.append(number)
+        if not task.cancelling():  # a closed terminal sends two, and the second would cut the clean-up short
+            task.cancel()
+
+    async def cancelled_by_signals() -> _Result:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                with suppress(RuntimeError):  # only the main thread gets signals
+                    loop.add_signal_handler(number, on_signal, number, task)
+        return await trial
+
+    try:
+        return asyncio.run(cancelled_by_signals())
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        sys.exit(_KILLED_BY + received[0])
 
 
 def offline_settings(given: Settings, simulator_url: str, data_dir: Path) -> Settings:

@@ -18,6 +18,7 @@ from proxy.settings import Settings, Threshold
 from proxy.simulator import APIS, Client, Simulator, coding_run, request_body
 from proxy.trial.logs import Log
 from proxy.trial.replay import gather_logs, replay
+from tests.support.proxy import eventually
 
 PRICE = {"input_usd_per_mtok": 2, "output_usd_per_mtok": 10, "cache_read_usd_per_mtok": "0.2"}
 
@@ -146,3 +147,22 @@ async def test_on_a_terminal_the_demo_shows_both_bills_and_leaves_the_dashboard_
     billed, booked = re.findall(r"\$\d+\.\d{6}", shown)
     direct, proxied = re.search(r"All .*?\$([\d.]+) +\$([\d.]+)", shown).groups()
     assert "simulated" in shown and billed == booked and Decimal(proxied) < Decimal(direct)
+
+
+@pytest.mark.parametrize(
+    ("command", "number"), [("replay", signal.SIGTERM), ("replay", signal.SIGHUP), ("demo", signal.SIGTERM)]
+)
+async def test_a_signal_leaves_no_database_and_the_users_ledger_is_not_used(tmp_path, command, number):
+    (own := tmp_path / ".config/pleat/pleat.toml").parent.mkdir(parents=True)
+    own.write_text(
+        'data_dir = "~/ledger"\ndatabase = "postgresql://127.0.0.1:9/x"\nupstream = "http://127.0.0.1:9"'
+    )
+    (tmp_path / "log.json").write_text(json.dumps(request_body("chat", coding_run(150).messages)))
+    process = await pleat(tmp_path, command, *(["log.json"] if command == "replay" else []), stdout=-1)
+    try:
+        await eventually(lambda: list(tmp_path.glob("pleat-*/pleat.db")), 90)
+    finally:
+        process.send_signal(number)
+        await process.communicate()
+    assert process.returncode == 128 + number
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".config", "log.json"]
