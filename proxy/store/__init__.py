@@ -8,11 +8,12 @@ from proxy.store.claims import Cap
 from proxy.store.conversations import Link
 from proxy.store.copying import adopt_secret, copy_records
 from proxy.store.database import StoreUnavailable, storable
+from proxy.store.erasures import Erasure
 from proxy.store.forgetting import Forgotten
 from proxy.store.holdouts import Assignment, Compared, Sample, SizeSums
 from proxy.store.opening import inspect_store, open_store
 from proxy.store.reader import ALL, Conversation, Reader
-from proxy.store.rollups import Carry, Grouping, Per, Sums
+from proxy.store.rollups import Grouping, Per, Sums
 from proxy.store.scope import DAY_MS, FOREVER_MS, QUARTER_MS, Scope
 from proxy.store.sqlite import SQLITE_FILE
 from proxy.store.store import Store
@@ -25,9 +26,9 @@ __all__ = [
     "SQLITE_FILE",
     "Assignment",
     "Cap",
-    "Carry",
     "Compared",
     "Conversation",
+    "Erasure",
     "Forgotten",
     "Grouping",
     "Link",

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import msgspec
 from msgspec.structs import astuple
 
 from proxy import jsonio
 from proxy.store import holdouts, rollups
-from proxy.store.database import Session, marks, storable
+from proxy.store.database import Session, Values, marks, storable
 from proxy.store.records import CallRecord, EventRecord, ScoreRecord
 
 COLUMNS: tuple[str, ...] = CallRecord.__struct_fields__
@@ -27,6 +28,14 @@ _NOTE_CONVERSATIONS = """
             THEN excluded.first_ms ELSE conversations.first_ms END,
         last_ms = CASE WHEN excluded.last_ms > conversations.last_ms
             THEN excluded.last_ms ELSE conversations.last_ms END"""
+
+
+def load(session: Session, rest: str, values: Values) -> tuple[list[CallRecord], int]:
+    """The rows that the rest of a query selects, oldest first, and the last one's `seq`."""
+    page = f"(SELECT * FROM calls WHERE {rest}) AS page"
+    rows = sorted(map(tuple, session.select(f"at_ms, seq, {', '.join(COLUMNS)}", page, values)))
+    fields = [dict(zip(COLUMNS, row[2:], strict=True)) for row in rows]
+    return msgspec.convert(fields, list[CallRecord], strict=False), rows[-1][1] if rows else 0
 
 
 def add_calls(session: Session, calls: Sequence[CallRecord]) -> list[CallRecord]:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from proxy.store import erasures
+from proxy.store.aliases import alias, is_alias
 from proxy.store.database import Session, marks
 from proxy.store.records import NameRecord, RunRecord, StartRecord
 
@@ -85,7 +87,9 @@ def last_call_before_audiences(session: Session, conversation: str) -> tuple[int
 
 
 def exists(session: Session, conversation: str) -> bool:
-    return bool(session.value("SELECT 1 FROM conversations WHERE name = ?", [conversation]))
+    """Whether a conversation has rows, erased or not."""
+    sql = "SELECT 1 FROM conversations WHERE name IN (?, ?)"
+    return bool(session.value(sql, [conversation, alias(conversation)]))
 
 
 def links(session: Session, exchanges: Sequence[str]) -> list[Link]:
@@ -128,9 +132,11 @@ def claim_start(session: Session, run: RunRecord, starts: Sequence[StartRecord],
         return stored.conversation
     for start in starts:
         if not session.value("SELECT continued FROM starts WHERE conversation = ?", [start.conversation]):
-            add_start(session, replace(start, continued=True))
-            session.run("DELETE FROM runs WHERE root = ?", [run.root])
-            add_run(session, replace(run, conversation=start.conversation))
+            for kept_start in erasures.remains(session, [replace(start, continued=True)]):
+                add_start(session, kept_start)
+            for kept_run in erasures.remains(session, [replace(run, conversation=start.conversation)]):
+                session.run("DELETE FROM runs WHERE root = ?", [run.root])
+                add_run(session, kept_run)
             return start.conversation
     return stored.conversation if stored else ""
 
@@ -146,13 +152,19 @@ def claim_name(session: Session, wanted: NameRecord, spellings: Sequence[str]) -
     """The conversation that a caller means by a name: the stored one, else a spelling that is no other's."""
     if stored := named(session, wanted.name, wanted.caller):
         return stored
-    free = (name for name in spellings[:-1] if _owner(session, name) in (None, wanted.caller))
+    free = (
+        name
+        for name in spellings[:-1]
+        if not is_alias(name) and _owner(session, name) in (None, wanted.caller)
+    )
     record = replace(wanted, conversation=next(free, spellings[-1]))
-    add_name(session, record)
+    for kept in erasures.remains(session, [record]):
+        add_name(session, kept)
     return record.conversation
 
 
 def _owner(session: Session, conversation: str) -> object:
-    first = "SELECT caller FROM {} WHERE conversation = ? ORDER BY at_ms LIMIT 1"
-    either = f"SELECT coalesce(({first.format('names')}), ({first.format('calls')}))"
-    return session.value(either, [conversation] * 2)
+    """The caller that has a name. Erased rows count, or their spend would meet another caller's budget."""
+    first = "(SELECT caller FROM {} WHERE conversation = ? ORDER BY at_ms LIMIT 1)"
+    either = f"SELECT coalesce({', '.join(map(first.format, ('names', 'calls', 'calls')))})"
+    return session.value(either, [conversation, conversation, alias(conversation)])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from proxy.store import checkpoints, conversations, objects
+from proxy.store import checkpoints, conversations, erasures, forgetting, objects
 from proxy.store.database import Lock
 from proxy.store.records import Record
 from proxy.store.scope import Scope
@@ -43,6 +43,11 @@ def copy_records(source: Store, target: Store, on_progress: Callable[[int], None
             seen += len(batch)
             on_progress(seen)
     _copy_carried_spend(source, target)
+    # After the records, since a conversation that goes on keeps some that are older than an erasure.
+    with source.database.reading() as session:
+        noted = erasures.all_erasures(session)
+    for erasure in noted:
+        forgetting.note(target.database, erasure)
     for stop in source.stops():
         target.add_stop(stop)
     with source.read() as reader:

@@ -23,6 +23,8 @@ class Lock(IntEnum):
     RUNS = 4
     JOBS = 5
     CHECKPOINTS = 6
+    ERASURES = 7
+    """This one excludes every other write."""
 
 
 class Session(ABC):

@@ -1,27 +1,38 @@
-"""Deleting a conversation or the past, in short transactions so that calls in flight are not held up."""
+"""Erasing a conversation or the past, in short transactions so that calls in flight are not held up."""
 
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
-from proxy.store import holdouts, rollups
+from proxy.store import calls, erasures, holdouts, rollups
+from proxy.store.aliases import alias
 from proxy.store.database import Database, Lock, Session, marks
+from proxy.store.erasures import Erasure
+from proxy.store.scope import Condition
 
 _CALLS_PER_BATCH = 500
 _ROWS_PER_BATCH = 100
 _WAIT_SECONDS = 10
-_CARRIED_KEY = "per, subject, month_ms"
 _KEYS = {
+    "runs": "root",
     "checkpoints": "id",
     "summaries": "id",
     "refusals": "id",
     "events": "id",
     "scores": "conversation, call_id",
+    "starts": "conversation",
+    "names": "name, caller",
+    "objects": "key, caller",
+    "holds": "id",
+    "quotas": "caller, plan, window_minutes",
+    "carried_spend": "per, subject, month_ms",
 }
 
 
 @dataclass(frozen=True)
 class Forgotten:
-    """How much was deleted."""
+    """How much was erased."""
 
     calls: int
     checkpoints: int
@@ -29,88 +40,111 @@ class Forgotten:
     """Whether the database's files are known to be rid of the text too."""
 
 
-def forget_conversation(database: Database, conversation: str) -> Forgotten:
-    roots = " UNION ".join(
-        f"SELECT root FROM {table} WHERE conversation = ?" for table in ("checkpoints", "summaries")
-    )
-    _delete(database, "runs", "root", f"root IN ({roots})", [conversation] * 2)
-    for table, key in (("runs", "root"), ("starts", "conversation"), ("names", "name, caller")):
-        _delete(database, table, key, "conversation = ?", [conversation])
-    _delete(database, "carried_spend", _CARRIED_KEY, "per = 'conversation' AND subject = ?", [conversation])
-    return _forget(database, "conversation = ?", conversation)
+def note(database: Database, erasure: Erasure) -> None:
+    """Make later writes heed an erasure. When this returns, no write that has missed it is still open."""
+    # What has not happened yet cannot be forgotten.
+    before_ms = min(erasure.before_ms, time.time_ns() // 10**6 + 1)
+    with database.writing(Lock.ERASURES, _WAIT_SECONDS) as session:
+        erasures.add(session, erasure._replace(before_ms=before_ms))
 
 
-def forget_before(database: Database, before_ms: int, carry: rollups.Carry | None) -> Forgotten:
-    if carry is None:
-        _delete(database, "carried_spend", _CARRIED_KEY, "last_ms < ?", [before_ms])
-    _delete(database, "runs", "root", "at_ms < ?", [before_ms])
-    _delete(database, "quotas", "caller, plan, window_minutes", "at_ms < ?", [before_ms])
-    # A conversation that goes on keeps its name and project, but its first words are as old as it is.
-    goes_on = "EXISTS (SELECT 1 FROM calls WHERE calls.conversation = {}.conversation AND calls.at_ms >= ?)"
-    _delete(
-        database, "starts", "conversation", f"at_ms < ? AND NOT {goes_on.format('starts')}", [before_ms] * 2
-    )
-    with database.writing(Lock.LEDGER, _WAIT_SECONDS) as session:
-        session.run(
-            "UPDATE starts SET title = '', folded_title = '' WHERE at_ms < ? AND title <> ''", [before_ms]
-        )
-    forgotten = _forget(database, "at_ms < ?", before_ms, carry)
-    # While a budget counts what was spent under a name, no other caller may have it.
-    counted = "SELECT 1 FROM carried_spend WHERE per = 'conversation' AND subject = names.conversation"
-    unused = f"at_ms < ? AND NOT {goes_on.format('names')} AND NOT EXISTS ({counted})"
-    if _delete(database, "names", "name, caller", unused, [before_ms] * 2):
-        return replace(forgotten, scrubbed=database.scrub())
-    return forgotten
-
-
-def _forget(database: Database, which: str, value: object, carry: rollups.Carry | None = None) -> Forgotten:
+def forget(database: Database, erasure: Erasure) -> Forgotten:
+    note(database, erasure)
+    which, values = _selection(erasure)
+    others = _of_the_past(database, erasure) if erasure.per == "total" else _of_subject(database, erasure)
+    checkpoints = _delete(database, "checkpoints", which, values)
+    for table in ("runs", "summaries", "refusals", "events", "scores"):
+        others += _delete(database, table, which, values)
+    others += _update(database, "objects", "conversation = ''", f"conversation > '' AND {which}", values)
     # The calls go last: while one is left, an interrupted command can find the conversation again.
-    deleted = {table: _delete(database, table, key, which, [value]) for table, key in _KEYS.items()}
-    calls = 0
-    while True:
-        started = time.monotonic()
-        with database.writing(Lock.LEDGER, _WAIT_SECONDS) as session:
-            count = _delete_calls(session, which, value, carry)
-        calls += count
-        if count < _CALLS_PER_BATCH:
-            break
-        _give_way(started)
-    scrubbed = database.scrub() if calls or any(deleted.values()) else True
-    return Forgotten(calls, deleted["checkpoints"], scrubbed)
+    count = _in_batches(database, partial(_erase_calls, erasure), _CALLS_PER_BATCH)
+    return Forgotten(count, checkpoints, database.scrub() if count or checkpoints or others else True)
 
 
-def _delete(database: Database, table: str, key: str, which: str, values: list[object]) -> int:
-    sql = f"""DELETE FROM {table}
-        WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {which} LIMIT {_ROWS_PER_BATCH})"""
-    total = 0
-    while True:
-        started = time.monotonic()
-        with database.writing(Lock.LEDGER, _WAIT_SECONDS) as session:
-            count = session.run(sql, values)
-        total += count
-        if count < _ROWS_PER_BATCH:
-            return total
-        _give_way(started)
+def _selection(erasure: Erasure) -> Condition:
+    """The rows that an erasure covers, in any table with a conversation and a time."""
+    if erasure.per == "total":
+        return "at_ms < ?", [erasure.before_ms]
+    return "conversation IN (?, ?) AND at_ms < ?", [
+        erasure.subject,
+        alias(erasure.subject),
+        erasure.before_ms,
+    ]
 
 
-def _delete_calls(session: Session, which: str, value: object, carry: rollups.Carry | None) -> int:
-    oldest = f"SELECT seq, conversation FROM calls WHERE {which} ORDER BY at_ms LIMIT {_CALLS_PER_BATCH}"
-    rows = session.select("seq, conversation", f"({oldest}) AS oldest", [value])
+def _of_subject(database: Database, erasure: Erasure) -> int:
+    """Erase what only the forgetting of a conversation selects. Returns how many rows that changed."""
+    (which, values), name = _selection(erasure), erasure.subject
+    roots = " UNION ".join(
+        f"SELECT root FROM {table} WHERE {which}" for table in ("checkpoints", "summaries")
+    )
+    count = _delete(database, "runs", f"root IN ({roots})", values * 2)
+    count += sum(_delete(database, table, which, values) for table in ("starts", "names"))
+    if name != alias(name):
+        count += _update(database, "holds", "conversation = ?", "conversation = ?", [alias(name), name])
+    if erasure.spend:
+        count += _delete(database, "carried_spend", "per = 'conversation' AND subject = ?", [alias(name)])
+    return count
+
+
+def _of_the_past(database: Database, erasure: Erasure) -> int:
+    """Erase what only the forgetting of the past selects. Returns how many rows that changed."""
+    which, values = _selection(erasure)
+    count = _delete(database, "quotas", which, values)
+    # A conversation that goes on keeps its name and project, but its first words are as old as it is.
+    for table in ("starts", "names"):
+        goes_on = f"SELECT 1 FROM calls WHERE calls.conversation = {table}.conversation AND calls.at_ms >= ?"
+        count += _delete(database, table, f"{which} AND NOT EXISTS ({goes_on})", values * 2)
+    count += _update(database, "starts", "title = '', folded_title = ''", f"{which} AND title <> ''", values)
+    if erasure.spend:
+        count += _delete(database, "carried_spend", "last_ms < ?", values)
+    return count
+
+
+def _erase_calls(erasure: Erasure, session: Session) -> int:
+    """Take a batch of rows out of the ledger and its sums, and put back what the erasure leaves of them."""
+    which, values = _selection(erasure)
+    which += "" if erasure.spend else " AND NOT erased"
+    rows, _ = calls.load(session, f"{which} ORDER BY at_ms, seq LIMIT {_CALLS_PER_BATCH}", values)
     if not rows:
         return 0
-    seqs, names = [row[0] for row in rows], list({row[1] for row in rows})
-    batch, touched = f"seq IN ({marks(len(seqs))})", f"name IN ({marks(len(names))})"
-    if carry:
-        rollups.carry_over(session, batch, seqs, carry)
-    rollups.subtract(session, batch, seqs)
-    session.run(f"DELETE FROM calls WHERE {batch}", seqs)
+    ids, names = [row.id for row in rows], list({row.conversation for row in rows})
+    batch, touched = f"id IN ({marks(len(ids))})", f"name IN ({marks(len(names))})"
+    rollups.subtract(session, batch, ids)
+    session.run(f"DELETE FROM calls WHERE {batch}", ids)
     holdouts.forget(session, names)
     left = "FROM calls WHERE conversation = conversations.name"
     session.run(f"DELETE FROM conversations WHERE {touched} AND NOT EXISTS (SELECT 1 {left})", names)
     session.run(f"UPDATE conversations SET first_ms = (SELECT min(at_ms) {left}) WHERE {touched}", names)
+    if not erasure.spend:
+        calls.add_calls(session, [erasures.erased(row) for row in rows])
     return len(rows)
 
 
-def _give_way(started: float) -> None:
-    """Leave the lock free for as long as it was held. Other processes poll for it."""
-    time.sleep(min(time.monotonic() - started, 0.2))
+def _delete(database: Database, table: str, which: str, values: list[object]) -> int:
+    sql = f"DELETE FROM {table} WHERE {_some_of(table, which)}"
+    return _in_batches(database, lambda session: session.run(sql, values), _ROWS_PER_BATCH)
+
+
+def _update(database: Database, table: str, change: str, which: str, values: list[object]) -> int:
+    """Change rows in such a way that `which` no longer selects them."""
+    sql = f"UPDATE {table} SET {change} WHERE {_some_of(table, which)}"
+    return _in_batches(database, lambda session: session.run(sql, values), _ROWS_PER_BATCH)
+
+
+def _some_of(table: str, which: str) -> str:
+    return f"({_KEYS[table]}) IN (SELECT {_KEYS[table]} FROM {table} WHERE {which} LIMIT {_ROWS_PER_BATCH})"
+
+
+def _in_batches(database: Database, step: Callable[[Session], int], size: int) -> int:
+    """Repeat a step until it handles fewer rows than a batch has. Returns how many it handled."""
+    total = 0
+    while True:
+        started = time.monotonic()
+        with database.writing(Lock.LEDGER, _WAIT_SECONDS) as session:
+            count = step(session)
+        total += count
+        if count < size:
+            return total
+        # Other processes poll for the lock, so it stays free for as long as it was held.
+        time.sleep(min(time.monotonic() - started, 0.2))

@@ -8,6 +8,7 @@ import msgspec
 
 from proxy.errors import UserError
 from proxy.store import checkpoints, format1
+from proxy.store.aliases import alias
 from proxy.store.database import Database, Lock, Session
 
 _WAIT_SECONDS = 10
@@ -319,6 +320,24 @@ def provider_objects(session: Session) -> None:
     session.define("CREATE INDEX objects_by_conversation ON objects (conversation)")
 
 
+def erased_rows(session: Session) -> None:
+    """Let rows outlive their text. `carried_spend` gets no more rows, and loses its conversations' names."""
+    for statement in (
+        "ALTER TABLE calls ADD COLUMN erased BOOLEAN NOT NULL DEFAULT false",
+        "CREATE INDEX calls_not_erased ON calls (at_ms, seq) WHERE NOT erased",
+        f"""CREATE TABLE erasures (
+            {_text("per subject")}, before_ms INTEGER NOT NULL, spend BOOLEAN NOT NULL,
+            PRIMARY KEY (subject, per, spend)
+        ) WITHOUT ROWID""",
+    ):
+        session.define(statement)
+    for (name,) in session.rows("SELECT DISTINCT subject FROM carried_spend WHERE per = 'conversation'"):
+        session.run(
+            "UPDATE carried_spend SET subject = ? WHERE per = 'conversation' AND subject = ?",
+            [alias(name), name],
+        )
+
+
 MIGRATIONS: list[Callable[[Session], None]] = [
     first_tables,
     checkpoint_details,
@@ -332,6 +351,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     sums_for_filters,
     holdout_groups,
     provider_objects,
+    erased_rows,
 ]
 
 

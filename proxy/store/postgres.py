@@ -173,11 +173,12 @@ class Postgres(Database):
 
     @contextmanager
     def writing(self, lock: Lock, wait_seconds: float, subject: str = "") -> Iterator[Session]:
-        # Nothing but a transaction of the same kind holds this lock, so it is worth a longer wait.
+        # Only a transaction of the same kind, or a new erasure, is in the way, so it is worth a longer wait.
         wait_ms = int(max(wait_seconds, _LEAST_WAIT_SECONDS) * 1000)
         begin = (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {wait_ms};"
-            f"SELECT pg_advisory_xact_lock({_LOCK_SPACE + lock}, {zlib.crc32(subject.encode()) >> 1})"
+            f"SELECT pg_advisory_xact_lock({_LOCK_SPACE + lock}, {zlib.crc32(subject.encode()) >> 1});"
+            f"SELECT pg_advisory_xact_lock_shared({_LOCK_SPACE + Lock.ERASURES}, 0)"
         )
         with self.reading() as session, session.transaction(begin):
             yield session

@@ -5,12 +5,10 @@ from itertools import groupby
 from math import gcd
 from typing import Any, NamedTuple
 
-import msgspec
-
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.store import checkpoints, holdouts, narrowing, quotas, rollups
-from proxy.store.calls import COLUMNS
+from proxy.store import calls, checkpoints, conversations, holdouts, narrowing, quotas, rollups
+from proxy.store.aliases import ALIAS_LIKE, alias
 from proxy.store.database import Session, marks, storable
 from proxy.store.records import CallRecord, CheckpointRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
 from proxy.store.rollups import HAS_ROWS, MEASURES, NAMES, Grouping, Per, Sums
@@ -94,8 +92,12 @@ class Reader:
             values += chosen
         top = f"""(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject
             ORDER BY spent DESC, subject LIMIT ? OFFSET ?) AS top"""
-        rows = self._session.select("subject, spent", top, [*values, limit, offset])
-        return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
+        spent = {
+            row[0]: row[1] for row in self._session.select("subject, spent", top, [*values, limit, offset])
+        }
+        if per == "conversation":  # SQL cannot tell which alias is whose
+            spent = self.spent_by(per, since_ms, list(spent))
+        return sorted(spent.items(), key=lambda row: (-row[1], row[0]))
 
     def spent_by(self, per: Per, since_ms: int, subjects: Sequence[str]) -> dict[str, int]:
         """What each of these has taken from its budgets. One without a call since then is left out."""
@@ -104,7 +106,10 @@ class Reader:
             table, values = rollups.spending(per, since_ms, subjects[at : at + _PAGE_ROWS])
             sums = f"(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject) AS sums"
             found |= {row[0]: row[1] for row in self._session.select("subject, spent", sums, values)}
-        return found
+        if per != "conversation":
+            return found
+        parts = {name: [found[one] for one in {name, alias(name)} if one in found] for name in subjects}
+        return {name: sum(nanos) for name, nanos in parts.items() if nanos}
 
     def sums(self, per: Grouping, scope: Scope, subjects: Sequence[str] | None = None) -> dict[str, Sums]:
         """The sums of each subject: of all, or of those given."""
@@ -262,10 +267,15 @@ class Reader:
         return next(iter(self._calls("id = ?", [storable(call_id)])[0]), None)
 
     def _calls(self, rest: str, values: Sequence[object]) -> tuple[list[CallRecord], int]:
-        page = f"(SELECT * FROM calls WHERE {rest}) AS page"
-        rows = sorted(map(tuple, self._session.select(f"at_ms, seq, {', '.join(COLUMNS)}", page, values)))
-        fields = [dict(zip(COLUMNS, row[2:], strict=True)) for row in rows]
-        return msgspec.convert(fields, list[CallRecord], strict=False), rows[-1][1] if rows else 0
+        return calls.load(self._session, rest, values)
+
+    def knows(self, name: str) -> bool:
+        """Whether a conversation has exactly this name. It may be erased, or have no row yet."""
+        name = storable(name)
+        begun = (
+            "SELECT 1 FROM names WHERE conversation = ? UNION ALL SELECT 1 FROM starts WHERE conversation = ?"
+        )
+        return conversations.exists(self._session, name) or bool(self._session.value(begun, [name, name]))
 
     def resolve(self, name: str) -> str:
         """The conversation meant by a name, the start of one, or `last`. Raises UserError."""
@@ -275,8 +285,10 @@ class Reader:
         if name in found:
             return name
         if name.lower() == "last":
-            if latest := self.recent(Scope(), 1):
-                return latest[0]
+            sql = """SELECT name FROM conversations WHERE name NOT LIKE ?
+                ORDER BY last_ms DESC, name DESC LIMIT 1"""
+            if latest := self._session.value(sql, [ALIAS_LIKE]):
+                return str(latest)
             raise UserError(
                 "The ledger has no conversation yet; check --data-dir, or send a call through Pleat."
             )

@@ -165,6 +165,9 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     tool_calls: int = 0
     tool_errors: int = 0
 
+    erased: bool = False
+    """The row's text has been forgotten, and `conversation` is an alias."""
+
     @property
     def is_unpriced(self) -> bool:
         """Whether all or part of its cost is unknown."""

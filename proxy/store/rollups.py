@@ -8,12 +8,13 @@ quarter's sums for each combination of labels. Where most slices pass the filter
 others away from the rollups.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from proxy.store.aliases import alias
 from proxy.store.database import Session, Values, marks
 from proxy.store.scope import DAY_MS, MODEL, QUARTER_MS, Condition, Scope, Sifted
 
@@ -314,7 +315,13 @@ def spent(per: Per, subject: str, since_ms: int) -> tuple[str, list[object]]:
 
 
 def spending(per: Per, since_ms: int, subjects: Sequence[str] = ()) -> tuple[str, list[object]]:
-    """A table of `subject` and `nanos` as budgets count: costs, stand-ins, and what retention deleted."""
+    """A table of `subject` and `nanos` as budgets count: costs, stand-ins, and `carried_spend`.
+
+    That table has the sums of the rows that retention deleted before format 13. A conversation that is asked
+    for comes with its alias.
+    """
+    if per == "conversation":
+        subjects = list({*subjects, *map(alias, subjects)})
     names = ["cost_nanos", "stand_in_nanos"]
     table, values = source(per, Scope(since_ms), names=names, subjects=subjects)
     carried = f"carried_spend WHERE per = '{per}' AND month_ms >= ?"
@@ -325,27 +332,3 @@ def spending(per: Per, since_ms: int, subjects: Sequence[str] = ()) -> tuple[str
         UNION ALL SELECT subject, nanos FROM {carried}) AS spending""",
         [*values, since_ms, *subjects],
     )
-
-
-class Carry(NamedTuple):
-    """Which spend budgets go on counting once its rows are deleted."""
-
-    kinds: Collection[Per]
-    month_ms: int
-    """The start of the current month. Only lifetime budgets count what is older."""
-
-
-def carry_over(session: Session, which_calls: str, values: Values, carry: Carry) -> None:
-    """Keep what these calls took from the budgets, as one sum for each subject and month."""
-    month = _when(f"at_ms >= {carry.month_ms}", str(carry.month_ms))
-    for per in carry.kinds:
-        session.run(
-            f"""INSERT INTO carried_spend (per, subject, month_ms, last_ms, nanos)
-            SELECT '{per}', subject, month_ms, max(at_ms), sum(nanos) FROM (
-                SELECT {_SUBJECTS[per]} AS subject, {month} AS month_ms, at_ms,
-                    coalesce(cost_nanos, 0) + stand_in_nanos AS nanos FROM calls WHERE {which_calls}
-            ) AS deleted WHERE nanos > 0 GROUP BY subject, month_ms
-            ON CONFLICT (per, subject, month_ms)
-            DO UPDATE SET nanos = carried_spend.nanos + excluded.nanos, last_ms = excluded.last_ms""",
-            values,
-        )

@@ -8,6 +8,7 @@ from proxy.store import (
     checkpoints,
     claims,
     conversations,
+    erasures,
     forgetting,
     holdouts,
     objects,
@@ -18,6 +19,7 @@ from proxy.store import (
 from proxy.store.checkpoints import Checksummed
 from proxy.store.claims import Cap
 from proxy.store.database import Database, Lock, Session, StoreUnavailable
+from proxy.store.erasures import Erasure
 from proxy.store.forgetting import Forgotten
 from proxy.store.reader import Reader
 from proxy.store.records import (
@@ -47,6 +49,7 @@ class Store:
     """Reads and writes Pleat's records.
 
     Every method raises StoreUnavailable when the database fails, and has then changed nothing.
+    Of a record that an erasure covers, every method stores only what `erasures.remains` leaves.
     """
 
     def __init__(self, database: Database, *, exists: bool = True) -> None:
@@ -82,6 +85,9 @@ class Store:
         if not records:
             return []
         with self.database.writing(Lock.LEDGER, _LEDGER_WAIT_SECONDS) as session:
+            given, records = records, erasures.remains(session, records)
+            for dropped in _call_ids(given) - _call_ids(records):
+                session.run("DELETE FROM holds WHERE id = ?", [dropped])
             new: list[Record] = [*calls.add_calls(session, [r for r in records if isinstance(r, CallRecord)])]
             return new + [r for r in records if not isinstance(r, CallRecord) and _add(session, r)]
 
@@ -108,15 +114,19 @@ class Store:
     def add_checkpoint(self, record: CheckpointRecord) -> CheckpointRecord:
         """Store a checkpoint, and return the one that now has its id: an earlier one wins."""
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
+            if not erasures.remains(session, [record]):
+                return record
             return checkpoints.add(session, record) or record
 
     def add_summary(self, record: SummaryRecord) -> None:
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
-            checkpoints.add(session, record)
+            if erasures.remains(session, [record]):
+                checkpoints.add(session, record)
 
     def add_refusal(self, record: RefusalRecord) -> None:
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
-            checkpoints.add_refusal(session, record)
+            if erasures.remains(session, [record]):
+                checkpoints.add_refusal(session, record)
 
     def _load(self, kind: type[Checksummed], record_id: str) -> Checksummed | None:
         with suppress(checkpoints.Damaged), self.database.reading() as session:
@@ -162,7 +172,7 @@ class Store:
 
     def add_starts(self, starts: Sequence[StartRecord]) -> None:
         with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, starts[0].conversation) as session:
-            for start in starts:
+            for start in erasures.remains(session, starts):
                 conversations.add_start(session, start)
 
     def claim_start(self, run: RunRecord, starts: Sequence[StartRecord], *, again: bool = False) -> str:
@@ -237,13 +247,18 @@ class Store:
         with self.database.writing(Lock.HOLDS, _COMMAND_WAIT_SECONDS) as session:
             stops.lift(session, lifted)
 
-    def forget(
-        self, *, conversation: str | None = None, before_ms: int = 0, carry: rollups.Carry | None = None
-    ) -> Forgotten:
-        """Delete one conversation, or else all that is older than a time. If it fails, it can be repeated."""
-        if conversation is not None:
-            return forgetting.forget_conversation(self.database, conversation)
-        return forgetting.forget_before(self.database, before_ms, carry)
+    def forget(self, erasure: Erasure) -> Forgotten:
+        """Erase what is stored, and what is still on its way here. If it fails, it can be repeated."""
+        return forgetting.forget(self.database, erasure)
+
+    def is_forgotten(self, record: Record) -> bool:
+        """Whether an erasure covers a record, and so the files that would be written for it."""
+        with self.database.reading() as session:
+            return any(erasures.covering(session, [record]))
+
+
+def _call_ids(records: Sequence[Record]) -> set[str]:
+    return {record.id for record in records if isinstance(record, CallRecord)}
 
 
 def _add(

@@ -4,7 +4,7 @@ import pytest
 
 from proxy.conversations.description import title_from
 from proxy.settings import Settings
-from proxy.store import copy_records, open_store
+from proxy.store import Erasure, copy_records, open_store
 from proxy.store.records import StartRecord
 from tests.reports.test_commands import document, pleat
 from tests.support.histories import user
@@ -79,7 +79,7 @@ def test_they_are_copied_and_the_title_goes_with_the_first_calls(store, tmp_path
             return reader.descriptions(["alpha"])["alpha"]._asdict()
 
     assert described() == DESCRIBED
-    store.forget(before_ms=5)
+    store.forget(Erasure("total", "", 5))
     assert described() == DESCRIBED | {"title": ""}
-    store.forget(before_ms=10)
+    store.forget(Erasure("total", "", 10))
     assert not any(described().values())

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from proxy.settings import Settings
 from proxy.simulator import Prices
-from proxy.store import DAY_MS, Assignment, Scope, open_store
+from proxy.store import DAY_MS, Assignment, Erasure, Scope, open_store
 from proxy.store.records import ScoreRecord, StartRecord
 from tests.holdout.test_groups import NAMES, named
 from tests.reports.test_commands import document, pleat
@@ -160,11 +160,11 @@ def test_failed_unpriced_and_repriced_calls_and_scores_are_summed_rightly(store)
 
 def test_a_conversation_that_has_lost_its_start_keeps_its_group_but_is_not_compared(store):
     store.write([*both_groups(1), *conversation("later", "held_out", 5, NOON_MS + DAY_MS)])
-    store.forget(before_ms=NOON_MS)
+    store.forget(Erasure("total", "", NOON_MS))
     assert [one.cost_nanos for one in sample(store).compared] == [20]
     assert store.holdout_of("held_out-0") == Assignment("held_out", 500_000)
-    store.forget(conversation="later")
-    store.forget(before_ms=NOON_MS + 2 * DAY_MS)
+    store.forget(Erasure("conversation", "later"))
+    store.forget(Erasure("total", "", NOON_MS + 2 * DAY_MS))
     with store.database.reading() as session:
         assert not session.rows("SELECT 1 FROM holdouts UNION ALL SELECT 1 FROM holdout_sizes")
 

@@ -200,8 +200,8 @@ def test_jsonl_keeps_the_text_and_follows_the_filters(tmp_path):
 def test_forget_takes_a_conversation_or_a_date(store, store_settings):
     store.write([*usual_records(), call(conversation="gamma")])
     assert "Say what" in pleat(store_settings, "forget", status=1)
-    assert "'alpha': 3 ledger rows and 1 checkpoint" in pleat(store_settings, "forget", "al")
-    assert "1 ledger row and" in pleat(store_settings, "forget", "--before", "2025-06-18")
+    assert "'alpha': 3 ledger rows and 1 checkpoint" in pleat(store_settings, "forget", "al", "--spend")
+    assert "1 ledger row and" in pleat(store_settings, "forget", "--before", "2025-06-18", "--spend")
     assert [row["conversation"] for row in document(store_settings, "report")["by_conversation"]] == ["beta"]
 
 

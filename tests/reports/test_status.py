@@ -134,6 +134,8 @@ assert not {{"pydantic", "structlog", "rich", "msgspec", "aiohttp", "sqlite3"}} 
     location, now_ms = StoreLocation(data_dir, None), int(time.time() * 1000)
     assert status_file.saved(location, now_ms + 25 * HOUR_MS) is None
     pleat(data_dir, "forget", "secret-name")
+    assert pleat(data_dir, "status").startswith(line.partition("|")[0])
+    pleat(data_dir, "forget", "secret-name", "--spend")
     assert pleat(data_dir, "status").startswith("$0.00 today")
 
 

@@ -117,7 +117,7 @@ async def test_budgets_survive_a_restart_and_start_afresh(
         assert await statuses(proxy, 1) == [status]
 
 
-async def test_a_budget_holds_after_retention_has_deleted_its_rows(start_proxy, cent_a_call, store_settings):
+async def test_a_budget_holds_after_retention_has_erased_its_rows(start_proxy, cent_a_call, store_settings):
     now = [datetime(2026, 3, 2)]
     settings = {
         "budgets": {
@@ -133,7 +133,7 @@ async def test_a_budget_holds_after_retention_has_deleted_its_rows(start_proxy, 
     for now[0], status, month_usd in ((datetime(2026, 3, 20), 429, 0.02), (datetime(2026, 4, 20), 200, 0)):
         await proxy.stop()
         proxy = await start_proxy(**settings)
-        await eventually(lambda proxy=proxy: not proxy.rows())
+        await eventually(lambda proxy=proxy: all(row.erased for row in proxy.rows()))
         shown = proxy.read(
             partial(
                 budget_states,

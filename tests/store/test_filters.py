@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from proxy.store import DAY_MS, QUARTER_MS, Scope, migrations
+from proxy.store import DAY_MS, QUARTER_MS, Erasure, Scope, migrations
 from proxy.store.database import Lock
 from proxy.store.records import EventRecord, StartRecord
 from proxy.store.rollups import NAMES
@@ -84,8 +84,8 @@ def test_figures_equal_the_rows_through_writing_and_forgetting(store):
     for start in range(0, len(calls), 200):
         store.write(calls[start : start + 200])
     check(store, calls, source)
-    store.forget(before_ms=NOON_MS + DAY_MS + 123)
-    store.forget(conversation="beta")
+    store.forget(Erasure("total", "", NOON_MS + DAY_MS + 123, spend=True))
+    store.forget(Erasure("conversation", "beta", spend=True))
     left = [row for row in calls if row.at_ms >= NOON_MS + DAY_MS + 123 and row.conversation != "beta"]
     check(store, left, source)
 

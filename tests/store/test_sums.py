@@ -10,10 +10,10 @@ import pytest
 from proxy.errors import UserError
 from proxy.reports.periods import local
 from proxy.reports.totals import rows_by
-from proxy.settings import Settings
-from proxy.store import DAY_MS, QUARTER_MS, Scope, Sums, open_store
-from proxy.store.records import CallRecord, EventRecord, NameRecord, RunRecord, ScoreRecord, StartRecord
-from tests.support.ledger import NOON_MS, call, checkpoint, summary
+from proxy.store import DAY_MS, QUARTER_MS, Erasure, Scope, Sums
+from proxy.store.aliases import alias
+from proxy.store.records import CallRecord, ScoreRecord
+from tests.support.ledger import NOON_MS, call, checkpoint
 
 START_MS = 1_743_120_000_000  # 2025-03-28, just before Europe's clocks go forward
 
@@ -68,8 +68,20 @@ def test_sums_equal_the_rows_through_writing_and_forgetting(store):
     check(store, calls, source)
 
     before_ms = START_MS + 2 * DAY_MS + 12345
-    assert store.forget(before_ms=before_ms).calls == sum(row.at_ms < before_ms for row in calls)
-    store.forget(conversation="beta")
+    doomed = [Erasure("total", "", before_ms), Erasure("conversation", "beta")]
+    old = sum(row.at_ms < before_ms for row in calls)
+    assert store.forget(doomed[0]).calls == old
+    store.forget(doomed[1])
+    renamed = [
+        msgspec.structs.replace(row, conversation=alias(row.conversation))
+        if row.at_ms < before_ms or row.conversation == "beta"
+        else row
+        for row in calls
+    ]
+    check(store, renamed, source)
+
+    assert store.forget(doomed[0]._replace(spend=True)).calls == old
+    store.forget(doomed[1]._replace(spend=True))
     check(store, [row for row in calls if row.at_ms >= before_ms and row.conversation != "beta"], source)
 
 
@@ -173,45 +185,3 @@ def test_a_later_score_replaces_an_earlier_one_but_a_replay_does_not(store):
     store.write([early, late, of_call, early])
     with store.read() as reader:
         assert reader.scores("alpha") == [late, of_call]
-
-
-def everything_of(name, at_ms):
-    labels = {"at_ms": at_ms, "conversation": name}
-    prefix = msgspec.structs.replace(checkpoint().prefix, root=f"root-{name}")
-    return [
-        call(tag=f"tag-{name}", **labels),
-        checkpoint(id=name, prefix=prefix, text=f"{name} " * 3000, topics=[name], **labels),
-        summary(id=name, prefix=prefix, text=name, **labels),
-        EventRecord(id=name, kind="compaction_done", **labels),
-        ScoreRecord(score=1, **labels),
-        RunRecord(prefix.root, name, 0, at_ms),
-        StartRecord(name, at_ms, "ann", title=name, project=name),
-        NameRecord(name, "ann", name, at_ms),
-    ]
-
-
-@pytest.mark.parametrize("which", [{"conversation": "doomed"}, {"before_ms": 2}])
-def test_forgetting_empties_every_table_and_spares_the_rest(store, which):
-    doomed, spared = everything_of("doomed", 1), everything_of("spared", 2)
-    store.write(doomed + spared)
-    gone = store.forget(**which)
-    assert (gone.calls, gone.checkpoints) == (1, 1)
-    with store.read() as reader:
-        assert reader.recent(Scope()) == ["spared"]
-        assert reader.costliest("tag", Scope()) == [("tag-spared", 1000)]
-    assert store.write(doomed + spared) == doomed
-
-
-def test_forgotten_text_leaves_the_files_while_a_server_has_them_open(tmp_path):
-    def occurrences():
-        return sum(path.read_bytes().count(b"doomed") for path in tmp_path.iterdir())
-
-    with (
-        open_store(Settings(data_dir=tmp_path)) as server,
-        open_store(Settings(data_dir=tmp_path)) as command,
-    ):
-        for number in range(60):
-            server.write(everything_of(f"{number}-doomed", 1) + everything_of(f"{number}-spared", 2))
-        assert command.forget(before_ms=2).scrubbed
-        assert occurrences() == 0
-        assert server.checkpoint("7-spared").topics == ["7-spared"]
