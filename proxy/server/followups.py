@@ -16,6 +16,8 @@ from proxy.handoff import handoff_from_turns
 from proxy.history.entry import encoded
 from proxy.server.loop_watch import LoopWatch
 from proxy.spend.events import Events
+from proxy.store import StoreUnavailable
+from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
 from proxy.textfile import write_privately
 from proxy.transcripts import Transcriber, Transcripts
@@ -28,7 +30,8 @@ log = structlog.get_logger()
 class FollowUps:
     """Raises a conversation's context events, and writes its files in a thread."""
 
-    def __init__(self, data_dir: Path, events: Events) -> None:
+    def __init__(self, data_dir: Path, events: Events, gateway: StoreGateway) -> None:
+        self._gateway = gateway
         self._events, self.loops = events, LoopWatch(events)
         self._transcripts = Transcripts(data_dir)
         self._transcriber = Transcriber(self._transcripts)
@@ -44,11 +47,11 @@ class FollowUps:
             append = partial(
                 self._transcriber.append, call.request, row, items, plan.compaction, url, call.target.headers
             )
-            self._later(call, "the transcript", append)
+            self._later(call, row, "the transcript", append)
         if row.outcome == "ok":
             self.loops.consider(call)
         if self._entered_level(call, conversation, row) == "critical" and call.settings.handoff_on_critical:
-            self._later(call, "the handoff brief", lambda: self._write_handoff(plan))
+            self._later(call, row, "the handoff brief", lambda: self._write_handoff(plan))
 
     async def close(self) -> None:
         await self.loops.close()
@@ -77,7 +80,13 @@ class FollowUps:
         write_privately(path := self._transcripts.handoff_path(conversation), encoded(brief))
         log.info("a handoff brief was written", conversation=conversation, file=str(path))
 
-    def _later(self, call: Call, what: str, work: Callable[[], None]) -> None:
+    async def _is_forgotten(self, row: CallRecord) -> bool:
+        try:
+            return await self._gateway.read(lambda store: store.is_forgotten(row))
+        except StoreUnavailable:
+            return False  # an outage must not cost the files
+
+    def _later(self, call: Call, row: CallRecord, what: str, work: Callable[[], None]) -> None:
         size_bytes = len(call.request.body)
         if self._waiting_bytes + size_bytes > _WAITING_BYTES:
             # The next call brings the same messages again.
@@ -87,12 +96,20 @@ class FollowUps:
             )
             return
 
+        loop = asyncio.get_running_loop()
+
+        def is_forgotten() -> bool:
+            return asyncio.run_coroutine_threadsafe(self._is_forgotten(row), loop).result()
+
         def run() -> None:
             with contained(what):
-                work()
+                if not is_forgotten():
+                    work()
+                    if is_forgotten():  # `pleat forget` came in between, and may have missed the file
+                        self._transcripts.delete(row.conversation)
 
         def done(_: object) -> None:
             self._waiting_bytes -= size_bytes
 
         self._waiting_bytes += size_bytes
-        asyncio.get_running_loop().run_in_executor(self._thread, run).add_done_callback(done)
+        loop.run_in_executor(self._thread, run).add_done_callback(done)

@@ -69,7 +69,7 @@ class Services:
         sender = ModelSender(client, accounting, tokenizer.count)
         self.slots, models = sender.slots, ModelClient(self.windows, sender, tokenizer.count)
         self.engine = Engine(self.gateway, accounting, models, tokenizer, warnings, settings.cache_bytes // 4)
-        self.follow_ups = FollowUps(settings.data_dir, accounting.events)
+        self.follow_ups = FollowUps(settings.data_dir, accounting.events, self.gateway)
         self.waste = WasteWatch(settings.cache_bytes // 8)
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""
