@@ -70,6 +70,8 @@ class Call(Struct, frozen=True):
     history_slides: bool = False
     """The client changes how its history begins on every call, so no checkpoint would be used twice."""
     sizes: Sizes = Sizes()
+    stored_tokens: int | None = 0
+    """The part of the prompt that the provider keeps, and the request only names. None if it is unknown."""
     wait_until: float = math.inf
     """By `time.perf_counter`, when a client that cannot be kept listening must have its reply begun."""
 

@@ -1,4 +1,4 @@
-"""How commands reach the servers of a data folder, and hears back: through files in `servers/`.
+"""How commands reach the servers of a data folder, and hear back: through files in `servers/`.
 
 Each server holds a lock on `ID.lock`. A command leaves `ID.NONCE.ask`, and the server answers in
 `ID.NONCE.answer`. Unlike a signal this carries a reply and needs no process id, which means nothing in

@@ -64,7 +64,8 @@ def environ(provider, tmp_path):
 
 
 async def test_the_pleat_commands(provider, environ, tmp_path):
-    (tmp_path / "pleat.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", README)[1])
+    (own := tmp_path / ".config/pleat/pleat.toml").parent.mkdir(parents=True)
+    own.write_text(re.search(r"(?s)```toml\n(.*?)```", README)[1])
     (tmp_path / "claude").write_text(AGENT)
     (tmp_path / "claude").chmod(0o700)
     said = {}
@@ -100,7 +101,9 @@ async def test_the_make_targets(provider, environ, target):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page",
+    [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))],
+    ids=lambda page: page.name,
 )
 def test_links_lead_somewhere(page):
     for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]*))?\)", page.read_text()):

@@ -125,3 +125,13 @@ def test_the_example_file_lists_every_setting_with_a_value_that_works(load):
     tables = [*settings.models.values(), *settings.upstreams.values(), *settings.budgets.values()]
     assert len(tables) == 3
     assert all(table.model_fields_set == set(type(table).model_fields) for table in (settings, *tables))
+
+
+@pytest.mark.parametrize(("key", "url"), [("upstream", "upstream"), ("anthropic", "anthropic_upstream")])
+def test_a_key_in_the_users_own_file_does_not_follow_another_upstream(tmp_path, key, url):
+    (own := tmp_path / "pleat" / "pleat.toml").parent.mkdir()
+    own.write_text(f'{key}_key_env = "KEY"')
+    environ, flags = {"XDG_CONFIG_HOME": str(tmp_path)}, {url: "http://127.0.0.1:1/v1"}
+    with pytest.raises(UserError, match=f"PLEAT_{key.upper()}_KEY_ENV"):
+        load_settings(None, flags, environ)
+    assert getattr(load_settings(own, flags, environ), f"{key}_key_env") == "KEY"

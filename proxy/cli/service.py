@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from proxy.cli.options import SERVER, setting_flags
-from proxy.locations import find_store
+from proxy.locations import ConfigNames, find_store
 from proxy.server.runtime.greeting import greeting
 from proxy.service import installing
 from proxy.service.job import Job, default_env_file, plan_job
@@ -41,7 +41,7 @@ def command(
     manager_name: str,
     env_file: Path | None,
     save_secrets: bool,
-    config: Path | None,
+    config: ConfigNames,
     **flags: object,
 ) -> None:
     """Keep the proxy running, as a service of this user's.

@@ -20,7 +20,7 @@ class BackgroundWork:
 
     def start(self, history: History, work: Callable[[], Awaitable[None]]) -> bool:
         """Begin the work, unless the history has some running already, or too many others have."""
-        root = history.key(history.root_end)
+        root = history.root
         if root in self._running or len(self._running) >= MOST_RUNNING:
             return False
         # It may start a summary, so whoever waits for summaries waits for it too.
@@ -30,7 +30,7 @@ class BackgroundWork:
 
     async def wait(self, history: History) -> None:
         """Wait for what an earlier call of this history began. It outlives a caller that gives up."""
-        if task := self._running.get(history.key(history.root_end)):
+        if task := self._running.get(history.root):
             await asyncio.wait([task])
 
     async def close(self) -> None:

@@ -33,7 +33,7 @@ class Compactor:
         if call.history_slides:  # it serves this call alone, so it is not stored
             record = await self.build(call, view, Match(), wanted)
             return self._switched(call, Checkpoint.of(record), wanted) if record else None
-        async with self._locks.setdefault(history.key(history.root_end), asyncio.Lock()):
+        async with self._locks.setdefault(history.root, asyncio.Lock()):
             match = await self._checkpoints.find(call)
             latest = View(call.request, match.checkpoint)
             if (

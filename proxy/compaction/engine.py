@@ -138,6 +138,12 @@ class Engine:
         if plan.view.checkpoint:
             await self._checkpoints.add_refusal(plan.view.checkpoint.record, plan.call.labels.at_ms)
 
+    async def summaries_done(self) -> None:
+        """Wait for the summaries that are being written, and let no other begin in the background."""
+        await self._background.close()
+        if futures := self._jobs.futures:
+            await asyncio.wait(futures)
+
     async def close(self, grace_seconds: float) -> None:
         """Give the summaries that are being written this long, and then cancel them."""
         await self._background.close()
@@ -170,14 +176,14 @@ class Engine:
         """Read the history of a call that has gone, and start a summary if a compaction will pay."""
         decision = await self._outlook.with_needs(call, view, by_sizes)
         if decision.urgency:
-            self._summary_job(call, view, match, decision)
+            await self._summary_job(call, view, match, decision)
 
-    def _summary_job(
+    async def _summary_job(
         self, call: Call, view: View, match: Match, decision: Decision
     ) -> tuple[Job | None, bool]:
         """The summary that is under way or now begun, and whether one was wanted in vain."""
         history = call.request.history
-        job = self._jobs.running_for(history)
+        job = self._jobs.running_for(call.request)
         if job or not (task := summary_task(call, view, match.summary, decision)):
             return job, False
         if call.history_slides or self._misses.keeps_missing(history, task.end):
@@ -185,7 +191,7 @@ class Engine:
             return None, True
         if self._jobs.resting(call):
             return None, False
-        return self._jobs.start(task, urgent=decision.urgency is Urgency.MUST), False
+        return await self._jobs.start(task, urgent=decision.urgency is Urgency.MUST), False
 
     async def _act(self, call: Call, view: View, match: Match, decision: Decision) -> Plan:
         """Carry out a decision: start a summary, wait for one, or compact."""
@@ -194,14 +200,14 @@ class Engine:
             plan := await self._compactor.fold_media(call, view, match, decision.reason)
         ):
             return plan
-        job, keeps_missing = self._summary_job(call, view, match, decision)
+        job, keeps_missing = await self._summary_job(call, view, match, decision)
         if keeps_missing and urgency is not Urgency.MUST:
             return Plan.unchanged(call, view, _KEEPS_MISSING)
         if urgency is Urgency.PREPARE or (urgency is Urgency.WHEN_READY and job):
             return Plan.unchanged(call, view, decision.reason + "; a summary is being written" * bool(job))
         if job and urgency is Urgency.MUST:
             await self._jobs.wait(
-                job, min(settings.summary_wait_seconds, call.wait_until - time.perf_counter())
+                call, job, min(settings.summary_wait_seconds, call.wait_until - time.perf_counter())
             )
         wanted = CompactionRequest(
             decision.reason,

@@ -79,7 +79,7 @@ class Outlook:
 
     def _settled_end(self, history: History) -> int | None:
         """If the client keeps moving a note or rebuilding its tail, where that begins."""
-        root, chain = history.key(history.root_end), history.index.chain
+        root, chain = history.root, history.index.chain
         before, now = self._tails.get(root), _Tail(len(history), chain[-_WATCHED_MESSAGES:])
         if before and before.length >= len(history):
             now = replace(now, changed=before.changed)
@@ -93,4 +93,4 @@ class Outlook:
 
 def _needs_key(view: View) -> tuple[str, int]:
     history = view.request.history
-    return history.key(history.root_end), view.made_at
+    return history.root, view.made_at

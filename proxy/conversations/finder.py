@@ -1,12 +1,15 @@
 """Find the conversation that a call belongs to. `docs/conversations.md` has the rules."""
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from proxy.bounded import BoundedCache
 from proxy.call import Call
+from proxy.conversations.audience import chosen_tag
 from proxy.conversations.description import first_words, project_of, title_from
 from proxy.conversations.holdout import HoldoutGroups
 from proxy.conversations.latest import LatestSessions
@@ -80,7 +83,7 @@ class Conversations:
             self._starts.end(state.start, outcome)
 
     def _trail(self, call: Call, headers: Mapping[str, str]) -> Trail:
-        trail = Trail(call.request.history, self._senders.of(call.request, headers), call.labels.caller)
+        trail = Trail(call.request, self._senders.of(call.request, headers), call.labels.caller)
         sender = trail.sender
         if sender.thread == "subagent":  # it has no id, but its task tells it from the others
             trail.sender = Sender(sender.agent, f"subagent {trail.task[:8]}", sender.helper)
@@ -126,6 +129,8 @@ class Conversations:
             links = await self._links(trail)
             if continued := await self._continued(trail, links, run, at_ms):
                 return continued
+            if request.history.audience and (name := await self._from_before_audiences(trail, call.labels)):
+                return self._rooted(self._state(name, trail), trail)
         if name := await self._latest.after_own_summary(request, trail, at_ms):
             return self._state(name, trail)
         state = await self._begin(call, trail)
@@ -150,8 +155,7 @@ class Conversations:
 
     async def _begin(self, call: Call, trail: Trail) -> ConversationState:
         settings, at_ms = call.settings, call.labels.at_ms
-        shared = settings.workers > 1 or bool(settings.database)
-        start = await self._starts.begin(trail, at_ms, shared=shared)
+        start = await self._starts.begin(trail, at_ms, shared=settings.shares_traffic)
         if trail.turns and trail.calls_tools(1):  # a run that began before Pleat saw it
             name = await self._starts.claim(trail, 1, [start], at_ms, again=False)
             state = self._remembered(trail, "") or self._state(name or start.record.conversation, trail)
@@ -166,12 +170,13 @@ class Conversations:
         self._projects.put(state.id, project)
         record = replace(
             state.start.record if state.start else StartRecord(state.id, call.labels.at_ms, trail.caller),
+            audience=trail.audience,
             agent=trail.sender.name,
             project=project,
             title=title_from(first_words(trail)) if settings.titles and trail.sender.thread == MAIN else "",
         )
         # The next call may reach another process long before the ledger has this one.
-        at_once = bool(state.start) and (settings.workers > 1 or bool(settings.database))
+        at_once = bool(state.start) and settings.shares_traffic
         state.storing = self._starts.store(record, at_once=at_once)
         return project
 
@@ -190,6 +195,22 @@ class Conversations:
             if trail.turns < await self._gateway.read_inline(lambda store: store.last_turn(name)):
                 return ""
         return name
+
+    async def _from_before_audiences(self, trail: Trail, labels: Labels) -> str:
+        """The conversation that a history was last booked in, while keys did not yet depend on audiences."""
+        history = copy.copy(trail.history)
+        history.audience = b""
+        plain = Trail(dataclasses.replace(trail.request, history=history), trail.sender, trail.caller)
+        name = _linked(await self._links(plain), plain, plain.exchanges + plain.earlier_wholes)
+        if not name and (run := await self._stored_run(plain)):
+            name = run.conversation or await self._of_old_run(run, plain)
+        with contextlib.suppress(StoreUnavailable):
+            if last := await self._gateway.read_inline(lambda store: store.last_call_before_audiences(name)):
+                last_turn, tag = last
+                return (
+                    name if last_turn <= trail.turns + 1 and chosen_tag(tag) == chosen_tag(labels.tag) else ""
+                )
+        return ""
 
     def _known_links(self, trail: Trail) -> list[tuple[Link, ConversationState]]:
         scopes = ((trail.caller, trail.task), (trail.caller, ""), ("", ""))

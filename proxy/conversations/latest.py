@@ -22,7 +22,7 @@ class LatestSessions:
 
     def __init__(self, gateway: StoreGateway) -> None:
         self._gateway = gateway
-        self._latest: BoundedCache[tuple[str, str, object], tuple[int, str]] = BoundedCache(2**23)
+        self._latest: BoundedCache[tuple[tuple[str, str], str, object], tuple[int, str]] = BoundedCache(2**23)
 
     def note(self, request: Request, trail: Trail, conversation: str, project: str, at_ms: int) -> None:
         """Take in a call whose conversation no header named."""
@@ -33,7 +33,7 @@ class LatestSessions:
         elif any(helper.quote for helper in sender.sessions.helpers):
             hints.append(_quoted(trail.words_before(trail.turns + 1)))
         for hint in hints:
-            self._latest.put((trail.caller, sender.name, hint), (at_ms, conversation))
+            self._latest.put((_sent_by(trail), sender.name, hint), (at_ms, conversation))
 
     async def of_helper(self, request: Request, trail: Trail, at_ms: int) -> str:
         """The session that a sub-agent or side call belongs to, or empty."""
@@ -59,14 +59,18 @@ class LatestSessions:
         caller, agent, project, stored = trail.caller, trail.sender.name, project_of(request, trail), None
         with contextlib.suppress(StoreUnavailable):
             stored = await self._gateway.read_inline(
-                lambda store: store.latest_of_agent(caller, agent, project)
+                lambda store: store.latest_of_agent(caller, trail.audience, agent, project)
             )
         last_ms, conversation = max(filter(None, (stored, self._recall(trail, project))), default=(0, ""))
         return conversation if at_ms - last_ms < _ACTIVE_MS else ""
 
     def _recall(self, trail: Trail, hint: object, at_ms: int = 0) -> tuple[int, str] | None:
-        known = self._latest.get((trail.caller, trail.sender.name, hint))
+        known = self._latest.get((_sent_by(trail), trail.sender.name, hint))
         return known if known and at_ms - known[0] < _ACTIVE_MS else None
+
+
+def _sent_by(trail: Trail) -> tuple[str, str]:
+    return trail.caller, trail.audience
 
 
 def _quoted(words: str) -> tuple[str]:

@@ -64,7 +64,9 @@ class Starts:
                 self._remember(start)
                 return start
         name = name if is_first else os.urandom(ID_CHARS // 2).hex()
-        self._remember(start := Start(StartRecord(name, at_ms, trail.caller, question, prompt)), is_new=True)
+        record = StartRecord(name, at_ms, trail.caller, question, prompt, audience=trail.audience)
+        start = Start(replace(record, system=trail.system) if trail.turns else record)
+        self._remember(start, is_new=True)
         return start
 
     def end(self, start: Start, outcome: str) -> None:
@@ -107,7 +109,13 @@ class Starts:
                 and start.outcome in _CHANCE_TO_GO_ON
                 and (not known or (start.record.prompt == prompt and start.outcome == "ok"))
             ]
-            starts.sort(key=lambda one: (one.record.prompt != prompt, -_CHANCE_TO_GO_ON[one.outcome]))
+            starts.sort(
+                key=lambda one: (
+                    one.record.prompt != prompt,
+                    bool(one.record.system) and one.record.system != trail.system,
+                    -_CHANCE_TO_GO_ON[one.outcome],
+                )
+            )
             if starts and (
                 name := await self.claim(trail, reply, starts, at_ms, again=bool(known) or reply > 1)
             ):

@@ -1,13 +1,14 @@
 """The keys by which a history is tied to earlier calls, even once the client has changed its start or end."""
 
+import re
 from functools import cache, cached_property
 
 from proxy.agents import Sessions
 from proxy.conversations.senders import Sender
 from proxy.history.entry import describe, encoded, short_hash
-from proxy.history.history import History
 from proxy.history.message import Message, Role
 from proxy.history.turn import Turn
+from proxy.wire.request import Request
 
 ID_CHARS = 16
 _LOOKED_BACK_REPLIES = 5
@@ -17,19 +18,33 @@ _INPUT, _REPLY = (Role.USER, Role.TOOL), (Role.ASSISTANT,)
 
 
 class Trail:
-    """One history's keys. Reply N opens turn N, and the reply that is being asked for is `turns + 1`."""
+    """One history's keys. All but `task` differ from one audience to the next.
 
-    def __init__(self, history: History, sender: Sender, caller: str) -> None:
-        self.history, self.sender, self.caller = history, sender, caller
+    Reply N opens turn N, and the reply that is being asked for is `turns + 1`.
+    """
+
+    def __init__(self, request: Request, sender: Sender, caller: str) -> None:
+        self.request, self.sender, self.caller = request, sender, caller
+        self.history = history = request.history
         last = history.entries[-1]
         is_prefilled = bool(history.turn_starts) and last.role is Role.ASSISTANT and not last.call_ids
         self.turns = len(history.turn_starts) - is_prefilled
-        self.root = history.key(history.root_end)
+        self.root = history.root
         opening = history.entries[: history.opening_end]
         self.task = _key(*[e.fingerprint for e in opening if e.role is Role.USER])[:ID_CHARS]
         """Shared by every run that the user began with the same words, whatever the caller or model."""
         self.replies = self._latest_replies() if self.turns else []
         """The numbers of the last few replies that a model wrote, latest first."""
+
+    @cached_property
+    def audience(self) -> str:
+        """A keyed hash of the history's audience. Empty if it has none."""
+        return self.history.audience_key(0)[:ID_CHARS] if self.history.audience else ""
+
+    @cached_property
+    def system(self) -> str:
+        """A hash of the system text without its digits, which a clock changes."""
+        return _key(self.history.index.seed, encoded(re.sub(r"\d+", "", self.request.system_text())))
 
     def _latest_replies(self) -> list[int]:
         stock, examples_end = _fingerprints(self.sender.sessions)
@@ -51,7 +66,7 @@ class Trail:
     def exchange(self, reply: int) -> str:
         # A tool call has an id of its own. "Done." says little without what it answers.
         asked = b"" if self.calls_tools(reply) else self._last(_INPUT, self._start(reply))
-        return _key(asked, self._last(_REPLY, self.history.turn_end(reply)))
+        return _key(asked, self._last(_REPLY, self.history.turn_end(reply)), self.history.audience)
 
     def whole_exchange(self, reply: int) -> str:
         """Like `exchange`, but of all that came before too. It is for replies that may be mere examples."""
@@ -63,22 +78,21 @@ class Trail:
 
     def question(self, reply: int) -> str:
         """A hash of what a reply answers. A known agent may rewrite all of that but the user's own words."""
-        start = self._start(reply)
+        start, sent_by = self._start(reply), encoded(self.caller) + self.history.audience
         if self.sender.agent and (words := self.words_before(reply)):
-            return _key(encoded(self.caller), encoded(words))
-        return _key(encoded(self.caller), self._last(_REPLY, start), self._last(_INPUT, start))
+            return _key(sent_by, encoded(words))
+        return _key(sent_by, self._last(_REPLY, start), self._last(_INPUT, start))
 
     def words_before(self, reply: int) -> str:
         return typed_words(self.history.turns(reply - 1, reply)[0], self.sender.sessions)
 
     def prompt(self, reply: int) -> str:
         """A hash of all that came before a reply."""
-        start = self._start(reply)
-        return self.history.key(start) if start else self.history.index.seed.hex()
+        return self.history.audience_key(self._start(reply))
 
     def run(self, reply: int) -> str:
         """A hash of all up to the answer to a reply. That of the first reply is the root."""
-        return self.root if reply == 1 else self.history.key(self.history.turn_end(reply))
+        return self.root if reply == 1 else self.history.audience_key(self.history.turn_end(reply))
 
     def calls_tools(self, reply: int) -> bool:
         """Whether a reply has tool calls. The examples that many prompts share seldom do."""

@@ -79,7 +79,17 @@ def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
 class History:
     """An index together with the request body that it describes. Content is decoded only on demand."""
 
-    __slots__ = ("_conventions", "_decode", "_sums", "body", "entries", "index", "leading", "turn_starts")
+    __slots__ = (
+        "_conventions",
+        "_decode",
+        "_sums",
+        "audience",
+        "body",
+        "entries",
+        "index",
+        "leading",
+        "turn_starts",
+    )
 
     def __init__(
         self,
@@ -90,6 +100,8 @@ class History:
     ) -> None:
         self.body, self.index, self._decode, self._conventions = body, index, decode, conventions
         self.entries, self.turn_starts, self.leading = index.entries, index.turn_starts, index.leading
+        self.audience = b""
+        """The call's tag and end user, if it has any. Different audiences share nothing."""
         self.add_up()
 
     def add_up(self) -> None:
@@ -125,6 +137,16 @@ class History:
     def key(self, end: int) -> str:
         """The hash that names the first `end` messages."""
         return self.index.chain[end - 1].hex()
+
+    def audience_key(self, end: int) -> str:
+        """Like `key`, but different for each audience."""
+        key = self.index.chain[end - 1] if end else self.index.seed
+        return (short_hash(key + self.audience) if self.audience else key).hex()
+
+    @property
+    def root(self) -> str:
+        """The hash that the histories of one run share."""
+        return self.audience_key(self.root_end)
 
     @property
     def opening_end(self) -> int:

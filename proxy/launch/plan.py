@@ -48,8 +48,6 @@ class Launch:
         """
         changes: dict[str, object] = {"host": "127.0.0.1", "port": 0, "workers": 1}
         changes["shutdown_grace_seconds"] = min(given.shutdown_grace_seconds, _SHUTDOWN_SECONDS)
-        # A run has one user, and a later run that resumes the session must find the same name.
-        changes["login_identity"] = given.login_identity or f"login-{self.command.home.name}"
         urls = {name: url for name, url in self.earlier_urls.items() if name not in chained}
         return with_upstreams(given, urls, self.agent_environment).model_copy(update=changes)
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import sys
 import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +15,7 @@ from urllib.parse import quote, urlsplit
 
 import aiohttp
 
+from proxy.compaction import Engine
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object
 from proxy.launch import child
@@ -21,8 +23,9 @@ from proxy.launch.plan import Launch, prepare_launch
 from proxy.logs import configure_logging
 from proxy.reports.figures import sums_fields
 from proxy.reports.periods import now_ms
-from proxy.server import serving
+from proxy.server.app import serving_on
 from proxy.server.runtime.process import run_loop, set_up_process
+from proxy.server.runtime.sockets import listen, origin_of
 from proxy.settings import Settings
 from proxy.spend.labels import label
 from proxy.spend.ledger import open_ledger
@@ -31,6 +34,7 @@ from proxy.store import Scope
 _LOG_FILE = "run.log"
 _LOG_BYTES = 10 * 2**20
 _PROBE_SECONDS = 2
+_SILENT_SECONDS = 0.5
 _LOOK_EVERY_SECONDS = 0.05
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
@@ -80,7 +84,9 @@ async def _supervise(
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))
     with ExitStack() as afterwards:
-        async with serving(plan.settings(given, chained)) as origin:
+        settings = plan.settings(given, chained)
+        origin = origin_of(sock := listen(settings)[0])
+        async with serving_on(sock, settings) as services:
             words, environment = plan.pointed_at(origin, quote(finished.tag, safe=""), chained, scratch)
             try:
                 finished.status = await asyncio.to_thread(child.run_to_end, words, environment, open_files)
@@ -88,6 +94,17 @@ async def _supervise(
                 finished.status = _NOT_FOUND if isinstance(fault, FileNotFoundError) else _NOT_EXECUTABLE
                 finished.start_failure = f"Cannot run {words[0]}: {fault.strerror}; check its name and PATH."
             afterwards.callback(asyncio.create_task(_cancel_on_signals(asyncio.current_task())).cancel)
+            await _finish_summaries(services.engine, settings.summary_timeout_seconds)
+
+
+async def _finish_summaries(engine: Engine, seconds: float) -> None:
+    """Wait for a summary that is already paid for, since the run that resumes the session can use it."""
+    finishing = asyncio.create_task(engine.summaries_done())
+    await asyncio.wait([finishing], timeout=_SILENT_SECONDS)
+    if not finishing.done():
+        with suppress(OSError):  # the terminal may have closed
+            print("pleat: finishing a summary for this session's next run; Ctrl-C skips it.", file=sys.stderr)
+        await asyncio.wait([finishing], timeout=seconds or None)
 
 
 async def _cancel_on_signals(task: asyncio.Task[None] | None) -> None:

@@ -5,7 +5,6 @@ from proxy.model_calls.endpoints import Endpoint, EndpointResolver
 from proxy.model_calls.model import Completion, Model
 from proxy.model_calls.pieces import OUTPUT_TOKENS
 from proxy.model_calls.sender import ModelSender
-from proxy.model_calls.slots import Slots
 
 __all__ = [
     "OUTPUT_TOKENS",
@@ -15,5 +14,4 @@ __all__ = [
     "Model",
     "ModelClient",
     "ModelSender",
-    "Slots",
 ]

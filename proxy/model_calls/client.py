@@ -40,13 +40,18 @@ class ModelClient:
 
     def __init__(self, windows: Windows, sender: ModelSender, count: Count) -> None:
         self._windows, self._sender, self._count = windows, sender, count
-        self.slots = sender.slots
 
     async def discover_window(self, model: Model) -> None:
         if probe := self._windows.discover(
             model.target, model.name, _settings_of(model), model.labels.caller
         ):
             await asyncio.shield(probe)
+
+    async def has_one_slot(self, model: Model) -> bool:
+        """Whether the model's server answers one call at a time, by the settings or by its own word."""
+        if (said := _settings_of(model).one_slot) is not None:
+            return said
+        return await self._windows.lists_one_slot(model.target, model.name, model.labels.caller)
 
     def limits(self, model: Model) -> TokenLimits:
         reply = model.config.settings.summary_max_tokens

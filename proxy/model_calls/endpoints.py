@@ -90,6 +90,10 @@ class EndpointResolver:
             return Endpoint(internal_target(upstream, wire, model), wire, key_advice=advice)
         key = self._environ.get(variable, "").strip()
         target = internal_target(upstream, wire, model, key)
+        for owner in target.key_owners():
+            if not self.router.is_meant_for(upstream, owner):
+                advice = f"set {owner.url_settings[0]} to it, if it is to have the key in {variable}"
+                return Endpoint(internal_target(upstream, wire, model), wire, key_advice=advice)
         return Endpoint(target, wire, variable if key else "", f"export {variable}")
 
     def is_unconfigured(self, upstream: Upstream) -> bool:

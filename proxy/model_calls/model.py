@@ -25,7 +25,7 @@ class Model:
     wire: Wire
     config: Config
     labels: Labels
-    """For the rows of its calls. Each gets an id and a time of its own."""
+    """For the rows of its calls. Each gets an id of its own."""
     ratio: float = 1.0
     """Its tokens for each of Pleat's."""
     like: Request | None = None
@@ -33,8 +33,6 @@ class Model:
     tidy: Callable[[str], str] = str
     """Is applied to an answer before it is validated."""
     validate: Validator = lambda *_: ""
-    is_awaited: Callable[[], bool] = lambda: True
-    """Whether anybody is waiting for the answer. If not, the call gives way to a client's."""
 
     def untuned(self) -> "Model":
         """The model, asked without the sampling and reasoning settings that the client chose for it."""
@@ -55,9 +53,6 @@ class Completion:
     over_budget: bool = False
     out_of_time: bool = False
     """It used all its time. Another try would too, and would hold a small server's only slot meanwhile."""
-
-    gave_way: bool = False
-    """It was ended to free the server for a client's call."""
     refuses_usage_option: bool = False
 
     @property

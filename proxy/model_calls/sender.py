@@ -13,9 +13,8 @@ from proxy.history.counting import Count
 from proxy.history.entry import counted_text
 from proxy.model_calls.answers import read_answer, why_useless, without_thinking
 from proxy.model_calls.model import Completion, Model
-from proxy.model_calls.slots import OwnCall, Slots
 from proxy.spend.accounting import Accounting
-from proxy.spend.budgets import BudgetRefusal
+from proxy.spend.budgets import BudgetRefusal, Demand
 from proxy.spend.labels import new_call_id
 from proxy.spend.rows import Result, SentPrompt, build_row
 from proxy.upstream.client import TransportError, UpstreamClient
@@ -54,7 +53,6 @@ class ModelSender:
 
     def __init__(self, client: UpstreamClient, accounting: Accounting, count: Count) -> None:
         self._client, self._accounting, self._count = client, accounting, count
-        self.slots = Slots()
         self.without_usage_option: set[tuple[str, str]] = set()
         """The upstreams and models that refuse to be asked for a stream's usage."""
 
@@ -87,11 +85,11 @@ class ModelSender:
 
     async def _booked_try(self, request: ModelRequest) -> Completion:
         model, tokens = request.model, request.input_tokens
-        at_ms, started = self._accounting.now_ms(), time.monotonic()
+        # Its row has the time of the call that led to it, so that `pleat forget` covers it with that call.
+        started = time.monotonic()
         labels = replace(
             model.labels,
-            id=new_call_id(at_ms),
-            at_ms=at_ms,
+            id=new_call_id(self._accounting.now_ms()),
             upstream=model.target.upstream.name,
             api=model.wire.name,
         )
@@ -99,7 +97,7 @@ class ModelSender:
             return Completion(rejection=why, over_budget=True)
         try:
             budgets = self._accounting.budgets
-            reservation = await budgets.reserve(model.config, labels, tokens, request.reply_tokens)
+            reservation = await budgets.reserve(model.config, labels, Demand(tokens, request.reply_tokens))
         except BudgetRefusal as refusal:
             return Completion(rejection=str(refusal), over_budget=True)
         tried = _Try(Completion(), Result("partial"), Usage(tokens))  # if it is cancelled
@@ -116,16 +114,11 @@ class ModelSender:
         model, status = request.model, 0
         target = model.target.for_internal_call(model.labels.purpose)
         deadline = asyncio.timeout(model.config.settings.summary_timeout_seconds or None)
-        own = OwnCall(deadline, model.is_awaited)
         try:
-            with self.slots.occupied(target.upstream, own):
-                async with deadline, await self._client.send(target, request.body) as response:
-                    status = response.status
-                    body = await response.read()
+            async with deadline, await self._client.send(target, request.body) as response:
+                status = response.status
+                body = await response.read()
         except TransportError as fault:
-            if own.gave_way:
-                completion = Completion(rejection="the server was needed for a client's call", gave_way=True)
-                return _Try(completion, Result("partial", status), Usage(request.input_tokens))
             failure, late = classify_exception(fault), deadline.expired()
             # After that long the provider may well have read it, and will bill it.
             estimate = Usage(request.input_tokens) if late else None

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from dataclasses import dataclass
+from pathlib import Path
 
 from aiohttp import web
 
@@ -66,7 +67,7 @@ class Access:
         if (
             name := (settings.caller_header and headers.get(settings.caller_header))
             or settings.caller_identity
-            or (is_login(headers) and settings.login_identity)
+            or (is_login(headers) and self._login_name(http))
         ):
             return Caller(label(name), self._hash("name", name) + self._scope)
         sent = [names.key_in(headers[name]) for name in names.CREDENTIALS if name in headers]
@@ -74,6 +75,11 @@ class Access:
             sent += [http.query[name] for name in names.CREDENTIAL_PARAMETERS if name in http.query]
         seed = self._hash("credential", "\n".join(dict.fromkeys(sent)))
         return Caller(seed.hex()[:_NAME_CHARS], seed + self._scope)
+
+    def _login_name(self, http: web.Request) -> str | None:
+        """The caller for a token that its client refreshes. On loopback it is whoever runs Pleat."""
+        is_local = is_loopback(self._settings.host) and not any(n in http.headers for n in RELAYED_HEADERS)
+        return self._settings.login_identity or (f"login-{Path.home().name}" if is_local else None)
 
     def _holder_of_key(self, http: web.Request) -> Caller:
         holder, key, withheld = None, "", []

@@ -15,7 +15,7 @@ from proxy.faults import contained
 from proxy.server.attempt import Attempt, describe
 from proxy.server.services import Services
 from proxy.server.usage import counterfactual_usage, estimated_usage
-from proxy.spend.budgets import BudgetRefusal, Reservation
+from proxy.spend.budgets import BudgetRefusal, Demand, Reservation
 from proxy.spend.labels import Labels, new_call_id
 from proxy.spend.quotas import note_quotas
 from proxy.spend.rows import Result, Waste, build_row
@@ -47,6 +47,7 @@ class CallAccount:
         self._services, self._conversation, self._shadow_plan = services, conversation, shadow_plan
         self._started, self._added_us = started, 0
         self._reservation: Reservation | None = None
+        self._made_objects = False
 
     def __enter__(self) -> Self:
         return self
@@ -64,15 +65,15 @@ class CallAccount:
             return await self._services.accounting.stops.refusal(self.labels)
         return ""
 
-    async def reserve(self, input_tokens: int, reply_limit: int) -> str:
-        """Set aside the most that the call can cost. Returns why a budget refuses it. Fallback: it passes."""
+    async def reserve(self, demand: Demand, wait_seconds: float) -> BudgetRefusal | None:
+        """Set aside the most that the call can cost. Returns a budget's refusal. Fallback: it passes."""
         with contained("the budgets"):
             budgets = self._services.accounting.budgets
             try:
-                self._reservation = await budgets.reserve(self.config, self.labels, input_tokens, reply_limit)
+                self._reservation = await budgets.reserve(self.config, self.labels, demand, wait_seconds)
             except BudgetRefusal as refusal:
-                return str(refusal)
-        return ""
+                return refusal
+        return None
 
     def note_quotas(self, reply_headers: Mapping[str, str]) -> None:
         with contained("reading the plan's quota"):
@@ -106,13 +107,16 @@ class CallAccount:
             self._services.accounting.record(row, self.config.prices)
 
     async def finish(self, attempt: Attempt, result: Result, late_overflow: Overflow | None = None) -> None:
-        """Like `close`, but in shadow mode it waits for the plan that the row is to show."""
+        """Like `close`, but it waits: for shadow mode's plan, and until other processes know the reply."""
         try:
             if self._shadow_plan and not self.closed:
                 plan = await self._shadow_plan
                 attempt = describe(replace(plan, note=f"shadow: {plan.note}"), self._services.counter)
         finally:
             self.close(attempt, result, late_overflow)
+        if self._made_objects:
+            with contained("noting the provider's objects"):
+                await self._services.objects.publish(self.config.settings)
 
     def close(self, attempt: Attempt, result: Result, late_overflow: Overflow | None = None) -> None:
         """Book the call. Only the first time counts. The row is on disk when this returns."""
@@ -140,6 +144,11 @@ class CallAccount:
                 self._services.accounting.record_extras(
                     row, result.reply, self.config.prices, self._reservation
                 )
+            if attempt.plan and result.reply and result.outcome != "error":
+                request = attempt.plan.call.request
+                ids = request.wire.stored_as(request, result.reply)
+                self._services.objects.remember(ids, self.labels, row.input_tokens + row.output_tokens)
+                self._made_objects = bool(ids)
             if attempt.plan and self._conversation:
                 self._learn(attempt, attempt.plan, self._conversation, row, result, late_overflow)
                 self._services.follow_ups.start(attempt.plan, self._conversation, row, result.reply)

@@ -51,6 +51,7 @@ async def serving_on(
             async with accepting(sock, proxy.application(), proxy.shortcut, settings):
                 with announcing(settings.data_dir, origin_of(sock)):
                     yield services
+                services.summaries_until = time.monotonic() + settings.shutdown_grace_seconds
 
 
 class _Proxy:

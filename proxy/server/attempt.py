@@ -18,6 +18,8 @@ class Unread(Struct, frozen=True):
     why: str
     stream: bool = False
     """Its path asks for a stream."""
+    reply_size: tuple[int, int] = (0, 1)
+    """Its reply limit and its number of replies, as far as they can be told."""
 
 
 class Rendered(Struct, frozen=True):

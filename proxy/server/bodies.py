@@ -11,6 +11,7 @@ from aiohttp import web
 
 from proxy.server.refusal import Refusal, body_too_large, over_limit
 from proxy.settings import Settings
+from proxy.wire.headers import RETRY_SOON
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -85,7 +86,7 @@ class Body:
             raise body_too_large(self._settings.max_body_bytes)
         if self._inflight.held_bytes > (limit := self._settings.max_inflight_bytes):
             message = f"Pleat is holding its max_inflight_bytes = {limit}. Try again, or raise that setting."
-            raise Refusal(503, "max_inflight_bytes", message, {"retry-after": "1"})
+            raise Refusal(503, "max_inflight_bytes", message, RETRY_SOON)
         return data
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from proxy.call import Call
 from proxy.compaction import Plan, View
-from proxy.conversations import ConversationState
+from proxy.conversations import ConversationState, audience_of
 from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.admission import admit
@@ -15,6 +15,7 @@ from proxy.server.attempt import Unread
 from proxy.server.bodies import Body
 from proxy.server.forwarding import forward
 from proxy.server.heartbeat import Heartbeat
+from proxy.server.held_keys import check_held_key
 from proxy.server.inbound import Inbound, compact_mode, route_upstream
 from proxy.server.markers import marked_body
 from proxy.server.passing import pass_bytes
@@ -23,6 +24,7 @@ from proxy.server.relay import relay
 from proxy.server.services import Services
 from proxy.spend.labels import Labels
 from proxy.upstream.target import Target
+from proxy.wire.billing import reply_size_in_body
 from proxy.wire.reader import OverLimit
 from proxy.wire.request import Request
 from proxy.wire.spans import Unreadable, model_named_in
@@ -37,6 +39,8 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
         request = await _parse(services, inbound, body.plain)
         target, labels = route_upstream(inbound, request.model, services.instance)
         labels = await services.conversations.names.resolved(labels, inbound.http.headers)
+        if target.upstream.key:
+            await check_held_key(services, inbound, body.plain)
         if inbound.route.counts_tokens:
             return await _count_tokens(services, inbound, request, body.sent, target, labels)
 
@@ -85,23 +89,33 @@ async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request |
     why, limit = "Pleat failed to read the request", None
     with contained("reading the request"):
         try:
-            reading = inbound.wire, body, inbound.caller.seed, inbound.route.info, inbound.http.headers
             if len(body) > _THREAD_BYTES:
-                return await asyncio.to_thread(services.reader.read, *reading)
-            return services.reader.read(*reading)
+                return await asyncio.to_thread(_read, services, inbound, body)
+            return _read(services, inbound, body)
         except Unreadable as unreadable:
             why = str(unreadable)
         except OverLimit as over:
             limit = over.setting
     if limit:
         raise over_limit(400, limit, getattr(inbound.config.settings, limit))
-    return Unread(model_named_in(body), len(body) // 4, why, inbound.route.info.stream)
+    return Unread(
+        model_named_in(body), len(body) // 4, why, inbound.route.info.stream, reply_size_in_body(body)
+    )
+
+
+def _read(services: Services, inbound: Inbound, body: bytes) -> Request:
+    headers = inbound.http.headers
+    request = services.reader.read(inbound.wire, body, inbound.caller.seed, inbound.route.info, headers)
+    request.history.audience = audience_of(request, inbound.tag, headers)
+    return request
 
 
 async def _identify(
     services: Services, inbound: Inbound, call: Call
 ) -> tuple[Call, ConversationState | None]:
     """Find the call's conversation. Fallback: it has none, unless a header names one."""
+    with contained("finding the stored history"):
+        call = await services.objects.continued(call)
     with contained("finding the conversation"):
         return await services.conversations.find(call, inbound.http.headers)
     return call, None

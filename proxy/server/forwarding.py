@@ -118,8 +118,7 @@ async def _send(
 
     try:
         heartbeat.forwarding()
-        sending = services.client.send(target, NotifyingBody(rendered.body, attempt))
-        http = await services.slots.ahead(target.upstream, sending)
+        http = await services.client.send(target, NotifyingBody(rendered.body, attempt))
         status, sent = http.status, attempt()
         peek_seconds, started = _peek_seconds(sent.prompt), time.monotonic()
         response = await receive(
@@ -129,6 +128,7 @@ async def _send(
             hide_usage=rendered.asks_for_usage,
             peek_seconds=heartbeat.hold_seconds(peek_seconds),
             whole_bytes=_WHOLE_REPLY_BYTES,
+            whole_stream=account.config.settings.transcripts,
         )
         if response.undecided and peek_seconds == _LONG_PEEK_SECONDS:
             headers = passed_headers(http, decoded=True)

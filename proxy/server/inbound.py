@@ -37,6 +37,10 @@ class Inbound(Struct, frozen=True):
     started: float
     """By `time.perf_counter`."""
 
+    @property
+    def tag(self) -> str:
+        return label(self.http.headers.get("x-pleat-tag") or self.route.tag)
+
 
 def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target, Labels]:
     """Where a request for this model goes, and its labels as far as the headers give them."""
@@ -52,7 +56,7 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
         at_ms=inbound.at_ms,
         conversation=label(names.session_name(http.headers)),
         caller=inbound.caller.name,
-        tag=label(http.headers.get("x-pleat-tag") or route.tag),
+        tag=inbound.tag,
         upstream=target.upstream.name,
         api=route.wire.name if route.wire else "other",
         request_model=label(model),
@@ -90,5 +94,20 @@ def _target(inbound: Inbound, model: str) -> Target:
     target = client_target(
         upstream, inbound.route, query, http.headers, with_credential=credential, withheld=caller.withheld
     )
-    # Anyone may send a preflight, so it must not be lent a key that Pleat holds.
-    return target.without_credential() if is_preflight(http) else target
+    if is_preflight(http):  # anyone may send one, so it must not be lent a key that Pleat holds
+        return target.without_credential()
+    if not upstream.key:
+        _check_credential(inbound, target)
+    return target
+
+
+def _check_credential(inbound: Inbound, target: Target) -> None:
+    """Raise Refusal if one vendor's credential would go to a server that was not set for that vendor."""
+    for owner in target.key_owners():
+        if not inbound.config.router.is_meant_for(target.upstream, owner):
+            message = (
+                f"This call has a credential of {owner.name}'s, so Pleat did not send it to "
+                f"{target.upstream.base_url}. Set {' or '.join(owner.url_settings)} to the server that is to "
+                "have that credential, or give the agent a key for this one. A local server takes any key."
+            )
+            raise Refusal(400, "foreign_credential", message, names.NO_RETRY)

@@ -42,7 +42,7 @@ class LoopWatch:
         history, times, labels = call.request.history, call.settings.loop_repeats, call.labels
         if not times or len(history.turn_starts) < times:
             return
-        root = history.key(history.root_end)  # a sub-agent has its parent's conversation, and its own turns
+        root = history.root  # a sub-agent has its parent's conversation, and its own turns
         looked_at = self._looked_at_turn.get(root)
         if looked_at is not None and 0 <= labels.turn - looked_at < _REST_TURNS:
             return
@@ -57,7 +57,7 @@ class LoopWatch:
         history, times = call.request.history, call.settings.loop_repeats
         if not times or len(history.turn_starts) < times:
             return False
-        root = history.key(history.root_end)
+        root = history.root
         if not self._looping.get(root):
             return False
         if _round_by_sizes(history, times):
@@ -73,7 +73,7 @@ class LoopWatch:
         with contained("looking for a loop"):
             history = call.request.history
             loops = await asyncio.to_thread(_loops, history, turns, times)
-            self._looping.put(history.key(history.root_end), any(loop.is_running for loop in loops))
+            self._looping.put(history.root, any(loop.is_running for loop in loops))
             for loop in loops:
                 identity = labels.caller, labels.conversation, loop.identity
                 detail = {"tools": loop.tools, "times": loop.times, "turn": labels.turn - 1}

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import dataclasses
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from functools import partial
 
 import aiohttp
 from aiohttp import web
@@ -12,22 +13,25 @@ from msgspec.structs import replace
 
 from proxy.faults import contained
 from proxy.server.account import CallAccount
-from proxy.server.admission import admit_tokens
+from proxy.server.admission import admit_demand
 from proxy.server.attempt import Attempt
 from proxy.server.failing import unanswered
-from proxy.server.inbound import Inbound, route_upstream
+from proxy.server.held_keys import check_held_key
+from proxy.server.inbound import Inbound, is_preflight, route_upstream
 from proxy.server.receiving import receive
 from proxy.server.refusal import unreachable
 from proxy.server.relay import break_off, passed_headers, relay
 from proxy.server.services import Services
+from proxy.spend.budgets import Demand
 from proxy.spend.rows import Result
 from proxy.upstream.client import TransportError
 from proxy.upstream.target import Target
 from proxy.wire import billing
 from proxy.wire.jobs import JobTap, shows_jobs
+from proxy.wire.objects import makes_objects, objects_in_reply
 
 _SNIFFED_BYTES = 2**22
-_READABLE = re.compile(r"[/+]json\b|event-stream")  # but not JSON Lines, which must not be held back
+_READABLE = re.compile(r"[/+]json\b|event-?stream")  # but not JSON Lines, which must not be held back
 
 
 async def pass_through(services: Services, inbound: Inbound) -> web.StreamResponse:
@@ -37,13 +41,17 @@ async def pass_through(services: Services, inbound: Inbound) -> web.StreamRespon
         inbound = replace(inbound, route=dataclasses.replace(inbound.route, may_cost=True))
     target, labels = route_upstream(inbound, model, services.instance)
     labels = await services.conversations.names.resolved(labels, http.headers)
+    if target.upstream.key and not is_preflight(http):
+        await check_held_key(services, inbound, start)
     if http.content_length is not None:
         target.headers["content-length"] = str(http.content_length)
     with CallAccount(services, inbound.config, labels, inbound.started) as account:
         if inbound.route.may_cost:
             # The size of a form says little, since it holds sound or pictures.
             text_bytes = (http.content_length or len(start)) if "json" in http.content_type else 0
-            await admit_tokens(account, Attempt(), text_bytes // 4, reply_limit=1)
+            await admit_demand(
+                account, Attempt(), Demand(text_bytes // 4, *billing.reply_size_in_body(start))
+            )
         data = _upload(inbound, start) if http.body_exists else None
         return await pass_bytes(services, inbound, account, target, data)
 
@@ -62,7 +70,10 @@ async def pass_bytes(
         )
         status, kind = upstream.status, upstream.headers.get("content-type", "")
         if reads_usage and _READABLE.search(kind):
-            return await relay(inbound, account, Attempt(), await receive(inbound.wire, upstream))
+            response = await receive(inbound.wire, upstream)
+            if upstream.ok:
+                await _note_objects(services, inbound, account, target, response.head)
+            return await relay(inbound, account, Attempt(), response)
     except TransportError as fault:
         if route.may_cost:
             account.close(Attempt(), unanswered(status, fault))
@@ -76,10 +87,21 @@ async def pass_bytes(
     chunks: AsyncIterable[bytes] = upstream.content.iter_any()
     async with upstream, contextlib.AsyncExitStack() as stack:
         if fetches_jobs and upstream.ok:
-            watched = _booking_jobs(services, account, JobTap(route.path, kind), upstream)
+            note = partial(_note_objects, services, inbound, account, target)
+            watched = _booking_jobs(services, account, JobTap(route.path, kind), upstream, note)
             chunks = await stack.enter_async_context(contextlib.aclosing(watched))
         decoded = (reads_usage or fetches_jobs) and "content-encoding" in upstream.headers
         return await _download(http, upstream, chunks, decoded=decoded)
+
+
+async def _note_objects(
+    services: Services, inbound: Inbound, account: CallAccount, target: Target, reply: bytes
+) -> None:
+    """Make the caller the owner of what it has made with a key that Pleat holds."""
+    with contained("noting the provider's objects"):
+        if target.upstream.key and makes_objects(inbound.http.method, inbound.route.path):
+            services.objects.remember(objects_in_reply(reply), account.labels)
+            await services.objects.publish(inbound.config.settings)
 
 
 async def _download(
@@ -98,7 +120,11 @@ async def _download(
 
 
 async def _booking_jobs(
-    services: Services, account: CallAccount, tap: JobTap, upstream: aiohttp.ClientResponse
+    services: Services,
+    account: CallAccount,
+    tap: JobTap,
+    upstream: aiohttp.ClientResponse,
+    note_objects: Callable[[bytes], Awaitable[None]],
 ) -> AsyncGenerator[bytes, None]:
     """The reply's chunks. The usage that they show is booked before the last, or when the download breaks."""
     last = b""
@@ -110,6 +136,7 @@ async def _booking_jobs(
                 last = chunk
             else:
                 yield chunk
+        await note_objects(tap.whole_body)
     finally:
         with contained("the books"):
             if jobs := await asyncio.to_thread(tap.jobs):
@@ -119,15 +146,20 @@ async def _booking_jobs(
 
 
 async def _start_of_body(inbound: Inbound) -> tuple[bytes, str]:
-    """Enough of a JSON body or a form to find its model, which decides the upstream and the price."""
+    """A JSON body up to a few megabytes, or a form up to its model, which decides the upstream and price."""
     http, start, model = inbound.http, bytearray(), ""
-    paid_form = "multipart" in http.content_type and billing.may_cost(http.method, inbound.route.path)
-    if paid_form or (http.method == "POST" and "json" in http.content_type):
+    is_form = "multipart" in http.content_type
+    is_json = http.method == "POST" and "json" in http.content_type
+    if is_json or (is_form and billing.may_cost(http.method, inbound.route.path)):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(inbound.config.settings.client_timeout_seconds or None):
-                while not model and len(start) < _SNIFFED_BYTES and (chunk := await http.content.readany()):
+                while len(start) < _SNIFFED_BYTES and (chunk := await http.content.readany()):
                     start += chunk
-                    model = billing.model_in_body(bytes(start[-len(chunk) - 500 :]), http.content_type)
+                    model = model or billing.model_in_body(
+                        bytes(start[-len(chunk) - 500 :]), http.content_type
+                    )
+                    if model and is_form:
+                        break
     return bytes(start), model
 
 

@@ -46,6 +46,7 @@ async def receive(
     hide_usage: bool = False,
     peek_seconds: float = 0,
     whole_bytes: int = _WHOLE_BYTES,
+    whole_stream: bool = False,
 ) -> Response:
     """Read a plain response up to `whole_bytes`, and a stream for `peek_seconds` up to its first event."""
     framing = None
@@ -53,7 +54,7 @@ async def receive(
         framing = wire.framing.of_reply(http.headers.get("content-type", ""), asked=streamed)
     try:
         if http.status == 200 and framing:
-            tap = StreamTap(wire, framing, hide_usage=hide_usage)
+            tap = StreamTap(wire, framing, hide_usage=hide_usage, whole=whole_stream)
             return await peek(wire, http, tap, peek_seconds) if peek_seconds else Response(http, b"", tap=tap)
         body = await _read_start(http, whole_bytes) if http.status == 200 else await http.read()
         if http.status == 200 and len(body) > whole_bytes:

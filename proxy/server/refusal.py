@@ -9,7 +9,7 @@ from proxy.upstream.client import SocksProxy
 from proxy.upstream.failures import Failure, classify_exception, describe_exception
 from proxy.upstream.target import Target
 from proxy.wire import Wire
-from proxy.wire.headers import NO_RETRY
+from proxy.wire.headers import NO_RETRY, RETRY_SOON
 
 
 class Refusal(Exception):
@@ -57,7 +57,7 @@ def unreachable(target: Target, fault: BaseException, headers: Mapping[str, str]
     failure = classify_exception(fault)
     if failure is Failure.OPEN_FILES:
         message = f"The call was not sent, since {describe_exception(fault)}; {failure.advice}."
-        return Refusal(503, str(failure), message, {**headers, "retry-after": "1"})
+        return Refusal(503, str(failure), message, {**headers, **RETRY_SOON})
     message = (
         f"Pleat got no answer from its upstream {target.upstream.base_url}: "
         f"{describe_exception(fault)}; {failure.advice}."

@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -13,7 +14,7 @@ import structlog
 
 from proxy.compaction import Engine
 from proxy.config import Config
-from proxy.conversations import Conversations, Warnings
+from proxy.conversations import Conversations, ProviderObjects, Warnings
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.locations import StoreLocation
@@ -62,17 +63,20 @@ class Services:
             Conversations(self.gateway, accounting.queue, accounting.events),
             Warnings(),
         )
+        self.objects = ProviderObjects(self.gateway, accounting.queue)
         self.tokenizer = tokenizer = Tokenizer()
         self.counter = TokenCounter(tokenizer)
         self.windows = Windows(settings, client, config.prices.catalogue)
         self.sizer = Sizer(self.counter, self.windows, warnings)
         sender = ModelSender(client, accounting, tokenizer.count)
-        self.slots, models = sender.slots, ModelClient(self.windows, sender, tokenizer.count)
+        models = ModelClient(self.windows, sender, tokenizer.count)
         self.engine = Engine(self.gateway, accounting, models, tokenizer, warnings, settings.cache_bytes // 4)
         self.follow_ups = FollowUps(settings.data_dir, accounting.events, self.gateway)
         self.waste = WasteWatch(settings.cache_bytes // 8)
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""
+        self.summaries_until = 0.0
+        """By `time.monotonic`, how long the summaries that are being written may go on as Pleat stops."""
         self.instance = f"pleat-{os.urandom(6).hex()}"
         self.without_usage_option = sender.without_usage_option
         self.without_markers: set[tuple[str, str]] = set()
@@ -151,14 +155,18 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
         try:
             yield services
         finally:
-            await services.engine.close(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
-            await services.windows.close()
-            await services.follow_ups.close()
-            services.counter.close()
-            await accounting.close()
-            if await watch.save_status() is not None:
-                last_steps.callback(status_file.confirm, StoreLocation(settings.data_dir, settings.database))
-            await accounting.events.finish_posting(min(_FINISHING_SECONDS, settings.shutdown_grace_seconds))
+            try:
+                await services.engine.close(max(0, services.summaries_until - time.monotonic()))
+            finally:  # a signal may have ended that wait
+                await services.windows.close()
+                await services.follow_ups.close()
+                services.counter.close()
+                await accounting.close()
+                if await watch.save_status() is not None:
+                    location = StoreLocation(settings.data_dir, settings.database)
+                    last_steps.callback(status_file.confirm, location)
+                seconds = min(_FINISHING_SECONDS, settings.shutdown_grace_seconds)
+                await accounting.events.finish_posting(seconds)
 
 
 @contextlib.asynccontextmanager

@@ -26,6 +26,7 @@ def estimated_usage(wire: Wire, attempt: Attempt, result: Result, count: Count) 
     if result.outcome in ("error", "refused") and not (reply.usage or said):
         return None
     output_tokens = count(said) if len(said) < _COUNTED_REPLY_CHARS else estimate_tokens(said)
+    output_tokens += round(reply.unread_chars * output_tokens / max(1, len(said)))
     usage = reported if reported.input_tokens else _likely_input(attempt)
     return replace(usage, output_tokens=max(reported.output_tokens, output_tokens))
 

@@ -12,7 +12,14 @@ from pydantic_core import ErrorDetails
 
 from proxy import jsonio
 from proxy.errors import UserError
-from proxy.locations import CONFIG_VARIABLE, ENV_PREFIX, ConfigNames, setting_name, settings_files
+from proxy.locations import (
+    CONFIG_VARIABLE,
+    ENV_PREFIX,
+    ConfigNames,
+    named_files,
+    setting_name,
+    settings_files,
+)
 from proxy.settings.model import Budget, ModelSettings, NamedUpstream, Settings, Table
 from proxy.textfile import read_text
 
@@ -34,11 +41,14 @@ def load_settings(
     Flags that are None count as not given. Raises UserError.
     """
     environ = os.environ if environ is None else environ
-    layers = [_from_file(path) for path in settings_files(config, environ)]
+    files = settings_files(config, environ)
+    layers = [_from_file(path) for path in files]
     layers.append(_from_environment(environ))
     layers.append({k: (v, "--" + k.replace("_", "-")) for k, v in (flags or {}).items() if v is not None})
     if faults := [fault for layer in layers for fault in _faults(layer)]:
         raise UserError("\n".join(faults))
+    if files and files[0] not in named_files(config, environ):
+        _check_keys_stay(layers[0], layers[1:])
     merged: dict[str, Any] = {}
     for layer in layers:
         for name, (value, _) in layer.items():
@@ -61,6 +71,19 @@ def _faults(layer: _Layer) -> list[str]:
     except ValidationError as faults:
         return [_explain(fault, layer[str(fault["loc"][0])][1]) for fault in faults.errors()]
     return []
+
+
+def _check_keys_stay(own: _Layer, later: list[_Layer]) -> None:
+    """Raise UserError if a key in the user's own file, which nobody named, would go to another upstream."""
+    overriding = {name: given for layer in later for name, given in layer.items()}
+    for key_setting in (name for name in own if name.endswith("_key_env") and name not in overriding):
+        url_setting = key_setting.replace("_key_env", "_upstream").removeprefix("upstream_")
+        url, source = overriding.get(url_setting, (None, ""))
+        if url and url != own.get(url_setting, (None,))[0]:
+            raise UserError(
+                f"{own[key_setting][1]} names a key for another server than {source} does; to send it there, "
+                f"give {ENV_PREFIX}{key_setting.upper()} too. Otherwise move it to a file for --config."
+            )
 
 
 def _merged_table(table: str, earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

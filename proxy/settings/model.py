@@ -36,6 +36,8 @@ class ModelSettings(Table):
     """The input limit of these models."""
     threshold: ThresholdValue | None = None
     """The threshold for these models."""
+    one_slot: bool | None = None
+    """Whether the server of these models answers one call at a time."""
     price_as: str | None = None
     """Take prices and the window from this model's catalogue entry. For aliases and Azure deployments."""
     input_usd_per_mtok: Usd | None = None
@@ -144,7 +146,7 @@ class Settings(Table):
     download_vocabulary: bool = True
     """Let tiktoken download its vocabulary once. Without the file, Pleat estimates."""
     discover_window: bool = True
-    """Ask the upstream for a model's window when no setting gives it."""
+    """Ask the upstream for a model's window and its number of slots, where no setting gives them."""
 
     # Compaction
     context_window: Tokens | None = None
@@ -203,6 +205,8 @@ class Settings(Table):
     """The most that the input of one summary in pieces may cost. Beyond it, the transcript is thinned."""
     summarizer_rest_seconds: Seconds = 120
     """How long a summarizer that keeps failing is left alone."""
+    one_slot: bool | None = None
+    """The upstream answers one call at a time, so summaries wait for a hard limit. Unset: as it says."""
 
     # Recall
     recall_passages: int = Field(3, ge=0)
@@ -217,10 +221,10 @@ class Settings(Table):
     # Spend
     budget_reply_tokens: Tokens = 4096
     """The reply that a budget reserves for a call that sets no reply limit."""
-    budget_unpriced: Annotated[Literal["allow", "refuse"], AnyCase] = "allow"
-    """What a refusing budget does with a call to a model that has no price, and no stand-in."""
+    budget_unpriced: Annotated[Literal["allow", "refuse"], AnyCase] = "refuse"
+    """What a refusing budget does with work that it cannot price: an unknown model, or a batch."""
     retention_days: int | None = Field(None, ge=1)
-    """Delete everything that is older. Unset, nothing is deleted."""
+    """Erase the text and conversations' names that are older. The spend stays. Unset, nothing is erased."""
     titles: bool = True
     """Store the user's first words in each conversation as its title."""
     transcripts: bool = False
@@ -244,15 +248,17 @@ class Settings(Table):
 
     # Access
     admin_token: str | None = Field(None, min_length=8, repr=False)
-    """The token for the dashboard, the API and the metrics."""
+    """A token that the dashboard, API and metrics all need. Unset, Pleat makes one that guards only text."""
     client_keys: dict[str, Annotated[str, Field(min_length=8)]] = Field({}, repr=False)
     """Pleat's own keys, by the name that reports and budgets use. If there are any, every call needs one."""
+    open_routes: Names = ()
+    """Patterns of further routes that a key which Pleat holds may serve, such as `"GET /files"`."""
     caller_header: str | None = None
     """A header that names the caller where tokens rotate. Only for a header that clients cannot forge."""
     caller_identity: str | None = None
     """Count all calls as this one caller. For a single user whose token rotates."""
     login_identity: str | None = None
-    """One caller for all calls on subscription or Google logins. For a single user; `pleat run` sets it."""
+    """One caller for all calls on subscription or Google logins. Unset: `login-USER`, on loopback only."""
 
     # Limits
     max_body_bytes: Bytes = 128 * 2**20
@@ -278,6 +284,11 @@ class Settings(Table):
     def buys_summaries(self) -> bool:
         return self.summarizer.lower() != "none"
 
+    @property
+    def shares_traffic(self) -> bool:
+        """Whether a client's next call may reach another process."""
+        return self.workers > 1 or bool(self.database)
+
     def for_model(self, model: str, upstream_name: str = "") -> ModelSettings:
         """What applies to one model: its upstream's tables, then the general ones, then the defaults."""
         upstream = self.upstreams.get(upstream_name)
@@ -285,7 +296,7 @@ class Settings(Table):
         if upstream:
             window = ModelSettings.model_construct(context_window=upstream.context_window)
             layers = [*_matching(upstream.models, model), window, *layers]
-        chosen = {"context_window": self.context_window, "threshold": self.threshold}
+        chosen = {name: getattr(self, name) for name in ("context_window", "threshold", "one_slot")}
         for layer in reversed(layers):
             # A price is taken whole, so that two tables' prices never mix.
             priced = layer.input_usd_per_mtok is not None or layer.price_as is not None

@@ -66,15 +66,15 @@ def token_count(tokens: int) -> JsonObject:
 
 def chunk_frame(event: object) -> bytes:
     headers = {":event-type": "chunk", ":content-type": "application/json", ":message-type": "event"}
-    return _frame(headers, {"bytes": b64encode(jsonio.dumps(event)).decode(), "p": "abcdefgh"})
+    return frame(headers, {"bytes": b64encode(jsonio.dumps(event)).decode(), "p": "abcdefgh"})
 
 
 def exception_frame(kind: str, message: str) -> bytes:
     headers = {":exception-type": kind, ":content-type": "application/json", ":message-type": "exception"}
-    return _frame(headers, {"message": message})
+    return frame(headers, {"message": message})
 
 
-def _frame(headers: Mapping[str, str], payload: JsonObject) -> bytes:
+def frame(headers: Mapping[str, str], payload: JsonObject) -> bytes:
     head = b"".join(
         bytes([len(name)]) + name.encode() + struct.pack(">BH", _STRING_HEADER, len(value)) + value.encode()
         for name, value in headers.items()

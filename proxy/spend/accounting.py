@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import structlog
+from msgspec.structs import replace
 
 from proxy.bounded import BoundedCache
 from proxy.config import Config
@@ -43,7 +44,7 @@ class Accounting:
     ) -> None:
         self.queue = WriteQueue(config.settings, gateway, config.prices)
         self.events = Events(self.queue, client, config.settings.webhook_url)
-        self.budgets = Budgets(gateway, self.queue, self.events)
+        self.budgets = Budgets(gateway, self.queue, self.events, self.now_ms)
         self.stops = Stops(gateway)
         self.metrics = Metrics(base_urls(config.settings))
         self.stored = asyncio.Event()
@@ -68,6 +69,8 @@ class Accounting:
     def record(self, row: CallRecord, prices: Prices, reservation: Reservation | None = None) -> CallRecord:
         """Price a row and book it. It is on disk when this returns; the log and metrics follow."""
         row = priced(row, prices)
+        if reservation and row.cost_source == "unknown" and row.usage_source == "none":
+            row = replace(row, stand_in_nanos=reservation.nanos)  # else such work would never fill a cap
         self.queue.append(row)
         if reservation:
             self.budgets.settle(reservation, row.budget_nanos)

@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import structlog
+
+from proxy import jsonio
 from proxy.bounded import BoundedCache
 from proxy.config import Config
 from proxy.settings import Budget, Settings
@@ -19,19 +23,34 @@ from proxy.store.gateway import StoreGateway
 from proxy.store.records import EventKind
 from proxy.wire.reply import NANOS_PER_USD, Usage
 
+WAIT_SECONDS = 300
+"""How long a call waits for others' reservations: half of the SDKs' own timeout."""
 _REFRESH_SECONDS = 1.0
-_TURN_SECONDS = 300
 _HOLD_MS = 15 * 60 * 1000  # how long the reservation of a process that died stands
+_COUNT_MARGIN = 1.5  # a provider's tokenizer can find that many tokens for each of Pleat's
+_OUTAGE_SECONDS = 10  # processes that start together on a busy machine lock each other out for less
 # With room for this many calls like it, a call is not worth a reservation that other processes can see.
 _AMPLE_CALLS = 2000
+log = structlog.get_logger()
 
 
 class BudgetRefusal(Exception):
     """A budget does not admit a call. The text names the budget, and is meant for the client."""
 
 
-class _NoRoomYet(BudgetRefusal):
+class NoRoomYet(BudgetRefusal):
     """The cap is not spent, but calls in flight have reserved the rest of it."""
+
+
+class Demand(NamedTuple):
+    """The most that a call can use."""
+
+    input_tokens: int
+    reply_limit: int = 0
+    """0 where the call sets none."""
+    choices: int = 1
+    service_tier: str = ""
+    long_lived_cache: bool = False
 
 
 @dataclass(slots=True)
@@ -46,6 +65,7 @@ class _Meter:
     spent_nanos: int = 0
     held_nanos: int = 0
     read_at: float | None = None
+    settled_at: float = 0
 
     @property
     def is_spent(self) -> bool:
@@ -72,31 +92,35 @@ class Reservation:
 class Budgets:
     """Admits calls against the budgets, and keeps a meter for each budget, subject and period."""
 
-    def __init__(self, gateway: StoreGateway, queue: WriteQueue, events: Events) -> None:
-        self._gateway, self._queue, self._events = gateway, queue, events
+    def __init__(
+        self, gateway: StoreGateway, queue: WriteQueue, events: Events, now_ms: Callable[[], int]
+    ) -> None:
+        self._gateway, self._queue, self._events, self._now_ms = gateway, queue, events, now_ms
         self._meters: BoundedCache[tuple[str, Budget, str, int], _Meter] = BoundedCache(2**25)
         self._freed = asyncio.Event()
+        self._unshared_since: float | None = None
+        """Since when the database has taken no reservation."""
 
     async def reserve(
-        self, config: Config, labels: Labels, input_tokens: int, reply_limit: int
+        self, config: Config, labels: Labels, demand: Demand, wait_seconds: float = WAIT_SECONDS
     ) -> Reservation:
         """Set aside the most that a call can cost, until it is settled or released. Raises BudgetRefusal.
 
-        Pleat's own calls wait for those in flight to end, since one agent's reply limit can fill a cap.
+        A call that only reservations keep out waits for them, since a few reply limits can fill a cap.
         """
-        deadline = time.monotonic() + _TURN_SECONDS
-        while labels.purpose != "client" and time.monotonic() < deadline:
+        deadline = time.monotonic() + wait_seconds
+        while True:
             self._freed.clear()
-            with contextlib.suppress(_NoRoomYet):
-                return await self._reserve_now(config, labels, input_tokens, reply_limit)
-            with contextlib.suppress(TimeoutError):  # the call may be another process's
-                async with asyncio.timeout(_REFRESH_SECONDS):
+            try:
+                return await self._reserve_now(config, labels, demand)
+            except NoRoomYet:
+                if (seconds_left := deadline - time.monotonic()) <= 0:
+                    raise
+            with contextlib.suppress(TimeoutError):  # the reservations may be another process's
+                async with asyncio.timeout(min(seconds_left, _REFRESH_SECONDS)):
                     await self._freed.wait()
-        return await self._reserve_now(config, labels, input_tokens, reply_limit)
 
-    async def _reserve_now(
-        self, config: Config, labels: Labels, input_tokens: int, reply_limit: int
-    ) -> Reservation:
+    async def _reserve_now(self, config: Config, labels: Labels, demand: Demand) -> Reservation:
         settings, prices = config.settings, config.prices
         meters = self._meters_for(settings, labels)
         if not meters:
@@ -105,15 +129,17 @@ class Budgets:
             await asyncio.to_thread(prices.catalogue.load)
         for meter in meters:
             await self._refresh(meter)
+        price = prices.likely(labels.upstream, labels.request_model, labels.at_ms, tier=demand.service_tier)
+        if price and price.is_free:
+            return Reservation(labels, meters)
         refusing = [meter for meter in meters if meter.budget.action == "refuse"]
-        price = prices.likely(labels.upstream, labels.request_model, labels.at_ms)
-        if price is None and refusing and labels.request_model and settings.budget_unpriced == "refuse":
-            raise BudgetRefusal(
-                f"Pleat's budget '{refusing[0].name}' refuses models without a price. "
-                "Give this model a price in Pleat's settings, or set budget_unpriced to allow."
-            )
+        if price is None and refusing and settings.budget_unpriced == "refuse":
+            raise BudgetRefusal(_why_unpriced(refusing[0], labels.request_model))
+        input_tokens = round(_COUNT_MARGIN * demand.input_tokens)
         most = Usage(
-            cache_write_tokens=input_tokens, output_tokens=reply_limit or settings.budget_reply_tokens
+            cache_write_tokens=input_tokens,
+            long_cache_write_tokens=input_tokens if demand.long_lived_cache else 0,
+            output_tokens=demand.choices * (demand.reply_limit or settings.budget_reply_tokens),
         )
         nanos = price.cost(most).total_nanos if price else 0
         stand_in = price.stand_in if price else ""
@@ -126,7 +152,7 @@ class Budgets:
             if tight:
                 await self._share(reservation, tight)
         except BaseException:
-            self.release(reservation)
+            self._give_back(reservation)  # waking the calls that wait would have them try in a circle
             raise
         return reservation
 
@@ -144,6 +170,7 @@ class Budgets:
         for meter in reservation.meters:
             meter.held_nanos -= reservation.nanos
             meter.spent_nanos += cost_nanos
+            meter.settled_at = time.monotonic()
             if meter.spent_nanos >= meter.limit_nanos * meter.budget.warn_at:
                 self._raise_event("budget_warning", meter, labels, stand_in)
             if meter.is_spent:
@@ -151,6 +178,10 @@ class Budgets:
 
     def release(self, reservation: Reservation) -> None:
         """Give back the reservation of a call that gets no row."""
+        self._give_back(reservation)
+        self._freed.set()
+
+    def _give_back(self, reservation: Reservation) -> None:
         for meter in reservation.meters:
             meter.held_nanos -= reservation.nanos
         if reservation.shared:
@@ -177,32 +208,48 @@ class Budgets:
             meter.read_at = time.monotonic()
         with contextlib.suppress(StoreUnavailable):
             per, subject, since_ms = meter.budget.per, meter.subject, meter.since_ms
+            written_at = self._queue.written_at
             stored = await self._gateway.read_inline(lambda store: store.spent_nanos(per, subject, since_ms))
-            meter.spent_nanos, meter.read_at = max(meter.spent_nanos, stored), time.monotonic()
+            # Spend can fall: when a job's cost replaces its reservation, or by `pleat forget --spend`.
+            is_whole = meter.settled_at < written_at
+            meter.spent_nanos = stored if is_whole else max(meter.spent_nanos, stored)
+            meter.read_at = time.monotonic()
 
     async def _share(self, reservation: Reservation, meters: list[_Meter]) -> None:
         """Reserve in the database too, so that processes near one cap do not each spend what is left."""
-        labels, nanos = reservation.labels, reservation.nanos
-
-        async def taken() -> list[tuple[_Meter, int]]:
-            scope = {"conversation": labels.conversation, "tag": labels.tag, "caller": labels.caller}
-            caps, until_ms = [meter.cap for meter in meters], labels.at_ms + _HOLD_MS
-            figures = await self._gateway.write(
-                lambda store: store.hold(
-                    labels.id, nanos=nanos, now_ms=labels.at_ms, expires_at_ms=until_ms, caps=caps, **scope
-                )
-            )
-            return list(zip(meters, figures, strict=True))
-
-        with contextlib.suppress(StoreUnavailable):
-            if any(figure >= meter.limit_nanos for meter, figure in await taken()):
+        try:
+            figures = await self._hold(reservation, meters)
+            if any(figure >= meter.limit_nanos for meter, figure in figures):
                 # A finished call's reservation stands until its row is written.
                 await self._queue.flush()
-                figures = await taken()
+                figures = await self._hold(reservation, meters)
                 for meter in meters:
                     meter.read_at = None  # to tell what is spent from what others have reserved
                     await self._refresh(meter)
-                self._refuse_if_full(labels, reservation.stand_in, figures)
+        except StoreUnavailable as fault:
+            self._go_on_unshared(meters[0], fault)
+        else:
+            self._unshared_since = None
+            self._refuse_if_full(reservation.labels, reservation.stand_in, figures)
+
+    async def _hold(self, reservation: Reservation, meters: list[_Meter]) -> list[tuple[_Meter, int]]:
+        """Place the reservation if there is room. Returns what is spent or reserved against each cap."""
+        labels, nanos, caps = reservation.labels, reservation.nanos, [meter.cap for meter in meters]
+        scope = {"conversation": labels.conversation, "tag": labels.tag, "caller": labels.caller}
+        now_ms = self._now_ms()
+        figures = await self._gateway.write(
+            lambda store: store.hold(
+                labels.id, nanos=nanos, now_ms=now_ms, expires_at_ms=now_ms + _HOLD_MS, caps=caps, **scope
+            )
+        )
+        return list(zip(meters, figures, strict=True))
+
+    def _go_on_unshared(self, meter: _Meter, fault: StoreUnavailable) -> None:
+        """Raise NoRoomYet while the database may only be busy. In an outage, this process's meters serve."""
+        self._unshared_since = self._unshared_since or time.monotonic()
+        if time.monotonic() - self._unshared_since < _OUTAGE_SECONDS:
+            raise NoRoomYet(f"Pleat's budget '{meter.name}' cannot be read just now. Try again.")
+        log.warning("a call passes a budget that other processes may have spent", cause=str(fault))
 
     def _refuse_if_full(self, labels: Labels, stand_in: str, figures: list[tuple[_Meter, int]]) -> None:
         """Raise BudgetRefusal if spend and reservations together fill a cap. Only spend is an event."""
@@ -212,9 +259,10 @@ class Budgets:
         meter, taken_nanos = max(full, key=lambda found: found[0].is_spent)
         if meter.is_spent:
             self._raise_event("budget_reached", meter, labels, stand_in)
-        note = f" {labels.request_model} has no price, so it counts at the prices of {stand_in}."
-        refusal = BudgetRefusal if meter.is_spent else _NoRoomYet
-        raise refusal(_why_full(meter, taken_nanos) + note * bool(stand_in))
+        why = _why_full(meter, taken_nanos)
+        if stand_in:
+            why += f" {labels.request_model} has no price, so it counts at the prices of {stand_in}."
+        raise BudgetRefusal(why) if meter.is_spent else NoRoomYet(why)
 
     def _raise_event(self, kind: EventKind, meter: _Meter, labels: Labels, stand_in: str) -> None:
         self._events.raise_once(
@@ -227,6 +275,20 @@ class Budgets:
             limit_usd=_usd(meter.limit_nanos),
             **({"stand_in_model": stand_in} if stand_in else {}),
         )
+
+
+def _why_unpriced(meter: _Meter, model: str) -> str:
+    allow = 'budget_unpriced = "allow"'
+    if not model:
+        return (
+            f"Pleat's budget '{meter.name}' cannot tell what this request may cost, since it names no model. "
+            f"To let such work start, and count it once its usage is seen, set {allow}."
+        )
+    return (
+        f"Pleat's budget '{meter.name}' cannot count {model}, which has no price. Under "
+        f"[models.{jsonio.dumps(model).decode()}] in Pleat's settings, set price_as to the model that it "
+        f"stands for, or set input_usd_per_mtok and output_usd_per_mtok (0 if it is free). Or set {allow}."
+    )
 
 
 def _why_full(meter: _Meter, taken_nanos: int) -> str:

@@ -25,7 +25,7 @@ def no_price_notice(model: str, stand_in: str) -> str:
     meanwhile = (
         f"Budgets and compaction go by the prices of {stand_in}"
         if stand_in
-        else "Budgets cannot count its calls"
+        else "Budgets cannot count its calls, and refuse them unless budget_unpriced is allow"
     )
     return f"{model} has no price, so its cost is unknown. {meanwhile}. To mend that, {price_remedy(model)}."
 

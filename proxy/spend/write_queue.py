@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,6 +28,8 @@ class WriteQueue:
     def __init__(self, settings: Settings, gateway: StoreGateway, prices: Prices) -> None:
         self.outage: str | None = None
         """Why the database is not taking records, while it is not."""
+        self.written_at = 0.0
+        """By `time.monotonic`, a moment before which every record has been handed to the database."""
         self.on_stored: Callable[[Sequence[Record]], None] = lambda records: None
         """Hears once, across all processes, of each record that reached the database."""
         self._journal, self._gateway, self._prices = Journal(settings), gateway, prices
@@ -68,6 +71,7 @@ class WriteQueue:
                 stored = write_priced(records[at : at + _BATCH], self._gateway.store, self._prices)
                 loop.call_soon_threadsafe(self.on_stored, stored)
 
+        started = time.monotonic()
         try:
             self._gateway.reopener.reopen_if_gone()
             # The open segment is sealed only once the older ones have gone, so an outage makes few files.
@@ -86,7 +90,7 @@ class WriteQueue:
             if self.outage is not None:
                 log.info("the database is back, and the waiting rows are written")
                 self._gateway.resume()
-            self.outage = None
+            self.outage, self.written_at = None, started
 
 
 def write_priced(records: Sequence[Record], store: Store, prices: Prices) -> list[Record]:

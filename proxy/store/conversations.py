@@ -110,14 +110,17 @@ def open_starts(session: Session, questions: Sequence[str]) -> list[tuple[StartR
     return [(_start(row[:-1]), row[-1]) for row in rows]
 
 
-def latest_of_agent(session: Session, caller: str, agent: str, project: str) -> tuple[int, str] | None:
+def latest_of_agent(
+    session: Session, caller: str, audience: str, agent: str, project: str
+) -> tuple[int, str] | None:
     """When a caller's agent last called, and in which conversation. A project, if given, must match."""
     rows = session.rows(
         f"""SELECT coalesce(last_ms, at_ms), conversation FROM (
-            SELECT conversation, at_ms, project FROM starts WHERE agent = ? AND agent <> '' AND caller = ?
+            SELECT conversation, at_ms, project FROM starts
+            WHERE agent = ? AND agent <> '' AND caller = ? AND audience = ?
             ORDER BY at_ms DESC LIMIT {16 * _LISTED}
         ) AS latest LEFT JOIN conversations ON name = conversation WHERE project = ? OR ? = ''""",
-        [agent, caller, project, project],
+        [agent, caller, audience, project, project],
     )
     return max(((row[0], row[1]) for row in rows), default=None)
 

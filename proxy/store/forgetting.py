@@ -53,8 +53,10 @@ def forget(database: Database, erasure: Erasure) -> Forgotten:
     which, values = _selection(erasure)
     others = _of_the_past(database, erasure) if erasure.per == "total" else _of_subject(database, erasure)
     checkpoints = _delete(database, "checkpoints", which, values)
-    for table in ("runs", "summaries", "refusals", "events", "scores"):
+    for table in ("summaries", "refusals", "events", "scores"):
         others += _delete(database, table, which, values)
+    if erasure.spend:  # a run holds only hashes, by which an unnamed conversation still meets its cap
+        others += _delete(database, "runs", which, values)
     others += _update(database, "objects", "conversation = ''", f"conversation > '' AND {which}", values)
     # The calls go last: while one is left, an interrupted command can find the conversation again.
     count = _in_batches(database, partial(_erase_calls, erasure), _CALLS_PER_BATCH)
@@ -78,11 +80,11 @@ def _of_subject(database: Database, erasure: Erasure) -> int:
     roots = " UNION ".join(
         f"SELECT root FROM {table} WHERE {which}" for table in ("checkpoints", "summaries")
     )
-    count = _delete(database, "runs", f"root IN ({roots})", values * 2)
-    count += sum(_delete(database, table, which, values) for table in ("starts", "names"))
+    count = sum(_delete(database, table, which, values) for table in ("starts", "names"))
     if name != alias(name):
         count += _update(database, "holds", "conversation = ?", "conversation = ?", [alias(name), name])
     if erasure.spend:
+        count += _delete(database, "runs", f"root IN ({roots})", values * 2)
         count += _delete(database, "carried_spend", "per = 'conversation' AND subject = ?", [alias(name)])
     return count
 

@@ -312,6 +312,9 @@ def holdout_groups(session: Session) -> None:
 
 
 def provider_objects(session: Session) -> None:
+    """Add the objects that providers keep, and what tells apart first calls with the same messages."""
+    for name in ("audience", "system"):
+        session.define(f"ALTER TABLE starts ADD COLUMN {name} TEXT NOT NULL DEFAULT ''")
     session.define(
         f"""CREATE TABLE objects (
             {_text("key caller conversation")}, {_integers("at_ms tokens")}, PRIMARY KEY (key, caller)

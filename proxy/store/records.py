@@ -321,6 +321,10 @@ class StartRecord(Struct, frozen=True, omit_defaults=True, tag="start"):
     agent: str = ""
     project: str = ""
     title: str = ""
+    audience: str = ""
+    """A keyed hash of its tag and end user."""
+    system: str = ""
+    """A hash of its system text, where its first call came with a history that others may share."""
 
 
 class NameRecord(Struct, frozen=True, tag="name"):

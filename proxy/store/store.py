@@ -166,9 +166,9 @@ class Store:
         with self.database.reading() as session:
             return conversations.open_starts(session, questions)
 
-    def latest_of_agent(self, caller: str, agent: str, project: str) -> tuple[int, str] | None:
+    def latest_of_agent(self, caller: str, audience: str, agent: str, project: str) -> tuple[int, str] | None:
         with self.database.reading() as session:
-            return conversations.latest_of_agent(session, caller, agent, project)
+            return conversations.latest_of_agent(session, caller, audience, agent, project)
 
     def add_starts(self, starts: Sequence[StartRecord]) -> None:
         with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, starts[0].conversation) as session:

@@ -71,6 +71,11 @@ class Price:
     stand_in: str = ""
     """The model whose price this really is, where the one in question has none."""
 
+    @property
+    def is_free(self) -> bool:
+        base = self.base
+        return not (base.input or base.output or base.request or base.audio_second or base.output_image)
+
     def rates(self, input_tokens: int) -> Rates:
         return next((self.tiers[start] for start in reversed(self.tiers) if input_tokens > start), self.base)
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.settings.model import matches
 from proxy.wire import Wire, paths
 from proxy.wire.base import PathInfo
+from proxy.wire.key_owners import KeyOwner
 from proxy.wire.registry import DEFAULT_VENDOR, VENDORS, client_vendor
 from proxy.wire.vendor import Vendor
 
@@ -220,6 +221,17 @@ class Router:
         if vendor not in self.by_vendor:
             raise BadRoute(f"Pleat has no upstream for this route; set {vendor.url_setting} in its settings.")
         return self.by_vendor[vendor].regional(route.path), True
+
+    def is_meant_for(self, upstream: Upstream, owner: KeyOwner) -> bool:
+        """Whether a vendor's credential may go to an upstream: the vendor's own, or one that is set for it.
+
+        A named upstream gets a credential only where the client's path or `forward_credential` says so.
+        """
+        server = urlsplit(upstream.base_url)
+        if upstream.name in self.named or owner.runs(server.hostname or ""):
+            return True
+        set_for_it = filter(None, (getattr(self._settings, setting) for setting in owner.url_settings))
+        return any(urlsplit(url)[:2] == server[:2] for url in set_for_it)
 
     def serving(self, model: str) -> Upstream | None:
         """The first named upstream whose `serves` patterns match the model."""

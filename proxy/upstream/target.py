@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from multidict import CIMultiDict
 
 from proxy.upstream.routing import Route, Upstream
 from proxy.wire import Wire
 from proxy.wire import headers as names
+from proxy.wire.key_owners import KeyOwner, key_owners
 from proxy.wire.registry import DEFAULT_VENDOR, client_vendor
 from proxy.wire.vendor import Vendor
 
@@ -62,6 +63,13 @@ class Target:
         merged = self.headers.copy()
         merged.update(headers)
         return Target(self.upstream, self.url, merged)
+
+    def key_owners(self) -> list[KeyOwner]:
+        """The vendors whose credentials it plainly bears, in a header or in its query."""
+        keys = [names.key_in(value) for name in names.CREDENTIALS for value in self.headers.getall(name, ())]
+        if query := self.url.partition("?")[2]:
+            keys += [value for name, value in parse_qsl(query) if name in names.CREDENTIAL_PARAMETERS]
+        return key_owners(keys, self.headers)
 
     @property
     def is_signed(self) -> bool:

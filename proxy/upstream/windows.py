@@ -31,6 +31,7 @@ class _Finding:
     expires_at: float = 0
     probe: asyncio.Task[None] | None = None
     probes: int = 0
+    one_slot: bool = False
 
 
 def _listing_key(target: Target, model: str, caller: str) -> tuple[str, ...]:
@@ -65,9 +66,20 @@ class Windows:
         self, target: Target, model: str, model_settings: ModelSettings, caller: str
     ) -> asyncio.Task[None] | None:
         """Ask the server in the background when that is due. Returns the task while no answer is known."""
+        finding = None if model_settings.context_window else self._asked(target, model, caller)
+        return finding.probe if finding and not finding.window else None
+
+    async def lists_one_slot(self, target: Target, model: str, caller: str) -> bool:
+        """Whether the server says that it answers one call at a time."""
+        finding = self._asked(target, model, caller)
+        if finding and finding.probe and not finding.probes:
+            await asyncio.shield(finding.probe)
+        return bool(finding and finding.one_slot)
+
+    def _asked(self, target: Target, model: str, caller: str) -> _Finding | None:
+        """What a server has listed, with a probe under way if one is due. None if it is not to be asked."""
         if (
-            model_settings.context_window
-            or not self.discovers
+            not self.discovers
             or target.upstream.base_url == OPENAI_URL
             or not target.upstream.vendor.models_path
             or subscription_of(target.headers)  # a login is not for listing models
@@ -81,7 +93,7 @@ class Windows:
             finding.probe = asyncio.create_task(self._probe(target, model, finding))
             self._probes.add(finding.probe)
             finding.probe.add_done_callback(self._probes.discard)
-        return None if finding.window else finding.probe
+        return finding
 
     async def close(self) -> None:
         for probe in self._probes:
@@ -97,6 +109,7 @@ class Windows:
             listed = next(filter(None, (listings.listed_window(page, model) for page in pages)), None)
             if listed:
                 finding.window = Limit(listed.tokens, "the server", listed.counts_reply, listed.shares_reply)
+            finding.one_slot = any(map(listings.has_one_slot, pages))
             # Ollama lists a model only once a call has loaded it, so the next call asks again.
             finding.probes += 1
             soon = (

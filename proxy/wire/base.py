@@ -142,6 +142,30 @@ class Wire(ABC):
         """The reason why this request must not be compacted. Empty if it may be."""
         return ""
 
+    def end_users(self, request: RequestData) -> list[str]:
+        """The values of the fields that name the person on whose behalf the call is made."""
+        return []
+
+    def choices(self, request: RequestData) -> int:
+        """How many replies the request asks for."""
+        return 1
+
+    def service_tier(self, request: RequestData) -> str:
+        """The tier that the request asks for, if it costs more than the usual one."""
+        asked = (request.field("service_tier"), request.field("speed"))
+        return next((tier for tier in ("priority", "fast") if tier in asked), "")
+
+    def stored_history(self, request: RequestData) -> str | None:
+        """The provider's id for the part of the prompt that it keeps. Empty if that has no one id.
+
+        None if the request holds its whole prompt.
+        """
+        return None
+
+    def stored_as(self, request: RequestData, reply: Reply) -> list[str]:
+        """The ids by which a later request can continue from this reply."""
+        return []
+
     def is_compaction_trigger(self, raw: bytes) -> bool:
         """Whether a history's last item only asks the provider to compact what comes before it."""
         return False
@@ -278,6 +302,10 @@ class Wire(ABC):
     @abstractmethod
     def read_events(self, events: Sequence[JsonObject]) -> Reply:
         """Read a streamed reply. Given only its first and last events, all but the items is still right."""
+
+    def text_in(self, event: JsonObject) -> str:
+        """The output that one stream event adds: prose, reasoning, or a part of a call's arguments."""
+        return ""
 
     def is_preamble(self, event: JsonObject) -> bool:
         """Whether a stream event says nothing yet, and may still be followed by an overflow error."""

@@ -16,7 +16,7 @@ _FREE_ACTIONS = (
 _FREE_ROOTS = (
     *("files", "uploads", "assistants", "skills", "vaults", "credentials", "memory_stores", "user_profiles"),
     *("organizations?", "projects/[^/]+/(?:groups|roles|users)", "compliance", "tunnels", "oauth"),
-    *("webhooks", "webhook_endpoints", "conversations/[^/]+/items", "threads(?!.*/runs)"),
+    *("webhooks", "webhook_endpoints", "conversations", "threads(?!.*/runs)"),
     *("api/(?:event_logging|eval|oauth|show|pull)", "analytics-events"),  # agents' telemetry, and Ollama's
 )
 _FREE = re.compile(
@@ -24,6 +24,8 @@ _FREE = re.compile(
     rf"|^(?:/openai|/upload)?(?:/v1[a-z\d]*)?/(?:{'|'.join(_FREE_ROOTS)})(?:[/:]|$)"
 )
 _FORM_MODEL = re.compile(rb'name="?model"?\r\n(?:[^\r\n]{1,100}\r\n){0,2}\r\n([^\r\n]{1,200})\r\n')
+_REPLY_LIMIT = re.compile(rb'"max_?(?:output_?|completion_|new_)?tokens"\s*:\s*(\d{1,9})', re.IGNORECASE)
+_CHOICES = re.compile(rb'"(?:n|best_of|sampleCount)"\s*:\s*(\d{1,6})')
 
 
 def may_cost(method: str, path: str, body_start: bytes = b"") -> bool:
@@ -39,6 +41,12 @@ def model_in_body(start: bytes, content_type: str) -> str:
         return model_named_in(start)
     found = _FORM_MODEL.search(start)
     return found[1].decode(errors="replace") if found else ""
+
+
+def reply_size_in_body(start: bytes) -> tuple[int, int]:
+    """The reply limit (0 for none) and the number of replies that a JSON body of any format asks for."""
+    limits, choices = ([int(found) for found in kind.findall(start)] for kind in (_REPLY_LIMIT, _CHOICES))
+    return max(limits, default=0), max([1, *choices])
 
 
 def _only_interrupts(body: bytes) -> bool:

@@ -17,6 +17,7 @@ ACCOUNT = ("cookie", "openai-organization", "openai-project", "chatgpt-account-i
 GATEWAY_CREDENTIAL = re.compile(r"auth|(api|subscription|virtual)-?key|token$|secret", re.IGNORECASE)
 ONE_CALL_ONLY = ("idempotency-key", "x-request-id", "x-client-request-id")
 NO_RETRY = {"x-should-retry": "false"}
+RETRY_SOON = {"retry-after": "1"}
 
 _NAME = "x-pleat-conversation"
 # An agent's own header comes first: a Codex sub-agent has a thread of its own in its parent's session.

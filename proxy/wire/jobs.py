@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from proxy import jsonio
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
-from proxy.wire.formats.unclaimed import is_job, job_id, read_by_shape
+from proxy.wire.formats.unclaimed import is_job, read_by_shape
+from proxy.wire.objects import bare_id
 from proxy.wire.reply import Reply, Usage
 
 _RESULTS = re.compile(r"/(?:batches|files)/([^/:]+)(?:/results|/content|:download)/?$")
@@ -56,6 +57,11 @@ class JobTap:
             for line in lines:
                 self._read_line(line)
 
+    @property
+    def whole_body(self) -> bytes:
+        """The reply, if it is one JSON value."""
+        return b"" if self._by_lines else bytes(self._unread)
+
     def jobs(self) -> list[Job]:
         """What has been seen. Call it once, at the end."""
         if not self._by_lines:
@@ -88,9 +94,9 @@ def _jobs_in(whole: JsonObject) -> list[Job]:
 def _job(whole: JsonObject) -> Job | None:
     if as_text(whole.get("name")).startswith("batches/"):
         return _gemini_batch(whole)
-    if not (is_job(whole) and (own_id := job_id(whole.get("id")))):
+    if not (is_job(whole) and (own_id := bare_id(whole.get("id")))):
         return None
-    work, results_id = tuple(_with_extras(read_by_shape(whole))), job_id(whole.get("output_file_id"))
+    work, results_id = tuple(_with_extras(read_by_shape(whole))), bare_id(whole.get("output_file_id"))
     if results_id:
         return Job(results_id, work, own_id)
     return Job(own_id, work) if work else None
@@ -98,12 +104,12 @@ def _job(whole: JsonObject) -> Job | None:
 
 def _gemini_batch(whole: JsonObject) -> Job | None:
     output = as_object(as_object(whole.get("metadata")).get("output") or whole.get("response"))
-    if results_id := job_id(output.get("responsesFile")):
-        return Job(results_id, (), job_id(whole["name"]))
+    if results_id := bare_id(output.get("responsesFile")):
+        return Job(results_id, (), bare_id(whole["name"]))
     by_model: dict[str, Reply] = {}
     inlined = as_list(as_object(output.get("inlinedResponses")).get("inlinedResponses"))
     _add_results(by_model, map(as_object, inlined))
-    return Job(job_id(whole["name"]), tuple(by_model.values())) if by_model else None
+    return Job(bare_id(whole["name"]), tuple(by_model.values())) if by_model else None
 
 
 def _add_results(by_model: dict[str, Reply], results: Iterable[JsonObject]) -> None:

@@ -21,16 +21,18 @@ class LargeReplyTap(StreamTap):
 
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire)
-        self._head = self._tail = b""
+        self._first_bytes = self._last_bytes = b""
 
     def feed(self, chunk: bytes) -> bytes:
-        self._head += chunk[: _END_BYTES - len(self._head)]
-        self._tail = (self._tail + chunk[-_END_BYTES:])[-_END_BYTES:]
+        self._first_bytes += chunk[: _END_BYTES - len(self._first_bytes)]
+        self._last_bytes = (self._last_bytes + chunk[-_END_BYTES:])[-_END_BYTES:]
         return chunk
 
     def reply(self, *, whole: bool = False) -> Reply:
-        reply = self._wire.read_reply(_leading_members(self._head) | _trailing_members(self._tail))
-        reply.closed = self._tail.rstrip().endswith((b"}", b"]"))
+        reply = self._wire.read_reply(
+            _leading_members(self._first_bytes) | _trailing_members(self._last_bytes)
+        )
+        reply.closed = self._last_bytes.rstrip().endswith((b"}", b"]"))
         return reply
 
 

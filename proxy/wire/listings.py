@@ -50,3 +50,8 @@ def loads_on_demand(page: Any) -> bool:
     models = as_object(page).get("models")
     hosted = any("inputTokenLimit" in as_object(entry) for entry in as_list(models))
     return isinstance(models, list) and "data" not in page and not hosted
+
+
+def has_one_slot(page: Any) -> bool:
+    """Whether this is llama.cpp's word that it answers one call at a time."""
+    return as_count(as_object(page).get("total_slots")) == 1

@@ -78,3 +78,7 @@ class Reply:
     """The request's own size, where `usage` adds up several passes over it. 0 if the reply does not tell."""
     error: object = None
     """The payload of an error that came with status 200."""
+    id: str = ""
+    """The provider's id for the reply, in the formats where a later request can continue from it."""
+    unread_chars: int = 0
+    """About how much more output a long stream had than `items` holds."""

@@ -1,4 +1,4 @@
-"""Real Claude Code on its default model, which has no price, with nothing set but a budget.
+"""Real Claude Code under a budget.
 
 The file's name keeps it out of the default suite. To run it:
 
@@ -6,15 +6,14 @@ The file's name keeps it out of the default suite. To run it:
     NODE_AGENTS=.agents pytest tests/agents/real_claude_budget.py
 """
 
+import asyncio
 import json
-import os
+from dataclasses import replace
 from decimal import Decimal
-from pathlib import Path
 
-import pytest
-
-from tests.agents.claude_harness import ClaudeCode, long_steps
-from tests.agents.real_claude_code import PROGRAM
+from proxy.simulator import Reply
+from tests.agents.claude_harness import ClaudeCode, call, is_sub_agent, long_steps
+from tests.agents.real_claude_code import program  # noqa: F401 (a fixture)
 
 # The list as it was just before that model, so that a newer genai-prices changes nothing here.
 PREDECESSOR = "claude-opus-5-5"
@@ -30,10 +29,7 @@ PRICE_LIST = {
 }
 
 
-async def test_it_is_warned_about_compacted_and_stopped(tmp_path):
-    if not os.environ.get("NODE_AGENTS"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("NODE_AGENTS names no folder")
-    program = Path(os.environ["NODE_AGENTS"]).absolute() / PROGRAM
+async def test_it_is_warned_about_compacted_and_stopped(program, tmp_path):  # noqa: F811
     async with ClaudeCode(program, tmp_path, window_tokens=10**6) as claude:
         (tmp_path / "pleat.toml").write_text("[budgets.cap]\nusd = 0.50")
         await claude.pleat("prices", "--from", claude.write("../list.json", [PRICE_LIST]))
@@ -56,3 +52,28 @@ async def test_it_is_warned_about_compacted_and_stopped(tmp_path):
     assert {row["cost_usd"] for row in rows if row["outcome"] == "ok"} == {None}
     counted = [row["stand_in_usd"] for row in rows]
     assert Decimal("0.5") <= sum(counted) < Decimal("0.5") + max(counted)
+
+
+async def test_eight_sub_agents_finish_under_the_cap_and_a_spent_cap_stops_it(program, tmp_path):  # noqa: F811
+    at_once = []
+
+    async def slow(request, received):
+        if is_sub_agent(received):
+            at_once.append(sum(is_sub_agent(other) and not other.status for other in claude.provider.calls))
+            await asyncio.sleep(2)
+
+    settings = 'summarizer = "none"\n[budgets.each-run]\nusd = 5\nper = "conversation"'
+    async with ClaudeCode(program, tmp_path, settings, intercept=slow) as claude:
+        task = {"description": "Check", "subagent_type": "general-purpose", "run_in_background": False}
+        starts = [call("Agent", prompt=f"Check batch {n}.", **task).calls[0] for n in range(8)]
+        claude.model.replies += [Reply(calls=tuple(starts)), Reply("All eight are checked.")]
+        claude.model.sub_agent_replies += [Reply(f"Report {n} is in order.") for n in range(8)]
+        assert "All eight are checked." in await claude.ask("Check the batches.")
+        assert all(f"Report {n} is" in claude.main_calls[-1].prompt.text for n in range(8))
+        assert len(at_once) == 8 and 1 < max(at_once) < 8  # their reply limits together are over the cap
+        assert not (await claude.totals())["refused"]
+
+        claude.provider.revise_usage = lambda _, usage: replace(usage, output_tokens=30_000)
+        claude.model.replies += long_steps(range(20), lines=1)
+        assert "budget 'each-run'" in await claude.ask("Check the rest.", "--continue", status=1)
+    assert 5 <= claude.provider.billed_usd < 5 + claude.main_calls[-1].cost_usd

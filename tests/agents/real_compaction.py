@@ -9,6 +9,7 @@ The file's name keeps it out of the default suite. To run it:
 import asyncio
 import json
 import re
+import sys
 
 import pytest
 
@@ -87,6 +88,33 @@ async def compact_in_codex(codex, thread, flags):
     finally:
         if process.returncode is None:
             process.terminate()
+
+
+class CodexUnderRun(Codex):
+    async def execute(self, *command, **variables):
+        settings = {"PLEAT_CONTEXT_WINDOW": "36000", "PLEAT_DOWNLOAD_VOCABULARY": "false"}
+        return await super().execute(sys.executable, "-m", "proxy", "run", "--", *command, **settings)
+
+
+async def test_codex_resumes_under_pleat_run_with_its_checkpoint(installs, provider, tmp_path):  # noqa: F811
+    codex, pending = CodexUnderRun(installs, tmp_path / "home", provider.url), list(range(8))
+    codex.add_rule("Be careful.")
+
+    def script(received):
+        if not pending:
+            return Reply("All done.")
+        command = f"seq -f 'record %g of batch {(n := pending.pop(0))} was checked and is in order' {LINES}"
+        return Reply(calls=(ToolCall(f"call_{n}", *codex.shell(command)),))
+
+    provider.script = script
+    await codex.say(REQUEST)
+    await codex.say(FOLLOW_UP, resume=True)
+    with open_ledger(Settings(data_dir=codex.home / ".local/share/pleat")) as store, store.read() as reader:
+        *_, before, resumed = [row for row in reader.calls(Scope()) if row.purpose == "client"]
+        assert reader.checkpoints(resumed.conversation)[-1].method == "summary"
+    assert before.tag != resumed.tag and before.conversation == resumed.conversation
+    assert before.checkpoint_id == resumed.checkpoint_id and resumed.compaction.startswith("reused")
+    assert not any(call.error for call in provider.calls)
 
 
 # With OpenAI, Codex has the provider compact. With any other, it asks the model for a summary.

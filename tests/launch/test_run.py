@@ -1,6 +1,7 @@
 """`pleat run` as a process: its child, its signals and what it prints."""
 
 import asyncio
+import json
 import os
 import pty
 import signal
@@ -10,7 +11,8 @@ import pytest
 
 from proxy.server import serving
 from proxy.settings import Settings
-from proxy.simulator import Prices, Simulator
+from proxy.simulator import Prices, Simulator, stand_in_summary
+from tests.support.histories import agent_run, user
 
 AGENT = """
 import json, sys, urllib.request
@@ -194,3 +196,43 @@ async def test_a_signal_ends_the_wait_after_the_command_and_keeps_its_status_and
     process.send_signal(number)
     _, told = await ended(process)
     assert process.returncode == 3 and told.startswith("pleat: 2 calls, cost $0.2")
+
+
+SENDER = """
+import os, sys, urllib.error, urllib.request
+body, url = open(sys.argv[1], "rb").read(), os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+try:
+    for _ in range(int(sys.argv[2])):
+        request = urllib.request.Request(url, body, {"content-type": "application/json"})
+        print(urllib.request.urlopen(request).headers["x-pleat-compaction"])
+except urllib.error.HTTPError as refusal:
+    print(refusal.code)
+"""
+
+
+async def test_runs_that_start_together_pass_a_cap_by_one_call_at_most(start, provider, tmp_path):
+    async def slow(request, received):
+        await asyncio.sleep(0.3)
+
+    provider.intercept = slow
+    (body := tmp_path / "body").write_text(json.dumps({"model": "m", "messages": [user("four " * 800)]}))
+    budgets = '{"cap": {"usd": 0.5}}'
+    runs = [await start(sys.executable, "-c", SENDER, body, "9", PLEAT_BUDGETS=budgets) for _ in range(8)]
+    assert [out.split()[-1] for out, _ in await asyncio.gather(*map(ended, runs))] == ["429"] * 8
+    assert 0.5 <= provider.billed_usd < 0.5 + float(provider.calls[0].cost_usd)
+
+
+async def test_a_summary_that_a_run_began_is_finished_and_serves_the_next(start, provider, tmp_path):
+    async def slow(received):
+        await asyncio.sleep(3)
+        return stand_in_summary(received)
+
+    provider.summary_script, printed = slow, []
+    for turns in (20, 21, 22):
+        (body := tmp_path / "body").write_text(json.dumps({"model": "m", "messages": agent_run(turns)}))
+        flags, wait = ["--threshold", "5k"], {"PLEAT_SUMMARY_WAIT_SECONDS": "0.1"}
+        printed.append(await ended(await start(sys.executable, "-c", SENDER, body, "1", flags=flags, **wait)))
+    assert "finishing a summary" in printed[0][1] and [asked.status for asked in provider.summaries] == [200]
+    (body := tmp_path / "body").write_text(json.dumps({"model": "m", "messages": agent_run(40)}))
+    await ended(await start(sys.executable, "-c", SENDER, body, "1", flags=flags, PLEAT_SUMMARIZER="none"))
+    assert provider.summaries[0].reply.text[:40] in provider.calls[-1].prompt.text

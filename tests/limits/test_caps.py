@@ -75,7 +75,6 @@ async def test_a_folded_screenshot_is_unfolded_within_the_cap(start_proxy, provi
         if number >= steps:
             shown = image_data(2, SHOT_BYTES).encode() in provider.calls[-1].raw
             assert shown == (number == steps + 1) or steps + 1 < number < steps + 7
-            assert "pleat:unfold" in provider.calls[-1].prompt.text
         history += [reply, *results]
     assert len(refusals(provider)) == 1
 

@@ -6,13 +6,22 @@ from pathlib import Path
 from tests.released.surface import Surface, describe
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
+CHANGED_DEFAULTS = ["budget_unpriced"]
 
 
 async def test_all_that_was_released_is_still_offered(tmp_path):
     assert RELEASES
     today = await describe(tmp_path)
     for release in RELEASES:
-        assert today.lacks(json.loads(release.read_text())) == {}, release.stem
+        offered = json.loads(release.read_text())
+        for entry in offered:
+            entry["facts"] = [fact for fact in entry["facts"] if fact.split(" = ")[0] not in CHANGED_DEFAULTS]
+        assert today.lacks(offered) == {}, release.stem
+
+
+def test_the_changelog_names_each_default_that_has_changed():
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert [name for name in CHANGED_DEFAULTS if f"`{name}" not in changelog] == []
 
 
 def test_a_field_may_be_added_but_not_removed_or_retyped():

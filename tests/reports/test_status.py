@@ -75,7 +75,7 @@ async def test_a_quota_reaches_the_api_the_report_and_the_status(start_proxy, ai
 
     app = web.Application()
     app.router.add_post("/v1/messages", answer)
-    proxy = await start_proxy(upstream=str((await aiohttp_server(app)).make_url("/v1")))
+    proxy = await start_proxy(anthropic_upstream=str((await aiohttp_server(app)).make_url("/v1")))
     body = {"model": "claude-sonnet-4-5", "max_tokens": 9, "messages": HELLO}
     reply = await proxy.post(body, "/v1/messages", {"authorization": "Bearer sk-ant-oat01-made-up"})
     assert reply.headers["anthropic-ratelimit-unified-5h-utilization"] == "0.62"

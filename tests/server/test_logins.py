@@ -1,6 +1,7 @@
 """Subscription logins, with made-up tokens."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -29,7 +30,7 @@ async def play(proxy, api, headers, token):
 async def test_on_a_claude_login_pleat_compacts_without_a_call_of_its_own(start_proxy, provider, summarizer):
     provider.script = RUN.script
     proxy = await start_proxy(
-        threshold=4000, summarizer=summarizer, discover_window=True, login_identity="me"
+        threshold=4000, summarizer=summarizer, discover_window=True, anthropic_upstream=provider.origin
     )
     await play(proxy, "messages", CLAUDE_HEADERS, "sk-ant-oat01-")
     assert len(provider.received) == len(provider.calls) == 22
@@ -37,7 +38,7 @@ async def test_on_a_claude_login_pleat_compacts_without_a_call_of_its_own(start_
     assert provider.calls[-1].credential == "sk-ant-oat01-21"
     rows = proxy.rows()
     assert {(row.subscription, row.caller, row.conversation) for row in rows} == {
-        ("claude", "me", rows[0].conversation)
+        ("claude", f"login-{Path.home().name}", rows[0].conversation)
     }
     assert 0 < len(proxy.checkpoints()) < sum(bool(row.checkpoint_id) for row in rows)
     totals = sums_fields(proxy.read(lambda reader: reader.totals(Scope())))
@@ -51,7 +52,7 @@ async def test_a_separate_summarizer_gets_nothing_of_the_login(start_proxy, prov
     async with Simulator() as other:
         upstreams = {"small": {"url": other.url, "serves": ["small"], "forward_credential": True}}
         proxy = await start_proxy(
-            threshold=4000, summarizer="small", upstreams=upstreams, login_identity="me"
+            threshold=4000, summarizer="small", upstreams=upstreams, anthropic_upstream=provider.origin
         )
         await play(proxy, "messages", CLAUDE_HEADERS, "token-")
     assert other.summaries and not provider.summaries

@@ -10,7 +10,7 @@ from aiohttp import web
 from proxy.history.message import Message, Role
 from proxy.simulator import APIS, Backend, Reply, request_body, stand_in_summary
 from tests.support.histories import agent_run, compactions, play, prose, tool_turn
-from tests.support.proxy import KEY, eventually
+from tests.support.proxy import KEY
 
 PATHS = {"chat": "chat/completions", "responses": "responses", "messages": "messages"}
 PING = {"chat": b": busy\n\n", "messages": b'event: ping\ndata: {"type": "ping"}\n\n'}
@@ -190,26 +190,51 @@ async def test_only_the_model_that_refuses_it_is_not_asked_for_usage(start_proxy
     assert asked == [("old", True), ("old", False), ("gpt-4o", True), ("old", False)]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_background_summary_gives_up_a_servers_only_slot(start_proxy, provider, monkeypatch, stream):
-    monkeypatch.setattr("proxy.model_calls.slots._MOST_PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("proxy.server.heartbeat.BEAT_SECONDS", 10)
+@pytest.mark.parametrize("said_by", ["the server", "a setting", "nobody"])
+async def test_a_server_with_one_slot_writes_summaries_only_for_a_call_that_waits(
+    start_proxy, provider, said_by
+):
+    async def props(request, received):
+        slots = 1 if said_by == "the server" else 4
+        return web.json_response({"total_slots": slots}) if request.path == "/props" else None
 
-    async def first_takes_for_ever(received):
-        return stand_in_summary(received) if provider.summaries[1:] else await asyncio.Future()
-
-    provider.one_slot, provider.summary_script, provider.script = (
-        True,
-        first_takes_for_ever,
-        lambda _: Reply("Ok"),
-    )
-    proxy, history, responses = await start_proxy(threshold="10k"), agent_run(0), []
-    async with asyncio.timeout(30):
-        while not compactions(responses):
-            assert len(provider.summaries) <= 1  # none is begun in the background again
-            history += tool_turn(len(history))
-            responses = await play(proxy, history, start=-1, stream=stream)
-            if any(task.get_name() == "summary-job" for task in asyncio.all_tasks()):
-                await eventually(lambda: provider.summaries)
+    provider.intercept = props
+    one_slot = True if said_by == "a setting" else None
+    proxy = await start_proxy(threshold="10k", context_window="100k", discover_window=True, one_slot=one_slot)
+    history, in_background = agent_run(0), 0
+    while not compactions(await play(proxy, history := history + tool_turn(len(history)), start=-1)):
+        await proxy.summaries_done()
+        in_background = len(provider.summaries)
     assert proxy.checkpoints()[0].method == "summary"
-    assert [row.outcome for row in proxy.rows("summary")] == ["partial", "ok"]
+    assert in_background == (said_by == "nobody")
+
+
+async def test_a_summary_that_is_too_late_gives_up_the_only_slot(start_proxy, provider):
+    async def takes_for_ever(received):
+        await asyncio.Future()
+
+    provider.one_slot, provider.summary_script = True, takes_for_ever
+    proxy = await start_proxy(threshold="5k", one_slot=True, summary_wait_seconds=0.5)
+    assert (await proxy.chat(agent_run(20))).status == 200
+    assert [row.outcome for row in proxy.rows("summary")] == ["partial"]
+
+
+async def test_one_slow_reply_does_not_end_a_summary(start_proxy, provider):
+    answered = asyncio.Event()
+
+    async def after_the_slow_reply(received):
+        await answered.wait()
+        return stand_in_summary(received)
+
+    async def slow(received):
+        await asyncio.sleep(2)
+        return Reply("Ok")
+
+    provider.summary_script = after_the_slow_reply
+    proxy = await start_proxy(threshold="5k", summary_wait_seconds=0.1)
+    await proxy.chat(agent_run(20))
+    provider.script = slow
+    assert (await proxy.chat(agent_run(0), {"authorization": "Bearer another"})).status == 200
+    answered.set()
+    await proxy.summaries_done()
+    assert [row.outcome for row in proxy.rows("summary")] == ["ok"]

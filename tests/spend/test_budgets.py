@@ -72,21 +72,13 @@ async def test_dense_text_overshoots_by_no_more_than_one_call(
     """Base64 has far more tokens than its length suggests, so it must be counted before it is reserved."""
     texts = [base64.b64encode(random.Random(seed).randbytes(size_bytes)).decode() for seed in range(50)]
     tokens = max(len(tiktoken.get_encoding("o200k_base").encode(text)) for text in texts)
-    decided, all_decided = [], asyncio.Event()
-
-    def note_decision():
-        decided.append(True)
-        if len(decided) == len(texts):
-            all_decided.set()
 
     async def answer(request, received):
-        note_decision()
-        await all_decided.wait()
+        await asyncio.sleep(0.5)  # long enough for a rough reservation to let the others in
         return web.json_response({"usage": {"prompt_tokens": tokens, "completion_tokens": 1}})
 
     async def send(text):
-        if (await proxy.chat([user(text)], max_tokens=1)).status != 200:
-            note_decision()
+        await proxy.chat([user(text)], max_tokens=1)
 
     provider.intercept = answer
     call_nanos = tokens * 2500  # gpt-4o's input price
@@ -149,7 +141,8 @@ async def test_a_budget_holds_after_retention_has_erased_its_rows(start_proxy, c
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-async def test_reservations_are_not_taken_for_spend(start_proxy, provider, replicas):
+async def test_reservations_are_not_taken_for_spend(start_proxy, provider, replicas, monkeypatch):
+    monkeypatch.setattr("proxy.server.admission.WAIT_SECONDS", 0.2)
     answers = asyncio.Event()
 
     async def answer(request, received):
@@ -167,7 +160,8 @@ async def test_reservations_are_not_taken_for_spend(start_proxy, provider, repli
     in_flight = asyncio.gather(*(one.chat([user("Hi")], max_tokens=16_000) for _ in range(2)))
     await eventually(lambda: len(provider.received) == 2)
     refused = await other.chat([user("Hi")])
-    assert refused.status == 429 and b"$0 is spent, and $0.32" in refused.data and b"reserved" in refused.data
+    assert refused.status == 503 and b"$0 is spent, and $0.32" in refused.data and b"reserved" in refused.data
+    assert "retry-after" in refused.headers and "x-should-retry" not in refused.headers
     await asyncio.sleep(0.3)
     assert not events()
     answers.set()

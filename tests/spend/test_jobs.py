@@ -129,7 +129,7 @@ def totals(proxy):
 @pytest.mark.parametrize(("path", "first", "pages", "cents"), JOBS.values(), ids=JOBS)
 async def test_a_job_is_booked_once(start_proxy, provider, path, first, pages, cents):
     provider.intercept = serving(first, pages)
-    proxy = await start_proxy(budgets={"cap": {"usd": "0.1", "per": "tag"}})
+    proxy = await start_proxy(budgets={"cap": {"usd": "0.1", "per": "tag"}}, budget_unpriced="allow")
     await proxy.post({"input": "Hi"}, f"/t/nightly{path}")
     assert totals(proxy).unpriced_calls == ("usage" not in first)
     await asyncio.gather(fetch(proxy, pages), fetch(proxy, pages))

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 # The methods that post, and that only keep things, count, or stop something.
 FREE = re.compile(
     r"^(beta\.)?(files|uploads|assistants|skills|vaults|memory_stores|user_profiles|tunnels|webhooks|moderations)\."
-    r"|^beta\.threads\.(create$|update|messages)|^beta\.agents\.vaults|^conversations\.items"
+    r"|^beta\.threads\.(create$|update|messages)|^beta\.agents\.vaults|^conversations\."
     r"|\.(cancel|pause|stop|archive|hangup|reject|ack|heartbeat|validate|count_tokens|count)$"
 )
 ACCOUNT = ("admin", "organization", "compliance", "with_raw_response", "with_streaming_response")
@@ -150,7 +150,7 @@ def bare_replies(provider):
 
     async def answer(request, received):
         spends = b"spend" in received.raw and request.path.endswith("/chat/completions")
-        return web.json_response({"usage": {"prompt_tokens": 400_000}} if spends else {})
+        return web.json_response({"usage": {"prompt_tokens": 400_000_000}} if spends else {})
 
     provider.intercept = answer
 
@@ -182,7 +182,7 @@ def fates(proxy, provider, now, calls):
 )
 async def test_paid_routes_are_booked_and_capped(start_proxy, provider, bare_replies, calls_of, at_least):
     now = [int(time.time())]
-    proxy = await start_proxy(budgets={"cap": {"usd": 1}}, clock=lambda: now[0])
+    proxy = await start_proxy(budgets={"cap": {"usd": 1000}}, budget_unpriced="allow", clock=lambda: now[0])
 
     async def all_but(fate, calls):
         found = await asyncio.to_thread(fates, proxy, provider, now, calls)
@@ -199,7 +199,7 @@ async def test_paid_routes_are_booked_and_capped(start_proxy, provider, bare_rep
 
 @pytest.mark.parametrize("method", ["POST", "PUT"])
 async def test_so_is_a_route_that_nobody_knows(start_proxy, provider, bare_replies, method):
-    proxy = await start_proxy(budgets={"cap": {"usd": 1}})
+    proxy = await start_proxy(budgets={"cap": {"usd": 1}}, budget_unpriced="allow")
     for status in (200, 429):
         async with proxy.http.request(method, f"{proxy.url}/dream/up", data=b"\0", headers=KEY) as reply:
             assert reply.status == status

@@ -37,7 +37,7 @@ def everything_of(name, at_ms):
         RefusalRecord(name, at_ms, name, prefix),
         EventRecord(id=name, kind="compaction_done", **labels),
         ScoreRecord(score=1, **labels),
-        RunRecord(prefix.root, name, 0, at_ms, name),
+        RunRecord(alias(name), "opening", 0, at_ms, alias(name)[-16:]),
         StartRecord(name, at_ms, "ann", title=name, project=name),
         NameRecord(name, "ann", name, at_ms),
         ObjectRecord(alias(name), "ann", at_ms, name, 70),
@@ -96,7 +96,7 @@ def test_work_that_began_earlier_stores_no_text_by_any_way(store, erasure, spend
     store.add_summary(summarized)
     store.add_refusal(refusal)
     store.add_starts([start])
-    assert store.claim_start(run, [start]) == store.claim_name(name, ["doomed"]) == "doomed"
+    assert store.claim_start(run, [start], again=True) == store.claim_name(name, ["doomed"]) == "doomed"
     assert store.is_forgotten(row)
     assert (tables_with(store, "doomed"), contents(store)["holds"]) == ([], [])
     assert spent(store) == [0 if spend else 1000] * 4

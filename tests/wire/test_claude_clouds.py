@@ -144,8 +144,8 @@ async def test_a_folded_turn_is_unfolded_on_request(start_proxy, provider, cloud
     assert [prose(300, 2).strip() in call.prompt.text for call in provider.calls] == [False, True]
 
 
-async def test_a_refreshed_google_token_keeps_its_checkpoint(start_proxy):
-    proxy = await start_proxy(threshold=3000, summarizer="none", login_identity="me")
+async def test_a_refreshed_google_token_keeps_its_checkpoint(start_proxy, provider):
+    proxy = await start_proxy(threshold=3000, summarizer="none", vertex_upstream=provider.url)
     path = "/v1/projects/p/locations/global/publishers/anthropic/models/claude-sonnet-4-5:rawPredict"
     sent = body(14) | {"anthropic_version": "vertex-2023-10-16"}
     replies = [await proxy.post(sent, path, {"authorization": f"Bearer ya29.made-up-{n}"}) for n in range(2)]

@@ -159,3 +159,25 @@ VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(s
 def test_exact_json_reads_what_the_standard_library_does(value, escaped):
     text = json.dumps(value, ensure_ascii=escaped)
     assert repr(jsonio.loads_exact(text)) == repr(json.loads(text))
+
+
+@pytest.mark.parametrize(
+    ("api", "events"), [("chat", _chat), ("responses", _responses), ("messages", _messages)]
+)
+@pytest.mark.parametrize("chunk_bytes", [97, 70_000])
+def test_a_long_stream_is_read_from_its_ends(api, events, chunk_bytes):
+    wire, words = WIRES[api], [f" word{number % 1000}" for number in range(20_000)]
+    stream = "".join(
+        f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events(words)
+    ).encode()
+    plain, half = wire.read_events(wire.framing.payloads(stream)), len(stream) // 2
+    taps = [StreamTap(wire), StreamTap(wire, whole=True), cut_short := StreamTap(wire)]
+    for tap in taps:
+        fed = stream[:half] if tap is cut_short else stream
+        for at in range(0, len(fed), chunk_bytes):
+            tap.feed(fed[at : at + chunk_bytes])
+    assert taps[0].reply().usage == plain.usage and taps[1].reply(whole=True) == plain
+    said_chars = sum(len(wire.text_in(event)) for event in wire.framing.payloads(stream[:half]))
+    reply = cut_short.reply()
+    assert 0 < reply.unread_chars < said_chars
+    assert len(wire.decode(reply.items[0]).text) + reply.unread_chars == pytest.approx(said_chars, rel=0.05)

@@ -8,7 +8,7 @@ from proxy.store.records import Prefix
 
 def prefix_of(history: History, end: int) -> Prefix:
     root_end = history.root_end if end >= history.root_end else history.opening_end
-    return Prefix(history.key(root_end), history.key(end), end - history.leading)
+    return Prefix(history.audience_key(root_end), history.key(end), end - history.leading)
 
 
 def end_of(history: History, prefix: Prefix) -> int:
@@ -42,4 +42,6 @@ def has_results(history: History, end: int, hashes: bytes) -> bool:
 
 def record_id(prefix: Prefix, hashes: bytes, generation: int = 0, window_tokens: int = 0) -> str:
     """A record's id. It is the same in every process, so that those who race agree on the winner."""
-    return short_hash(f"{prefix.key}/{generation}/{window_tokens or ''}".encode() + hashes).hex()
+    return short_hash(
+        f"{prefix.root}/{prefix.key}/{generation}/{window_tokens or ''}".encode() + hashes
+    ).hex()

@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 
 from proxy.call import Call
+from proxy.compaction.checkpoint.origins import origin_in, with_origin
 from proxy.compaction.checkpoint.prefixes import prefix_of, record_id, result_hashes
 from proxy.compaction.checkpoint.view import Checkpoint, Layout, View
 from proxy.store.records import Anchor, CheckpointRecord, Method
 
 
 def new_record(
-    call: Call, view: View, end: int, layout: Layout, method: Method, reason: str
+    call: Call, view: View, end: int, layout: Layout, method: Method, reason: str, summary_id: str = ""
 ) -> CheckpointRecord:
-    """The checkpoint after the view's own, covering the history up to `end`. Its texts are still empty."""
+    """The checkpoint after the view's own, covering the history up to `end`. Its texts are still empty.
+
+    `summary_id` names the record that its summary comes from, if that is not the view's checkpoint.
+    """
     history, labels = call.request.history, call.labels
     prefix, hashes = prefix_of(history, end), result_hashes(history, end)
     generation = view.checkpoint.record.generation + 1 if view.checkpoint else 0
+    origin = origin_in(summary_id or view.checkpoint_id)
     record = CheckpointRecord(
-        id=record_id(prefix, hashes, generation, layout.squeezed_for_tokens),
+        id=with_origin(record_id(prefix, hashes, generation, layout.squeezed_for_tokens), origin),
         at_ms=labels.at_ms,
         conversation=labels.conversation,
         call_id=labels.id,
@@ -46,5 +51,6 @@ def renumbered(record: CheckpointRecord, refused: Sequence[Anchor]) -> Checkpoin
     while any(anchor.id == record.id for anchor in refused):
         record.generation += 1
         squeezed_for = Checkpoint.of(record).layout.squeezed_for_tokens
-        record.id = record_id(record.prefix, record.result_hashes, record.generation, squeezed_for)
+        plain_id = record_id(record.prefix, record.result_hashes, record.generation, squeezed_for)
+        record.id = with_origin(plain_id, origin_in(record.id))
     return record

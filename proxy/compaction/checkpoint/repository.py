@@ -1,6 +1,9 @@
 """Find and keep checkpoints and summaries. While the database is away, this process's memory serves."""
 
 import contextlib
+import math
+import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from operator import methodcaller
 
@@ -9,6 +12,7 @@ import msgspec
 from proxy.bounded import BoundedCache
 from proxy.call import Call
 from proxy.compaction.checkpoint.increments import increment_in, joined
+from proxy.compaction.checkpoint.origins import Origin, origin_in, system_hash
 from proxy.compaction.checkpoint.prefixes import begins_with, end_of, has_results
 from proxy.compaction.checkpoint.view import Checkpoint
 from proxy.sizing import AUTO_SHARE
@@ -16,6 +20,7 @@ from proxy.spend.write_queue import WriteQueue
 from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import Anchor, CheckpointRecord, RefusalRecord, SummaryRecord
+from proxy.wire.request import Request
 
 _REMEMBERED_ANCHORS = 64  # for each root
 _LISTED_CHECKPOINTS = 32
@@ -40,6 +45,7 @@ class CheckpointRepository:
         self._gateway, self._queue = gateway, queue
         self._records: BoundedCache[str, Checkpoint | SummaryRecord] = BoundedCache(cache_bytes)
         self._anchors: BoundedCache[str, list[Anchor]] = BoundedCache(2**24)
+        self._queued_at = -math.inf
 
     async def find(self, call: Call) -> Match:
         """The checkpoint and the summary that a call's history begins with."""
@@ -57,8 +63,11 @@ class CheckpointRepository:
     async def _find(self, call: Call, root_end: int, most: int = _LISTED_CHECKPOINTS) -> Match:
         """Look under one root. The longest prefix wins, and for one prefix the latest generation."""
         history = call.request.history
-        listed = await self._list(history.key(root_end), len(history), most)
-        anchors = [anchor for anchor in listed if begins_with(history, anchor.prefix)]
+        listed = await self._list(history.audience_key(root_end), len(history), most)
+        if history.audience:  # before format 12, a root had no audience
+            shared = await self._list(history.key(root_end), len(history), most)
+            listed = listed + [anchor for anchor in shared if not origin_in(anchor.id)]
+        anchors = _by_origin([a for a in listed if begins_with(history, a.prefix)], call.request)
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
         refused = {anchor.id: anchor for anchor in anchors if anchor.kind == "refusal"}
         usable = [anchor for anchor in anchors if anchor.kind == "checkpoint" and anchor.id not in refused]
@@ -80,7 +89,7 @@ class CheckpointRepository:
         try:
             record = await self._gateway.write(lambda store: store.add_checkpoint(ours))
         except StoreUnavailable:
-            self._queue.append(record)
+            self._store_later(record)
         checkpoint = await self._whole(record, base)
         assert checkpoint, "the base of an increment is given or stored"
         self._remember(Anchor("checkpoint", record.id, record.prefix, record.generation), checkpoint)
@@ -91,7 +100,7 @@ class CheckpointRepository:
         try:
             await self._gateway.write(lambda store: store.add_summary(record))
         except StoreUnavailable:
-            self._queue.append(record)
+            self._store_later(record)
 
     async def add_refusal(self, checkpoint: CheckpointRecord, at_ms: int) -> None:
         record = RefusalRecord(checkpoint.id, at_ms, checkpoint.conversation, checkpoint.prefix)
@@ -99,14 +108,20 @@ class CheckpointRepository:
         try:
             await self._gateway.write(lambda store: store.add_refusal(record))
         except StoreUnavailable:
-            self._queue.append(record)
+            self._store_later(record)
+
+    def _store_later(self, record: CheckpointRecord | SummaryRecord | RefusalRecord) -> None:
+        self._queue.append(record)
+        self._queued_at = time.monotonic()
 
     async def _list(self, root: str, max_length: int, most: int) -> list[Anchor]:
         """A root's anchors. The database is asked on every call: another process may have compacted."""
-        anchors = self._anchors.get(root) or []
+        anchors, written_at = self._anchors.get(root) or [], self._queue.written_at
         with contextlib.suppress(StoreUnavailable):
             stored = await self._gateway.read_inline(lambda store: store.anchors(root, max_length, most))
-            return list({*anchors, *stored})
+            # Otherwise the database decides, since `pleat forget` may have deleted what is remembered.
+            has_unwritten = self._queued_at >= written_at
+            return list({*anchors, *stored}) if has_unwritten else stored
         return anchors
 
     async def _first(self, call: Call, anchors: list[Anchor]) -> Checkpoint | SummaryRecord | None:
@@ -116,7 +131,9 @@ class CheckpointRepository:
             if isinstance(found, Checkpoint) and not _serves(found, call):
                 continue
             record = found.record if isinstance(found, Checkpoint) else found
-            if record and has_results(history, end_of(history, anchor.prefix), record.result_hashes):
+            if not record or not _is_in_reach(record, call):
+                continue
+            if has_results(history, end_of(history, anchor.prefix), record.result_hashes):
                 return found
         return None
 
@@ -160,6 +177,34 @@ class CheckpointRepository:
             -_REMEMBERED_ANCHORS:
         ]
         self._anchors.put(anchor.prefix.root, [*anchors, anchor], 400 * (len(anchors) + 1))
+
+
+def _by_origin(anchors: list[Anchor], request: Request) -> list[Anchor]:
+    """The anchors whose summary, if any, was written under this system text or earlier in this thread.
+
+    Where the same messages were sent under several system texts, they tell no thread from another.
+    """
+    origins = {anchor.id: origin for anchor in anchors if (origin := origin_in(anchor.id))}
+    if not origins:
+        return anchors
+    own, senders = system_hash(request), Counter(origin.key for origin in set(origins.values()))
+
+    def may_serve(origin: Origin) -> bool:
+        return origin.system == own or (senders[origin.key] == 1 and origin.is_continued_by(request.history))
+
+    return [anchor for anchor in anchors if anchor.id not in origins or may_serve(origins[anchor.id])]
+
+
+def _is_in_reach(record: CheckpointRecord | SummaryRecord, call: Call) -> bool:
+    """Whether a record that has passed `_by_origin` can tell this call nothing of another's."""
+    history = call.request.history
+    if record.conversation and record.conversation == call.labels.conversation:
+        return True
+    if origin := origin_in(record.id):
+        return origin.system == system_hash(call.request) or origin.was_mid_task(history)
+    has_summary = isinstance(record, SummaryRecord) or record.summary
+    own_roots = (history.root, history.audience_key(history.opening_end))
+    return not has_summary and record.prefix.root in own_roots
 
 
 def _serves(checkpoint: Checkpoint, call: Call) -> bool:

@@ -77,7 +77,7 @@ def compacted(
     if folded.method in ("clip", "window") and window and wanted.limit_tokens:
         by_window = wanted.limit_tokens >= int(AUTO_SHARE * window) or folded.method == "clip"
         layout = msgspec.structs.replace(layout, squeezed_for_tokens=window if by_window else 0)
-    record = new_record(call, view, end, layout, folded.method, wanted.reason)
+    record = new_record(call, view, end, layout, folded.method, wanted.reason, summary.id if summary else "")
     if folded.method == "summary" and not summary:
         record.method = "digest"
     record.text, record.summary, record.digest = (

@@ -9,6 +9,7 @@ from proxy.compaction.checkpoint.view import Kept, Piece, Written
 from proxy.compaction.fold import tuning, wording
 from proxy.compaction.fold.digest import Digest
 from proxy.compaction.fold.instructions import Instructions
+from proxy.compaction.fold.shells import has_shell
 from proxy.compaction.fold.user_words import UserWords, words_tokens
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
@@ -172,7 +173,7 @@ class _DraftWriter:
     def _checkpoint(self) -> None:
         """Add what stands in for the folded turns."""
         spec, words = self._spec, self._spec.words
-        can_unfold = bool(self._request.tools) or any(turn.all_steps for turn in self._turns)
+        can_unfold = has_shell(self._request, self._turns)
         self._add(wording.introduction(spec.first_kept - 1, words.left_out, can_unfold=can_unfold))
         for instruction in spec.instructions.shown:
             if instruction.turn < spec.first_kept and instruction.at not in self._as_sent:

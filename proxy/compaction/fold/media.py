@@ -9,6 +9,7 @@ from proxy import jsonio
 from proxy.call import Sizes
 from proxy.compaction.checkpoint.view import Kept, Piece, View, Written
 from proxy.compaction.fold import wording
+from proxy.compaction.fold.shells import has_shell
 from proxy.history.counting import Count
 from proxy.history.history import History
 from proxy.history.message import Media
@@ -72,7 +73,7 @@ class _Folder:
     def __init__(self, view: View, count: Count) -> None:
         self._wire, self._history, self._count = view.request.wire, view.request.history, count
         self._bytes, self._images = view.size_bytes(), view.images()
-        self._can_unfold = bool(view.request.tools) or any(entry.call_ids for entry in self._history.entries)
+        self._can_unfold = has_shell(view.request)
         self._ends_in_writing = view.end == len(self._history)
         self.messages = list(_one_by_one(view))
         self.marks: list[str] = []

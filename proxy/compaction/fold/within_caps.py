@@ -60,7 +60,7 @@ def _media_folded(
     layout = view.layout
     squeezed_for = (call.sizes.window_tokens or 0) if layout.squeezed_for_tokens else 0
     layout = replace(layout, pieces=folded.pieces, squeezed_for_tokens=squeezed_for)
-    record = new_record(call, before, folded.end, layout, method, reason)
+    record = new_record(call, before, folded.end, layout, method, reason, view.checkpoint_id)
     record.text = "\n".join(folded.marks)
     if view.checkpoint:
         base = view.checkpoint.record

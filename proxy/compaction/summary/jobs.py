@@ -10,16 +10,17 @@ import structlog
 
 from proxy.bounded import BoundedCache
 from proxy.call import Call
+from proxy.compaction.checkpoint.origins import Origin, origin_in, with_origin
 from proxy.compaction.checkpoint.prefixes import begins_with, end_of, prefix_of, record_id, result_hashes
 from proxy.compaction.checkpoint.repository import CheckpointRepository
 from proxy.compaction.summary.summarizer import Summarizer
 from proxy.compaction.summary.task import SummaryTask
 from proxy.faults import contained
-from proxy.history.history import History
 from proxy.sizing import HEAD_START_SECONDS
 from proxy.store import Store, StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import JobLease, Prefix, SummaryRecord
+from proxy.wire.request import Request
 
 TASK_NAME = "summary-job"
 _LEASE_SECONDS = 4.0  # a dead process holds nobody up for longer
@@ -39,8 +40,10 @@ class Job:
     """A summary that this process is writing, or waiting for another process to write."""
 
     prefix: Prefix
+    origin: Origin
     worth_waiting: bool
     """False once a call has waited for it in vain, or when the last one failed."""
+    holds_only_slot: bool
     waiting_calls: int = 0
     future: asyncio.Task[None] = field(init=False)
 
@@ -55,27 +58,31 @@ class Jobs:
         self._running: dict[str, list[Job]] = {}
         self._health: BoundedCache[tuple[str, str, str], _Health] = BoundedCache(2**22)
 
-    def running_for(self, history: History) -> Job | None:
-        jobs = self._running.get(history.key(history.root_end), ())
-        return next((job for job in jobs if begins_with(history, job.prefix)), None)
+    @property
+    def futures(self) -> list[asyncio.Task[None]]:
+        return [job.future for jobs in self._running.values() for job in jobs]
+
+    def running_for(self, request: Request) -> Job | None:
+        jobs = self._running.get(request.history.root, ())
+        return next((job for job in jobs if _is_for(request, job.prefix, job.origin)), None)
 
     def resting(self, call: Call) -> bool:
         return time.monotonic() < self._health_of(call).rest_until
 
-    def start(self, task: SummaryTask, *, urgent: bool) -> Job | None:
+    async def start(self, task: SummaryTask, *, urgent: bool) -> Job | None:
         """Begin a summary. None if it is not urgent, and would take a server's only slot from the agent."""
-        one_slot = self._summarizer.shares_one_slot(task.call)
-        if one_slot and not urgent:
-            return None
+        request, one_slot = task.call.request, await self._summarizer.shares_one_slot(task)
+        if (job := self.running_for(request)) or (one_slot and not urgent):
+            return job
         # With one slot, a summary that nobody waits for is never finished.
         worth_waiting = one_slot or not self._health_of(task.call).failures
-        job = Job(prefix_of(task.call.request.history, task.end), worth_waiting)
+        job = Job(prefix_of(request.history, task.end), task.origin, worth_waiting, one_slot)
         job.future = asyncio.create_task(self._run(job, task, urgent), name=TASK_NAME)
         self._running.setdefault(job.prefix.root, []).append(job)
         return job
 
-    async def wait(self, job: Job, seconds: float) -> None:
-        """Wait up to `seconds` for a job. It outlives a caller that gives up."""
+    async def wait(self, call: Call, job: Job, seconds: float) -> None:
+        """Wait up to `seconds` for a job. It outlives a caller that gives up, unless it is in the way."""
         if job.worth_waiting:
             job.waiting_calls += 1
             try:
@@ -83,13 +90,17 @@ class Jobs:
             finally:
                 job.waiting_calls -= 1
             job.worth_waiting = job.future.done()
+            if job.holds_only_slot and not job.waiting_calls and job.future.cancel():
+                self._rest(call, "the server answers one call at a time, and the agent needed it")
 
     async def close(self, grace_seconds: float) -> None:
-        if futures := [job.future for jobs in self._running.values() for job in jobs]:
-            await asyncio.wait(futures, timeout=grace_seconds)
-            for future in futures:
-                future.cancel()
-            await asyncio.wait(futures)
+        if futures := self.futures:
+            try:
+                await asyncio.wait(futures, timeout=grace_seconds)
+            finally:
+                for future in futures:
+                    future.cancel()
+                await asyncio.wait(futures)
 
     def _health_of(self, call: Call) -> _Health:
         # By caller too: one user's bad key must not stop everyone's summaries.
@@ -99,7 +110,7 @@ class Jobs:
         return health
 
     async def _run(self, job: Job, task: SummaryTask, urgent: bool) -> None:
-        lease_id = os.urandom(12).hex()
+        lease_id = with_origin(os.urandom(12).hex(), job.origin)
         try:
             await asyncio.sleep(0 if urgent else HEAD_START_SECONDS)
             with contained("a summary"):
@@ -116,11 +127,14 @@ class Jobs:
 
     async def _claim(self, lease_id: str, prefix: Prefix, task: SummaryTask) -> bool:
         """Wait until no other process is summarizing this history. False if one has done the work."""
-        history = task.call.request.history
+        request, history = task.call.request, task.call.request.history
+
+        def blocks(other: JobLease) -> bool:
+            return _is_for(request, other.prefix, origin_in(other.id))
 
         def claim(store: Store) -> bool:
             lease = JobLease(lease_id, prefix, _in_ms(_LEASE_SECONDS))
-            return store.claim_job(lease, _in_ms(0), lambda other: begins_with(history, other.prefix))
+            return store.claim_job(lease, _in_ms(0), blocks)
 
         with contextlib.suppress(StoreUnavailable):
             while not await self._gateway.write(claim):  # noqa: ASYNC110 (the holder is another process)
@@ -134,13 +148,11 @@ class Jobs:
         prefix = job.prefix
         renewing = asyncio.create_task(self._keep_renewing(lease_id))
         try:
-            completion = await self._summarizer.write(task, lambda: job.waiting_calls > 0)
+            completion = await self._summarizer.write(task)
         finally:
             renewing.cancel()
         if completion.over_budget:
             return  # no fault of the summarizer's, and other conversations may have money left
-        if completion.gave_way and job.worth_waiting:
-            return  # no call has waited for it yet, and the next that needs one will
         if not completion.ok:
             self._rest(task.call, completion.problem)
             return
@@ -148,7 +160,7 @@ class Jobs:
         labels, hashes = task.call.labels, result_hashes(task.call.request.history, task.end)
         await self._checkpoints.add_summary(
             SummaryRecord(
-                id=record_id(prefix, hashes),
+                id=with_origin(record_id(prefix, hashes), job.origin),
                 at_ms=labels.at_ms,
                 conversation=labels.conversation,
                 prefix=prefix,
@@ -173,6 +185,11 @@ class Jobs:
             cause=problem,
             rest_seconds=seconds,
         )
+
+
+def _is_for(request: Request, prefix: Prefix, origin: Origin | None) -> bool:
+    """Whether a summary that is being written can serve this request."""
+    return begins_with(request.history, prefix) and (origin is None or origin.may_serve(request))
 
 
 def _in_ms(seconds: float) -> int:

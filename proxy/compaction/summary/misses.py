@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from proxy.bounded import BoundedCache
 from proxy.compaction.checkpoint.prefixes import begins_with, end_of, has_results, prefix_of, result_hashes
+from proxy.history.entry import short_hash
 from proxy.history.history import History
 from proxy.history.message import Role
 from proxy.store.records import Prefix
@@ -45,7 +46,8 @@ class Misses:
 def _reply_keys(history: History) -> list[bytes]:
     """A key for each recent reply, the latest first."""
     recent = reversed(history.entries[-_LOOKED_BACK_MESSAGES:])
-    return [history.index.seed + e.fingerprint for e in recent if e.role is Role.ASSISTANT and not e.leads]
+    owner = history.index.seed + short_hash(history.audience)
+    return [owner + e.fingerprint for e in recent if e.role is Role.ASSISTANT and not e.leads]
 
 
 def _still_holds(history: History, trace: _Trace) -> bool:

@@ -5,7 +5,6 @@ The other sends a flattened, clipped transcript without tools, in pieces if need
 """
 
 import asyncio
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -31,28 +30,28 @@ class Summarizer:
     def __init__(self, models: ModelClient, count: Count) -> None:
         self._models, self._count = models, count
 
-    async def write(self, task: SummaryTask, is_awaited: Callable[[], bool]) -> Completion:
+    async def write(self, task: SummaryTask) -> Completion:
         """Ask for the summary. A useless reply, or a refusal of the request's form, gets one more try."""
-        model, asked = self._model(task, is_awaited), instruction(task.call.settings, task.summary_tokens)
+        model, asked = self._model(task), instruction(task.call.settings, task.summary_tokens)
         await self._models.discover_window(model)
         cached = self._cached_is_better(task, model, asked)
         completion = await (self._from_cache if cached else self._from_transcript)(task, model, asked)
         refused_form = completion.failure is Failure.OVERFLOW or (
             cached and completion.failure is Failure.VALIDATION
         )
-        if refused_form or (completion.rejection and not completion.gave_way):
+        if refused_form or completion.rejection:
             # The client's reasoning effort may be what used up the reply.
             model = model.untuned() if completion.rejection else model
             completion = await self._from_transcript(task, model, asked)
         return completion
 
-    def shares_one_slot(self, call: Call) -> bool:
-        """Whether a summary for this call would keep its server from answering anyone else."""
-        target, _ = _destination(call)
-        same_server = target.upstream.base_url == call.target.upstream.base_url
-        return same_server and self._models.slots.has_one(target.upstream)
+    async def shares_one_slot(self, task: SummaryTask) -> bool:
+        """Whether this summary would keep the client's server from answering anyone else."""
+        model = self._model(task)
+        same_server = model.target.upstream.base_url == task.call.target.upstream.base_url
+        return same_server and await self._models.has_one_slot(model)
 
-    def _model(self, task: SummaryTask, is_awaited: Callable[[], bool]) -> Model:
+    def _model(self, task: SummaryTask) -> Model:
         call, name = task.call, _summarizer_name(task.call)
         target, like = _destination(call)
         plan = call.labels.subscription if target.upstream == call.target.upstream and like else ""
@@ -67,9 +66,7 @@ class Summarizer:
 
         same_server = target.upstream.base_url == call.target.upstream.base_url
         wire, ratio = (call.request.wire, call.sizes.ratio) if same_server else (SUMMARIZER_WIRE, 1.0)
-        return Model(
-            name, target, wire, call.config, labels, ratio, like, without_own_marks, validate, is_awaited
-        )
+        return Model(name, target, wire, call.config, labels, ratio, like, without_own_marks, validate)
 
     def _cached_is_better(self, task: SummaryTask, model: Model, asked: str) -> bool:
         call, view, request, end = task.call, task.view, task.call.request, _prompt_end(task)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from proxy.call import Call
+from proxy.compaction.checkpoint.origins import Origin
 from proxy.compaction.checkpoint.prefixes import end_of
 from proxy.compaction.checkpoint.view import View
 from proxy.compaction.fold.cuts import summary_end
@@ -24,6 +25,7 @@ class SummaryTask:
     """The summary that it continues."""
     earlier_end: int
     summary_tokens: int
+    origin: Origin
 
 
 def summary_task(
@@ -47,4 +49,5 @@ def summary_task(
     if ready and uncovered < tuning.STALE_SUMMARY_SHARE * view.tokens():
         return None
     summary_tokens = allowance_for(call, view, decision.limit_tokens).total_tokens // 3
-    return SummaryTask(call, view, end, earlier, earlier_end, summary_tokens)
+    origin = Origin.of(call.request, decision.settled_end or len(history))
+    return SummaryTask(call, view, end, earlier, earlier_end, summary_tokens, origin)

@@ -69,6 +69,9 @@ class Chat(OpenAIWire):
     def decode_system(self, value: Any) -> Message:
         return Message(Role.SYSTEM, (text_of(as_object(value).get("json_schema")),))
 
+    def choices(self, request: RequestData) -> int:
+        return max(1, as_count(request.field("n")), as_count(request.field("best_of")))
+
     def user_message(self, parts: Sequence[Part]) -> JsonObject:
         # A plain string where possible: some servers' templates take nothing else.
         texts = [part for part in parts if isinstance(part, str)]
@@ -133,6 +136,12 @@ class Chat(OpenAIWire):
         reply.items, reply.error = [_assembled(deltas)], error
         reply.finished, reply.closed = finish in _NORMAL_ENDS, finish is not None
         return reply
+
+    def text_in(self, event: JsonObject) -> str:
+        delta = as_object(_first_choice(event).get("delta"))
+        calls = [as_object(as_object(call).get("function")) for call in as_list(delta.get("tool_calls"))]
+        texts = [delta.get("reasoning_content"), delta.get("content"), *(c.get("arguments") for c in calls)]
+        return "".join(map(as_text, texts))
 
 
 CHAT = Chat()

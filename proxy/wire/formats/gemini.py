@@ -138,6 +138,12 @@ class Gemini(Wire):
     def why_left_alone(self, request: RequestData) -> str:
         return "the start of the prompt is on the server" if _field(request, "cachedContent") else ""
 
+    def choices(self, request: RequestData) -> int:
+        return max(1, as_count(_get(_options(request), "candidateCount")))
+
+    def stored_history(self, request: RequestData) -> str | None:
+        return "" if _field(request, "cachedContent") else None  # many conversations share one cache
+
     def can_answer_freely(self, request: RequestData) -> bool:
         options, tools = _options(request), request.field("tools")
         shaped = any(_get(options, name) not in _UNSHAPED for name in _SHAPING_OPTIONS)
@@ -220,6 +226,10 @@ class Gemini(Wire):
             prompt_tokens=as_count(counts.get("promptTokenCount")),  # what its tools read is counted apart
             error=_last([self.error_in(event) for event in events]),
         )
+
+    def text_in(self, event: JsonObject) -> str:
+        parts = (part for one in _objects(event.get("candidates")) for part in _parts(one.get("content")))
+        return "".join(text_of(part.get("text") or _get(part, "functionCall")) for part in parts)
 
     def error_in(self, payload: JsonObject) -> object:
         return payload if payload.get("error") else None

@@ -143,6 +143,13 @@ class Messages(RoleContentWire):
             return "the request uses the provider's own compaction"
         return ""
 
+    def stored_history(self, request: RequestData) -> str | None:
+        previous = as_object(request.field("thread")).get("previous_message_id")
+        return as_text(previous or request.field("previous_message_id")) or None
+
+    def stored_as(self, request: RequestData, reply: Reply) -> list[str]:
+        return [reply.id] if reply.id and request.field("thread") else []
+
     def asks_for_compaction(self, request: RequestData) -> bool:
         return bool(request.field("compaction"))
 
@@ -224,6 +231,7 @@ class Messages(RoleContentWire):
             items=[{"role": "assistant", "content": content}] if content else [],
             finished=whole.get("stop_reason") in ("end_turn", "tool_use"),
             error=self.error_in(whole),
+            id=as_text(whole.get("id")),
         )
         if counts.get("iterations"):
             add_other_models(reply, counts)
@@ -256,6 +264,10 @@ class Messages(RoleContentWire):
         reply.winding_down = last.get("type") == "content_block_stop"
         reply.error = next(filter(None, map(self.error_in, events)), None)
         return reply
+
+    def text_in(self, event: JsonObject) -> str:
+        delta = as_object(event.get("delta"))
+        return as_text(delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
 
     def error_body(self, status: int, code: str, message: str) -> JsonObject:
         return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}}

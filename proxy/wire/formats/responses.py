@@ -94,6 +94,15 @@ class Responses(OpenAIWire):
             return "the request uses the provider's own compaction or stored items"
         return ""
 
+    def stored_history(self, request: RequestData) -> str | None:
+        if named := as_text(request.field("previous_response_id")) or _conversation_id(request):
+            return named
+        return "" if any(entry.server_side for entry in request.history.entries) else None
+
+    def stored_as(self, request: RequestData, reply: Reply) -> list[str]:
+        own = "" if request.field("store") is False else reply.id
+        return list(filter(None, (own, _conversation_id(request))))
+
     def decode_tools(self, value: Any) -> Message:
         return super().decode_tools(
             _not_deferred(value)
@@ -151,6 +160,7 @@ class Responses(OpenAIWire):
     def read_reply(self, whole: JsonObject) -> Reply:
         reply = openai_reply(whole, as_object(whole.get("usage")))
         reply.items = [as_object(item) for item in as_list(whole.get("output"))]
+        reply.id = as_text(whole.get("id"))
         reply.finished = whole.get("status") == "completed"
         reply.deferred = bool(whole.get("background")) and whole.get("status") in ("queued", "in_progress")
         reply.error = self.error_in(whole)
@@ -171,15 +181,22 @@ class Responses(OpenAIWire):
                 as_object(e.get("item")) for e in events if e.get("type") == "response.output_item.done"
             ]
         if not reply.items:
-            deltas = (as_text(e.get("delta")) for e in events if as_text(e.get("type")).endswith(".delta"))
-            reply.items = [self.assistant_message("".join(deltas))]
+            reply.items = [self.assistant_message("".join(map(self.text_in, events)))]
         return reply
+
+    def text_in(self, event: JsonObject) -> str:
+        return as_text(event.get("delta")) if as_text(event.get("type")).endswith(".delta") else ""
 
     def error_in(self, payload: JsonObject) -> object:
         return super().error_in(payload) or super().error_in(as_object(payload.get("response")))
 
 
 RESPONSES = Responses()
+
+
+def _conversation_id(request: RequestData) -> str:
+    conversation = request.field("conversation")
+    return as_text(as_object(conversation).get("id") or conversation)
 
 
 def _takes_limit(request: RequestData | None) -> bool:

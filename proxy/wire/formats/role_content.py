@@ -10,7 +10,7 @@ from proxy import jsonio
 from proxy.history.message import Media, Message, Part, Role
 from proxy.jsonio import JsonObject, as_count, as_list, as_object
 from proxy.wire.base import PathInfo, RequestData, Wire
-from proxy.wire.content import read_part, unmarked
+from proxy.wire.content import read_part, text_of, unmarked
 from proxy.wire.reply import NANOS_PER_USD
 from proxy.wire.streams.sse import SSE
 
@@ -74,6 +74,12 @@ class RoleContentWire(Wire):
         for name in self.reply_limit_fields:
             limit = limit or jsonio.as_count(request.field(name))
         return jsonio.as_text(request.field("model")), request.field("stream") is True, limit
+
+    def end_users(self, request: RequestData) -> list[str]:
+        named = (request.field("user"), request.field("safety_identifier"))
+        return [
+            text_of(name) for name in (*named, as_object(request.field("metadata")).get("user_id")) if name
+        ]
 
     def assistant_message(self, text: str) -> JsonObject:
         return {"role": "assistant", "content": text}

@@ -8,17 +8,31 @@ from proxy.wire.formats.gemini import GEMINI
 from proxy.wire.formats.messages import MESSAGES
 from proxy.wire.formats.openai import openai_reply
 from proxy.wire.formats.responses import RESPONSES
+from proxy.wire.objects import bare_id
 from proxy.wire.reply import Reply, Usage
+from proxy.wire.streams.event_stream import EVENT_STREAM
+from proxy.wire.streams.framing import Framing
+from proxy.wire.streams.sse import ServerSentEvents
 
 # Their usage is a running total, and they are billed for their time as well.
 _SESSIONS = ("session", "agent.session")
 _RUNS = ("thread.run", "dream", "batch")
 
 
+class _AnyEvents(ServerSentEvents):
+    """Server-sent events, or AWS's frames where the reply says so."""
+
+    def of_reply(self, content_type: str, body: bytes = b"", *, asked: bool = False) -> Framing | None:
+        if EVENT_STREAM.is_stream(content_type, body):
+            return EVENT_STREAM
+        return super().of_reply(content_type, body, asked=asked)
+
+
 class Unclaimed(Chat):
     """Reads replies only. Its errors have the shape of Chat's."""
 
     name = "other"
+    framing = _AnyEvents()
 
     def read_reply(self, whole: JsonObject) -> Reply:
         reply = read_by_shape(whole)
@@ -41,6 +55,9 @@ class Unclaimed(Chat):
         if jobs := runs or [whole for whole in wholes if kind_of(whole) == "interaction"]:
             last = read_by_shape(jobs[-1])
             reply.job, reply.usage = last.job, last.usage
+        if counts := as_object(events[-1].get("amazon-bedrock-invocationMetrics") if events else None):
+            tokens = [as_count(counts.get(f"{kind}TokenCount")) for kind in ("input", "output")]
+            reply.usage = reply.usage or Usage(tokens[0], output_tokens=tokens[1])
         reply.closed |= bool(reply.usage or runs)
         return reply
 
@@ -73,7 +90,7 @@ def read_by_shape(whole: JsonObject) -> Reply:
     if whole.get("svg_usage"):
         reply.extras = (openai_reply(svg := as_object(whole["svg_usage"]), svg),)
     if not reply.usage or is_job(whole):
-        reply.job = job_id(whole.get("id") or whole.get("name"))
+        reply.job = bare_id(whole.get("id") or whole.get("name"))
     return reply
 
 
@@ -83,11 +100,6 @@ def is_job(whole: JsonObject) -> bool:
     return kind in (*_RUNS, *_SESSIONS, "interaction") or (
         kind == "response" and whole.get("background") is True
     )
-
-
-def job_id(name: object) -> str:
-    """An id, without the collection that Google puts before it."""
-    return as_text(name).rpartition("/")[2]
 
 
 def kind_of(whole: JsonObject) -> str:

@@ -47,6 +47,8 @@ class EventStream(Framing):
             if kind := headers.get(":exception-type") or headers.get(":error-code"):
                 message = as_text(said.get("message") or headers.get(":error-message"))
                 return {"type": "error", "error": {"type": as_text(kind), "message": message}}
+            if "bytes" not in said:  # Converse's events are not wrapped
+                return said
             return as_object(jsonio.loads(binascii.a2b_base64(as_text(said.get("bytes")))))
         except (StopIteration, ParserError, ValueError):
             return {}

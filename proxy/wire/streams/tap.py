@@ -1,28 +1,41 @@
-"""Read a streamed reply as it passes, without parsing every chunk."""
+"""Read a streamed reply as it passes, in memory and time that do not depend on its length.
 
-from collections import deque
+A stream's usage, model and errors stand at its two ends, so only those are kept. Of its middle a few events
+are read, to estimate the output of a stream that ends without its usage.
+"""
+
+import zlib
+from itertools import islice
 
 from proxy.jsonio import JsonObject
 from proxy.wire.base import UsageEvent, Wire
 from proxy.wire.reply import Reply
 from proxy.wire.streams.framing import Framing
 
-_KEPT_BYTES = 32 * 2**20
+_END_BYTES = 2**14
+"""About this much of each end is kept: some seventy events, which take under a millisecond to parse."""
+_LONGEST_EVENT_BYTES = 32 * 2**20
 _EDGE_EVENTS = 5
+_SAMPLED_EVENTS = 8  # of each stretch of the middle, which has some hundreds
 
 
 class StreamTap:
-    """An observer of one stream on its way to the client. Its results do not depend on how chunks fall."""
+    """An observer of one stream on its way to the client.
 
-    def __init__(self, wire: Wire, framing: Framing | None = None, *, hide_usage: bool = False) -> None:
+    How the chunks fall changes only its estimate of a long middle. With `whole`, that is kept, compressed.
+    """
+
+    def __init__(
+        self, wire: Wire, framing: Framing | None = None, *, hide_usage: bool = False, whole: bool = False
+    ) -> None:
         self.ended = False
         """The stream's last event has been seen whole."""
-        self._wire, self._framing = wire, framing or wire.framing
+        self._wire, self._framing, self._whole = wire, framing or wire.framing, whole
         self._event_endings, self._last_event = self._framing.event_endings, wire.last_event
         self._hidden = wire.usage_event if hide_usage else None
-        self._first = b""
-        self._blocks: deque[bytes] = deque()  # each holds whole events
-        self._kept_bytes = 0
+        self._start, self._tail = b"", bytearray()  # each holds whole events
+        self._middle: list[bytes] = []
+        self._skipped_chars: float | None = None
         self._partial = bytearray()
         self._released = 0  # bytes of the partial event that the client already has
 
@@ -40,20 +53,28 @@ class StreamTap:
 
     def opening(self) -> JsonObject | None:
         """The first event that is more than a preamble, once it has come."""
-        events = (e for block in (self._first, *self._blocks) for e in self._framing.payloads(block))
-        return next((event for event in events if not self._wire.is_preamble(event)), None)
+        events = map(self._framing.payload, self._framing.split(self._kept()))
+        return next((event for event in events if event and not self._wire.is_preamble(event)), None)
 
     def reply(self, *, whole: bool = False) -> Reply:
-        """The reply so far. Unless `whole`, its items are incomplete if the stream's ends give the usage."""
-        stream = b"".join([self._first, *self._blocks, self._partial])
+        """The reply so far. Its items are complete only if `whole`, here and when the tap was made."""
+        stream = self._kept(whole=whole) + self._partial
         if not whole and self.ended and (ends := self._framing.edges(stream, _EDGE_EVENTS)):
-            reply = self._read(ends)
+            reply = self._read(self._framing.payloads(ends))
             if reply.usage and reply.usage.input_tokens and reply.model and reply.output_counted:
                 return reply
-        return self._read(stream)
+        reply = self._read(events := self._framing.payloads(stream))
+        if self._skipped_chars is not None and not (whole and self._whole):
+            reply.items = [self._wire.assistant_message("".join(map(self._wire.text_in, events)))]
+            reply.unread_chars = round(self._skipped_chars)
+        return reply
 
-    def _read(self, block: bytes) -> Reply:
-        reply = self._wire.read_events(self._framing.payloads(block))
+    def _kept(self, *, whole: bool = False) -> bytes:
+        middle = map(zlib.decompress, self._middle) if whole else ()
+        return b"".join([self._start, *middle, self._tail])
+
+    def _read(self, events: list[JsonObject]) -> Reply:
+        reply = self._wire.read_events(events)
         reply.closed |= self.ended
         return reply
 
@@ -61,7 +82,7 @@ class StreamTap:
         searched = len(self._partial)
         self._partial += chunk
         end = self._framing.whole_events_end(self._partial, searched)
-        if not end and len(self._partial) > _KEPT_BYTES:
+        if not end and len(self._partial) > _LONGEST_EVENT_BYTES:
             end = len(self._partial)  # no provider's event is this long
         block = bytes(self._partial[:end])
         del self._partial[:end]
@@ -70,13 +91,28 @@ class StreamTap:
     def _keep(self, block: bytes) -> None:
         if self._last_event and (found := self._last_event.search(block)):
             self.ended |= any(map(self._is_last, self._framing.split(block, found.start())))
-        if not self._first:
-            self._first = block
-            return
-        self._blocks.append(block)
-        self._kept_bytes += len(block)
-        while self._kept_bytes > _KEPT_BYTES and len(self._blocks) > _EDGE_EVENTS:
-            self._kept_bytes -= len(self._blocks.popleft())
+        self._tail += block
+        if len(self._tail) > 3 * _END_BYTES:
+            self._start = self._start or self._take_from_tail(_END_BYTES) or self._take_first_event()
+            self._skip(self._take_from_tail(len(self._tail) - _END_BYTES))
+
+    def _take_from_tail(self, most_bytes: int) -> bytes:
+        """Remove the oldest whole events, up to this size."""
+        end = self._framing.whole_events_end(self._tail[: max(0, most_bytes)], 0)
+        taken = bytes(self._tail[:end])
+        del self._tail[:end]
+        return taken
+
+    def _take_first_event(self) -> bytes:
+        return self._take_from_tail(len(next(self._framing.split(bytes(self._tail)))))
+
+    def _skip(self, stretch: bytes) -> None:
+        """Let go of a stretch of the middle, and note about how much output it held."""
+        if sample := list(islice(self._framing.split(stretch), _SAMPLED_EVENTS)):
+            chars = sum(len(self._wire.text_in(self._framing.payload(event))) for event in sample)
+            self._skipped_chars = (self._skipped_chars or 0) + chars * len(stretch) / sum(map(len, sample))
+            if self._whole:
+                self._middle.append(zlib.compress(stretch, 1))
 
     def _is_last(self, event: bytes) -> bool:
         if not (self._last_event and self._last_event.search(event)):

@@ -1,0 +1,67 @@
+"""The objects that providers keep: who made each, and the conversation and size of a stored history."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from proxy.call import Call
+from proxy.conversations.trail import ID_CHARS
+from proxy.history.entry import encoded, short_hash
+from proxy.settings import Settings
+from proxy.spend.labels import Labels
+from proxy.spend.write_queue import WriteQueue
+from proxy.store import StoreUnavailable
+from proxy.store.gateway import StoreGateway
+from proxy.store.records import ObjectRecord
+
+_FLUSH_SECONDS = 2
+
+
+class ProviderObjects:
+    """Notes and looks up objects. Only a hash of each id is stored, since the id leads to the content."""
+
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue) -> None:
+        self._gateway, self._queue = gateway, queue
+
+    def remember(self, ids: Collection[str], labels: Labels, tokens: int = 0) -> None:
+        for key in map(_key, ids):
+            self._queue.append(ObjectRecord(key, labels.caller, labels.at_ms, labels.conversation, tokens))
+
+    async def publish(self, settings: Settings) -> None:
+        """Wait until the other processes that share the traffic, if any, can find what was remembered."""
+        if settings.shares_traffic:
+            await self._flush()
+
+    async def makers(self, ids: Collection[str]) -> list[set[str]]:
+        """For each of these objects that is known, the callers that made it. Raises StoreUnavailable."""
+        callers: dict[str, set[str]] = {}
+        for record in await self._find(ids):
+            callers.setdefault(record.key, set()).add(record.caller)
+        return list(callers.values())
+
+    async def continued(self, call: Call) -> Call:
+        """The call with the size of the stored history that it continues, and in that one's conversation."""
+        labels, stored_id = call.labels, call.request.wire.stored_history(call.request)
+        if not stored_id:
+            return call if stored_id is None else replace(call, stored_tokens=None)
+        known = None
+        with contextlib.suppress(StoreUnavailable):
+            known = next((one for one in await self._find([stored_id]) if one.caller == labels.caller), None)
+        name = labels.conversation or (known and known.conversation)
+        labels = replace(labels, conversation=name or _key(labels.caller + stored_id)[:ID_CHARS])
+        return replace(call, labels=labels, stored_tokens=known.tokens if known and known.tokens else None)
+
+    async def _find(self, ids: Collection[str]) -> list[ObjectRecord]:
+        await self._flush()  # a client goes on from a reply sooner than its record is written
+        keys = list(map(_key, ids))
+        return await self._gateway.read_inline(lambda store: store.objects(keys))
+
+    async def _flush(self) -> None:
+        if not self._queue.outage:
+            await asyncio.wait([asyncio.ensure_future(self._queue.flush())], timeout=_FLUSH_SECONDS)
+
+
+def _key(provider_id: str) -> str:
+    return short_hash(encoded(provider_id)).hex()
