@@ -7,19 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
-import structlog.testing
-
 from proxy import jsonio
-from proxy.compaction.checkpoint.view import Kept, Written
-from proxy.compaction.fold.ladder import FoldLimits, fold
-from proxy.compaction.policy.allowance import Allowance
+from proxy.compaction import Case, Checkpoint, Sizes, Summary, View, compact_for_limit
 from proxy.errors import UserError
 from proxy.history.estimate import estimate_tokens
 from proxy.settings import Settings
 from proxy.textfile import decode_text
 from proxy.transcripts.reading import parse_transcript
 from proxy.wire import WIRES, Wire
-from proxy.wire.base import Item
 from proxy.wire.errors import read_error
 from proxy.wire.listings import listed_window, loads_on_demand
 from proxy.wire.reader import OverLimit, RequestReader
@@ -69,22 +64,12 @@ def _outline(request: Request | None) -> object:
 
 
 def _folded(request: Request, chance: random.Random) -> bytes:
-    history = request.history
-    limit = request.fixed_tokens + chance.choice((60, 200, 500, 1200))
-    window, summary = chance.choice((None, limit, 2 * limit)), chance.choice(("", _SUMMARY))
-    limits = FoldLimits(
-        Allowance(chance.choice((100, 500))), limit, window, summary, repair=chance.random() < 0.1
-    )
-    with structlog.testing.capture_logs() as logged:
-        draft = fold(request, limits, chance.choice(_SETTINGS), estimate_tokens).draft
-    assert not logged, f"a fault was contained: {logged[0].get('fault')} {logged[0].get('at', [''])[-1]}"
-    shift, items = history.leading, []
-    for piece in (Kept(-shift, 0), *draft.pieces, Kept(draft.end - shift, len(history) - shift)):
-        if isinstance(piece, Written):
-            items.append(Item(piece.raw, written=True))
-        elif piece.end > piece.start:
-            items.append(Item(history.raw(shift + piece.start, shift + piece.end)))
-    return request.compose(request.wire.arrange(request, items))
+    history, limit = request.history, request.fixed_tokens + chance.choice((60, 200, 500, 1200))
+    sizes = Sizes(window_tokens=chance.choice((None, limit, 2 * limit)), may_clip=True)
+    summary = chance.choice((Summary(), Summary(_SUMMARY, history.newest_start)))
+    case = Case(View(request), sizes, summary, chance.choice(_SETTINGS), estimate_tokens, limit)
+    compaction = compact_for_limit(case, "", forced=True, repair=chance.random() < 0.1)
+    return View(request, compaction and Checkpoint.of(compaction.record)).body()
 
 
 def _valid(body: bytes) -> None:

@@ -24,12 +24,13 @@ from pathlib import Path
 import aiohttp
 from processes import Pleat, without_settings
 
+from proxy.compaction import CheckpointRecord, Prefix
 from proxy.reports.periods import now_ms
 from proxy.server.token_file import token_of
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
 from proxy.store import DAY_MS, Scope, open_store
-from proxy.store.records import CallRecord, CheckpointRecord, EventRecord, Prefix, StartRecord
+from proxy.store.records import CallRecord, EventRecord, StartRecord
 
 DAYS, TAGS, CALLERS, PROJECTS, MEAN_CALLS, COMPACTED_EVERY_TURNS = 120, 40, 100, 60, 25, 40
 VERBS = ["Fix", "Review", "Explain", "Simplify", "Profile", "Port"]

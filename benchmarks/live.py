@@ -19,7 +19,7 @@ import msgspec
 
 from benchmarks.live_tasks import KINDS, MOST_SIZE, SYSTEM, TOOLS, Task, Workspace, make_task
 from benchmarks.processes import Pleat
-from proxy.compaction.checkpoint.view import Layout
+from proxy.compaction.view import Layout
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.store import Scope

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from playwright.async_api import async_playwright
 
-from proxy.compaction import SUMMARY_TASK_NAME
+from proxy.compactor import SUMMARY_TASK_NAME
 from proxy.history.message import Message, Role
 from proxy.server.token_file import sign_in_address, token_of
 from proxy.settings import Budget, load_settings

@@ -1,45 +1,16 @@
 """A client's call, as the stages on its path hand it on."""
 
 import math
-from typing import Literal
 
 from msgspec import Struct
 
+from proxy.compaction import CompactMode, Sizes
 from proxy.config import Config
-from proxy.settings import ModelSettings, Settings
+from proxy.settings import ModelSettings, Settings, Threshold
 from proxy.spend.labels import Labels
-from proxy.upstream.limits import Limit
 from proxy.upstream.prices import Price
 from proxy.upstream.target import Target
 from proxy.wire.request import Request
-
-CompactMode = Literal["auto", "off", "force"]
-"""What the header x-pleat-compact asks for."""
-
-
-class Sizes(Struct, frozen=True):
-    """How Pleat's counts convert to the provider's, and how large the prompt may be."""
-
-    ratio: float = 1.0
-    """The provider's tokens for each of Pleat's."""
-    window_tokens: int | None = None
-    """The usable window, or a rate cap that is lower, in the provider's tokens."""
-    near_limit: bool = False
-    """By its rough size, the prompt could be over a hard limit."""
-    may_clip: bool = False
-    """The window and the counts are sure enough to clip on, without the provider's refusal."""
-    bytes_cap: Limit | None = None
-    images_cap: Limit | None = None
-    implied: tuple[Limit, ...] = ()
-    """The limits that this call's refusals imply. Other calls use them only once a resend has worked."""
-
-    def scaled(self, pleat_tokens: int) -> int:
-        """Pleat's count as the provider's."""
-        return round(pleat_tokens * self.ratio)
-
-    def unscaled(self, provider_tokens: int | None) -> int | None:
-        """The provider's count as Pleat's."""
-        return None if provider_tokens is None else int(provider_tokens / self.ratio)
 
 
 class CacheState(Struct, frozen=True):
@@ -51,6 +22,10 @@ class CacheState(Struct, frozen=True):
     """Calls in a row for which the provider reported no use of a cache."""
     cached_share: float = 1.0
     """How much of a prompt the cache has lately held. Markers can limit it to the system text."""
+    writes_billed: bool = False
+    """The provider has charged for writing its cache."""
+    other_model: str = ""
+    """The model of the previous call, if this call asks the same upstream for another."""
 
     @property
     def provider_caches(self) -> bool:
@@ -82,6 +57,10 @@ class Call(Struct, frozen=True):
     @property
     def model_settings(self) -> ModelSettings:
         return self.config.for_model(self.labels.request_model, self.labels.upstream)
+
+    @property
+    def threshold(self) -> Threshold:
+        return self.model_settings.threshold or Threshold()
 
     @property
     def price(self) -> Price | None:

@@ -1,16 +1,19 @@
 """What an agent did: its steps, files, outcomes, to-do list, loops and skills."""
 
-from proxy.activity.actions import Action, actions_of
+from proxy.activity.actions import SHELL_TOOL, Action, actions_of
 from proxy.activity.facts import Facts, StepFact, facts_of, facts_of_actions
-from proxy.activity.files import path_spellings
+from proxy.activity.files import Edit
 from proxy.activity.loops import Loop, find_loops
 from proxy.activity.outcomes import CLEARED
+from proxy.activity.places import latest_branch, latest_folder, located
 from proxy.activity.skills import find_skills
 from proxy.activity.todos import Todo, TodoState
 
 __all__ = [
     "CLEARED",
+    "SHELL_TOOL",
     "Action",
+    "Edit",
     "Facts",
     "Loop",
     "StepFact",
@@ -21,5 +24,7 @@ __all__ = [
     "facts_of_actions",
     "find_loops",
     "find_skills",
-    "path_spellings",
+    "latest_branch",
+    "latest_folder",
+    "located",
 ]

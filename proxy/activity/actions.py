@@ -1,5 +1,6 @@
 """A turn's steps, read for what they did."""
 
+import re
 from dataclasses import dataclass, replace
 
 from proxy.activity.files import FileUse, file_use
@@ -7,6 +8,14 @@ from proxy.activity.invocations import Invocation, call_in_prose, structured_cal
 from proxy.activity.outcomes import StepOutcome, outcome_of
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
+
+SHELL_TOOL = re.compile(r"bash|shell|terminal|^exec$|(?:exec|execute|run)_?(?:command|cmd)", re.IGNORECASE)
+_WORKSPACE_TOOL = re.compile(
+    r"(?i)ls|find|wait|write_stdin|(?:rip)?grep\w*|rg|glob\w*|list_?(?:dir|files|code)\w*|(?:apply_?)?patch"
+    r"|(?:file|codebase)_?search|search_?(?:files?|code)\w*|read_?(?:many_?)?files?|edit|multi_?edit|write"
+    r"|(?:task|todo)_?(?:list|get|read|output)"
+)
+_FETCHES = re.compile(r"(?:^|[;&|(] ?)(?:curl|wget|psql|mysql|sqlite3|mongosh) ")
 
 
 @dataclass(slots=True)
@@ -33,6 +42,20 @@ class Action:
         call = self.call
         listed = any(isinstance(call.arguments.get(key), list) for key in ("todos", "plan"))
         return listed or call.tool.lower().replace("_", "") in ("taskcreate", "taskupdate", "updatetodolist")
+
+    @property
+    def gathers(self) -> bool:
+        """Whether its result is gathered material, such as a page, a query's rows or a sub-agent's report.
+
+        All other output is of the workspace, where the agent can look again. An unknown tool gathers.
+        """
+        call, files = self.call, self.files
+        if self.source is not Source.OUTPUT:
+            return self.source is Source.AGENT
+        if call.command and (self.in_prose or SHELL_TOOL.search(call.tool)):
+            return _FETCHES.search(call.command, 0, 2000) is not None
+        is_known = SHELL_TOOL.search(call.tool) or _WORKSPACE_TOOL.fullmatch(call.tool)
+        return not (is_known or files.read or files.edits or self.is_bookkeeping or self.outcome.failed)
 
     @property
     def argument(self) -> str:

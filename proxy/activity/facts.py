@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from proxy.activity.actions import Action, actions_of
-from proxy.activity.files import path_spellings
 from proxy.activity.outcomes import NO_RESULT
+from proxy.activity.places import located
 from proxy.activity.todos import Todo, latest_todos
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
@@ -57,11 +57,9 @@ def facts_of_actions(actions: Sequence[Action]) -> Facts:
     work = [step for step, action in zip(steps, actions, strict=True) if not action.is_bookkeeping]
     tried = [step for step, action in zip(steps, actions, strict=True) if action.source is not Source.USER]
     succeeded = [step for step in work if not step.failed and step.outcome != NO_RESULT]
-    edited = [edit.path for action in actions for edit in action.files.edits]
-    viewed = [path for action in actions for path in action.files.read]
-    spellings = path_spellings(edited + viewed)
-    changed = _by_last_use([spellings[path] for path in edited])
-    read = _by_last_use([spellings[path] for path in viewed])
+    placed = located(actions)
+    changed = _by_last_use([edit.path for action in placed for edit in action.files.edits])
+    read = _by_last_use([path for action in placed for path in action.files.read])
     return Facts(
         steps=steps,
         files_read=[path for path in read if path not in changed],

@@ -1,10 +1,10 @@
 """Which files a call read, and what it changed in which."""
 
+import posixpath
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from proxy.activity.invocations import Invocation, plain_keys
+from proxy.activity.invocations import Invocation
 from proxy.jsonio import as_list, as_object
 from proxy.text.lines import head_and_tail
 
@@ -19,8 +19,11 @@ _HEREDOC = re.compile(r"<<-? ?['\"]?(\w{1,40})['\"]?")
 _REDIRECT = re.compile(r"(?:(?<![-=<>&\d])>>?|\btee(?: -a)?) ?['\"]?([\w./~-]{1,300})")
 _QUOTED = re.compile(r"'[^']*'?|\"(?:[^\"\\]|\\.)*\"?")
 _FILE = re.compile(r"[\w./~@\[\]-]{0,300}\.[A-Za-z]\w{0,9}")
+_PATH = re.compile(rf"{_FILE.pattern}|/[\w./@-]{{1,300}}")
 _SEPARATOR = re.compile(r"&&|[|;\n]")
-_PRINTERS = frozenset({"cat", "head", "tail", "nl", "sed", "less", "bat", "type", "Get-Content"})
+_WHOLE_PRINTERS = frozenset({"cat", "nl", "less", "bat", "type"})
+_PRINTERS = _WHOLE_PRINTERS | {"head", "tail", "sed", "Get-Content"}
+_PART_KEYS = ("offset", "limit", "startline", "endline", "viewrange", "linerange", "pages", "files")
 _SHELL_CHARS = 2000
 _MOST_EDITS = 300
 
@@ -34,6 +37,8 @@ class Edit:
     after: str = ""
     whole: bool = False
     """Nothing that was known of the file still holds."""
+    everywhere: bool = False
+    """Each occurrence of `before` is replaced."""
 
 
 @dataclass(slots=True)
@@ -44,6 +49,12 @@ class FileUse:
     edits: list[Edit] = field(default_factory=list)
     printed: str = ""
     """The file whose content is all that the output shows, if there is one."""
+    part: str = ""
+    """The words by which the call asked for a part of that file. Empty if it asked for all of it."""
+    folder: str = ""
+    """The folder that a command was run in or moved to, if it names one from the root."""
+    moves: bool = False
+    """The command does nothing but move there, so the shell must keep its folder between commands."""
 
 
 def file_use(call: Invocation) -> FileUse:
@@ -53,28 +64,24 @@ def file_use(call: Invocation) -> FileUse:
     if ("*** Begin Patch" in patch or call.is_named(_CHANGING)) and (edits := _patch_edits(patch)):
         return FileUse(edits=edits)
     if command:
-        return _shell_use(command)
+        return _shell_use(command, call.folder)
     if not path:
         return FileUse()
     if call.is_named(_READING) or call.first("command") in _READING:
-        return FileUse(read=[path], printed=path)
+        part = " ".join(f"{key} {call.arguments[key]}" for key in _PART_KEYS if call.arguments.get(key))
+        return FileUse(read=[path], printed=path, part=part)
     if call.is_named(_CHANGING) or call.first(*_OLD_KEYS):
         return FileUse(edits=_tool_edits(call, path))
     return FileUse()
 
 
-def path_spellings(paths: Sequence[str]) -> dict[str, str]:
-    """One spelling for each path. A relative path stands for the one absolute path that ends with it."""
-    absolute: dict[str, list[str]] = {}
-    for path in dict.fromkeys(paths):
-        if path.startswith("/"):
-            absolute.setdefault(path.rpartition("/")[2], []).append(path)
-    spellings = {}
-    for path in dict.fromkeys(paths):
-        ending = "/" + path.removeprefix("./")
-        fits = [full for full in absolute.get(path.rpartition("/")[2], [])[:50] if full.endswith(ending)]
-        spellings[path] = fits[0] if len(fits) == 1 else path.removeprefix("./")
-    return spellings
+def is_absolute(path: str) -> bool:
+    return path.startswith(("/", "~", "\\")) or path[1:3] in (":\\", ":/")
+
+
+def joined(folder: str, path: str) -> str:
+    """A path as seen from a folder, without `.` and `..`."""
+    return posixpath.normpath(path if is_absolute(path) else posixpath.join(folder, path))
 
 
 def _tool_edits(call: Invocation, path: str) -> list[Edit]:
@@ -86,11 +93,16 @@ def _tool_edits(call: Invocation, path: str) -> list[Edit]:
         pairs = zip(marked[1::3], marked[2::3], strict=False)
         return [Edit(path, before.strip("\n"), after.strip("\n")) for before, after in pairs]
     several = [
-        Invocation(call.tool, plain_keys(as_object(e)))
-        for e in as_list(call.arguments.get("edits"))[:_MOST_EDITS]
+        Invocation(call.tool, as_object(e)) for e in as_list(call.arguments.get("edits"))[:_MOST_EDITS]
     ]
     return [
-        Edit(path, head_and_tail(e.first(*_OLD_KEYS)), head_and_tail(e.first(*_NEW_KEYS)))
+        Edit(
+            path,
+            head_and_tail(e.first(*_OLD_KEYS)),
+            head_and_tail(e.first(*_NEW_KEYS)),
+            everywhere=bool(e.arguments.get("replaceall") or e.arguments.get("allowmultiple"))
+            or e.arguments.get("expectedreplacements") not in (None, 1),
+        )
         for e in several or [call]
     ]
 
@@ -116,20 +128,23 @@ def _patch_edits(patch: str) -> list[Edit]:
     ]
 
 
-def _shell_use(command: str) -> FileUse:
+def _shell_use(command: str, folder: str) -> FileUse:
     use = FileUse()
     body = ""
     if heredoc := _HEREDOC.search(command):
         rest, _, body = command[heredoc.end() :].partition("\n")
         command, body = command[: heredoc.start()] + rest, body.partition(f"\n{heredoc[1]}")[0]
     # A quoted file name stays; any other quoted text could pass for a redirection or a pipe.
-    bare = _QUOTED.sub(lambda q: q[0][1:-1] if _FILE.fullmatch(q[0][1:-1]) else "", command[:_SHELL_CHARS])
+    bare = _QUOTED.sub(lambda q: q[0][1:-1] if _PATH.fullmatch(q[0][1:-1]) else "", command[:_SHELL_CHARS])
     programs = set()
     for part in _SEPARATOR.split(bare):
         program, *words = part.split() or [""]
         programs.add(program)
-        written = [path for path in _REDIRECT.findall(part) if not path.startswith("/dev/")]
-        named = [word for word in words if _FILE.fullmatch(word) and word not in written]
+        if program == "cd" and words:
+            folder = joined(folder, words[0])
+        written = [joined(folder, path) for path in _REDIRECT.findall(part) if not path.startswith("/dev/")]
+        named = [joined(folder, word) for word in words if _FILE.fullmatch(word)]
+        named = [path for path in named if path not in written]
         typed = body if program in ("cat", "tee") else ""
         use.edits += [Edit(path, after=typed, whole=bool(typed) and ">>" not in part) for path in written]
         in_place = program in ("sed", "perl") and any(word.startswith(("-i", "-pi")) for word in words)
@@ -139,4 +154,6 @@ def _shell_use(command: str) -> FileUse:
             use.read += named
     if len(set(use.read)) == 1 and not use.edits and programs <= _PRINTERS | {"cd", ""}:
         use.printed = use.read[0]
+        use.part = "" if programs <= _WHOLE_PRINTERS | {"cd", ""} else command[:_SHELL_CHARS]
+    use.folder, use.moves = folder if is_absolute(folder) else "", programs <= {"cd", ""}
     return use

@@ -12,6 +12,7 @@ _PARSED_CHARS = 1_000_000
 _TAGGED_ARGUMENTS = 20
 _COMMAND_KEYS = ("command", "cmd", "commandline", "script", "code")
 _PATH_KEYS = ("filepath", "path", "file", "filename", "targetfile", "absolutepath", "notebookpath")
+_FOLDER_KEYS = ("workdir", "cwd", "directory", "dirpath")
 _QUERY_KEYS = ("pattern", "query", "regex", "url")
 _TITLE_KEYS = ("subject", "title", "description")
 _OPENING_TAG = re.compile(r"^<([a-z_]{3,40})(?:=([\w.-]{1,60}))?>", re.MULTILINE)
@@ -28,11 +29,12 @@ _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 class Invocation:
     """A tool call with its arguments parsed, and its path and command picked out."""
 
-    __slots__ = ("arguments", "command", "path", "tool")
+    __slots__ = ("arguments", "command", "given", "path", "tool")
 
     def __init__(self, tool: str, arguments: JsonObject) -> None:
         self.tool = tool
-        self.arguments = arguments
+        self.given = arguments
+        self.arguments = {key.lower().replace("_", ""): value for key, value in arguments.items()}
         """Keys are in lower case without underscores: tools spell the same argument in many ways."""
         self.path = (self.first(*_PATH_KEYS) or self._only_file())[:500]
         self.command = self._command()
@@ -44,6 +46,11 @@ class Invocation:
             if isinstance(value := self.arguments.get(key), str):
                 return value
         return ""
+
+    @property
+    def folder(self) -> str:
+        """The folder in which it asks for its command to be run, if it names one."""
+        return self.first(*_FOLDER_KEYS)[:500] if self.command else ""
 
     def is_named(self, words: frozenset[str]) -> bool:
         """Whether any of these words is part of the tool's name."""
@@ -90,18 +97,13 @@ def _one_word(name: str) -> str:
     return "_".join(name[:80].split())
 
 
-def plain_keys(arguments: JsonObject) -> JsonObject:
-    """The arguments with their keys in lower case and without underscores."""
-    return {key.lower().replace("_", ""): value for key, value in arguments.items()}
-
-
 def structured_call(call: ToolCall) -> Invocation:
     """Read a call that came as one. Arguments that are no JSON object become its `input`."""
     try:
         parsed = jsonio.loads(call.arguments) if len(call.arguments) <= _PARSED_CHARS else None
     except ValueError:
         parsed = None
-    arguments = plain_keys(parsed) if isinstance(parsed, dict) else _free_text(call.arguments)
+    arguments = parsed if isinstance(parsed, dict) else _free_text(call.arguments)
     return Invocation(_one_word(call.name) or "tool", arguments)
 
 
@@ -145,12 +147,12 @@ def _tagged_call(prose: str) -> Invocation | None:
     body = prose[tags[0].end() : end].strip()
     if not arguments and body.startswith("{"):
         return _json_call(tags[0][1], body)
-    return Invocation(tags[0][2] or tags[0][1], plain_keys(arguments) or {"command": body})
+    return Invocation(tags[0][2] or tags[0][1], arguments or {"command": body})
 
 
 def _json_call(tag: str, body: str) -> Invocation:
     call = structured_call(ToolCall("", tag, body))
     name, arguments = call.first("name"), call.arguments.get("arguments")
     if name and isinstance(arguments, dict):
-        return Invocation(_one_word(name) or tag, plain_keys(arguments))
+        return Invocation(_one_word(name) or tag, arguments)
     return call

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from proxy.activity.actions import Action
-from proxy.activity.invocations import Invocation, plain_keys
+from proxy.activity.invocations import Invocation
 from proxy.jsonio import as_list, as_object
 from proxy.text.lines import head_and_tail, one_line, strings_in
 
@@ -30,6 +30,8 @@ class TodoState(Enum):
 class Todo:
     text: str
     state: TodoState
+    id: str = ""
+    """What the agent calls it when it updates it, if it has to."""
 
 
 _STATES = {
@@ -47,7 +49,7 @@ def latest_todos(actions: Iterable[Action]) -> list[Todo]:
         if action.outcome.failed:
             continue
         if (listed := _whole_list(call)) is not None:
-            items = {str(number): item for number, item in enumerate(listed, 1)}
+            items = {item.id or str(number): item for number, item in enumerate(listed, 1)}
         elif call.is_named(frozenset({"task", "todo"})):
             _apply_change(items, call, action.outcome.output)
     return list(items.values())[-_MOST_ITEMS:]
@@ -65,15 +67,23 @@ def _state(status: str) -> TodoState:
     return _STATES.get(status.lower(), TodoState.PENDING)
 
 
+def _id(call: Invocation) -> str:
+    return one_line(
+        "".join(strings_in(call.arguments.get("taskid", call.arguments.get("id")), 1)), _ITEM_CHARS
+    )
+
+
 def _whole_list(call: Invocation) -> list[Todo] | None:
     for key in _LIST_KEYS:
         value = call.arguments.get(key)
         if isinstance(value, str) and (boxes := check_list(value)):
             return boxes
-        entries = [Invocation("", plain_keys(as_object(entry))) for entry in as_list(value)[:_MOST_ITEMS]]
+        entries = [Invocation("", as_object(entry)) for entry in as_list(value)[:_MOST_ITEMS]]
         if (value == [] and key == "todos") or any(entry.first("status") for entry in entries):
             return [
-                Todo(one_line(entry.first(*_TEXT_KEYS), _ITEM_CHARS), _state(entry.first("status")))
+                Todo(
+                    one_line(entry.first(*_TEXT_KEYS), _ITEM_CHARS), _state(entry.first("status")), _id(entry)
+                )
                 for entry in entries
                 if entry.first(*_TEXT_KEYS) and entry.first("status") not in _DROPPED
             ]
@@ -84,9 +94,10 @@ def _apply_change(items: dict[str, Todo], call: Invocation, output: str) -> None
     """Apply a call that adds or updates a single item, as some agents make them."""
     if call.is_named(frozenset({"create", "add"})) and (text := call.first(*_TEXT_KEYS)):
         number = _NUMBER.search(output[:100])
-        items[number[0] if number else str(len(items) + 1)] = Todo(one_line(text, _ITEM_CHARS), _state(""))
+        key = number[0] if number else str(len(items) + 1)
+        items[key] = Todo(one_line(text, _ITEM_CHARS), _state(""), key)
         return
-    key = "".join(strings_in(call.arguments.get("taskid", call.arguments.get("id")), 1))
+    key = _id(call)
     if key in items and (status := call.first("status")):
         if status in _DROPPED:
             del items[key]

@@ -75,6 +75,11 @@ RULES = (
         r'|\{\s*"(?:returncode|exit_code|stdout)"\s*:)',
     ),
 )
+UNKNOWN_REMINDERS = (
+    Rule(Source.INSTRUCTION, Place.MESSAGE, wrapper="system-reminder", presumed=True),
+    Rule(Source.INSTRUCTION, Place.RESULT_END, wrapper="system-reminder", tools="(?i:read)", presumed=True),
+)
+"""Agents reword their reminders often, so one that no other rule knows is kept."""
 
 
 def rules_in(settings: Settings) -> tuple[Rule, ...]:

@@ -46,6 +46,7 @@ def conventions_for(
     wrappers = [*general.WRAPPERS, *(wrapper for one in agents for wrapper in one.wrappers)]
     rules = [*own_rules, *(rule for one in agents for rule in one.rules), *general.RULES]
     rules += agent.rules_if_recognised if agent else ()
+    rules += general.UNKNOWN_REMINDERS
     sections = tuple(section for one in agents for section in one.sections)
     markers = tuple(marker for one in agents for marker in one.end_markers)
     return Conventions(

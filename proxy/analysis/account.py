@@ -91,7 +91,8 @@ class Narrator:
     async def _ask(self, model: Model, turns: Sequence[Turn], findings: str) -> Completion:
         found = fenced("What Pleat found in the whole run", self._models.quoted(model, findings))
         asked = f"{found}\n\n{_INSTRUCTION}"
-        return await self._models.ask_in_pieces(model, turns[0], turns[1:], asked, unfinished=_UNFINISHED)
+        transcript = await asyncio.to_thread(self._models.transcript, model, turns[0], turns[1:], asked)
+        return await self._models.ask_in_pieces(model, transcript, _UNFINISHED)
 
 
 def _is_runs_server(endpoint: Endpoint, last_call: CallRecord, recorded: Recorded) -> bool:

@@ -25,12 +25,13 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "context_window": {"metavar": "TOKENS", "help": "The model's input limit."},
     "threshold": {"metavar": "auto|TOKENS|PERCENT%", "help": "Where compaction must happen."},
     "keep_turns": {"metavar": "N", "help": "The latest turns that a compaction keeps in full."},
+    "flatten_tool_calls": {"metavar": "completed|all|none", "help": "Which kept tool turns become text."},
     "summarizer": {"metavar": "same|none|MODEL", "help": "The model that writes summaries."},
     "shadow": {"is_flag": True, "default": None, "help": "Change nothing; report what would be saved."},
 }
 STORE = ("data_dir", "database")
 UPSTREAM = ("upstream", "anthropic_upstream", "gemini_upstream", "bedrock_upstream", "vertex_upstream")
-COMPACTION = ("context_window", "threshold", "keep_turns", "summarizer", "shadow")
+COMPACTION = ("context_window", "threshold", "keep_turns", "flatten_tool_calls", "summarizer", "shadow")
 SERVER = ("host", "port", "workers", *STORE, *UPSTREAM, *COMPACTION)
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Write JSON in place of tables.")

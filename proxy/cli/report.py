@@ -11,6 +11,7 @@ from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.jsonio import JsonObject
 from proxy.reports.holdout import holdout_report
+from proxy.reports.notices import notices
 from proxy.reports.periods import local, now_ms
 from proxy.reports.quotas import quota_states
 from proxy.reports.totals import By, report
@@ -57,6 +58,7 @@ def command(
     with open_ledger(settings) as store, store.read() as reader:
         scope = reader.sifted(filters.scope(reader))
         found = report(reader, scope, groupings, limit or ALL)
+        found["notices"] = notices(reader, scope)
         found["quotas"] = quota_states(reader, now_ms())
         found["holdout"] = holdout_report(reader, scope, now_ms(), is_on=settings.holdout_share > 0)
     output.warn_if_missing(store)
@@ -74,6 +76,8 @@ def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
         output.one_line(", ".join([" ".join(ends).capitalize() or "All time", *chosen])), style="dim"
     )
     console.print(output.totals_table(found["totals"]))
+    for notice in found["notices"]:
+        console.print(output.one_line(notice))
     if found["quotas"]:
         console.print("", _quota_table(found["quotas"]))
     if found["totals"]["errors"]:

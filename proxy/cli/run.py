@@ -57,6 +57,7 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
             yield f"* {note}."
         for model, stand_in in totals["unpriced_models"].items():
             yield no_price_notice(model, stand_in)
+        yield from totals["notices"]
         yield f"The ledger has them under the tag {finished.tag}; the log is {finished.log_path}."
     elif not finished.other_pleats:
         yield f"No call came through. {finished.hint}"

@@ -53,6 +53,8 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     if found["holdout_group"]:
         console.print(_GROUPS[found["holdout_group"]])
     console.print(output.totals_table(found["totals"]))
+    for notice in found["notices"]:
+        console.print(output.one_line(notice))
     _print_threads(console, found["threads"])
     if found["checkpoints"]:
         console.print(_signs_of_forgetting(found["totals"]))

@@ -262,5 +262,5 @@ def _within(call: Call, trail: Trail, state: ConversationState, exchange: str) -
         task=trail.task,
         turn=len(trail.history.turn_starts) + 1,
     )
-    cache = state.cache_state(call.request, labels.at_ms, call.settings.cache_lifetime_seconds)
+    cache = state.cache_state(call.request, labels, call.settings.cache_lifetime_seconds)
     return replace(call, labels=labels, cache=cache, history_slides=state.new_roots > 1)

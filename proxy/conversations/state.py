@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from proxy.call import CacheState
 from proxy.conversations.starts import Start
+from proxy.spend.labels import Labels
 from proxy.store.records import CallRecord
 from proxy.upstream.cache_lifetimes import CacheLifetimes, CacheOwner
 from proxy.wire.request import Request
@@ -41,14 +42,18 @@ class ConversationState:
     def follow(self, root: str) -> None:
         self.root, self.new_roots = root, 0 if root == self.root else self.new_roots + 1
 
-    def cache_state(self, request: Request, now_ms: int, usual_lifetime_seconds: float) -> CacheState:
+    def cache_state(self, request: Request, labels: Labels, usual_lifetime_seconds: float) -> CacheState:
         if self.last_call_ms is None:
             return CacheState()
         stated = request.wire.cache_lifetime_seconds(request, writes_billed=self.writes_billed)
-        pause_seconds = (now_ms - self.last_call_ms) / 1000
+        pause_seconds = (labels.at_ms - self.last_call_ms) / 1000
         self.expected_lifetime_seconds = stated or usual_lifetime_seconds
         warm = self.lifetimes.outlives(self.last_owner, pause_seconds, self.expected_lifetime_seconds)
-        return CacheState(warm, self.uncached_calls, max(self.cached_shares, default=1))
+        cached_share, (last_upstream, last_model, _) = max(self.cached_shares, default=1), self.last_owner
+        other_model = (
+            last_model if last_upstream == labels.upstream and last_model != labels.request_model else ""
+        )
+        return CacheState(warm, self.uncached_calls, cached_share, self.writes_billed, other_model)
 
     def observe(self, row: CallRecord) -> None:
         """Take in a call whose usage the provider reported."""

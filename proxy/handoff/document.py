@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from proxy.activity import Facts, StepFact, TodoState, facts_of
+from proxy.compaction import CheckpointRecord, QuotedWords
 from proxy.history.turn import Turn
-from proxy.store.records import CheckpointRecord, QuotedWords
 from proxy.text.clipping import clip_chars
 from proxy.text.markdown import block, bullets, code, document, escaped
 from proxy.text.summaries import section_of

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
 from proxy.handoff.document import handoff_from_checkpoint, handoff_from_turns
 from proxy.settings import Settings
 from proxy.store import Store
-from proxy.store.records import CheckpointRecord
 from proxy.transcripts import Transcripts, load_recorded
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from proxy import jsonio
 from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
@@ -172,13 +172,13 @@ def read_turn(
             else:
                 steps.append(step)
         if message.role is Role.USER:
+            unanswered = [at for at, step in enumerate(steps) if step.call and not step.result]
             if (
                 number
                 and not message.results
-                and conventions.opens_as_output(message.text, has_calls=has_calls)
+                and conventions.opens_as_output(message.text, has_calls=has_calls and not unanswered)
             ):
-                output, _ = conventions.without_end(message.text)
-                steps.append(Step(None, ToolResult("", message.text, media=tuple(message.media)), output))
+                _read_output(message, steps, unanswered, conventions)
             else:
                 # A client may repeat beside a result what the user said in it.
                 said = {one.text for one in segments if one.tool and one.source is Source.USER}
@@ -188,6 +188,25 @@ def read_turn(
         elif message.role in (Role.SYSTEM, Role.OTHER):
             segments += _system_segments(message, blank, conventions)
     return Turn(number, start, messages, steps, segments)
+
+
+def _read_output(
+    message: Message, steps: list[Step], unanswered: list[int], conventions: Conventions
+) -> None:
+    """Add a user's message that is a tool's output to the steps. It answers any calls that have no result."""
+    texts: list[str] = []
+    for part in (part for part in message.parts if isinstance(part, str)):
+        if not texts or (len(texts) < len(unanswered) and conventions.opens_as_output(part)):
+            texts.append(part)
+        else:
+            texts[-1] += f"\n{part}"
+    for text, at in zip_longest(texts, unanswered[: len(texts)]):
+        result = ToolResult("", text, media=tuple(message.media) if text is texts[-1] else ())
+        step = Step(None if at is None else steps[at].call, result, conventions.without_end(text)[0])
+        if at is None:
+            steps.append(step)
+        else:
+            steps[at] = step
 
 
 def _read_result(
@@ -288,6 +307,7 @@ def _segment(
         origin=origin,
         slot=rule.slot.format_map(names) or (origin if rule.source is Source.INSTRUCTION else ""),
         ends=rule.ends,
+        presumed=rule.presumed,
         question="" if all(line in text for line in question.split("\n")) else question,
     )
 

@@ -42,6 +42,17 @@ class Media:
         return self.kind == "tool"
 
     @property
+    def name(self) -> str:
+        """The name of an attached file, if the client gave one."""
+        holders = (self.part, *(inner for inner in self.part.values() if isinstance(inner, dict)))
+        names = (holder.get(key) for holder in holders for key in ("filename", "title", "displayName"))
+        return next((name for name in names if isinstance(name, str)), "")
+
+    @property
+    def is_document(self) -> bool:
+        return self.kind in ("file", "attachment")
+
+    @property
     def is_image(self) -> bool:
         """Whether it counts against a cap on images. Anthropic counts documents with them."""
         return self.kind in ("image", "file")

@@ -74,6 +74,8 @@ class Rule:
     """The question or plan is in the reply that the text follows."""
     says: Literal["", "interrupted", "unchanged"] = ""
     """A note in place of a result: the call was stopped, or its output is the same as an earlier one's."""
+    presumed: bool = False
+    """See `Segment.presumed`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,4 +100,4 @@ class Segment:
     form: Literal["text", "system", "item"] = "text"
     """`system` came in the system's role. An `item` is a message with more to it than text."""
     presumed: bool = False
-    """A system message that no rule knows. It may be a standing instruction, or a note."""
+    """Text of the client's whose wording no rule knows. It may be a standing instruction, or a note."""

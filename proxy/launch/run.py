@@ -15,13 +15,14 @@ from urllib.parse import quote, urlsplit
 
 import aiohttp
 
-from proxy.compaction import Engine
+from proxy.compactor import Engine
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object
 from proxy.launch import child
 from proxy.launch.plan import Launch, prepare_launch
 from proxy.logs import configure_logging
 from proxy.reports.figures import sums_fields
+from proxy.reports.notices import notices
 from proxy.reports.periods import now_ms
 from proxy.server.app import serving_on
 from proxy.server.runtime.process import run_loop, set_up_process
@@ -72,10 +73,13 @@ def run(words: Sequence[str], given: Settings, flagged: Collection[str], tag: st
 
 
 def run_totals(settings: Settings, finished: RunResult) -> JsonObject:
-    """The totals and `unpriced_models` of the calls that have had the run's tag since it began."""
+    """The totals, `unpriced_models` and `notices` of the calls that have had the run's tag since it began."""
     scope = Scope(finished.started_ms, tag=finished.tag)
     with open_ledger(settings) as store, store.read() as reader:
-        return sums_fields(reader.totals(scope)) | {"unpriced_models": reader.unpriced_models(scope)}
+        return sums_fields(reader.totals(scope)) | {
+            "unpriced_models": reader.unpriced_models(scope),
+            "notices": notices(reader, scope),
+        }
 
 
 async def _supervise(

@@ -1,17 +1,16 @@
 """Pleat's own calls to a model: where they go, how they are made to fit, and how they are booked."""
 
-from proxy.model_calls.client import ModelClient
+from proxy.model_calls.client import ModelClient, Transcript
 from proxy.model_calls.endpoints import Endpoint, EndpointResolver
 from proxy.model_calls.model import Completion, Model
-from proxy.model_calls.pieces import OUTPUT_TOKENS
 from proxy.model_calls.sender import ModelSender
 
 __all__ = [
-    "OUTPUT_TOKENS",
     "Completion",
     "Endpoint",
     "EndpointResolver",
     "Model",
     "ModelClient",
     "ModelSender",
+    "Transcript",
 ]

@@ -35,6 +35,23 @@ class TokenLimits:
     reply_tokens: int
 
 
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """A question about some turns, ready to be asked."""
+
+    task: str
+    system: str
+    system_fields: JsonObject
+    pieces: list[str]
+    instruction: str
+    earlier: str
+    """The answer so far."""
+    tokens: int
+    """Of all its requests together."""
+    left_out: list[int]
+    """The oldest turns, where even the thinnest transcript has no room for all."""
+
+
 class ModelClient:
     """Sizes Pleat's own requests for their model, and sends them."""
 
@@ -76,22 +93,23 @@ class ModelClient:
                 experience.learn(implied_limit(completion.overflow, sent, experience.passed, reply_tokens))
         return completion
 
-    async def ask_in_pieces(
-        self,
-        model: Model,
-        opening: Turn,
-        turns: Sequence[Turn],
-        instruction: str,
-        earlier: str = "",
-        unfinished: str = "",
-    ) -> Completion:
-        """Ask about a transcript of the turns. `unfinished` is added to every instruction but the last."""
-        task = self.quoted(model, opening.user_text)
-        system, system_fields = await asyncio.to_thread(self._system, model)
-        pieces = await asyncio.to_thread(self._pieces, model, turns, system + task + instruction, earlier)
-        completion = Completion(earlier)
-        for number, piece in enumerate(pieces or ["The model never replied."], 1):
-            asked = instruction + unfinished * (number < len(pieces))
+    def transcript(
+        self, model: Model, opening: Turn, turns: Sequence[Turn], instruction: str, earlier: str = ""
+    ) -> Transcript:
+        """A question about these turns, in pieces that fit the model. Slow enough to belong in a thread."""
+        task, (system, system_fields) = self.quoted(model, opening.user_text), self._system(model)
+        repeated = system + task + instruction
+        pieces, left_out = self._pieces(model, turns, repeated, earlier)
+        tokens = sum(self._count(repeated + earlier) + self._count(piece) for piece in pieces)
+        numbers = [turn.number for turn in turns[:left_out]]
+        return Transcript(task, system, system_fields, pieces, instruction, earlier, tokens, numbers)
+
+    async def ask_in_pieces(self, model: Model, transcript: Transcript, unfinished: str = "") -> Completion:
+        """Ask about each piece in turn. `unfinished` is added to every instruction but the last."""
+        task, system, system_fields = transcript.task, transcript.system, transcript.system_fields
+        completion = Completion(transcript.earlier)
+        for number, piece in enumerate(transcript.pieces or ["The model never replied."], 1):
+            asked = transcript.instruction + (unfinished if number < len(transcript.pieces) else "")
             prompt = piece_prompt(task, completion.text, piece, asked)
             reply_tokens = self.limits(model).reply_tokens
             body = jsonio.dumps(
@@ -117,7 +135,9 @@ class ModelClient:
         input_tokens = self.limits(model).input_tokens or _UNKNOWN_WINDOW_TOKENS
         return int(_COUNTED_SHARE * input_tokens / max(1, model.ratio))
 
-    def _pieces(self, model: Model, turns: Sequence[Turn], repeated: str, earlier: str) -> list[str]:
+    def _pieces(
+        self, model: Model, turns: Sequence[Turn], repeated: str, earlier: str
+    ) -> tuple[list[str], int]:
         settings, room = model.config.settings, self._prompt_tokens(model)
         carried = self._count(repeated) + max(self._count(earlier), min(room // 4, _LEAST_REPLY_TOKENS))
         piece_tokens = max(_LEAST_PIECE_TOKENS, min(_MOST_PIECE_TOKENS, room - carried))

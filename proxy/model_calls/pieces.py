@@ -2,30 +2,39 @@
 
 from collections.abc import Sequence
 
+from proxy.activity import actions_of
 from proxy.history.counting import Count
 from proxy.history.flatten import turn_text
 from proxy.history.turn import Turn
-from proxy.text.clipping import clip_chars
+from proxy.text.clipping import clip_chars, clip_tokens
 from proxy.text.fence import fenced
 
-_OUTPUT_CHARS = (2400, 800, 200)
-"""A transcript clips each output to the first of these that lets it fit its budget."""
-OUTPUT_TOKENS = _OUTPUT_CHARS[0] // 4
+_OUTPUT_CHARS = ((2400, 2**31), (2400, 2400), (800, 800), (200, 200))
+"""For output of the workspace, and for gathered material. A transcript takes the first that lets it fit."""
 _WORDS_CHARS = 6000
 
 
-def transcript_pieces(turns: Sequence[Turn], piece_tokens: int, total_tokens: int, count: Count) -> list[str]:
-    """The turns as text, thinned until they fit `total_tokens`. As a last step the oldest are left out."""
-    sized: list[tuple[str, int]] = []
-    for output_chars in _OUTPUT_CHARS:
-        texts = (clip_chars(_turn_with_words(turn, output_chars), piece_tokens) for turn in turns)
-        sized = [(text, count(text)) for text in texts]
-        if sum(tokens for _, tokens in sized) <= total_tokens:
+def transcript_pieces(
+    turns: Sequence[Turn], piece_tokens: int, total_tokens: int, count: Count
+) -> tuple[list[str], int]:
+    """The turns as text, thinned until they fit `total_tokens`, and how many of the oldest still did not."""
+    gathers = [not turn.steps or any(action.gathers for action in actions_of(turn)) for turn in turns]
+    for workspace_chars, gathered_chars in _OUTPUT_CHARS:
+        caps = (gathered_chars if is_gathered else workspace_chars for is_gathered in gathers)
+        texts = [clip_tokens(text, piece_tokens, count) for text in map(_turn_with_words, turns, caps)]
+        pieces = _latest_pieces(texts, piece_tokens, total_tokens, count)
+        if not (left_out := len(turns) - sum(map(len, pieces))):
             break
+    return ["\n\n".join(piece) for piece in pieces], left_out
+
+
+def _latest_pieces(
+    texts: Sequence[str], piece_tokens: int, total_tokens: int, count: Count
+) -> list[list[str]]:
     pieces: list[list[str]] = []
     room = 0
-    for text, tokens in reversed(sized):
-        if tokens > room:
+    for text in reversed(texts):
+        if (tokens := count(text)) > room:
             if pieces and total_tokens < min(tokens, piece_tokens):
                 break
             pieces.append([])
@@ -33,7 +42,7 @@ def transcript_pieces(turns: Sequence[Turn], piece_tokens: int, total_tokens: in
             total_tokens -= room
         pieces[-1].append(text)
         room -= tokens
-    return ["\n\n".join(reversed(piece)) for piece in reversed(pieces)]
+    return [piece[::-1] for piece in reversed(pieces)]
 
 
 def piece_prompt(task: str, summary_so_far: str, piece: str, asked: str) -> str:

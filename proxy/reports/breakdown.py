@@ -9,6 +9,7 @@ from proxy.history.estimate import estimate_tokens
 from proxy.history.message import Message
 from proxy.jsonio import JsonObject
 from proxy.reports.figures import call_fields
+from proxy.reports.notices import notices
 from proxy.reports.totals import conversation_report
 from proxy.store import Scope, Store
 from proxy.store.records import CallRecord
@@ -25,7 +26,7 @@ def inspect(store: Store, data_dir: Path, typed_name: str) -> JsonObject:
     """
     with store.read() as reader:
         name = reader.resolve(typed_name)
-        found = conversation_report(reader, name)
+        found = conversation_report(reader, name) | {"notices": notices(reader, Scope(conversation=name))}
         calls = reader.calls(Scope(conversation=name))
     transcripts = Transcripts(data_dir)
     return found | {

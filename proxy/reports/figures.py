@@ -6,11 +6,12 @@ from functools import cache
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
+from proxy.compaction import CheckpointRecord
 from proxy.jsonio import JsonObject, dumps_decimals
 from proxy.reports.periods import iso
 from proxy.spend.money import plain_number, usd
 from proxy.store import Conversation, Sums
-from proxy.store.records import CallRecord, CheckpointRecord
+from proxy.store.records import CallRecord
 
 _UNPUBLISHED = ("prefix", "result_hashes", "layout", "text", "summary", "digest", "details")
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from proxy.compaction import Plan
+from proxy.compactor import Plan
 from proxy.config import Config
 from proxy.conversations import ConversationState
 from proxy.faults import contained

@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from proxy.call import Call
-from proxy.compaction import Plan
+from proxy.compactor import Plan
 from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, Unread, describe

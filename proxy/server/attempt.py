@@ -3,7 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from proxy.compaction import Plan, View
+from proxy.compaction import View
+from proxy.compactor import Plan
 from proxy.faults import contained
 from proxy.history.message import Role
 from proxy.sizing import TokenCounter
@@ -48,7 +49,10 @@ def render(plan: Plan | Unread, original: bytes, *, may_ask_for_usage: bool) -> 
     with contained("rendering"):
         changes = request.wire.usage_changes(request) if may_ask_for_usage else {}
         is_changed = changes or plan.view.checkpoint or request.unmarked
-        return Rendered(plan.view.body(changes) if is_changed else original, plan, bool(changes))
+        # A subscription's backend takes only the fields that its own client sends.
+        bills_writes = plan.call.cache.writes_billed and not plan.call.labels.subscription
+        body = plan.view.body(changes, bills_writes=bills_writes) if is_changed else original
+        return Rendered(body, plan, bool(changes))
     call = replace(plan.call, request=request.unmarked or request)
     return Rendered(original, Plan(call, View(call.request), "none: rendering failed; see Pleat's log"))
 

@@ -6,7 +6,8 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from proxy.call import Call
-from proxy.compaction import Plan, View
+from proxy.compaction import View
+from proxy.compactor import Plan
 from proxy.conversations import ConversationState, audience_of
 from proxy.faults import contained
 from proxy.server.account import CallAccount

@@ -9,7 +9,7 @@ from pathlib import Path
 import structlog
 
 from proxy.call import Call
-from proxy.compaction import Plan
+from proxy.compactor import Plan
 from proxy.conversations import ConversationState
 from proxy.faults import contained
 from proxy.handoff import handoff_from_turns

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Mapping
 
-from proxy.compaction import Plan
+from proxy.compactor import Plan
 from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, Rendered, Unread, describe, render
 from proxy.server.failing import refused_by_provider, unanswered

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from aiohttp import web
 from msgspec import Struct
 
-from proxy.call import CompactMode
+from proxy.compaction import CompactMode
 from proxy.config import Config
 from proxy.server.access import Caller
 from proxy.server.refusal import Refusal

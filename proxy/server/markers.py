@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from proxy.call import Call
-from proxy.compaction import Plan, View
+from proxy.compaction import View
+from proxy.compactor import Plan
 from proxy.conversations import ConversationState
 
 

@@ -1,7 +1,8 @@
 """Find another form for a call that the provider has refused."""
 
 from proxy.call import Call
-from proxy.compaction import Plan, View
+from proxy.compaction import View
+from proxy.compactor import Plan
 from proxy.faults import contained
 from proxy.server.receiving import Response
 from proxy.server.services import Services
@@ -69,7 +70,7 @@ class Recovery:
         ours = plan.is_untried or (bool(plan.view.checkpoint) and not may_go_back)
         if not self._tried_repair and (ours or error.unbound_thinking):
             self._tried_repair = True
-            if repaired := await self._services.engine.repair(call, plan.view):
+            if repaired := await self._services.engine.repair(call):
                 return repaired
         if may_go_back and not plan.is_untried:
             self._suspect = plan

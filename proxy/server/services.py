@@ -12,7 +12,7 @@ from typing import Any
 
 import structlog
 
-from proxy.compaction import Engine
+from proxy.compactor import Engine
 from proxy.config import Config
 from proxy.conversations import Conversations, ProviderObjects, Warnings
 from proxy.faults import contained

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from proxy.compaction import Plan
+from proxy.compactor import Plan
 from proxy.conversations import CACHEABLE_TOKENS
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
@@ -43,13 +43,11 @@ def counterfactual_usage(plan: Plan, usage: Usage) -> Usage | None:
     sizes = Comparison(
         call.request.tokens,
         plan.view.tokens(),
-        call.request.fixed_tokens,
+        plan.view.cached_tokens,
         history.tokens(history.newest_start),
         plan.switched,
         cache_warm=warm and call.cache.provider_caches,
-        summary_tokens=layout.unseen_tokens
-        if plan.switched and layout.summary_end == layout.folded_end
-        else 0,
+        summary_tokens=layout.unseen_tokens if plan.assumes_summary else 0,
         shadow=call.labels.shadow,
     )
     return counterfactual(usage, sizes)

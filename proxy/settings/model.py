@@ -154,14 +154,14 @@ class Settings(Table):
     threshold: ThresholdValue = Threshold()
     """`auto`, or a hard limit on what is forwarded: tokens (`100k`) or a share of the window (`80%`)."""
     keep_turns: int = Field(4, ge=1)
-    """The latest turns that a compaction keeps in full, as far as they fit its token budget."""
+    """The turns before the newest that a compaction keeps in full. One for money needs this to be set."""
     keep_share: Share = 0.28
-    """The share of the removable tokens that a compaction aims to keep."""
+    """The share of the removable tokens that a compaction aims to keep. Unset, one for money aims at 5%."""
     flatten_tool_calls: Annotated[Literal["completed", "all", "none"], AnyCase] = "completed"
     """Which kept tool turns become plain text: all but the newest, all, or none."""
     saving_floor_tokens: Tokens = 32_000
     """A prompt below this size is never compacted just to save money."""
-    saving_patience: float = Field(1.8, gt=0)
+    saving_patience: float = Field(1.0, gt=0)
     """Compact once carrying old turns has cost this many compactions. A run may end before one has paid."""
     cache_lifetime_seconds: Seconds = 600
     """The pause after which the provider's prompt cache counts as expired, unless the request sets one."""
@@ -209,10 +209,10 @@ class Settings(Table):
     """The upstream answers one call at a time, so summaries wait for a hard limit. Unset: as it says."""
 
     # Recall
-    recall_passages: int = Field(3, ge=0)
-    """The most folded passages that are attached to a new user message. 0 turns recall off."""
-    recall_min_score: float = Field(0.3, ge=0, le=1)
-    """The score, from 0 to 1, that a passage needs."""
+    recall_passages: int | None = Field(None, ge=0)
+    """The most passages for a user's message; 0 turns recall off. Unset: 3, or 60 for a chat's question."""
+    recall_min_score: float | None = Field(None, ge=0, le=1)
+    """The score, from 0 to 1, that a passage needs. Unset: 0.3, or 0.2 for a chat's question."""
     recall_passage_tokens: Tokens = 200
     """The length of a passage."""
     recall_folder: Location | None = None

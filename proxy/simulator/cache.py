@@ -12,6 +12,7 @@ from proxy.simulator.billing import Usage
 MINIMUM_TOKENS = 1024
 _STEP_TOKENS = 128
 _LOOKBACK_BLOCKS = 20
+_WRITTEN_BREAKPOINTS = 3
 _SHORT_SECONDS = 300
 
 
@@ -34,18 +35,30 @@ class PromptCache:
     def __init__(self) -> None:
         self._expiry: dict[bytes, float] = {}
 
-    def automatic(self, prefixes: Prefixes, now: float, lifetime_seconds: float, writes: bool) -> Usage:
-        """Look a prompt up and cache it.
-
-        OpenAI's way: every prefix is kept. With `writes`, as from GPT-5.6, keeping it is billed.
-        """
+    def automatic(self, prefixes: Prefixes, now: float, lifetime_seconds: float) -> Usage:
+        """Look a prompt up and cache it. OpenAI's way up to GPT-5.5: every prefix is kept, at no charge."""
         total = prefixes.tokens[-1] if prefixes.tokens else 0
         read = self._longest(prefixes, range(len(prefixes.keys)), now)
         self._expiry.update(dict.fromkeys(prefixes.keys, now + lifetime_seconds))
-        if writes and total >= MINIMUM_TOKENS:
-            return Usage(0, read, total - read)
         read -= read % _STEP_TOKENS
         return Usage(total - read, read)
+
+    def by_entries(
+        self, prefixes: Prefixes, input_ends: Sequence[int], marked: Sequence[int], now: float, seconds: float
+    ) -> Usage:
+        """Look a prompt up and cache it.
+
+        OpenAI's way from GPT-5.6: an entry is written at the prompt's end and at the last breakpoints, and is
+        looked for at the breakpoints and at the last ends of input.
+        """
+        total = prefixes.tokens[-1] if prefixes.tokens else 0
+        if total < MINIMUM_TOKENS:
+            return Usage(total, 0)
+        read = self._longest(prefixes, sorted({*input_ends[-_LOOKBACK_BLOCKS - 1 :], *marked}), now)
+        self._expiry.update(
+            {prefixes.keys[at]: now + seconds for at in (*marked[-_WRITTEN_BREAKPOINTS:], -1)}
+        )
+        return Usage(0, read, total - read)
 
     def by_markers(self, prefixes: Prefixes, lifetimes: Sequence[int], now: float, expires: bool) -> Usage:
         """Look a prompt up and cache it.

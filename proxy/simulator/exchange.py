@@ -1,7 +1,7 @@
 """A request as the simulated model sees it, and its reply, in no wire format."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -243,3 +243,10 @@ def pieces(text: str) -> list[str]:
     """A text as a stream delivers it: in a few deltas."""
     size = max(8, len(text) // 4 + 1)
     return [text[at : at + size] for at in range(0, len(text), size)]
+
+
+def input_ends(blocks: Sequence[Block]) -> list[int]:
+    """The positions of the blocks that end a stretch of the user's words or of results."""
+    is_input = [block.role in ("user", "tool") or block.kind == "result" for block in blocks]
+    roles = [block.role for block in blocks]
+    return [at for at, role in enumerate(roles) if is_input[at] and roles[at + 1 : at + 2] != [role]]

@@ -18,7 +18,7 @@ from proxy.simulator import chat, clouds, gemini, messages, responses, scripts
 from proxy.simulator.backends import Backend, cache_lifetime_seconds, with_settings
 from proxy.simulator.billing import Prices, Usage, rough_count
 from proxy.simulator.cache import Prefixes, PromptCache
-from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, Route, digest_of
+from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, Route, digest_of, input_ends
 from proxy.simulator.limits import Limits
 
 Script = Callable[[Received], Reply | Awaitable[Reply]]
@@ -246,10 +246,12 @@ class Simulator:
             return self._cache.by_markers(prefixes, lifetimes, self.clock(), self.cache_seconds is not None)
         lifetime_seconds = math.inf if self.cache_seconds is None else self.cache_seconds
         lifetime_seconds = cache_lifetime_seconds(received, lifetime_seconds)
+        marked = [at for at, block in enumerate(blocks) if block.marker_seconds]
         if jsonio.as_object(received.body.get("prompt_cache_options")).get("mode") == "explicit":
-            marked = [at for at, block in enumerate(blocks) if block.marker_seconds]
             return self._cache.by_breakpoints(prefixes, marked, self.clock(), lifetime_seconds)
-        return self._cache.automatic(prefixes, self.clock(), lifetime_seconds, self.bills_cache_writes)
+        if not self.bills_cache_writes:
+            return self._cache.automatic(prefixes, self.clock(), lifetime_seconds)
+        return self._cache.by_entries(prefixes, input_ends(blocks), marked, self.clock(), lifetime_seconds)
 
     def _prompt_tokens(self, prompt: Prompt) -> int:
         return sum(self._block_tokens(block, block.digest()) for block in prompt.blocks)

@@ -4,12 +4,11 @@ import asyncio
 
 from msgspec.structs import replace
 
-from proxy.call import Call, Sizes
+from proxy.call import Call
+from proxy.compaction import Sizes, hard_limit_tokens
 from proxy.conversations import Warnings
-from proxy.settings import Threshold
 from proxy.sizing.calibration import MOST_RATIO, Calibration, looks_truncated
 from proxy.sizing.counter import TokenCounter
-from proxy.sizing.margins import lowest_limit_tokens
 from proxy.upstream.limits import Experience, Limit, PromptSize, documented_limit, guess, implied_limit
 from proxy.upstream.windows import Windows
 from proxy.wire.overflows import LimitKind, Overflow
@@ -45,8 +44,8 @@ class Sizer:
             await asyncio.shield(probe)
         sizes, uncounted = self._sizes(call, self._calibration.ratio(call)), request.uncounted
         most = request.tokens + (_WORST_ROUGH_ERROR - 1) * sum([entry.tokens for entry in uncounted])
-        limit = lowest_limit_tokens(model_settings.threshold or Threshold(), sizes.window_tokens)
-        if sizes.scaled(int(most)) > limit:
+        limit = hard_limit_tokens(sizes.window_tokens, call.threshold)
+        if limit and sizes.scaled(int(most)) > limit:
             sizes = replace(sizes, near_limit=True)
         if sizes.near_limit or _is_capped(call):
             await self._counter.count(request)
@@ -146,6 +145,7 @@ class Sizer:
             else None,
             self._cap(call, LimitKind.IMAGES, implied) if has_media else None,
             implied,
+            bool(window and window.is_guess),
         )
 
     def _cap(self, call: Call, kind: LimitKind, implied: tuple[Limit, ...]) -> Limit | None:

@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 
-from proxy.store.records import CallRecord, CheckpointRecord
+from proxy.compaction import CheckpointRecord
+from proxy.store.records import CallRecord
 from proxy.wire.reply import NANOS_PER_USD
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"

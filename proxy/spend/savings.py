@@ -20,7 +20,7 @@ class Comparison:
     original_tokens: int
     compacted_tokens: int
     fixed_tokens: int
-    """The system prompt and tools, which stay cached through a compaction."""
+    """The start of the prompt, which stays cached through a compaction."""
     new_tokens: int
     """What the previous call did not have."""
     switched: bool

@@ -11,16 +11,10 @@ import msgspec
 import xxhash
 
 from proxy import jsonio
+from proxy.compaction import CheckpointDetails, CheckpointRecord, Prefix, SummaryRecord
 from proxy.store import format1
 from proxy.store.database import Row, Session, marks
-from proxy.store.records import (
-    Anchor,
-    CheckpointDetails,
-    CheckpointRecord,
-    Prefix,
-    RefusalRecord,
-    SummaryRecord,
-)
+from proxy.store.records import Anchor, RefusalRecord
 
 Checksummed = TypeVar("Checksummed", CheckpointRecord, SummaryRecord)
 TABLES: dict[type, str] = {CheckpointRecord: "checkpoints", SummaryRecord: "summaries"}

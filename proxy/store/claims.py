@@ -6,9 +6,10 @@ Each function that claims expects its caller to hold the matching lock.
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from proxy.compaction import Prefix
 from proxy.store import rollups
 from proxy.store.database import Session
-from proxy.store.records import JobLease, Prefix
+from proxy.store.records import JobLease
 
 
 class Cap(NamedTuple):

@@ -6,7 +6,7 @@ The wording below is that format's, and stays as it is whatever newer checkpoint
 import re
 
 from proxy.activity import Facts, StepFact, Todo, TodoState
-from proxy.store.records import CheckpointDetails, DigestItems, Excerpt, NameGroup, QuotedWords
+from proxy.compaction import CheckpointDetails, DigestItems, QuotedWords
 
 _INTRODUCTION = "[Pleat: the conversation began as above."
 _FENCED = re.compile(r"<(record-[0-9a-f]{8})>.*?</\1>", re.DOTALL)
@@ -28,9 +28,7 @@ _EXCERPTS = "## Excerpts, as last seen; […] marks a gap"
 _HEADINGS = (_STEPS, _FILES_READ, _FILES_CHANGED, _TODOS, _ERRORS, _LAST_SUCCESS, _NAMES, _EXCERPTS)
 _STEP = re.compile(r"- turn (\d{1,9})(?: \(\d{1,9} times\))?: (\S+) ?(.*)")
 _TODO = re.compile(r"- \[([ >x])\] (.+)")
-_EXCERPT_TITLE = re.compile(r"^=== (.{1,600}), turn (\d{1,9})$", re.MULTILINE)
 _FAILED = "FAILED: "
-_OUTPUT_OF = "output of "
 
 
 def read_details(text: str, digest: str) -> CheckpointDetails:
@@ -59,8 +57,7 @@ def _digest_items(digest: str) -> DigestItems:
         errors=_steps(sections[_ERRORS]),
         last_success=next(iter(_steps(sections[_LAST_SUCCESS])), None),
     )
-    names = [NameGroup(*line.partition(": ")[::2]) for line in _bullets(sections[_NAMES])]
-    return DigestItems(facts, names, _excerpts("\n".join(sections[_EXCERPTS])))
+    return DigestItems(facts)
 
 
 def _sections(digest: str) -> dict[str, list[str]]:
@@ -88,12 +85,3 @@ def _steps(lines: list[str]) -> list[StepFact]:
             failed = outcome.startswith(_FAILED)
             steps.append(StepFact(int(found[1]), found[2], found[3], outcome.removeprefix(_FAILED), failed))
     return steps
-
-
-def _excerpts(section: str) -> list[Excerpt]:
-    parts = _EXCERPT_TITLE.split(section)
-    excerpts = []
-    for origin, turn, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-        step = origin.removeprefix(_OUTPUT_OF) if origin.startswith(_OUTPUT_OF) else ""
-        excerpts.append(Excerpt(origin, int(turn), text.strip("\n"), step))
-    return excerpts

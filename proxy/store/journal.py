@@ -19,9 +19,10 @@ import msgspec
 import structlog
 
 from proxy import jsonio
+from proxy.compaction import CheckpointRecord
 from proxy.settings import Settings
 from proxy.store import format1
-from proxy.store.records import CheckpointRecord, Record
+from proxy.store.records import Record
 
 _SEGMENT_BYTES = 2**22
 _MEMORY_BYTES = 2**26

@@ -6,11 +6,12 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from proxy import jsonio
+from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
 from proxy.store import calls, checkpoints, conversations, holdouts, narrowing, quotas, rollups
 from proxy.store.aliases import ALIAS_LIKE, alias
 from proxy.store.database import Session, marks, storable
-from proxy.store.records import CallRecord, CheckpointRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
+from proxy.store.records import CallRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
 from proxy.store.rollups import HAS_ROWS, MEASURES, NAMES, Grouping, Per, Sums
 from proxy.store.scope import DAY_MS, FOREVER_MS, MODEL, QUARTER_MS, Scope
 
@@ -396,9 +397,11 @@ class Reader:
         sql = "SELECT 1 FROM events WHERE at_ms >= ? AND kind = ? LIMIT 1"
         return bool(self._session.value(sql, [since_ms, kind]))
 
-    def events(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[EventRecord]:
-        """A page of events, newest first."""
+    def events(self, scope: Scope, limit: int = ALL, offset: int = 0, kind: str = "") -> list[EventRecord]:
+        """A page of events, newest first: all, or those of one kind."""
         which, values = scope.event_condition()
+        if kind:
+            which, values = f"{which} AND kind = ?", [*values, kind]
         names = EventRecord.__struct_fields__
         sql = f"""SELECT {", ".join(names)} FROM events WHERE {which}
             ORDER BY at_ms DESC, id DESC LIMIT ? OFFSET ?"""

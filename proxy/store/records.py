@@ -6,9 +6,9 @@ The fields marked "exact" must come back unchanged whatever they hold.
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-from proxy.activity import Facts
+from proxy.compaction import CheckpointRecord, Prefix, SummaryRecord
 
 Purpose = Literal["client", "attempt", "summary", "analysis", "extra"]
 """An `attempt` is a client's call that the provider refused and Pleat sent again in another form. An `extra`
@@ -24,6 +24,7 @@ EventKind = Literal[
     "context_level",
     "compaction_done",
     "compaction_fallback",
+    "threshold_unmet",
     "budget_warning",
     "budget_reached",
     "loop",
@@ -35,8 +36,6 @@ MissCause = Literal[
 ]
 HoldoutGroup = Literal["", "held_out", "compacted"]
 """`compacted` is the group that Pleat treats as usual. Empty for a conversation outside the hold-out."""
-Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
-"""How a checkpoint was made. A `recall` is an unfolding: it adds to the one before, and is no compaction."""
 
 
 class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="call"):
@@ -183,16 +182,6 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
         return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
 
 
-class Prefix(Struct, frozen=True):
-    """The exact start of a history that a checkpoint or summary stands for."""
-
-    root: str
-    """Shared by all histories with the same caller, opening and first reply. Look-ups go by it."""
-    key: str
-    length: int
-    """Its messages, without the leading system messages."""
-
-
 class Anchor(Struct, frozen=True):
     """Enough of a checkpoint or summary to tell whether it is worth loading."""
 
@@ -201,89 +190,6 @@ class Anchor(Struct, frozen=True):
     id: str
     prefix: Prefix
     generation: int = 0
-
-
-class SummaryRecord(Struct, kw_only=True, tag="summary"):
-    """A model's summary of a prefix."""
-
-    id: str
-    at_ms: int
-    conversation: str
-    prefix: Prefix
-    result_hashes: bytes
-    text: str  # exact
-
-
-class NameGroup(Struct, frozen=True):
-    """Exact names that a digest lists together."""
-
-    origin: str
-    names: str
-
-
-class Excerpt(Struct, frozen=True):
-    """Lines that a digest quotes from one file, message or output."""
-
-    origin: str
-    turn: int
-    text: str
-    output_of: str = ""
-    """The step that printed them, where they are a tool's output."""
-
-
-class DigestItems(Struct, frozen=True):
-    """What a digest lists: only what fitted its budget, and as shortened there."""
-
-    facts: Facts = field(default_factory=Facts)
-    names: list[NameGroup] = []
-    excerpts: list[Excerpt] = []
-
-
-class QuotedWords(Struct, frozen=True):
-    """The user's own words, as far as a checkpoint repeats them."""
-
-    task: str = ""
-    later: list[str] = []
-    """Later messages and pinned passages, in the checkpoint's order."""
-    left_out: int = 0
-    """How many messages found no room."""
-
-
-class CheckpointDetails(Struct, frozen=True):
-    """What a checkpoint's text says, as data, so that nothing has to read it back from the prose."""
-
-    words: QuotedWords = field(default_factory=QuotedWords)
-    digest: DigestItems = field(default_factory=DigestItems)
-
-
-class CheckpointRecord(Struct, kw_only=True, tag="checkpoint"):
-    """What is forwarded in place of a prefix, and the record of the compaction that made it."""
-
-    id: str
-    at_ms: int
-    conversation: str
-    call_id: str
-    turn: int
-    prefix: Prefix
-    generation: int
-    result_hashes: bytes
-    method: Method
-    reason: str
-    shadow: bool = False
-    messages_before: int
-    messages_after: int
-    tokens_before: int
-    tokens_after: int
-    topics: list[str] = []
-    recalled: list[dict[str, Any]] = []
-    """For a `recall`: the `source`, `score` and `trigger` of each thing that it brought back."""
-    text: str  # exact
-    """Everything that Pleat wrote for the model, in order."""
-    summary: str  # exact
-    digest: str  # exact
-    details: CheckpointDetails = field(default_factory=CheckpointDetails)  # exact
-    layout: bytes
-    """The forwarded form. Only the compaction engine reads it."""
 
 
 class RefusalRecord(Struct, frozen=True, tag="refusal"):

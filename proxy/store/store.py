@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from proxy.compaction import CheckpointRecord, SummaryRecord
 from proxy.store import (
     calls,
     checkpoints,
@@ -25,7 +26,6 @@ from proxy.store.reader import Reader
 from proxy.store.records import (
     Anchor,
     CallRecord,
-    CheckpointRecord,
     EventRecord,
     JobLease,
     NameRecord,
@@ -37,7 +37,6 @@ from proxy.store.records import (
     ScoreRecord,
     StartRecord,
     Stop,
-    SummaryRecord,
 )
 
 _LEDGER_WAIT_SECONDS = 2.0

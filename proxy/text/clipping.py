@@ -17,6 +17,11 @@ def clip_chars(text: str, most_chars: int) -> str:
 
 def clip_tokens(text: str, most_tokens: int | None, count: Callable[[str], int]) -> str:
     """The text clipped to about `most_tokens`. Callers that need a bound measure the result."""
-    if most_tokens is None or 3 * len(text) <= most_tokens or (tokens := count(text)) <= most_tokens:
+    if (
+        most_tokens is None
+        or not text
+        or 3 * len(text) <= most_tokens
+        or (tokens := count(text)) <= most_tokens
+    ):
         return text
     return clip_chars(text, len(text) * max(0, most_tokens - _MARK_TOKENS) // tokens)

@@ -1,12 +1,14 @@
 """Read a model's summary by the headings that it was asked to write under."""
 
 import re
-from itertools import pairwise
 
 _HEADING = re.compile(
     r"^[#* \d.]{0,8}(task|decisions|progress|blockers|open items|context|next steps|topics)"
     r"[* ]{0,3}(?:[:：][* ]{0,3}|$)",
     re.IGNORECASE | re.MULTILINE,
+)
+_OTHER_HEADING = re.compile(
+    r"^(?:#{1,6} +\S|\*\*[^*\n]{1,60}\*\*:?(?: |$)|[^\W\d][\w ]{0,40}[:：])", re.MULTILINE
 )
 
 
@@ -22,15 +24,15 @@ def section_of(summary: str, heading: str) -> list[str]:
 
 
 def without_sections(summary: str, *headings: str) -> str:
-    """The summary without what stands under these headings."""
-    found, unwanted = list(_HEADING.finditer(summary)), {heading.lower() for heading in headings}
-    starts = [*(heading.start() for heading in found), len(summary)]
-    kept = (
-        summary[a:b]
-        for one, (a, b) in zip(found, pairwise(starts), strict=True)
-        if one[1].lower() not in unwanted
-    )
-    return "".join([summary[: starts[0]], *kept]).strip()
+    """The summary without what stands under these headings. A section ends at any heading, known or not."""
+    unwanted = {heading.lower() for heading in headings}
+    for found in reversed(list(_HEADING.finditer(summary))):
+        if found[1].lower() in unwanted:
+            line_end = summary.find("\n", found.end()) % (len(summary) + 1)
+            later = (pattern.search(summary, line_end) for pattern in (_HEADING, _OTHER_HEADING))
+            end = min((heading.start() for heading in later if heading), default=len(summary))
+            summary = summary[: found.start()] + summary[end:]
+    return summary.strip()
 
 
 def topics_of(summary: str) -> list[str]:

@@ -3,10 +3,14 @@
 import re
 from dataclasses import dataclass
 
+import regex
+
 _HAN = "\u3400-\u9fff\uf900-\ufaff"
-_UNSPACED = f"{_HAN}\u30a1-\u30fa\u30fc\uac00-\ud7af\u0e00-\u0e7f"
+_UNSPACED = f"{_HAN}\u30a1-\u30fa\u30fc\uac00-\ud7af\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+"""With katakana, Hangul, Thai, Lao, Burmese and Khmer."""
 # Hiragana is left out: it mostly spells grammar.
-_RUN = re.compile(rf"([{_UNSPACED}]+)|([^\W{_UNSPACED}\u3040-\u309f]+)")
+_RUN = regex.compile(rf"([{_UNSPACED}]+)|([^\W{_UNSPACED}\u3040-\u309f]+)")
+"""To `regex`, unlike `re`, a vowel sign or another combining mark is part of its word."""
 _IS_HAN = re.compile(f"[{_HAN}]")
 _SUFFIX = re.compile(r"(?<=\w{3})(?:ations?|ings?|ie[sd]|ed|es|ly|(?<!s)s|e|y)$")
 _STEM_CHARS = 6
@@ -30,6 +34,7 @@ _FILLER_WORDS = """
     wir zu au avec ce continuez dans de des du est et je la le les merci mon nous oui pas pour que quel
     quelle qui un une con continúa cuál el en era es gracias las los mi para por qué sigue sí una vale
     был была да дальше для и из как какой мой мы на не нет по пожалуйста продолжай спасибо хорошо что это
+    और का कि की के को कौन क्या कब कहाँ था थी थे ने पर मेरा मेरी मेरे में मैं मैंने यह से है हैं ठीक धन्यवाद
 """
 _FILLER = frozenset(_FILLER_WORDS.split())
 # Orders to an agent are made of these. They help to rank, but are no reason to recall anything.
@@ -71,7 +76,7 @@ def terms_of(text: str) -> list[Term]:
 def _stem(word: str) -> str:
     """Identifiers stay whole. Cutting other words short suits most languages that inflect at the end."""
     folded = word.casefold()
-    if not word.isalpha() or not (word[1:].islower() or word.isupper()):
+    if "_" in word or any(map(str.isdigit, word)) or (word[1:] != word[1:].lower() and not word.isupper()):
         return folded
     if not word.isascii():
         return folded[: max(4, min(_STEM_CHARS, len(folded) - 2))]

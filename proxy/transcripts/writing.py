@@ -9,11 +9,12 @@ from typing import Any, BinaryIO
 
 from proxy import jsonio
 from proxy.bounded import BoundedCache
+from proxy.compaction import CheckpointRecord
 from proxy.history.entry import describe, short_hash
 from proxy.history.history import History
 from proxy.history.message import Role
 from proxy.jsonio import JsonObject
-from proxy.store.records import CallRecord, CheckpointRecord
+from proxy.store.records import CallRecord
 from proxy.textfile import write_privately
 from proxy.transcripts.reading import FORMAT, Transcripts
 from proxy.wire.credentials import without_credentials

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from proxy.compaction import SUMMARY_TASK_NAME
+from proxy.compaction import CheckpointRecord
+from proxy.compactor import SUMMARY_TASK_NAME
 from proxy.settings import Settings
 from proxy.simulator import Client, Received, Reply, Simulator
 from proxy.spend.ledger import open_ledger
-from proxy.store.records import CheckpointRecord
 from proxy.trial.logs import Log
 from proxy.trial.offline import OfflineProxy
 from proxy.trial.pricing import SimulatedPricing

@@ -45,6 +45,8 @@ class Limit:
     unverified: bool = False
     """No provider has said it to this caller, so nothing is clipped for it."""
     kind: LimitKind = LimitKind.WINDOW
+    is_guess: bool = False
+    """All that is known is that a larger request was refused."""
 
     def usable(self, reply_limit: int) -> int:
         """What the prompt may take of it."""
@@ -65,7 +67,8 @@ def implied_limit(
     # Pleat's count of tokens can be corrected. Its count of images cannot: it sees no PDF's pages.
     if limit and (kind is LimitKind.WINDOW or limit < sent.of(kind)):
         return Limit(limit, source, overflow.counts_reply, overflow.shares_reply, kind=kind)
-    return Limit(guess(sent.of(kind), passed.of(kind), again=again), f"{source} without a limit", kind=kind)
+    amount = guess(sent.of(kind), passed.of(kind), again=again)
+    return Limit(amount, f"{source} without a limit", kind=kind, is_guess=amount != passed.of(kind))
 
 
 def guess(refused: int, passed: int, *, again: bool = False) -> int:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from proxy.compaction import Plan, View
+from proxy.compaction import View
+from proxy.compactor import Plan
 from proxy.history.entry import Entry
 from proxy.history.message import Role
 from proxy.wire.reply import Usage

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from proxy.bounded import BoundedCache
-from proxy.compaction import Plan
+from proxy.compactor import Plan
 from proxy.spend.rows import Waste
 from proxy.waste.cache_misses import LEAST_TOKENS, Step, diagnose
 from proxy.waste.prompts import Overlap, Prompt, overlap, prompt_of, sent_view

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 from proxy import jsonio
@@ -56,6 +56,10 @@ class Item:
     cache_markers: tuple[str, ...] = ()
     written: bool = False
     """Pleat wrote it. It is then a single message."""
+    joins: bool = False
+    """It is sent as the end of the user's message before it, which is then a single message too."""
+    lasts: bool = False
+    """It is a single message, and the next checkpoint may leave the prompt as it is up to here."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +87,9 @@ class Wire(ABC):
     tools_field: ClassVar[str]
     system_follows_user: ClassVar[bool] = False
     """A system message inside the history is valid only straight after a user's."""
+
+    caches_whole_messages: ClassVar[bool] = False
+    """The provider's cache may not match a message that has grown, so Pleat adds to none that is cached."""
 
     cache_settings: ClassVar[tuple[str, ...]] = ()
     """The top-level fields whose change can void the provider's cache."""
@@ -236,8 +243,8 @@ class Wire(ABC):
             return [*before, last, jsonio.dumps(self.user_message(media))]
         return [*before, jsonio.dumps(self.user_message([*message.parts, *media]))]
 
-    def lasting_items(self, raws: Sequence[bytes], before: bytes) -> list[bytes]:
-        """Items that outlive their turns, in a form that is valid in a row after the item `before`.
+    def lasting_items(self, raws: Sequence[bytes]) -> list[bytes]:
+        """Items that outlive their turns, in a form that is valid in a row after a user's message.
 
         They are system messages, settings, unknown items, and the results that loaded tools.
         """
@@ -255,9 +262,19 @@ class Wire(ABC):
         """The body with cache markers added. None if it has any, or the provider needs none."""
         return None
 
-    def arrange(self, request: RequestData, items: list[Item]) -> list[bytes]:
-        """The items of a compacted history as they are forwarded, with any cache marker that it needs."""
-        return [item.raw for item in items]
+    def arrange(self, request: RequestData, items: list[Item], *, bills_writes: bool = False) -> list[bytes]:
+        """The items of a compacted history as they are forwarded, with any cache markers that it needs.
+
+        `bills_writes`: the provider has charged this conversation for writing its cache.
+        """
+        raws: list[bytes] = []
+        for item in items:
+            raws.append(self.merged(raws.pop(), item.raw) if item.joins else item.raw)
+        return raws
+
+    @abstractmethod
+    def merged(self, first: bytes, second: bytes) -> bytes:
+        """Two messages in the user's role as one. Their blocks stay apart, with any cache markers."""
 
     def with_question(self, request: RequestData, items: list[Item], text: str) -> list[bytes]:
         """A prompt that was sent before, then these words, marked so that the prompt is read from the cache.
@@ -265,8 +282,9 @@ class Wire(ABC):
         The last item is a single message.
         """
         *before, asking = self.continued(items[-1].raw, text)
-        kept = [Item(raw, items[-1].cache_markers) for raw in before]
-        return self.arrange(request, [*items[:-1], *kept, Item(asking, written=True)])
+        kept = [replace(items[-1], raw=raw) for raw in before]
+        asked = Item(asking, written=True, joins=items[-1].joins and not kept)
+        return self.arrange(request, [*items[:-1], *kept, asked])
 
     def usage_changes(self, request: RequestData) -> JsonObject:
         """The top-level fields to change so that the reply reports its usage."""

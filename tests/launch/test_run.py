@@ -60,7 +60,7 @@ asyncio.run(main())
 ENDLESS_EXIT = """
 import asyncio, sys
 from proxy.cli import main
-from proxy.compaction.engine import Engine
+from proxy.compactor.engine import Engine
 async def close(*_):
     print("waiting", flush=True)
     await asyncio.Event().wait()

@@ -7,12 +7,13 @@ from threading import Barrier
 import pytest
 from msgspec import structs
 
+from proxy.compaction import SummaryRecord
 from proxy.dashboard import answers
 from proxy.reports.periods import now_ms
 from proxy.server.token_file import token_of
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
-from proxy.store.records import EventRecord, QuotaRecord, ScoreRecord, StartRecord, Stop, SummaryRecord
+from proxy.store.records import EventRecord, QuotaRecord, ScoreRecord, StartRecord, Stop
 from tests.support.ledger import call, checkpoint
 from tests.support.tokens import signed_in
 

@@ -6,6 +6,7 @@ import time
 import pytest
 from msgspec.structs import replace
 
+from proxy.compaction import Prefix
 from proxy.settings import Settings
 from proxy.store import Cap, Erasure, Scope, copy_records, erasures, migrations, open_store
 from proxy.store.aliases import alias
@@ -14,7 +15,6 @@ from proxy.store.records import (
     EventRecord,
     NameRecord,
     ObjectRecord,
-    Prefix,
     RefusalRecord,
     RunRecord,
     ScoreRecord,

@@ -10,11 +10,11 @@ import pytest
 
 from proxy import jsonio
 from proxy.activity import StepFact, Todo, TodoState
+from proxy.compaction import CheckpointDetails, QuotedWords
 from proxy.settings import Settings
 from proxy.store import checkpoints, migrations, open_store
 from proxy.store.format1 import read_details
 from proxy.store.journal import Journal
-from proxy.store.records import CheckpointDetails, Excerpt, NameGroup, QuotedWords
 from tests.support.ledger import checkpoint
 
 TEXT = """Fix the tax. \ud83d
@@ -59,8 +59,6 @@ def test_the_prose_is_read_whatever_it_quotes():
     facts = details.digest.facts
     assert facts.steps == [StepFact(5, "bash", "make all", "a → b", failed=True)]
     assert (facts.files_changed, facts.todos) == (["a b.py"], [Todo("Round", TodoState.IN_PROGRESS)])
-    assert details.digest.names == [NameGroup("tax.py", "rate_of ORD-1234")]
-    assert details.digest.excerpts == [Excerpt("output of bash make all", 5, QUOTED, "bash make all")]
 
 
 @pytest.fixture

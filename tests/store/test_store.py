@@ -4,17 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from proxy.compaction import Prefix
 from proxy.store import Cap, open_store
-from proxy.store.records import (
-    Anchor,
-    EventRecord,
-    JobLease,
-    NameRecord,
-    Prefix,
-    RunRecord,
-    ScoreRecord,
-    StartRecord,
-)
+from proxy.store.records import Anchor, EventRecord, JobLease, NameRecord, RunRecord, ScoreRecord, StartRecord
 from tests.support.ledger import NOON_MS, call, checkpoint, summary
 
 AWKWARD = "nul \0, half \ud83d, two halves \ud83d\ude00, whole 😀, 中文"

@@ -32,14 +32,17 @@ def assistant(content, **fields):
     return {"role": "assistant", "content": content, **fields}
 
 
-def tool_turn(number, *outputs, words=300, **fields):
+def tool_turn(number, *outputs, words=300, command="", **fields):
     """A reply with a call for each output, and the results."""
     outputs = outputs or (f"output {number}\n{prose(words, number)}",)
     calls = [
         {
             "id": f"call_{number}_{at}",
             "type": "function",
-            "function": {"name": "bash", "arguments": json.dumps({"command": f"cat part{number}.txt"})},
+            "function": {
+                "name": "bash",
+                "arguments": json.dumps({"command": command or f"cat part{number}.txt"}),
+            },
         }
         for at in range(len(outputs))
     ]

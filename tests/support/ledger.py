@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 
+from proxy.compaction import CheckpointRecord, Prefix, SummaryRecord
 from proxy.settings import Settings
 from proxy.store import open_store
-from proxy.store.records import CallRecord, CheckpointRecord, Prefix, SummaryRecord
+from proxy.store.records import CallRecord
 
 NOON_MS = 1_750_075_200_000  # 2025-06-16 12:00 UTC
 _ids = itertools.count()

@@ -1,16 +1,12 @@
-"""Builds neutral histories for the digest's and recall's tests."""
+"""Builds an agent's history step by step, in no wire's format."""
 
 import json
 
 from proxy.agents import conventions_for
-from proxy.compaction.fold.digest import DigestWriter
 from proxy.history.attribution import read_turn
 from proxy.history.message import Message, Role, ToolCall, ToolResult
-from proxy.store.records import DigestItems
-
-
-def count(text):
-    return (len(text.encode("utf-8", "replace")) + 2) // 3
+from proxy.simulator import request_body
+from tests.support.folding import at_limit
 
 
 def turn_of(number, start, messages):
@@ -47,30 +43,15 @@ class Run:
             self.call("bash", f"request {n * 2654435761:012x} served", command=f"curl localhost/item/{n}")
         return self
 
-    def cleared(self, before):
-        """The same history after the client has cleared its older results."""
-        run = Run()
-        run.turns = [
-            turn_of(
-                turn.number, turn.start, [_cleared(m) if turn.number < before else m for m in turn.messages]
-            )
-            for turn in self.turns
-        ]
-        return run
+    def body(self, api="messages"):
+        return request_body(api, [message for turn in self.turns for message in turn.messages])
 
-    def write_digest(self, budget_tokens=4000, *, kept=0, visible="", earlier=None):
-        writer = DigestWriter(self.turns, count, earlier.items if earlier else DigestItems())
-        return writer.write(
-            folded=len(self.turns) - kept, breaks=(), visible=visible, budget_tokens=budget_tokens
-        )
-
-    def digest(self, *arguments, **options):
-        return self.write_digest(*arguments, **options).text
-
-
-def _cleared(message):
-    results = tuple(ToolResult(r.call_id, "[Old tool result content cleared]") for r in message.results)
-    return Message(message.role, message.parts, message.calls, results)
+    def checkpoint(self, room_tokens=8000, **options):
+        """The text of a checkpoint of all these turns, made two short steps later under a limit."""
+        later = Run()
+        later.turns = list(self.turns)
+        later.call("bash", "here", command="pwd").call("bash", "me", command="whoami")
+        return at_limit(later.body(), room_tokens, api="messages", keep_turns=1, **options).text
 
 
 def module(name, functions):

@@ -89,7 +89,7 @@ AGENT = Agent(
         Rule(
             Source.INSTRUCTION,
             Place.MESSAGE,
-            '<codex_internal_context source="user_goal">',
+            r'<codex_internal_context source="\w*goal\w*">',
             origin="the goal",
         ),
         Rule(Source.NOTE, Place.MESSAGE, "<codex_internal_context|Warning: apply_patch was requested via "),

@@ -13,6 +13,7 @@ const spent = ({ budget, subject, spent_usd, limit_usd }, { conversation }) =>
 const EVENTS = {
   compaction_done: (detail) => [detail.shadow ? "Would compact" : "Compacted", "good", shrunk(detail)],
   compaction_fallback: (detail) => ["Compaction fell back", "warn", shrunk(detail)],
+  threshold_unmet: ({ reason }) => ["Over the threshold", "warn", reason],
   budget_warning: (detail, event) => ["Budget warning", "warn", spent(detail, event)],
   budget_reached: (detail, event) => ["Budget reached", "bad", spent(detail, event)],
   caller_changed: ({ advice }) => ["The credential changed", "warn", advice],

@@ -165,6 +165,10 @@ class Gemini(Wire):
         item = jsonio.loads_exact(raw)
         return jsonio.dumps(item | {"parts": [*_parts(item), {"text": text}]})
 
+    def merged(self, first: bytes, second: bytes) -> bytes:
+        item = jsonio.loads_exact(first)
+        return jsonio.dumps(item | {"parts": [*_parts(item), *_parts(jsonio.loads_exact(second))]})
+
     def continued(self, raw: bytes, text: str) -> list[bytes]:
         if self.decode(jsonio.loads(raw)).role in (Role.USER, Role.TOOL):
             return [self.with_text(raw, text)]

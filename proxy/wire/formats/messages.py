@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from proxy import jsonio
@@ -170,23 +171,29 @@ class Messages(RoleContentWire):
     def user_message(self, parts: Sequence[Part]) -> JsonObject:
         return {"role": "user", "content": self.content(parts)}
 
-    def arrange(self, request: RequestData, items: list[Item]) -> list[bytes]:
-        """Mark the end of what Pleat wrote as cacheable, if the client has left a marker to spare."""
-        raws = [item.raw for item in items]
-        last = max((at for at, item in enumerate(items) if item.written), default=None)
-        if last is None:
-            return raws
-        before = [
-            m for part in (request.tools, request.system, *items[:last]) if part for m in part.cache_markers
-        ]
-        after = [m for item in items[last:] for m in item.cache_markers] + list(_automatic(request))
-        if len(before) + len(after) >= _MOST_MARKERS:
-            return raws
+    def arrange(self, request: RequestData, items: list[Item], *, bills_writes: bool = False) -> list[bytes]:
+        """Mark what Pleat wrote as cacheable, as far as the client has left markers to spare.
+
+        A marker on the part that lasts also keeps its entry alive until the next compaction needs it.
+        """
+        written = [at for at, item in enumerate(items) if item.written]
+        if not written:
+            return super().arrange(request, items)
+        heads = [m for part in (request.tools, request.system) if part for m in part.cache_markers]
+        after = [m for item in items[written[-1] :] for m in item.cache_markers] + list(_automatic(request))
+        spare = (
+            _MOST_MARKERS - len(heads) - len(_automatic(request)) - sum(len(i.cache_markers) for i in items)
+        )
+        lasting = [at for at in written if items[at].lasts][-1:]
+        wanted = (lasting or written[-1:]) if after else [written[-1], *lasting]
         # Longer lifetimes must come first. With no marker after it, ours stands in for the client's last.
-        wanted = (after or request.history.entries[-1].cache_markers or [SHORT_LIFETIME])[0]
-        lifetime = SHORT_LIFETIME if SHORT_LIFETIME in before else wanted
-        raws[last] = marked_message(raws[last], lifetime) or raws[last]
-        return raws
+        lifetime = (after or request.history.entries[-1].cache_markers or [SHORT_LIFETIME])[0]
+        items = list(items)
+        for at in wanted[: max(0, spare)]:
+            before = heads + [m for item in items[:at] for m in item.cache_markers]
+            marked = marked_message(items[at].raw, SHORT_LIFETIME if SHORT_LIFETIME in before else lifetime)
+            items[at] = replace(items[at], raw=marked or items[at].raw)
+        return super().arrange(request, items)
 
     def with_text(self, raw: bytes, text: str) -> bytes:
         item = jsonio.loads_exact(raw)

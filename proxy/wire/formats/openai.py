@@ -28,6 +28,7 @@ CACHE_SETTINGS = ("reasoning", "tool_choice", "parallel_tool_calls", "prompt_cac
 _ERROR_TYPES = {401: "authentication_error", 402: "insufficient_quota"}
 _CACHE_SECONDS = {"24h": 86_400, "12h": 43_200, "30m": 1800}
 _CACHES_FOR_A_DAY = re.compile(r"(^|/)gpt-5\.5")
+_TAKES_BREAKPOINTS = re.compile(r"(^|/)gpt-(5\.[6-9]|[6-9])")
 _MARKER = re.compile(rb'"(cache_control|prompt_cache_breakpoint)"\s*:\s*(\{[^{}]*\})')
 _MOST_MARKERS = 4
 _MARKED_MESSAGES = 4  # clients keep their moving markers on the newest few
@@ -37,6 +38,7 @@ class OpenAIWire(RoleContentWire):
     """The base of Chat Completions and Responses."""
 
     vendor = OPENAI
+    caches_whole_messages = True
 
     def decode_tools(self, value: Any) -> Message:
         return Message(Role.SYSTEM, (schema_text(as_list(value)),))
@@ -52,6 +54,28 @@ class OpenAIWire(RoleContentWire):
     def lacks_cache_marker(self, request: RequestData) -> bool:
         is_explicit = as_object(request.field("prompt_cache_options")).get("mode") == "explicit"
         return is_explicit and not history_holds(request, b'"prompt_cache_breakpoint"')
+
+    def arrange(self, request: RequestData, items: list[Item], *, bills_writes: bool = False) -> list[bytes]:
+        """From GPT-5.6 on, set a breakpoint where the opening ends, and where the part that lasts does.
+
+        These models read their cache only where an entry was written, and an entry that is not used expires.
+        """
+        raws = super().arrange(request, items)
+        if bills_writes and _TAKES_BREAKPOINTS.search(request.model):
+            lasting = [at for at, item in enumerate(items) if item.lasts]
+            for at in {*lasting[:1], *lasting[-1:]}:
+                raws[at] = self._with_breakpoint(raws[at])
+        return raws
+
+    def _with_breakpoint(self, raw: bytes) -> bytes:
+        item = as_object(jsonio.loads_exact(raw))
+        content = item.get("content")
+        parts = self.content([content]) if isinstance(content, str) else as_list(content)
+        last = as_object(parts[-1]) if parts else {}
+        if item.get("role") != "user" or "text" not in last:
+            return raw
+        marked = {"prompt_cache_breakpoint": {"mode": "explicit"}} | last
+        return jsonio.dumps(item | {"content": [*parts[:-1], marked]})
 
     def with_question(self, request: RequestData, items: list[Item], text: str) -> list[bytes]:
         """Where the client marks its newest message, put that marker where it stood when this was sent."""

@@ -108,8 +108,8 @@ class Responses(OpenAIWire):
             _not_deferred(value)
         )  # a search's output has the definitions that it loads
 
-    def lasting_items(self, raws: Sequence[bytes], before: bytes) -> list[bytes]:
-        return lasting_items(raws, before)
+    def lasting_items(self, raws: Sequence[bytes]) -> list[bytes]:
+        return lasting_items(raws)
 
     def is_compaction_trigger(self, raw: bytes) -> bool:
         return as_object(jsonio.loads(raw)).get("type") == "compaction_trigger"

@@ -9,17 +9,17 @@ _UPDATE = "configuration_update"
 _BETWEEN = {"type": "message", "role": "developer", "content": "[The settings changed again.]"}
 
 
-def lasting_items(raws: Sequence[bytes], before: bytes) -> list[bytes]:
+def lasting_items(raws: Sequence[bytes]) -> list[bytes]:
     """A search's output becomes the tools that it found. Updates may not be adjacent, so they merge."""
     items: list[bytes] = []
-    previous = as_object(jsonio.loads(before)) if before else {}
+    previous: JsonObject = {}
     for raw in raws:
         item = as_object(jsonio.loads_exact(raw))
         if item.get("type") == "tool_search_output":
             item = {"type": "additional_tools", "role": "developer", "tools": _loaded(item.get("tools"))}
             raw = jsonio.dumps(item)
         elif item.get("type") == previous.get("type") == _UPDATE:
-            if items and not ("tools" in item and "tools" in previous):  # changes of tools do not add up so
+            if not ("tools" in item and "tools" in previous):  # changes of tools do not add up so
                 items.pop()
                 raw = jsonio.dumps(item := _merged(previous, item))
             else:

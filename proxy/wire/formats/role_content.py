@@ -106,6 +106,12 @@ class RoleContentWire(Wire):
             return [self.with_text(raw, text)]
         return [raw, jsonio.dumps(self.user_message([text]))]
 
+    def merged(self, first: bytes, second: bytes) -> bytes:
+        item, added = jsonio.loads_exact(first), jsonio.loads_exact(second)
+        contents = (item.get("content") or [], added["content"])
+        blocks = [self.content([one]) if isinstance(one, str) else as_list(one) for one in contents]
+        return jsonio.dumps(item | {"content": [*blocks[0], *blocks[1]]})
+
     def text_part(self, text: str) -> JsonObject:
         return {"type": "text", "text": text}
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from proxy.compaction.fold import wording
+from proxy.compaction import wording
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.history.sources import Segment, Source
 from proxy.simulator import APIS, Backend, Reply, Tool, runnable_tools, stand_in_summary

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from proxy.compaction.unfold.documents import Documents
-from proxy.compaction.unfold.search import Corpus, Passage, find_passages, passages_of, split_passages
+from proxy.compaction.search import Corpus, Passage, find_passages, passages_of, split_passages
+from proxy.compactor.documents import Documents
 from proxy.store import open_store
 from tests.compaction.unfold.planted import FACTS
 from tests.support.histories import assistant, system, user

@@ -1,1 +1,0 @@
-"""Make a checkpoint: where to cut, what stands in for the folded turns, and how to make it fit."""

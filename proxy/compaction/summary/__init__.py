@@ -1,1 +1,0 @@
-"""Have a model summarize the folded turns, in the background."""

@@ -1,0 +1,7 @@
+"""Carry out `proxy.compaction`'s plans for real calls: find and store checkpoints, and buy summaries."""
+
+from proxy.compactor.engine import Engine
+from proxy.compactor.jobs import TASK_NAME as SUMMARY_TASK_NAME
+from proxy.compactor.plan import Plan
+
+__all__ = ["SUMMARY_TASK_NAME", "Engine", "Plan"]
