@@ -21,7 +21,7 @@ def test_a_preset_goes_by_its_name_from_any_folder_unless_a_file_has_it(tmp_path
     monkeypatch.chdir(tmp_path)
     by_path = load_settings(Path(__file__).parents[1] / "config" / "frugal.toml")
     assert load_settings(Path("frugal")) == by_path != load_settings()
-    assert load_settings(environ={"PLEAT_CONFIG": "Careful"}).keep_turns == 8
+    assert load_settings(environ={"PLEAT_CONFIG": "Careful"}).saving_patience == 3
     Path("frugal").write_text("keep_turns = 17")
     assert load_settings(Path("frugal")).keep_turns == 17
 

@@ -41,6 +41,8 @@ class Case:
     """The most that may be forwarded, in the provider's tokens."""
     settled_end: int | None = None
     """The client keeps changing what comes after this position."""
+    cuts_deep: bool = False
+    """The real limit is lower: a threshold that cannot be met, or a window that is only guessed."""
 
     @property
     def is_threshold(self) -> bool:
@@ -149,7 +151,7 @@ def _within_caps(case: Case, reason: str, repair: bool) -> tuple[Folded, Checkpo
         sizes, window = squeezed.sizes, squeezed.sizes.window_tokens
         clip_tokens = sizes.unscaled(int(FULL_SHARE * window) if window and sizes.may_clip else None)
         limit_tokens = sizes.unscaled(squeezed.limit_tokens)
-        if limit_tokens and sizes.window_is_guess:  # the real one may be far smaller
+        if limit_tokens and case.cuts_deep:
             limit_tokens = view.least_tokens + int(USUAL_SHARE * (limit_tokens - view.least_tokens))
         goal = Goal(
             "repair" if repair else "limit",

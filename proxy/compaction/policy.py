@@ -25,8 +25,8 @@ LEAD_SHARE = 0.2
 """Of the room under a limit, left when a summary is begun. The turns after that will have to stay whole."""
 LEAST_ROOM_SHARE = 0.1
 """Of a limit. With less left for the conversation, meeting the limit would take a compaction a call."""
-STEP_TOKENS = 2500
-"""How far a prompt grows between compactions where its threshold cannot be met."""
+STEP_TOKENS = 3000
+"""The room that a conversation gets where its threshold cannot be met. A compaction frees over half of it."""
 NEAR_CAP_SHARE = 0.75
 """Of a cap on bytes, which grow in bursts. From here on a summary is written."""
 SUMMARY_TOKENS = 1000

@@ -105,7 +105,7 @@ class Engine:
         self._jobs = Jobs(gateway, self._checkpoints, Summarizer(models, tokenizer.count))
         self._misses, self._tails, self._corpora = Misses(), Tails(), Corpora()
         self._documents = lru_cache(maxsize=1)(Documents)
-        self._next_weighing: BoundedCache[tuple[str, int, str], int] = BoundedCache(2**22)
+        self._next_weighing: BoundedCache[tuple[object, ...], int] = BoundedCache(2**22)
 
     async def plan(self, call: Call) -> Plan:
         if why := self._why_left_alone(call) or _why_trivial(call):
@@ -205,9 +205,9 @@ class Engine:
             summary = Summary(ready.text, end_of(history, ready.prefix), ready.id)
         elif view.checkpoint and (view.checkpoint.record.summary or call.settings.shadow):
             summary = Summary(view.checkpoint.record.summary, view.summary_end, "", view.layout.unseen_tokens)
-        limit_tokens = now.pressure.limit_tokens
+        limit_tokens, cuts_deep = now.pressure.limit_tokens, bool(now.pressure.warning or call.sizes.window_is_guess)
         return Case(
-            view, call.sizes, summary, call.settings, self._tokenizer.count, limit_tokens, now.settled_end
+            view, call.sizes, summary, call.settings, self._tokenizer.count, limit_tokens, now.settled_end, cuts_deep
         )
 
     async def _in_thread(
@@ -285,10 +285,8 @@ class Engine:
         prices = None if call.history_slides else prices_for(call, view)
         if not prices or view.made_at == len(history) or not may_pay(view, prices, call.settings):
             return Offer()
-        key, turn = (
-            (history.root, view.made_at, now.match.summary.id if now.match.summary else ""),
-            len(history.turn_starts),
-        )
+        summary_id, turn = now.match.summary.id if now.match.summary else "", len(history.turn_starts)
+        key = (history.root, view.made_at, summary_id, prices.dearer_from_tokens)
         if turn < (self._next_weighing.get(key) or 0) and not (prices.cache_expired or assumes_summary):
             return Offer()
         can_summarize = call.settings.buys_summaries and not (self._jobs.resting(call) or assumes_summary)

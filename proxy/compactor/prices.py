@@ -1,7 +1,7 @@
 """A call's prices and the state of its cache, as the policy takes them."""
 
 from proxy.call import Call
-from proxy.compaction import Prices, View
+from proxy.compaction import AUTO_SHARE, Prices, View
 from proxy.settings import Threshold
 
 
@@ -20,7 +20,8 @@ def prices_for(call: Call, view: View) -> Prices | None:
     if not cache.provider_caches:
         read = write = rates.input
     from_cache = view.can_be_summarized(len(request.history)) and request.wire.can_answer_freely(request)
-    dearer_from = max((start for start in price.tiers if start < tokens), default=None)
+    tiers = (int(AUTO_SHARE * start) for start in price.tiers)  # counts are never exact
+    dearer_from = max((start for start in tiers if start < tokens), default=None)
     return (
         Prices(
             float(read),

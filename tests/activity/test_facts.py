@@ -110,4 +110,4 @@ def test_todos_kept_one_call_at_a_time():
     for number, subject in (7, "A"), (8, "B"), (9, "C"):
         run.call("TaskCreate", f"Task #{number} created", subject=subject)
     run.call("TaskUpdate", taskId="8", status="completed").call("TaskUpdate", taskId="9", status="deleted")
-    assert facts_of(run.turns).todos == [Todo("A", TodoState.PENDING), Todo("B", TodoState.DONE)]
+    assert facts_of(run.turns).todos == [Todo("A", TodoState.PENDING, "7"), Todo("B", TodoState.DONE, "8")]

@@ -84,8 +84,8 @@ async def test_responses_carries_tools_settings_and_unknown_items(start_proxy, p
         await proxy.post({"model": "gpt-5", "input": items, "store": False}, "/v1/responses")
     ).status == 200
     sent = provider.calls[-1].body["input"]
-    assert sent[:6] == leading + opening + odd
-    assert sent[7:] == turns[-1]
+    assert sent[:4] == leading + opening
+    assert sent[6:] == odd + turns[-1]
 
 
 async def test_interleaved_calls_stay_with_their_reasoning(start_proxy, provider):
@@ -93,7 +93,7 @@ async def test_interleaved_calls_stay_with_their_reasoning(start_proxy, provider
     newest = responses_turn(50) + responses_turn(51)[1:]
     items = [said("user", "Fix it."), *(item for n in range(20) for item in responses_turn(n)), *newest]
     await proxy.post({"model": "gpt-5", "input": items}, "/v1/responses")
-    assert provider.calls[-1].body["input"][1:] == newest
+    assert provider.calls[-1].body["input"][3:] == newest
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ class Session:
 
 def unfenced(prompt):
     """What the prompt presents as the user's words or as instructions."""
-    return re.sub(r"<(record-\w+)> .*?</\1>", "", prompt, flags=re.DOTALL)
+    return re.sub(r"<(record-\w+)>\s.*?</\1>", "", prompt, flags=re.DOTALL)
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ async def test_a_long_request_outlasts_a_skill_and_notifications(start):
     for number in range(14):
         session.say(f"<task-notification>\n<status>job {number} ended</status>\n</task-notification>")
     prompt = await session.long_run()
-    assert f"[The user's latest message, turn 1]\n{request}" in prompt
+    assert f"[The user, turn 1]\n{request}" in prompt
     assert re.search(r"\[Instruction in force: the skill in /skills/x; turn 2\]\n.*\n\nUse tabs.", prompt)
     assert "job 13 ended" not in prompt
 

@@ -1,6 +1,7 @@
 """Both pages in headless Chromium, on a ledger that is filled through the real proxy."""
 
 import json
+from dataclasses import replace
 from urllib.parse import urlencode
 
 import pytest
@@ -36,6 +37,7 @@ async def pleat(browser, tmp_path_factory):
     async with running(tmp_path_factory.mktemp("pleat"), **SETTINGS) as served:
         run = coding_run(turns=30, seed=1)
         run.messages[1] = Message(Role.USER, (f"Fix the tests. {WORDS}",))
+        run.messages[2] = replace(run.messages[2], parts=(WORDS,))
         served.provider.script = run.script
         for history in run.histories():
             assert (await served.call(history, run.tools, conversation=NAME, tag=TAG)).status == 200

@@ -55,7 +55,7 @@ async def test_a_held_out_twin_goes_as_it_came_and_is_marked_on_the_same_call(
     start_proxy, provider, api, rule
 ):
     proxy = await start_proxy(holdout_share=0.5, summarizer="none", **rule)
-    run = coding_run(16, file_functions=8)
+    run = coding_run(24, file_functions=8)
     provider.script, untouched = run.script, {}
     for name in (USUAL, HELD):  # the second finds the first's checkpoints for its very history
         client, untouched[name] = await proxy.client(api), []

@@ -22,7 +22,9 @@ async def test_interleaved_callers_send_what_they_send_alone(start_proxy, provid
 
     async def sent_by(*names):
         provider.received.clear()
-        proxy = await start_proxy(data_dir=tmp_path / "".join(names))
+        proxy = await start_proxy(
+            data_dir=tmp_path / "".join(names), models={"gpt-4o": {"price_as": "gpt-5"}}
+        )
         for history in [*growing(agent_run(30)), [user(prose(6000))]]:
             for name in names:
                 assert (await proxy.chat(history, key(name))).status == 200

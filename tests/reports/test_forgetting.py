@@ -17,7 +17,7 @@ def step(number, tool, result, **arguments):
 
 
 async def test_each_sign_is_booked_and_shown(start_proxy):
-    proxy = await start_proxy(context_window=12_000, summarizer="none")
+    proxy = await start_proxy(threshold=12_000, summarizer="none")
     history = [system(), user("Fix the parser.")]
     history += step(0, "read_file", prose(1500, 1), path="lexer.txt")
     history += step(1, "read_file", prose(1500, 2), path="grammar.txt") + tool_turns(100, 130)

@@ -150,7 +150,7 @@ async def test_compressed_requests(start_proxy, provider, encoding):
         assert (await proxy.post(packed, headers={"content-encoding": encoding})).status == 200
     untouched, compacted = provider.calls
     assert (untouched.headers["content-encoding"], untouched.body["messages"]) == (encoding, agent_run(1))
-    assert "content-encoding" not in compacted.headers and len(compacted.body["messages"]) == 4
+    assert "content-encoding" not in compacted.headers and len(compacted.body["messages"]) == 6
 
 
 @pytest.mark.parametrize("encoding", CODECS)

@@ -160,8 +160,8 @@ async def test_nothing_is_compacted_for_money_without_a_price_or_below_the_floor
 
 
 async def test_an_expired_cache_makes_compacting_cheaper(start_proxy, provider):
-    now, history = [NOON.timestamp()], agent_run(8, words=7000)
-    proxy = await start_proxy(clock=lambda: now[0])
+    now, history = [NOON.timestamp()], agent_run(8, words=7000, command="make")
+    proxy = await start_proxy(clock=lambda: now[0], saving_patience=10)
     assert not compactions(await play(proxy, history, start=-2, model="gpt-5"))
     now[0] += 3600
     (response,) = await play(proxy, history + tool_turn(8), start=-1, model="gpt-5")
@@ -171,7 +171,7 @@ async def test_an_expired_cache_makes_compacting_cheaper(start_proxy, provider):
 async def test_a_price_tier_is_not_crossed(start_proxy, provider):
     proxy = await start_proxy(saving_patience=1000, summarizer="none")
     responses = await play(proxy, agent_run(15, words=7000), model="claude-haiku-5-5")
-    assert "prices rise above 100,000" in compactions(responses)[0].headers["x-pleat-compaction"]
+    assert "costs more at this size" in compactions(responses)[0].headers["x-pleat-compaction"]
     assert max(call.tokens for call in provider.calls) < 100_000
 
 

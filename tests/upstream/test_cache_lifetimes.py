@@ -15,12 +15,14 @@ OWNER = ("default", "model", "caller")
 async def test_a_pause_of_eleven_minutes(start_proxy, provider, model, earlier_pause, expired):
     now = [1_790_000_000.0]
     proxy = await start_proxy(clock=lambda: now[0], summarizer="none", saving_floor_tokens=20_000)
-    *steps, _ = growing(agent_run(6, words=2000))
+    *steps, _ = growing(agent_run(6, words=2000, command="make"))
     for at, history in enumerate(steps):
         now[0] += earlier_pause if at == 3 else 5
         await proxy.chat(history, model=model)
     now[0] += 660
-    note = (await proxy.chat(agent_run(30, words=2000), model=model)).headers["x-pleat-compaction"]
+    note = (await proxy.chat(agent_run(30, words=2000, command="make"), model=model)).headers[
+        "x-pleat-compaction"
+    ]
     assert ("cache has expired" in note) == expired, note
 
 

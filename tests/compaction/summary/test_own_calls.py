@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from proxy.compaction import wording
-from proxy.history.message import Message, Role, ToolCall, ToolResult
+from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
 from proxy.history.sources import Segment, Source
 from proxy.simulator import APIS, Backend, Reply, Tool, runnable_tools, stand_in_summary
 from proxy.spend.ledger import open_ledger
@@ -187,10 +187,10 @@ async def test_thinking_and_pleats_own_marks_are_not_stored(start_proxy, provide
 async def test_no_label_of_a_checkpoint_is_stored(start_proxy, provider):
     kept = ["Context: the code is 4711", "Progress: [the user] agreed"]
     labels = [
-        wording.introduction(9, 1, can_unfold=True),
+        wording.introduction(range(1, 9), 1, range(7, 9), can_unfold=True),
         *(wording.MODE_ENDED, wording.END_OF_RECORD, wording.CLIENT_NOTE, wording.PINS),
         *(wording.asked(Segment(Source.USER, "", 0, 0, origin), "") for origin in ("", "a plan")),
-        *(wording.latest_is_above(3), wording.media_mark("image", 2), "[The user, turn 4]"),
+        *(wording.latest_is_above(3), wording.media_mark(Media("image", {}, 0), 2), "[The user, turn 4]"),
     ]
     answer = "\n".join([*fenced_in_parts(wording.summary_title(5), kept), *labels])
     assert await stored_summary(start_proxy, provider, answer) == "\n".join(kept)

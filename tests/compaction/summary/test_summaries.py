@@ -41,9 +41,10 @@ def answer_summaries(provider, status, error, headers=None):
 async def test_a_summary_is_prepared_in_the_background_from_the_cache(start_proxy, provider):
     proxy = await start_proxy(threshold="10k", models={"gpt-4o": {"price_as": "gpt-5"}})
     release, history = hold_summaries(provider), agent_run(0)
-    while not provider.summaries:
+    note = ""
+    while "a summary is being written" not in note:
         history += tool_turn(len(history))
-        await play(proxy, history, start=-1, temperature=0.2)
+        note = (await play(proxy, history, start=-1, temperature=0.2))[0].headers["x-pleat-compaction"]
     for _ in range(10):  # all go through while the summary is held
         history += tool_turn(len(history), "ok")
         assert not compactions(await play(proxy, history, start=-1))
