@@ -159,9 +159,9 @@ class Settings(Table):
     """The share of the removable tokens that a compaction aims to keep. Unset, one for money aims at 5%."""
     flatten_tool_calls: Annotated[Literal["completed", "all", "none"], AnyCase] = "completed"
     """Which kept tool turns become plain text: all but the newest, all, or none."""
-    saving_floor_tokens: Tokens = 32_000
+    saving_floor_tokens: Tokens = 40_000
     """A prompt below this size is never compacted just to save money."""
-    saving_patience: float = Field(1.0, gt=0)
+    saving_patience: float = Field(1.3, gt=0)
     """Compact once carrying old turns has cost this many compactions. A run may end before one has paid."""
     cache_lifetime_seconds: Seconds = 600
     """The pause after which the provider's prompt cache counts as expired, unless the request sets one."""
