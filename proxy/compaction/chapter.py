@@ -106,7 +106,7 @@ class Chapter:
 
     def offer_summary(self, summary: str, budget: Budget) -> None:
         room_tokens = int(min(2**31, budget.most_tokens - self._packer.used_tokens))
-        if summary and room_tokens > FRAME_TOKENS // 2:
+        if summary and room_tokens >= min(self._count(summary), FRAME_TOKENS // 2):
             self.summary = clip_tokens(summary, room_tokens, self._count)
             self._packer.offer("summary", self.summary, math.inf)
 
