@@ -21,6 +21,8 @@ TABLES = {'models."gpt-5*"': ModelSettings, "upstreams.local": NamedUpstream, "b
 EXAMPLES = {
     "open_routes": ["GET /files"],
     "one_slot": True,
+    "recall_passages": 3,
+    "recall_min_score": 0.3,
     "data_dir": "~/.local/share/pleat",
     "database": "postgresql://pleat@localhost/pleat",
     "upstream": "https://api.openai.com/v1",

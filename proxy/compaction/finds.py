@@ -8,7 +8,8 @@ from proxy.compaction import wording
 from proxy.compaction.excerpts import excerpts_text, file_excerpt, offer_blocks
 from proxy.compaction.files import known_files
 from proxy.compaction.packer import Packer
-from proxy.compaction.triggers import folded_path
+from proxy.compaction.reading import IDENTIFIER
+from proxy.compaction.triggers import Trigger, folded_path
 from proxy.compaction.words import in_force
 from proxy.history.counting import Count
 from proxy.history.flatten import turn_text
@@ -93,18 +94,21 @@ def find_instruction(history: History, origin: str, turn: int) -> list[Find]:
 
 
 def find_file(
-    history: History, path: str, quoted: str, visible: set[str], budget_tokens: int, count: Count
+    history: History, trigger: Trigger, visible: set[str], budget_tokens: int, count: Count
 ) -> list[Find]:
-    """What is not in view of a file. If not all of it fits, what has the `quoted` lines comes first."""
+    """What is not in view of a file, with the lines that the trigger quotes first.
+
+    A user's message gets only the definitions with its identifiers. A file that is just mentioned distracts.
+    """
     files = known_files(located([action for turn in history.turns() for action in actions_of(turn)]))
-    if not (known := files.get(path := folded_path(path, list(files)))):
+    if not (known := files.get(path := folded_path(trigger.path, list(files)))):
         return []
-    excerpt, packer, wanted = (
-        file_excerpt(path, known),
-        Packer(count),
-        set(map(str.strip, quoted.split("\n"))),
-    )
-    blocks = sorted(excerpt.blocks, key=lambda block: -len(wanted.intersection(map(str.strip, block.lines))))
+    excerpt, packer = file_excerpt(path, known), Packer(count)
+    quoted = set(map(str.strip, trigger.words.split("\n")))
+    blocks = sorted(excerpt.blocks, key=lambda block: -len(quoted.intersection(map(str.strip, block.lines))))
+    if trigger.cause == "recall":
+        named = set(IDENTIFIER.findall(trigger.words))
+        blocks = [block for block in blocks if named.intersection(IDENTIFIER.findall("\n".join(block.lines)))]
     offer_blocks(packer, blocks, visible, budget_tokens)
     if excerpt not in packer:
         return []

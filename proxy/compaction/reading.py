@@ -17,7 +17,7 @@ TOPIC_TURNS = 10
 """The turns whose words show what the agent is about to work on."""
 _MOST_TURNS = 2000
 """Of a longer history, only so many of the latest turns are read for their steps and files."""
-_IDENTIFIER = re.compile(r"\b(?=\w*?(?:[a-z][A-Z]|[a-zA-Z]_[a-zA-Z]))\w+")
+IDENTIFIER = re.compile(r"\b(?=\w*?(?:[a-z][A-Z]|[a-zA-Z]_[a-zA-Z]))\w+")
 _DOCUMENT = re.compile(r"(?i)\.(?:md|mdx|markdown|txt|rst|adoc|org|pdf)$")
 
 
@@ -62,10 +62,10 @@ class Reading:
         texts = [self.turns[number].user_text for number in self.open_request]
         texts += [turn.prose for turn in self.turns[-TOPIC_TURNS:]]
         texts += [action.call.text for action in self.actions_in(range(now - TOPIC_TURNS, now))]
-        named = set(_IDENTIFIER.findall(head_and_tail("\n".join(texts))))
+        named = set(IDENTIFIER.findall(head_and_tail("\n".join(texts))))
 
         def density(block: Block) -> float:
             text = "\n".join(block.lines)
-            return len(named.intersection(_IDENTIFIER.findall(text))) / (len(text) + 1)
+            return len(named.intersection(IDENTIFIER.findall(text))) / (len(text) + 1)
 
         return sorted(blocks, key=density, reverse=True)

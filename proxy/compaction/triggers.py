@@ -107,6 +107,10 @@ def triggers_in(
         if _short_name(origin) in names and origin not in given_again
     ]
     if typed and MARKER not in turn.user_text:
+        words = head_and_tail(turn.user_text, _READ_CHARS)
+        named = set(_NAME.findall(words))
+        paths = [path for path in folded_files if path.rpartition("/")[2] in named][:_MOST_REQUESTS]
+        found += [Trigger("recall", path=path, words=words) for path in paths]
         found.append(Trigger("recall", words=turn.user_text))
     return sorted(dict.fromkeys(found), key=lambda trigger: not trigger.is_sure)
 

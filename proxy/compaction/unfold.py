@@ -96,7 +96,7 @@ def _finds(
         finds = find_instruction(history, trigger.origin, layout.folded_instructions[trigger.origin])
         return [find for find in finds if find.instructions[0].text not in visible]
     if trigger.path:
-        return find_file(history, trigger.path, trigger.words, lines_in([visible]), text_tokens, case.count)
+        return find_file(history, trigger, lines_in([visible]), text_tokens, case.count)
     return _passages(case, trigger, searchable, visible, budget_tokens)
 
 

@@ -205,9 +205,19 @@ class Engine:
             summary = Summary(ready.text, end_of(history, ready.prefix), ready.id)
         elif view.checkpoint and (view.checkpoint.record.summary or call.settings.shadow):
             summary = Summary(view.checkpoint.record.summary, view.summary_end, "", view.layout.unseen_tokens)
-        limit_tokens, cuts_deep = now.pressure.limit_tokens, bool(now.pressure.warning or call.sizes.window_is_guess)
+        limit_tokens, cuts_deep = (
+            now.pressure.limit_tokens,
+            bool(now.pressure.warning or call.sizes.window_is_guess),
+        )
         return Case(
-            view, call.sizes, summary, call.settings, self._tokenizer.count, limit_tokens, now.settled_end, cuts_deep
+            view,
+            call.sizes,
+            summary,
+            call.settings,
+            self._tokenizer.count,
+            limit_tokens,
+            now.settled_end,
+            cuts_deep,
         )
 
     async def _in_thread(

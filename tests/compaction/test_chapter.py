@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.history.estimate import estimate_tokens
+from proxy.history.message import Message, Role, ToolCall
 from tests.support.folding import at_limit
 from tests.support.histories import prose
 from tests.support.turns import Run, module, numbered
@@ -339,3 +340,10 @@ def test_a_command_that_was_turned_down_has_written_and_shown_nothing(refusal):
     text = run.call("bash", refusal, command="cat tax.py").checkpoint(3000)
     assert "Files changed" not in text
     assert "=== tax.py" not in text
+
+
+def test_a_result_that_comes_as_the_users_text_is_output():
+    call = ToolCall("c1", "read_file", '{"path": "tax.py"}')
+    result = Message(Role.USER, ("[read_file for 'tax.py'] Result:", CODE))
+    text = Run().add(Message(Role.ASSISTANT, calls=(call,)), result).checkpoint()
+    assert "[The user" not in text and OLD in text.partition("=== tax.py")[2]

@@ -71,7 +71,7 @@ async def test_the_last_n_turns_are_whole_and_a_summary_has_read_all_before(star
 )
 async def test_a_call_that_compacts_reads_the_head_from_the_cache(start_proxy, provider, api, model):
     chance, proxy = random.Random(0), await start_proxy(threshold=12_000, summarizer="none")
-    client = await proxy.client(api, model=model)
+    client, provider.bills_cache_writes = await proxy.client(api, model=model), bool(model)
     history = [Message(Role.SYSTEM, (prose(3000),)), Message(Role.USER, (prose(2000, 1),))]
     await client.send(history, TOOLS)
     head_tokens, compacted = provider.calls[-1].tokens, 0

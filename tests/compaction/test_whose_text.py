@@ -309,3 +309,24 @@ async def test_the_settings_extend_the_rules(start_proxy, provider):
     session.step("page", "Use the old cluster.").step("policy", "Refund at most 50.", "Ticker: up 3%")
     prompt = unfenced(await session.long_run())
     assert "Use the old cluster." in prompt and "Refund at most 50." in prompt and "Ticker" not in prompt
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["Planning mode is on. Edit nothing.", "Rules of the folder /app/api:\nEvery route needs a test."],
+)
+async def test_a_reminder_in_new_words_is_kept_once(start, words):
+    session = start().say(reminder(words), "Go on.").say(reminder(words), "And on.")
+    assert unfenced(await session.long_run()).count(words) == 1
+
+
+@pytest.mark.parametrize("failed", [False, True])
+async def test_leaving_plan_mode_without_an_error_is_an_approval_in_any_words(start, failed):
+    session = start().step("ExitPlanMode", "So be it.", failed=failed, plan="1. Add the flag.")
+    assert ("1. Add the flag." in unfenced(await session.long_run())) != failed
+
+
+async def test_a_goal_that_codex_sets_after_an_aside_is_kept(start):
+    goal = '<codex_internal_context source="goal">\nMake the suite green.\n</codex_internal_context>'
+    session = start().say("What time is it?").say(goal)
+    assert "Make the suite green." in unfenced(await session.long_run())

@@ -125,6 +125,13 @@ async def test_each_run_prints_its_own_cost_and_nothing_else(start, provider, tm
     assert (tmp_path / "data" / "run.log").read_text().count('"event":"call"') == 4
 
 
+async def test_a_run_says_that_its_threshold_cannot_be_met(start):
+    later = '{"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "Go on."}]}'
+    agent = AGENT.replace('"four" * 996}]}', f'"four " * 996}}, {later}')
+    _, err = await ended(await start(sys.executable, "-c", agent, flags=["--threshold", "500"]))
+    assert "the threshold of 500 cannot be met" in err
+
+
 async def test_runs_may_share_a_tag_of_the_users(start):
     for _ in range(2):
         _, err = await ended(await start(sys.executable, "-c", AGENT, flags=["--tag", "team a/é"]))

@@ -6,7 +6,13 @@ from pathlib import Path
 from tests.released.surface import Surface, describe
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
-CHANGED_DEFAULTS = ["budget_unpriced", "saving_floor_tokens", "saving_patience", "recall_passages", "recall_min_score"]
+CHANGED_DEFAULTS = [
+    "budget_unpriced",
+    "saving_floor_tokens",
+    "saving_patience",
+    "recall_passages",
+    "recall_min_score",
+]
 
 
 async def test_all_that_was_released_is_still_offered(tmp_path):

@@ -202,3 +202,16 @@ async def test_summaries_are_small_and_faults_can_be_injected(provider):
     (summary,) = provider.summaries
     assert all(f"## {heading}" in summary.reply.text for heading in SUMMARY_HEADINGS)
     assert summary.usage.output_tokens < summary.tokens / 10
+
+
+async def test_newer_openai_models_cache_only_where_a_request_ended(provider):
+    task, more, provider.bills_cache_writes = "Count the words. " * 400, "And then some more.", True
+    histories = [
+        [Message(Role.USER, (task,))],
+        [Message(Role.USER, (task, more))],
+        [Message(Role.USER, (task,)), Message(Role.ASSISTANT, ("Done.",)), Message(Role.USER, (more,))],
+    ]
+    async with Client(provider.url, api="responses", model="gpt-6.2-sol") as client:
+        for history in histories:
+            await client.send(history)
+    assert [call.usage.cache_read_tokens for call in provider.calls] == [0, 0, provider.calls[0].tokens]

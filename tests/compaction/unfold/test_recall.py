@@ -170,3 +170,25 @@ def test_what_an_edit_replaced_is_not_recalled_as_part_of_it():
     run = Run().call("Edit", "Updated.", file_path="policy.md", old_string=old, new_string=new)
     (found,) = search("How long is the refund window?", run)
     assert (found.source, found.text) == ("turn 1, written to policy.md", new)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("मेरी बिल्ली का नाम क्या है?", "मोती"),
+        ("दादी किस गाँव में रहती हैं?", "सोनपुर"),
+        ("चाबी कहाँ रखी है?", "गमले"),
+        ("నా కుక్క పేరు ఏమిటి?", "రాజు"),
+    ],
+)
+def test_words_with_vowel_signs_are_whole(question, answer):
+    run = Run("नमस्ते")
+    for fact in (
+        "मेरी बिल्ली का नाम मोती है।",
+        "दादी सोनपुर गाँव में रहती हैं।",
+        "चाबी गमले के नीचे रखी है।",
+        "నా కుక్క పేరు రాజు.",
+        *(f"आज {n} बजे बाज़ार में बहुत भीड़ थी और हम देर से घर लौटे।" for n in range(20)),
+    ):
+        run.say("ठीक है।", fact)
+    assert answer in search(question, run)[0].text

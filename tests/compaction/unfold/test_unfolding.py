@@ -135,6 +135,14 @@ async def test_a_file_that_is_missed_comes_back_once_as_last_known(folded, proxy
     assert triggers(proxy)[0] == trigger
 
 
+@pytest.mark.parametrize(("words", "shown"), [("Round tax_step_7 in tax.py.", 1), ("Was tax.py long?", 0)])
+async def test_the_user_gets_back_the_definition_that_they_name_and_no_more(folded, words, shown):
+    agent = await folded()
+    agent.history += [Message(Role.ASSISTANT, ("Done.",)), Message(Role.USER, (words,))]
+    prompt = await agent.send()
+    assert prompt.count(OLD) == prompt.count("[/app/tax.py, as of") == shown
+
+
 async def test_a_file_comes_back_with_the_edits_made_since(folded):
     agent = await folded()
     agent.step("edit", "done", path="/app/tax.py", old_string=OLD, new_string="    total = exempt(order)")
