@@ -89,7 +89,7 @@ from the working folder, so write `~/` or a full path in your own.
 
 [`config/pleat.example.toml`](../config/pleat.example.toml) lists them all; `pleat check` validates yours,
 and says which files it read.
-`--config frugal` and `--config careful` name the two [presets](savings.md), unless a file has that name.
+`--config frugal` and `--config careful` name the two [presets](compaction.md), unless a file has that name.
 
 Values can be written as people type them: `"128k"` tokens, `"80%"`, `"64MB"`, `"2m"` for seconds, `"$5"`.
 In a variable, a table is a JSON object: `PLEAT_BUDGETS='{"all": {"usd": 20, "period": "day"}}'`.
