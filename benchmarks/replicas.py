@@ -22,8 +22,8 @@ import aiohttp
 from benchmarks.processes import Pleat, conclude, failed, ledger_problems
 from proxy import jsonio
 from proxy.errors import UserError
+from proxy.replay.logs.saved import Log, read_logs
 from proxy.simulator import APIS, Answer, Client, Received, Reply, Simulator, coding_run, stand_in_summary
-from proxy.trial.logs import Log, read_logs
 from tests.support.postgres import Cluster, find_binaries
 
 _AGENTS = 6

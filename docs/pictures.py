@@ -19,10 +19,10 @@ from playwright.async_api import async_playwright
 
 from proxy.compactor import SUMMARY_TASK_NAME
 from proxy.history.message import Message, Role
+from proxy.replay.offline import offline_proxy
 from proxy.server.token_file import sign_in_address, token_of
 from proxy.settings import Budget, load_settings
 from proxy.simulator import Client, Simulator, coding_run
-from proxy.trial.offline import offline_proxy
 
 IMAGES = Path(__file__).parent / "images"
 HOUR_SECONDS = 3600

@@ -18,13 +18,13 @@ def command(port: int) -> None:
 
     On a terminal the dashboard then stays up until Ctrl-C.
     """
-    from proxy.trial.offline import run_trial
+    from proxy.replay.offline import run_trial
 
     sys.exit(run_trial(_demonstrate(port)))
 
 
 async def _demonstrate(port: int) -> int:
-    from proxy.trial.demo import demo_logs, running_demo, until_stopped
+    from proxy.replay.demo import demo_logs, running_demo, until_stopped
 
     console, logs = output.console(), demo_logs()
     console.print(

@@ -24,7 +24,7 @@ _HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Saved"
 
 
 def _thresholds(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[Threshold]:
-    from proxy.trial.thresholds import parse_thresholds
+    from proxy.replay.thresholds import parse_thresholds
 
     return parse_thresholds(given)
 
@@ -69,8 +69,8 @@ def command(
 
     Without FILE, it finds the last week's logs of your coding agents.
     """
-    from proxy.trial.offline import run_trial
-    from proxy.trial.replay_logs import Request, prepare, replay_logs
+    from proxy.replay.offline import run_trial
+    from proxy.replay.replay_logs import Request, prepare, replay_logs
 
     request = Request(
         home=Path.home(),

@@ -18,7 +18,6 @@ To inject a fault, set `provider.intercept`; returning None lets the request go 
         return web.Response(status=500) if received.purpose else None
 """
 
-from proxy.simulator import saved
 from proxy.simulator.backends import LITE_HEADER, Backend, runnable_tools
 from proxy.simulator.billing import Prices, Usage
 from proxy.simulator.bodies import Tool, request_body
@@ -51,6 +50,5 @@ __all__ = [
     "coding_run",
     "request_body",
     "runnable_tools",
-    "saved",
     "stand_in_summary",
 ]

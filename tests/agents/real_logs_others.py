@@ -10,9 +10,9 @@ import re
 
 import pytest
 
-from proxy.agents.logs.reader import Wanted
-from proxy.agents.logs.registry import READERS
-from proxy.trial.recorded.finding import Findings
+from proxy.replay.logs.reader import Wanted
+from proxy.replay.logs.registry import READERS
+from proxy.replay.recorded.finding import Findings
 from tests.agents.logged_runs import Cline, GeminiCli, Model, Opencode, Pi, QwenCode
 from tests.agents.real_node_agents import installs  # noqa: F401 (a fixture)
 from tests.support.real_logs import replayed, run_twice

@@ -3,8 +3,8 @@
 import json
 from datetime import UTC, datetime
 
-from proxy.agents.logs.reader import RecordedCall, Unread, Wanted
-from proxy.agents.logs.registry import reader_of
+from proxy.replay.logs.reader import RecordedCall, Unread, Wanted
+from proxy.replay.logs.registry import reader_of
 
 START_MS = 1_790_000_000_000
 

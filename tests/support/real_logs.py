@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
+from proxy.replay.offline import offline_proxy
 from proxy.settings import load_settings
 from proxy.simulator import Prices, Simulator
-from proxy.trial.offline import offline_proxy
 
 PRICES = Prices.of("2", "10", cache_read="0.2", cache_write="2.5", long_cache_write="4")
 _PRICE_TABLE = """[models."*"]

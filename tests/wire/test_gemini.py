@@ -6,10 +6,10 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Role
+from proxy.replay.logs.saved import read_logs
 from proxy.settings import Settings
 from proxy.simulator import coding_run
 from proxy.transcripts import Transcripts
-from proxy.trial.logs import read_logs
 from proxy.upstream.routing import parse_route
 from proxy.wire import WIRES, error_wire
 from proxy.wire.errors import read_error
