@@ -1,7 +1,4 @@
-"""What Pleat knows about particular agents. Each module or package here with an `AGENT` is one.
-
-In an agent's package, `launch.py` starts it behind Pleat, and `log.py` reads its own logs.
-"""
+"""What Pleat knows about particular agents. Each module here with an `AGENT` is one."""
 
 from proxy.agents.agent import Agent
 from proxy.agents.general import rules_in

@@ -1,7 +1,10 @@
 """Gemini CLI."""
 
+import re
+from pathlib import Path
+
 from proxy.agents.agent import Agent
-from proxy.agents.gemini_cli.launch import LAUNCHER
+from proxy.agents.launcher import Changes, Command, Hookup, Launcher
 from proxy.agents.sessions import Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
@@ -19,6 +22,57 @@ _SESSIONS = Sessions(
     folder=r"Workspace Directories:\*\*\s+- (?P<folder>[^\n]+)",
     own_summary="<state_snapshot>",
     stock_replies=("Got it. Thanks for the additional context!",),
+)
+
+
+_URL_VARIABLES = ("GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL")
+_OTHER_LOGINS = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_GCA")
+_ASSIGNMENT = re.compile(r"""^\s*(?:export\s+)?(\w+)\s*=[ \t]*["']?([^\s"']*)""", re.MULTILINE)
+_SAVED_LOGIN = re.compile(r'"selected(?:Auth)?Type"\s*:\s*"\w')  # its settings files may hold comments
+
+
+def _hook_up(command: Command) -> Hookup:
+    home = Path(command.environment.get("GEMINI_CLI_HOME") or command.home)
+    env_file = _env_file(command.folder, home)
+    in_file = dict(_ASSIGNMENT.findall(_text(env_file))) if env_file else {}
+    from_file = {name: value for name, value in in_file.items() if name not in command.environment}
+    environment = from_file | dict(command.environment)
+    earlier = [name for name in _URL_VARIABLES if environment.get(name)]
+
+    def changes(url: str, scratch: Path) -> Changes:
+        variables = dict.fromkeys(earlier or _URL_VARIABLES, url)
+        saved = any(_SAVED_LOGIN.search(_text(f / ".gemini/settings.json")) for f in (home, command.folder))
+        by_key = environment.get("GEMINI_API_KEY") and "true" not in map(environment.get, _OTHER_LOGINS)
+        if by_key and not saved and "GEMINI_CLI_AUTH_OVERRIDE" not in environment:
+            # With a base URL and no saved login, it picks a kind of login that it then refuses.
+            variables["GEMINI_CLI_AUTH_OVERRIDE"] = "gemini-api-key"
+        return Changes(command.arguments, variables)
+
+    if not (env_file and earlier) or any(command.environment.get(name) for name in _URL_VARIABLES):
+        return Hookup(changes, own_variables=from_file)
+    is_own = env_file.parent in (home, home / ".gemini")
+    objection = "" if is_own else "a project's file does not choose where your key goes; export it yourself"
+    return Hookup(changes, in_file[earlier[0]], f"{earlier[0]} in {env_file}", objection, from_file)
+
+
+def _env_file(folder: Path, home: Path) -> Path | None:
+    """The one file from which it takes the variables that are not set."""
+    places = (place / name for place in (folder, *folder.parents, home) for name in (".gemini/.env", ".env"))
+    return next((path for path in places if _text(path)), None)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+LAUNCHER = Launcher(
+    programs=("gemini", "gemini-cli"),
+    upstream_setting="gemini_upstream",
+    hook_up=_hook_up,
+    hint="Gemini CLI comes through Pleat with an API key or on Vertex, but not with a Google login.",
 )
 
 AGENT = Agent(
