@@ -8,8 +8,8 @@ from proxy.history.turn import Turn
 from proxy.settings import Settings
 from proxy.transcripts.reading import Transcript, Transcripts
 from proxy.wire import WIRES, Wire
+from proxy.wire.credentials import without_masks
 from proxy.wire.reader import OverLimit, RequestReader
-from proxy.wire.recorded import without_masks
 from proxy.wire.request import Request
 from proxy.wire.spans import Unreadable
 

@@ -18,7 +18,7 @@ from proxy.store.records import CallRecord
 from proxy.textfile import write_privately
 from proxy.transcripts.reading import FORMAT, Transcripts
 from proxy.wire.credentials import without_credentials
-from proxy.wire.recorded import recordable_headers
+from proxy.wire.headers import recordable_headers
 from proxy.wire.request import Request
 
 _OPEN_REPLIES = 16

@@ -31,6 +31,13 @@ def without_credentials(value: Any) -> Any:
     return result
 
 
+def without_masks(value: Any) -> Any:
+    """Recorded fields without those whose credential was masked."""
+    if isinstance(value, dict):
+        return {name: without_masks(inner) for name, inner in value.items() if inner != REMOVED}
+    return list(map(without_masks, value)) if isinstance(value, list) else value
+
+
 def credentials_in(value: Any) -> Iterator[str]:
     """The strings that `without_credentials` masks."""
     return _masked(value, without_credentials(value))

@@ -19,6 +19,9 @@ ONE_CALL_ONLY = ("idempotency-key", "x-request-id", "x-client-request-id")
 NO_RETRY = {"x-should-retry": "false"}
 RETRY_SOON = {"retry-after": "1"}
 
+_SETTING = re.compile(r"^(anthropic-(beta|version)|openai-beta|x-initiator)$|\b(region|geo|retention|zdr)\b")
+_SWITCHES = frozenset({"true", "false", "yes", "no", "on", "off", "0", "1"})
+_LOGIN_BETA = re.compile(r"\s*oauth-[^,]*,?")
 _NAME = "x-pleat-conversation"
 # An agent's own header comes first: a Codex sub-agent has a thread of its own in its parent's session.
 _SESSIONS = (_NAME, *filter(None, (agent.sessions.id_header for agent in AGENTS.values())), *SESSION_HEADERS)
@@ -68,3 +71,15 @@ def key_header(name: str, key: str) -> dict[str, str]:
 def key_in(value: str) -> str:
     """The key in a credential header's value."""
     return value[7:].strip() if value[:7].lower() == "bearer " else value.strip()
+
+
+def recordable_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers that cannot hold a credential: known settings, and any whose value is a mere switch."""
+    kept: dict[str, str] = {}
+    for name, value in ((name.lower(), value) for name, value in headers.items()):
+        is_setting = _SETTING.search(name) or value.lower() in _SWITCHES
+        if is_setting and not (GATEWAY_CREDENTIAL.search(name) or name.startswith("x-stainless-")):
+            kept[name] = f"{kept[name]},{value}" if name in kept else value
+    if betas := _LOGIN_BETA.sub("", kept.pop("anthropic-beta", "")).strip(", "):
+        kept["anthropic-beta"] = betas
+    return kept
