@@ -21,8 +21,8 @@ import aiohttp
 
 from benchmarks.processes import Pleat, conclude, failed, ledger_problems
 from proxy import jsonio
-from proxy.errors import UserError
-from proxy.replay.logs.saved import Log, read_logs
+from proxy.replay.logs import saved
+from proxy.replay.logs.reader import Flaw, SavedConversation, Wanted
 from proxy.simulator import APIS, Answer, Client, Received, Reply, Simulator, coding_run, stand_in_summary
 from tests.support.postgres import Cluster, find_binaries
 
@@ -30,15 +30,17 @@ _AGENTS = 6
 _LONGEST_SECONDS = 3000
 
 
-def scripted_logs(count: int, turns: int) -> list[Log]:
+def scripted_logs(count: int, turns: int) -> list[SavedConversation]:
     runs = [coding_run(turns, seed) for seed in range(count)]
-    return [Log(f"run-{n}", run.messages, run.tools, api=APIS[n % 3]) for n, run in enumerate(runs)]
+    return [
+        SavedConversation(f"run-{n}", run.messages, run.tools, api=APIS[n % 3]) for n, run in enumerate(runs)
+    ]
 
 
 class _Round:
     """One playing of all the logs. Like a load balancer, it passes over a replica that is down."""
 
-    def __init__(self, provider: Simulator, replicas: list[Pleat], logs: list[Log]) -> None:
+    def __init__(self, provider: Simulator, replicas: list[Pleat], logs: list[SavedConversation]) -> None:
         self._replicas, self._logs = replicas, sorted(logs, key=lambda log: len(log.messages))
         self._numbers = itertools.count()
         self._replies: dict[str, Reply] = {}
@@ -128,7 +130,13 @@ async def _break_things(playing: _Round, victim: Pleat, cluster: Cluster) -> lis
 
 
 async def play(
-    folder: Path, cluster: Cluster, logs: list[Log], threshold: int, *, count: int, failures: bool = False
+    folder: Path,
+    cluster: Cluster,
+    logs: list[SavedConversation],
+    threshold: int,
+    *,
+    count: int,
+    failures: bool = False,
 ) -> tuple[int, list[str]]:
     """The number of summaries, and the problems. Each replica has a data folder of its own."""
     folder = Path(tempfile.mkdtemp(dir=folder))
@@ -164,7 +172,7 @@ async def play(
     )
 
 
-async def run(folder: Path, cluster: Cluster, logs: list[Log], threshold: int) -> list[str]:
+async def run(folder: Path, cluster: Cluster, logs: list[SavedConversation], threshold: int) -> list[str]:
     alone, first = await play(folder, cluster, logs, threshold, count=1)
     together, second = await play(folder, cluster, logs, threshold, count=3)
     _, third = await play(folder, cluster, logs, threshold, count=3, failures=True)
@@ -172,14 +180,15 @@ async def run(folder: Path, cluster: Cluster, logs: list[Log], threshold: int) -
     return first + second + third + failed({f"{together} summaries against {alone}": alike})
 
 
-def _read(paths: list[Path]) -> list[Log]:
+def _read(paths: list[Path]) -> list[SavedConversation]:
     logs = []
     for path in paths:
         for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
-            try:
-                logs += read_logs(file)
-            except UserError as fault:
-                print(f"Left out: {fault}", file=sys.stderr)
+            for found in saved.READER.read(file, Wanted()):
+                if isinstance(found, Flaw):
+                    print(f"Left out of {file}: {found.problem}", file=sys.stderr)
+                elif found.saved not in logs:
+                    logs.append(found.saved)
     return logs
 
 

@@ -17,10 +17,8 @@ from typing import NamedTuple
 
 from playwright.async_api import async_playwright
 
-from proxy.compactor import SUMMARY_TASK_NAME
 from proxy.history.message import Message, Role
-from proxy.replay.offline import offline_proxy
-from proxy.server.token_file import sign_in_address, token_of
+from proxy.replay.offline import OfflineProxy, offline_proxy
 from proxy.settings import Budget, load_settings
 from proxy.simulator import Client, Simulator, coding_run
 
@@ -69,11 +67,11 @@ class Stage:
         self.now = time.time()
         self.provider = Simulator(clock=lambda: self.now, recording=False)
 
-    async def play(self, origin: str, run: Run, seed: int) -> None:
+    async def play(self, proxy: OfflineProxy, run: Run, seed: int) -> None:
         script, pauses = coding_run(run.turns, seed), random.Random(seed)
         is_claude = run.model.startswith("claude")
         self.now, self.provider.bills_cache_writes = time.time() - run.hours_ago * HOUR_SECONDS, is_claude
-        url, key = origin + (run.tag and f"/t/{run.tag}") + "/v1", KEYS["ci" if run.tag else "laptop"]
+        url, key = proxy.origin + (run.tag and f"/t/{run.tag}") + "/v1", KEYS["ci" if run.tag else "laptop"]
         headers = {"user-agent": "codex_cli_rs/0.60.0"} if run.project and not is_claude else {}
         async with Client(url, "messages" if is_claude else "responses", run.model, key=key) as client:
             for history in script.histories():
@@ -84,8 +82,7 @@ class Stage:
                 )
                 if answer.error:
                     raise SystemExit(answer.error)
-                while jobs := [task for task in asyncio.all_tasks() if task.get_name() == SUMMARY_TASK_NAME]:
-                    await asyncio.wait(jobs)
+                await proxy.summaries_done()
 
 
 @asynccontextmanager
@@ -100,9 +97,9 @@ async def busy_day() -> AsyncIterator[str]:
         ) as proxy,
     ):
         for seed, run in enumerate(RUNS):
-            await stage.play(proxy.origin, run, seed)
+            await stage.play(proxy, run, seed)
         await asyncio.sleep(1)  # for the last rows
-        yield sign_in_address(proxy.origin, token_of(proxy.settings))
+        yield proxy.dashboard_url
 
 
 async def main() -> None:

@@ -2,12 +2,11 @@
 
 import sys
 from contextlib import AsyncExitStack
-from itertools import count
 
 import click
 
 from proxy.cli import output
-from proxy.cli.replay import bills_table, compactions_table, trial_progress
+from proxy.cli.replay import bills_table, compactions_table, progress_bar
 from proxy.jsonio import JsonObject
 
 
@@ -18,29 +17,29 @@ def command(port: int) -> None:
 
     On a terminal the dashboard then stays up until Ctrl-C.
     """
-    from proxy.replay.offline import run_trial
+    from proxy.replay import run_cancellably
 
-    sys.exit(run_trial(_demonstrate(port)))
+    sys.exit(run_cancellably(_demonstrate(port)))
 
 
 async def _demonstrate(port: int) -> int:
-    from proxy.replay.demo import demo_logs, running_demo, until_stopped
+    from proxy.replay import running_demo, until_stopped
 
-    console, logs = output.console(), demo_logs()
+    console = output.console()
     console.print(
         "Scripted coding agents call the real proxy, with its default settings.\n"
         "The provider is simulated: it has a prompt cache and list prices, and nothing is spent.\n"
     )
     async with AsyncExitStack() as stack:
-        calls, done = 2 * sum(len(log.replies) for log in logs), count(1)
-        with trial_progress() as progress:
-            running = running_demo(logs, port, lambda: progress("Replaying", next(done) / calls))
-            demo = await stack.enter_async_context(running)
-        _show(demo.result)
+        with progress_bar() as progress:
+            demo = await stack.enter_async_context(running_demo(port, progress))
+        _show(demo)
         if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
-            console.print(f"\nThe dashboard is at {demo.dashboard_url} until you press Ctrl-C.", style="bold")
+            console.print(
+                f"\nThe dashboard is at {demo['dashboard_url']} until you press Ctrl-C.", style="bold"
+            )
             await until_stopped()
-    return 1 if demo.result["totals"]["failed_calls"] else 0
+    return 1 if demo["totals"]["failed_calls"] else 0
 
 
 def _show(result: JsonObject) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,18 +16,26 @@ from rich.table import Table
 from proxy.cli import output
 from proxy.cli.options import with_settings
 from proxy.cli.replay_sessions import problems, show_sessions
+from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings, Threshold, load_settings
+from proxy.settings.values import parse_threshold
 
 _TIME_LIMIT_SECONDS = 50
+# The comma in 40k,64k parts two values. The one in 64,000 does not.
+_SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}(?![\dkKmM%]))")
 _HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Saved", ">Names", ">Lines")
 
 
 def _thresholds(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[Threshold]:
-    from proxy.replay.thresholds import parse_thresholds
-
-    return parse_thresholds(given)
+    thresholds = []
+    for text in filter(str.strip, (piece for value in given for piece in _SEPARATOR.split(value))):
+        try:
+            thresholds.append(parse_threshold(text))
+        except ValueError as fault:
+            raise UserError(f"--threshold: {text!r} will not do; {fault}.") from None
+    return list(dict.fromkeys(thresholds))
 
 
 @click.command("replay")
@@ -69,10 +78,9 @@ def command(
 
     Without FILE, it finds the last week's logs of your coding agents.
     """
-    from proxy.replay.offline import run_trial
-    from proxy.replay.replay_logs import Request, prepare, replay_logs
+    from proxy.replay import Replay, ReplayOptions, run_cancellably
 
-    request = Request(
+    options = ReplayOptions(
         home=Path.home(),
         environ=os.environ,
         paths=files,
@@ -82,18 +90,18 @@ def command(
         model=model.strip(),
         time_limit_seconds=time_limit or math.inf,
     )
-    with trial_progress() as progress:
-        document = run_trial(replay_logs(prepare(request, settings, progress), progress))
+    with progress_bar() as progress:
+        document = run_cancellably(Replay(options, settings, progress).play())
     if as_json:
         output.print_json(document)
     else:
-        _show(document, request.home)
+        _show(document, options.home)
     if any(result["totals"]["failed_calls"] for result in document["results"]):
         sys.exit(1)
 
 
 @contextmanager
-def trial_progress() -> Iterator[Callable[[str, float], None]]:
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """A progress bar on a terminal, which is told what is being done and the share that is done.
 
     Of the proxy's own log, only errors are shown.

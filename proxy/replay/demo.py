@@ -1,105 +1,60 @@
 """Scripted agent runs through the real proxy, with its default settings."""
 
-import asyncio
 import random
-import signal
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 
 from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject
-from proxy.replay.comparison import checkpoints, compared
-from proxy.replay.logs.saved import Log
-from proxy.replay.offline import offline_proxy
-from proxy.replay.playback import Playback, PlaybackTotals
-from proxy.replay.pricing import SimulatedPricing
-from proxy.server.token_file import sign_in_address, token_of
-from proxy.settings import Settings, load_settings
+from proxy.replay.document import bills
+from proxy.replay.logs.reader import SavedConversation
+from proxy.replay.logs.saved import calls_of
+from proxy.replay.offline import load_prices, load_tokenizer, offline_proxy
+from proxy.replay.player import Player
+from proxy.replay.sample import saved_stretches
+from proxy.replay.survey import Progress
+from proxy.settings import load_settings
 from proxy.simulator import Api, coding_run
-from proxy.spend.ledger import open_ledger
 from proxy.spend.money import usd
-from proxy.store import Scope
 
-_RUNS: tuple[tuple[str, str, Api, int], ...] = (
-    ("exact-amounts", "gpt-5.4", "chat", 160),
-    ("refund-rounding", "claude-sonnet-4-6", "messages", 70),
-    ("tariff-tests", "gpt-5.4-mini", "responses", 30),
+_RUNS: tuple[tuple[str, str, Api, int, str], ...] = (
+    ("exact-amounts", "gpt-5.4", "chat", 160, "Move the shop from floats to exact amounts."),
+    ("refund-rounding", "claude-sonnet-4-6", "messages", 70, "Refunds are a cent short. Find out why."),
+    ("tariff-tests", "gpt-5.4-mini", "responses", 30, "Get the tariff tests passing again."),
 )
-_REQUESTS = {
-    "exact-amounts": "Move the shop from floats to exact amounts.",
-    "refund-rounding": "Refunds are a cent short. Find out why.",
-    "tariff-tests": "Get the tariff tests passing again.",
-}
 _PAUSE_SECONDS = (4, 40)
-_LEDGER_WAIT_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Demo:
-    """The demo's figures, and where its dashboard is."""
-
-    result: JsonObject
-    dashboard_url: str
-
-
-def demo_logs() -> list[Log]:
-    logs = []
-    for seed, (name, model, api, turns) in enumerate(_RUNS):
-        run, pauses = coding_run(turns, seed), random.Random(seed)
-        run.messages[1] = Message(Role.USER, (f"{_REQUESTS[name]} {run.messages[1].text}",))
-        log = Log(name, run.messages, run.tools, model, api)
-        times = accumulate(pauses.uniform(*_PAUSE_SECONDS) for _ in log.replies)
-        log.seconds = dict(zip(log.replies, times, strict=True))
-        logs.append(log)
-    return logs
 
 
 @asynccontextmanager
-async def running_demo(logs: list[Log], port: int, on_call: Callable[[], None]) -> AsyncIterator[Demo]:
-    """Plays each log twice, without Pleat and with it. The proxy then serves until the block ends."""
-    settings = load_settings(environ={})
-    playback = Playback(settings, SimulatedPricing(settings), time.time(), on_call)
-    async with playback.provider as provider:
-        direct = [await playback.direct(log) for log in logs]
+async def running_demo(port: int, progress: Progress) -> AsyncIterator[JsonObject]:
+    """Play each run without Pleat and with it, and yield the figures.
+
+    The proxy serves until the block ends.
+    """
+    settings, done = load_settings(environ={}), count(1)
+    calls = [call for seed, run in enumerate(_RUNS) for call in calls_of(_conversation(seed, *run))]
+    find_price, stretches = load_prices(settings), saved_stretches(calls)
+    for call in calls:
+        call.price = find_price(call.model, time.time(), "")
+    tokenizer = load_tokenizer(settings)
+    player = Player(settings, tokenizer.count, lambda: progress("Replaying", next(done) / (2 * len(calls))))
+    async with player.provider as provider:
+        runs = {stretch: await player.give_usage(stretch) for stretch in stretches}
         # The runs end now, so that the dashboard shows them as the last few hours.
-        playback.now = time.time() - sum(sum(log.pauses_seconds()) for log in logs)
+        player.now = time.time() - sum(stretch.calls[-1].at_seconds for stretch in stretches)
         provider.strict = True
-        async with offline_proxy(
-            settings, provider.url, playback.clock, port=port, transcripts=True
-        ) as proxy:
-            proxied = [await playback.through(proxy, log) for log in logs]
-            total = PlaybackTotals.of(proxied)
-            rows = [
-                {"log": log.name, "model": log.model, "checkpoints": checkpoints(behind)}
-                | compared(alone, behind)
-                for log, alone, behind in zip(logs, direct, proxied, strict=True)
-            ]
-            ledger_nanos = await asyncio.to_thread(_booked_nanos, proxy.settings, total)
-            result = {
-                "totals": compared(PlaybackTotals.of(direct), total),
-                "logs": rows,
-                "ledger_usd": usd(ledger_nanos),
-            }
-            yield Demo(result, sign_in_address(proxy.origin, token_of(proxy.settings)))
+        async with offline_proxy(settings, provider.url, player.clock, port=port, transcripts=True) as proxy:
+            played = [await player.play(stretch, own_calls, proxy) for stretch, own_calls in runs.items()]
+            ledger_usd = usd(await proxy.booked_nanos(len(calls)))
+            yield bills(played) | {"ledger_usd": ledger_usd, "dashboard_url": proxy.dashboard_url}
 
 
-def _booked_nanos(settings: Settings, total: PlaybackTotals) -> int:
-    """What the ledger says the calls cost. It waits for their rows, which come a moment after them."""
-    deadline = time.monotonic() + _LEDGER_WAIT_SECONDS
-    while True:
-        with open_ledger(settings) as store, store.read() as reader:
-            sums = reader.totals(Scope())
-        if sums.calls >= total.calls or time.monotonic() > deadline:
-            return sums.cost_nanos
-        time.sleep(0.05)
-
-
-async def until_stopped() -> None:
-    """Wait for Ctrl-C or a closed terminal, and return, so that the temporary folder is still removed."""
-    stopped = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    await stopped.wait()
+def _conversation(seed: int, name: str, model: str, api: Api, turns: int, request: str) -> SavedConversation:
+    run, pauses = coding_run(turns, seed), random.Random(seed)
+    run.messages[1] = Message(Role.USER, (f"{request} {run.messages[1].text}",))
+    conversation = SavedConversation(name, run.messages, run.tools, model, api)
+    times = accumulate(pauses.uniform(*_PAUSE_SECONDS) for _ in conversation.replies)
+    conversation.seconds = dict(zip(conversation.replies, times, strict=True))
+    return conversation

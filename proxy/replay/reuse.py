@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from proxy import jsonio
-from proxy.history.message import Message
-from proxy.simulator import Prompt
+from proxy.history.message import Message, Role
+from proxy.simulator import Tool
 
 _WORD = re.compile(r"[A-Za-z0-9_]+(?:[./-][A-Za-z0-9_]+)*")
 # What sets a name apart from a word of the language: snake_case, camelCase, a path or suffix, or digits.
@@ -15,32 +15,59 @@ _NAME_CHARS = range(5, 201)
 _LINE_CHARS = 24
 
 
-@dataclass(frozen=True, slots=True)
-class Reused:
-    """The names and lines that a reply took from its history."""
+@dataclass(slots=True)
+class Reuse:
+    """How many names and lines a reply took from its history, and how many of them its prompt still held."""
 
-    names: Sequence[str] = ()
-    lines: Sequence[str] = ()
+    names: int = 0
+    names_in_view: int = 0
+    lines: int = 0
+    lines_in_view: int = 0
 
-    def still_in(self, prompt_text: str) -> "Reused":
-        return Reused(
-            [name for name in self.names if _has_name(prompt_text, name)],
-            [line for line in self.lines if _has_line(prompt_text, line)],
+
+class ReuseMeter:
+    """A meter for the calls of one conversation."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._tools_text = jsonio.dumps(
+            [[tool.name, tool.description, tool.parameters] for tool in tools]
+        ).decode()
+
+    def measure(self, history: Sequence[Message], forwarded: str) -> Reuse:
+        """`history` ends with the reply. Its system text and the tools are never lost, and do not count."""
+        *prompt, reply = history
+        fixed = "\n".join(
+            [self._tools_text, *(message.text for message in prompt if message.role is Role.SYSTEM)]
+        )
+        whole = "\n".join(text for message in prompt for text in _texts_of(message))
+        said = "\n".join(
+            [reply.text, *(text for call in reply.calls for text in _argument_texts(call.arguments))]
+        )
+        names = [name for name in _names_in(said) if _has_name(whole, name) and not _has_name(fixed, name)]
+        lines = [line for line in _long_lines(said) if _has_line(whole, line) and not _has_line(fixed, line)]
+        return Reuse(
+            names=len(names),
+            names_in_view=sum(1 for name in names if _has_name(forwarded, name)),
+            lines=len(lines),
+            lines_in_view=sum(1 for line in lines if _has_line(forwarded, line)),
         )
 
 
-def reused_by(reply: Message, whole: Prompt) -> Reused:
-    """What the reply took from its prompt.
+def _texts_of(message: Message) -> Iterator[str]:
+    yield from (result.text for result in message.results)
+    yield message.text
+    yield from (f"{call.name} {call.arguments}" for call in message.calls)
 
-    `whole` is the uncompacted prompt. Its system text and tools are never lost, so they do not count.
-    """
-    texts = [reply.text, *(text for call in reply.calls for text in _argument_texts(call.arguments))]
-    words = {word for text in texts for word in _WORD.findall(text)}
-    names = {w for w in words if len(w) in _NAME_CHARS and _NAME_LIKE.search(w) and w.lower() != w.upper()}
-    lines = {line.strip() for text in texts for line in text.splitlines() if len(line.strip()) >= _LINE_CHARS}
-    system_text = "\n".join(block.text for block in whole.blocks if block.role in ("system", "developer"))
-    fixed = Reused(list(names), list(lines)).still_in(system_text)
-    return Reused(sorted(names - {*fixed.names}), sorted(lines - {*fixed.lines})).still_in(whole.text)
+
+def _names_in(text: str) -> set[str]:
+    words = (
+        word for word in _WORD.findall(text) if len(word) in _NAME_CHARS and word.lower() != word.upper()
+    )
+    return set(filter(_NAME_LIKE.search, words))
+
+
+def _long_lines(text: str) -> set[str]:
+    return {line for line in map(str.strip, text.splitlines()) if len(line) >= _LINE_CHARS}
 
 
 def _argument_texts(arguments: str) -> Iterator[str]:

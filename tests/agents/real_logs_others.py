@@ -10,9 +10,8 @@ import re
 
 import pytest
 
+from proxy.replay.finding import find_logs
 from proxy.replay.logs.reader import Wanted
-from proxy.replay.logs.registry import READERS
-from proxy.replay.recorded.finding import Findings
 from tests.agents.logged_runs import Cline, GeminiCli, Model, Opencode, Pi, QwenCode
 from tests.agents.real_node_agents import installs  # noqa: F401 (a fixture)
 from tests.support.real_logs import replayed, run_twice
@@ -28,8 +27,7 @@ def batches_in(text):
 def check_histories(program, paid):
     """Each call's history has the output that its request had, and no other."""
     sent = {(received.tokens, received.usage.output_tokens): received for received in paid}
-    found, originals = Findings(0), {}
-    found.look_in_own_folders(READERS[program.name], program.home, program.variables())
+    found, originals = find_logs((), [program.name], 0, program.home, program.variables()), {}
     for file in sorted(found.files, key=lambda file: file.changed_seconds):
         for call in file.reader.read(file.path, Wanted()):
             originals.setdefault(call.id, call)

@@ -13,19 +13,15 @@ import pytest
 
 from proxy.cli.replay_sessions import show_sessions
 from proxy.errors import UserError
-from proxy.replay.logs.reader import RecordedUsage
-from proxy.replay.logs.registry import READERS
-from proxy.replay.offline import offline_proxy
-from proxy.replay.playback import summaries_written
-from proxy.replay.recorded import run
-from proxy.replay.recorded.estimate import savings
-from proxy.replay.recorded.playback import Played
-from proxy.replay.recorded.stretches import in_sample_order
-from proxy.replay.recorded.survey import SurveyedCall, Thread
-from proxy.replay.replay_logs import Request, prepare, replay_logs
+from proxy.replay import Replay, ReplayOptions, finding, offline_proxy, run
+from proxy.replay.logs import claude_code, pi
+from proxy.replay.logs.reader import LogFile, LoggedCall
+from proxy.replay.offline import load_prices
+from proxy.replay.sample import estimate_saving, in_sample_order
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings, Threshold
 from proxy.simulator import Client, Prices, Simulator, coding_run, request_body
+from proxy.wire.reply import Usage
 from tests.support.agent_logs import (
     CLAUDE,
     GPT,
@@ -61,7 +57,7 @@ def settings(tmp_path):
 def replay(home, settings):
     def replayed(*paths, since=None, settings=settings, **options):
         period = parse_period(since, None, now_ms())
-        return replay_logs(prepare(Request(home=home, paths=paths, period=period, **options), settings))
+        return Replay(ReplayOptions(home=home, paths=paths, period=period, **options), settings).play()
 
     return replayed
 
@@ -81,18 +77,19 @@ async def both_bills(work, pauses, settings, **options):
     """The providers of one run made directly, and of the same run through Pleat."""
     now = [time.time()]
 
-    async def call(url):
+    async def call(url, proxy=None):
         async with Client(url, "messages", CLAUDE) as client:
             for history, pause_seconds in zip(work.histories(), pauses, strict=True):
                 now[0] += pause_seconds
                 await client.send(history, work.tools)
-                await summaries_written()
+                if proxy:
+                    await proxy.summaries_done()
 
     options |= {"script": work.script, "cache_seconds": 300, "clock": lambda: now[0]}
     async with Simulator(**options) as direct, Simulator(**options) as behind:
         await call(direct.url)
         async with offline_proxy(settings, behind.url, behind.clock) as proxy:
-            await call(f"{proxy.origin}/v1")
+            await call(f"{proxy.origin}/v1", proxy)
     return direct, behind
 
 
@@ -130,7 +127,7 @@ async def test_it_finds_each_agents_logs_and_sums_them_by_project(replay, claude
     text = shown(document, home, capsys)
     assert "Found 3 sessions" in text and "~/blog" in text and "Pleat would have saved $" in text
     assert "subscription" in text and text.endswith("pleat run -- claude")
-    ours["own_setup"] = READERS["pi"].own_setup  # `pleat run` would not reach an agent such as this
+    ours["own_setup"] = pi.READER.own_setup  # `pleat run` would not reach an agent such as this
     text = shown(document, home, capsys)
     assert "models.json" in text and "pleat run" not in text
     assert [row["agent"] for row in (await replay(agents=["Codex"]))["agents"]] == ["codex"]
@@ -199,22 +196,23 @@ async def test_a_log_read_in_part_is_never_shown_as_no_saving(replay, claude, ho
     document = await replay()
     assert (document["totals"]["calls"], document["totals"]["saved_share"]) == (3, None)
     assert {(row["file"].rpartition("/")[2], row["problem"]) for row in document["read_in_part"]} == {
-        ("damaged.jsonl", "a line that is no JSON object"),
+        ("damaged.jsonl", "text that is not UTF-8"),
+        ("damaged.jsonl", "text that is not JSON, or is cut off"),
         ("damaged.jsonl", "a half-written line"),
-        ("noise.jsonl", "a file in an unknown format"),
+        ("noise.jsonl", "text that is not UTF-8"),
     }
     text = shown(document, home, capsys)
     assert "2 logs could be read only in part" in text and "0%" not in text
 
 
 async def test_a_reader_that_breaks_loses_only_the_rest_of_that_file(replay, claude, monkeypatch):
-    reader = READERS["claude-code"]
+    reader = claude_code.READER
 
     def read(path, wanted):
         for at, found in enumerate(reader.read(path, wanted)):
             yield found if at < 1 or path.stem == "good" else {}["field"]
 
-    monkeypatch.setitem(READERS, reader.agent, replace(reader, read=read))
+    monkeypatch.setattr(finding, "READERS", [replace(reader, read=read)])
     claude("good"), claude("bad")
     document = await replay()
     assert document["totals"]["calls"] == 4 and "KeyError" in document["read_in_part"][0]["problem"]
@@ -249,7 +247,7 @@ async def test_named_logs_of_both_kinds_have_the_released_fields_for_each_thresh
     assert (recorded["log"], saved["log"]) == ("s1.jsonl", "saved.json") and recorded.keys() == saved.keys()
     assert untouched["totals"]["pleat_usd"] == untouched["totals"]["direct_usd"]
     assert recorded["checkpoints"] and recorded["saved_usd"] == compacted["recorded"]["saved_usd"] > 0
-    assert "settings.json holds no messages" in document["notes"][0]
+    assert "settings.json: it holds no messages" in document["notes"][0]
 
 
 async def test_a_named_log_without_usage_is_still_replayed(replay, home):
@@ -274,25 +272,26 @@ async def test_when_time_is_short_it_samples_and_says_so(replay, claude, home, c
     assert "Time ran out with 4 of 4 logs" in shown(await replay(time_limit_seconds=1e-6), home, capsys)
 
 
-def test_a_samples_estimate_is_unbiased_and_its_margin_holds():
+def test_a_samples_estimate_is_unbiased_and_its_margin_holds(settings, home):
     """Sessions of all sizes, of which the long ones save most. Each trial draws twelve of 150."""
-    errors, covered = [], 0
+    errors, covered, file, price = [], 0, LogFile(pi.READER, home), load_prices(settings)(GPT, 0, "")
     for trial in range(100):
         chance, calls, true = random.Random(trial), [], {}
         for session in range(150):
             length, luck = int(chance.paretovariate(1.2) * 3) % 60 + 1, chance.uniform(0.6, 1.4)
             for at in range(length):
-                usage, thread = RecordedUsage(20_000 + 4000 * at), Thread("any", str(session))
-                fields = (f"{trial} {session} {at}", None, thread, "", at, "m", "", usage, False, False)
-                calls.append(call := SurveyedCall(*fields, cost_nanos=usage.input_tokens))
+                usage, name = Usage(20_000 + 4000 * at), f"{trial} {session} {at}"
+                calls.append(
+                    call := LoggedCall(id=name, at_seconds=at, model="m", usage=usage, session=str(session))
+                )
+                call.file, call.price, call.cost_nanos = file, price, usage.input_tokens
                 true[call] = round(luck * 0.6 * max(0, usage.input_tokens - 50_000))
         stretches = in_sample_order(sorted(calls, key=lambda call: call.at_seconds), {})
-        played = [Played(one, "chat", saved_nanos={c: true[c] for c in one.calls}) for one in stretches[:12]]
-        found = savings(stretches, played)
-        weight = sum(found.unplayed_weights.values())
-        error = sum(found.played_nanos.values()) + weight * found.rate.value - sum(true.values())
+        played = {call: true[call] for stretch in stretches[:12] for call in stretch.calls}
+        found = estimate_saving(stretches, 12, played, ())
+        error = found.saved_nanos(calls) - sum(true.values())
         errors.append(error / sum(true.values()))
-        covered += abs(error) <= weight * found.rate.margin
+        covered += abs(error) <= found.margin_nanos(calls)
     print(f"mean error {sum(errors) / 100:.1%}, covered {covered}")
     assert abs(sum(errors) / 100) < 0.04 and covered >= 88
 

@@ -3,9 +3,11 @@
 import pytest
 
 from proxy.history.message import Role
+from proxy.replay.finding import reader_of
+from proxy.replay.logs import READERS
 from proxy.replay.logs.claude_code import READER
-from proxy.replay.logs.reader import RecordedUsage, Unread, Wanted
-from proxy.replay.logs.registry import reader_of
+from proxy.replay.logs.reader import Flaw, Wanted
+from proxy.wire.reply import Usage
 from tests.support.agent_logs import ClaudeLog, tool_use
 
 
@@ -30,7 +32,7 @@ def test_a_replys_lines_are_one_call_with_the_largest_output(log, read):
     usage = {"cache_read_input_tokens": 900, "cache_creation_input_tokens": 500, "cache_creation": lifetimes}
     log.reply("a", {"type": "thinking", "thinking": ""}, "Looking.", tool_use("t1"), speed="fast", **usage)
     (call,) = read()
-    assert call.usage == RecordedUsage(3, 900, 500, 400, 50)
+    assert call.usage == Usage(3, 900, 500, 400, output_tokens=50)
     assert (call.session, call.project, call.service_tier) == ("s1", "/work/shop", "fast")
     reply = call.history.message
     assert reply.reasoning and reply.text == "Looking." and [one.id for one in reply.calls] == ["t1"]
@@ -115,9 +117,9 @@ def test_what_is_not_understood_is_said(log, read):
     log.line("a-kind-of-bookkeeping")
     log.reply("b", "Second.", input_tokens="3")
     assert set(read()) == {
-        Unread("a reply without usage", "line 2"),
-        Unread("usage in a line of an unknown kind", "line 3"),
-        Unread("a reply without usage", "line 5"),
+        Flaw("a reply without usage", "line 2"),
+        Flaw("usage in a line of an unknown kind", "line 3"),
+        Flaw("a reply without usage", "line 5"),
     }
 
 
@@ -132,7 +134,7 @@ def test_a_sub_agents_file_is_recognised_and_belongs_to_its_session(tmp_path):
     log.user("Look around.")
     log.reply("a", "Found it.")
     path = log.save(tmp_path / "any name")
-    (call,) = reader_of(path).read(path, Wanted())
+    (call,) = reader_of(path, READERS).read(path, Wanted())
     assert (call.session, call.subagent, gist(call)) == ("s1", "a7", ["Look around.", "Found it."])
 
 

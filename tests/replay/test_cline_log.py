@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
+from proxy.replay.finding import FoundLogs
 from proxy.replay.logs.cline import READER
-from proxy.replay.logs.reader import RecordedUsage
-from proxy.replay.recorded.finding import Findings
+from proxy.wire.reply import Usage
 from tests.support.log_reading import check_odd_values_stay_contained, gist, iso, ms, read, read_whole, save
 
 
@@ -50,7 +50,7 @@ def session(folder, messages, name="s1", agent="", **metadata):
 
 def test_a_sessions_input_holds_what_was_cached(tmp_path):
     first, second = read_whole(session(tmp_path, [*START, reply(2, "Done.")]), "cline")
-    assert first.usage == RecordedUsage(371, 600, 30, output_tokens=9)
+    assert first.usage == Usage(371, 600, 30, output_tokens=9)
     assert (first.model, first.session, first.project, first.subagent) == ("gpt-4.1", "s1", "/work/shop", "")
     assert gist(second) == [*SHOWN, "Done."]
 
@@ -85,14 +85,12 @@ def test_the_last_compaction_is_logged_and_an_earlier_one_shows_in_the_sizes(tmp
     assert gist(calls[7]) == ["So far.", "c8"]
 
 
-def test_a_half_written_session_keeps_its_whole_messages(tmp_path):
+def test_a_reply_without_usage_and_a_half_written_session_are_named(tmp_path):
     path = session(tmp_path, [*START, reply(2, "Free.") | {"metrics": {}}, reply(3, "Done.")])
-    path.write_text(path.read_text()[:-60])
     calls, problems = read(path, "cline")
-    assert len(calls) == 1 and problems == [
-        "a reply without usage or time",
-        "a file that is cut off or damaged",
-    ]
+    assert len(calls) == 2 and problems == ["a reply without usage or time"]
+    path.write_text(path.read_text()[:-60])
+    assert read(path, "cline") == ([], ["text that is not JSON, or is cut off"])
 
 
 def request(second, last, say="api_req_started", provider="anthropic", **fields):
@@ -121,7 +119,7 @@ def test_a_tasks_input_holds_what_was_cached_for_some_providers(tmp_path, provid
     path = task(tmp_path, [request(1, -1, provider=provider), request(2, 1, provider=provider)])
     for named in (path, path.with_name("api_conversation_history.json")):
         first, second = read_whole(named, "cline")
-        assert first.usage == RecordedUsage(uncached, 600, 30, output_tokens=9) and first.id != second.id
+        assert first.usage == Usage(uncached, 600, 30, output_tokens=9) and first.id != second.id
         assert (first.model, first.session, first.project) == ("claude-sonnet-4-5", "17", "/work/shop (old)")
         assert gist(second) == ["u0", "a0", "u1", "a1"]
 
@@ -164,7 +162,7 @@ def test_rewound_calls_and_sub_agents_are_there_as_totals(tmp_path):
 def test_a_damaged_task_keeps_its_costs_and_its_other_messages(tmp_path):
     path = task(tmp_path, [request(1, -1), request(2, 1, text="{"), request(3, 3)])
     messages = path.with_name("api_conversation_history.json")
-    messages.write_text(messages.read_text().replace('"a1"', "a1"))
+    save(messages, [*TALK[:3], {"role": "assistant"}, *TALK[4:]])
     calls, problems = read(path, "cline")
     assert gist(calls[1]) == ["u0", "a0", "u1", "u2", "a2"] and len(problems) == 2
     messages.unlink()
@@ -184,7 +182,7 @@ def test_the_cli_and_every_editor_are_looked_for(tmp_path):
     ]
     logs = {task(tmp_path / folder, [request(1, -1)]) for folder in folders}
     logs.add(session(tmp_path / ".cline/data/sessions", START))
-    found = Findings(0)
+    found = FoundLogs()
     found.look_in_own_folders(READER, tmp_path, {})
     assert {file.path for file in found.files} == logs
 

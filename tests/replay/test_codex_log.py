@@ -5,8 +5,9 @@ import gzip
 import pytest
 
 from proxy.replay.logs.codex import READER
-from proxy.replay.logs.reader import RecordedUsage, Unread, Wanted
-from proxy.replay.logs.records import zstd
+from proxy.replay.logs.files import zstd
+from proxy.replay.logs.reader import Flaw, Wanted
+from proxy.wire.reply import Usage
 from tests.support.agent_logs import GPT, CodexLog
 
 
@@ -36,7 +37,7 @@ def test_a_count_is_a_call_only_if_the_total_moved(read):
     log.records += [log.records[-1]]
     log.line("event_msg", type="token_count", info=None)
     first, second = read(log)
-    assert second.usage == RecordedUsage(304, 896, output_tokens=50) and first.id != second.id
+    assert second.usage == Usage(304, 896, output_tokens=50) and first.id != second.id
     assert (second.model, second.session, second.project) == (GPT, "t1", "/work/shop")
     assert gist(first) == ["Fix it.", "c1"] and gist(second) == ["Fix it.", "c1", "listed", "Done."]
 
@@ -90,7 +91,7 @@ def test_a_fork_may_only_refer_to_its_parents_lines(read, tmp_path):
     fork.say("assistant", "Tried.")
     fork.usage(1300, record=True)
     gone, call = read(fork)
-    assert gone == Unread("a fork whose parent's log is gone") and not call.history and not call.aside
+    assert gone == Flaw("a fork whose parent's log is gone") and not call.history and not call.aside
     parent.save(parent.home_path(tmp_path, "archived_sessions"))
     (call,) = read(fork)
     assert gist(call) == ["Fix it.", "c1", "listed", "Done.", "Another way.", "Tried."]
@@ -126,15 +127,13 @@ def test_a_compressed_log_is_read_as_far_as_it_goes(tmp_path, compress):
     path.write_bytes(whole := compress(path.read_bytes()))
     assert [call.usage.input_tokens for call in READER.read(path, Wanted())] == [1000, 1200]
     path.write_bytes(whole[:-12])
-    assert "a file that is cut off or damaged" in [
-        getattr(f, "problem", "") for f in READER.read(path, Wanted())
-    ]
+    assert "a damaged gzip or zstd file" in [getattr(f, "problem", "") for f in READER.read(path, Wanted())]
 
 
 def test_what_is_not_understood_is_said(read):
     log = CodexLog("t1", model="")
     log.say("assistant", "Hello.")
     log.line("response_item", type="hologram")
-    assert read(log) == [Unread("an item of an unknown kind", "line 4"), Unread("replies without usage")]
+    assert read(log) == [Flaw("an item of an unknown kind", "line 4"), Flaw("replies without usage")]
     log.line("event_msg", type="token_count", info={"last_token_usage": {"input_tokens": "5"}})
-    assert read(log)[1:] == [Unread("usage in an unknown form", "line 5")]
+    assert read(log)[1:] == [Flaw("usage in an unknown form", "line 5")]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from proxy.replay.logs.gemini_cli import READER
-from proxy.replay.logs.reader import RecordedUsage
+from proxy.wire.reply import Usage
 from tests.support.log_reading import (
     check_odd_values_stay_contained,
     gist,
@@ -60,7 +60,7 @@ def calls_in(chats, *records):
 def test_a_reply_that_is_written_several_times_is_one_call(chats):
     late = [reply("d", "Done.", tokens=None), {"$set": {"lastUpdated": iso(3)}}, reply("d", "Done.")]
     first, second = calls_in(chats, *START, user("i", "An update.") | {"type": "info"}, *late)
-    assert first.usage == RecordedUsage(400, 600, output_tokens=27, reasoning_tokens=7)
+    assert first.usage == Usage(400, 600, output_tokens=27, reasoning_tokens=7)
     assert (first.session, first.project, first.model) == ("s1", "/work/shop", "gemini-3.1-pro-preview")
     assert gist(first) == SHOWN[:2] and gist(second) == [*SHOWN, "Done."]
     assert second.history.before.before is first.history
@@ -129,10 +129,6 @@ def test_damage_loses_only_what_is_damaged_and_is_named(chats):
     ]
     calls, problems = read(save_lines(chats / "session-1.jsonl", records), "gemini-cli")
     assert gist(calls[-1]) == [*SHOWN, "Done."] and len(calls) == 2 and len(problems) == 3
-    path = save(chats / "session-2.json", HEADER | {"messages": [START[0], LOOKING, reply("d", "Done.")]}, 2)
-    path.write_text(path.read_text()[:-100])
-    calls, problems = read(path, "gemini-cli")
-    assert [call.id for call in calls] == ["b"] and problems == ["a file that is cut off or damaged"]
 
 
 def test_an_odd_value_loses_no_other_call(chats):

@@ -1,4 +1,4 @@
-"""Reading a log that is one JSON document."""
+"""The reader of JSON files."""
 
 import gzip
 import json
@@ -7,76 +7,90 @@ import tracemalloc
 
 import pytest
 
-from proxy.replay.logs import documents as log_documents
-from proxy.replay.logs.documents import ITEM, json_members
-from proxy.replay.logs.reader import Unread
+from proxy.replay.logs import files
+from proxy.replay.logs.reader import Flaw
 
-ITEMS = [
+RECORDS = [
     {
-        "role": "user",
         "n": 10**n,
-        "text": f'{{"role": "x"}} é😀\\ ]}} {n}',
-        "inner": {"a": [None, True, 1.5e-7]},
+        "text": f'\n{{"n": "x"}} é😀\u2028\\ ]}} {n}',
+        "inner": [{"a": [None, True, 1.5e-7]}, {"b": {}}],
     }
     for n in range(8)
 ]
-DOCUMENT = {"version": 123456789, "messages": ITEMS, "after": "the end"}
 
 
-def members(path):
-    return list(json_members(path, lambda item: "role" in item))
+def lines(records, indent=None, end="\n"):
+    return "".join(json.dumps(record, indent=indent, ensure_ascii=False) + end for record in records)
 
 
-def is_json(text):
-    try:
-        return bool(json.loads(text, strict=False))
-    except ValueError:
-        return False
+@pytest.fixture
+def read(tmp_path):
+    def saved_and_read(content):
+        (path := tmp_path / "log").write_bytes(content.encode() if isinstance(content, str) else content)
+        found = list(files.json_records(path))
+        flaws = [item for item in found if isinstance(item, Flaw)]
+        return [item[1] for item in found if item not in flaws], flaws
+
+    return saved_and_read
 
 
-def items(found):
-    return [one[1] for one in found if not isinstance(one, Unread) and one[0] == ITEM]
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, files.zstd.compress])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_records_are_the_same_however_they_are_saved(read, pack, encoding):
+    layouts = [lines(RECORDS, indent, end) for indent in (None, 0, 2, "\t") for end in ("\n", ",\n", "")]
+    layouts += [lines([RECORDS], indent) for indent in (None, 0, 2)]
+    for text in layouts:
+        for line_end in ("\n", "\r\n", "\r", "\n\n"):
+            assert read(pack(text.replace("\n", line_end).encode(encoding))) == (RECORDS, [])
 
 
-@pytest.mark.parametrize("chunk_chars", [1, 7, 50, 2**16])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gzip"])
-@pytest.mark.parametrize("options", [{}, {"indent": 2, "ensure_ascii": False}])
-def test_a_document_is_the_same_however_it_is_saved_and_read(
-    tmp_path, monkeypatch, chunk_chars, encoding, options
-):
-    monkeypatch.setattr(log_documents, "_CHUNK_CHARS", chunk_chars)
-    text, path = json.dumps(DOCUMENT, **options), tmp_path / "log"
-    path.write_bytes(gzip.compress(text.encode()) if encoding == "gzip" else text.encode(encoding))
-    assert members(path) == [("version", 123456789), *((ITEM, item) for item in ITEMS), ("after", "the end")]
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_cut_anywhere_keeps_its_whole_records_and_says_so(read, indent):
+    data = lines(RECORDS[:2], indent).encode()
+    for length in range(1, len(data)):
+        whole = [record for record in RECORDS if lines([record], indent, "").encode() in data[:length]]
+        records, flaws = read(data[:length])
+        assert records == whole
+        assert bool(flaws) == (data[:length].strip() != lines(whole, indent).encode().strip())
 
 
-def test_a_file_cut_anywhere_keeps_its_whole_items_and_says_so(tmp_path):
-    text, path = json.dumps(ITEMS[:3]), tmp_path / "log"
-    for length in range(len(text)):
-        path.write_text(text[:length])
-        found = members(path)
-        assert items(found) == [item for item in ITEMS if json.dumps(item) in text[:length]]
-        assert any(isinstance(one, Unread) for one in found)
-
-
-@pytest.mark.parametrize("chunk_chars", [20, 2**16])
-def test_damage_in_the_middle_loses_only_the_items_that_it_touches(tmp_path, monkeypatch, chunk_chars):
-    monkeypatch.setattr(log_documents, "_CHUNK_CHARS", chunk_chars)
-    text, path, chance = json.dumps(DOCUMENT), tmp_path / "log", random.Random(1)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_damage_loses_only_the_records_that_it_touches(read, indent):
+    texts, chance = [lines([record], indent) for record in RECORDS], random.Random(1)
     for _ in range(300):
-        at, length = chance.randrange(text.index("[") + 1, len(text)), chance.randrange(1, 30)
-        path.write_text(damaged := text[:at] + chance.choice("\0x") * length + text[at + length :])
-        found, whole = members(path), [item for item in ITEMS if json.dumps(item) in damaged]
-        assert [item for item in items(found) if item in whole] == whole, damaged
-        assert is_json(damaged) or any(isinstance(one, Unread) for one in found), damaged
+        at = chance.randrange(len(texts))
+        cut = texts[at][: chance.randrange(1, len(texts[at]) - 1)] + "\n"
+        records, flaws = read("".join([*texts[:at], cut, *texts[at + 1 :]]))
+        assert records == RECORDS[:at] + RECORDS[at + 1 :] and flaws
 
 
-def test_a_large_document_is_never_held_whole(tmp_path):
-    path = tmp_path / "log"
-    path.write_text(json.dumps({"messages": [{"role": "user", "text": "x" * 10_000}] * 2000}))
+def test_each_flaw_names_its_line_and_cause(read, monkeypatch):
+    monkeypatch.setattr(files, "_LONGEST_VALUE_CHARS", 5000)
+    data = (
+        b'{"a": 1}\n{"a": "\xe9"}\n{"a": 2\n{"a": 3}\n7\n{"a":\n'
+        + b"[" * 2000
+        + b'}\n{"a": "'
+        + b"x" * 5000
+        + b'"}'
+    )
+    records, flaws = read(data)
+    assert len(records) == 3
+    assert [(flaw.where, flaw.problem) for flaw in flaws] == [
+        ("line 2", "text that is not UTF-8"),
+        ("line 3", "text that is not JSON, or is cut off"),
+        ("line 5", "a value that is no JSON object"),
+        ("line 6", "JSON that is nested too deeply"),
+        ("line 8", "a record of over 256 MB"),
+    ]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_of_records_is_never_held_whole(tmp_path, indent):
+    (path := tmp_path / "log").write_text('{"damaged\n' + lines([{"text": "x" * 10_000}] * 2000, indent))
     tracemalloc.start()
     try:
-        assert sum(1 for _ in json_members(path, lambda item: True)) == 2000
+        assert sum(1 for _ in files.json_records(path)) == 2001
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
     finally:
         tracemalloc.stop()

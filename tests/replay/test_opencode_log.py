@@ -7,9 +7,10 @@ from contextlib import closing
 
 import pytest
 
+from proxy.replay.finding import FoundLogs
 from proxy.replay.logs.opencode import READER
-from proxy.replay.logs.reader import RecordedUsage, Wanted
-from proxy.replay.recorded.finding import Findings
+from proxy.replay.logs.reader import Wanted
+from proxy.wire.reply import Usage
 from tests.support.log_reading import check_odd_values_stay_contained, gist, ms, read, read_whole, save
 
 TABLES = """
@@ -108,7 +109,7 @@ def test_every_store_gives_the_same_calls_under_the_same_ids(tmp_path):
     ids = set()
     for store in STORES:
         first, second = read_whole(store(tmp_path, [*START, reply(3, text("Done."))]), "opencode")
-        assert first.usage == RecordedUsage(102, 600, 30, output_tokens=20)
+        assert first.usage == Usage(102, 600, 30, output_tokens=20)
         assert (first.model, first.session, first.project) == ("gpt-5.2", "ses_1", "/work/shop")
         assert gist(second) == [*SHOWN, "Done."] and second.at_seconds == ms(3) / 1000
         ids |= {first.id, second.id}
@@ -120,9 +121,9 @@ def test_its_stores_are_found_and_nothing_else_in_its_folder(tmp_path):
     logs = {store(data, START) for store in STORES[:3]}
     save(data / "storage/session_share/ses_1.json", {"secret": "x"})
     in_database(data / "worktree/project", START)
-    found = Findings(0)
+    found = FoundLogs()
     found.look_in_own_folders(READER, tmp_path, {})
-    assert {file.path for file in found.files} == logs and not found.flaws
+    assert {file.path for file in found.files} == logs and not found.omissions
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from functools import partial
 
 from proxy.replay.logs.pi import READER
-from proxy.replay.logs.reader import RecordedUsage
+from proxy.wire.reply import Usage
 from tests.support.log_reading import (
     check_odd_values_stay_contained,
     gist,
@@ -50,7 +50,7 @@ def calls_in(tmp_path, *entries, header=HEADER):
 
 def test_each_reply_is_a_call_with_its_own_model_time_and_history(tmp_path):
     first, second = calls_in(tmp_path, *START, reply("d", "c", "Done.", model="gpt-5.4"))
-    assert first.usage == RecordedUsage(3, 100, 20, 5, 9)
+    assert first.usage == Usage(3, 100, 20, 5, output_tokens=9)
     assert (first.session, first.project, first.at_seconds) == ("s1", "/work/shop", ms(ord("b")) / 1000)
     assert (first.model, second.model) == ("claude-sonnet-4-5", "gpt-5.4")
     assert gist(second) == [*SHOWN, "Done."] and second.history.before.before is first.history
@@ -103,7 +103,9 @@ def test_damage_loses_only_what_is_damaged_and_is_named(tmp_path):
         save_lines(tmp_path / "x_s1.jsonl", ['{"type": "sess', *START, '{"id": "d', *later]), "pi"
     )
     assert gist(calls[-1]) == [*SHOWN, "Done."] and calls[-1].session == "s1"
-    assert problems == ["a line that is no JSON object"] * 2 + [
+    assert problems == [
+        "text that is not JSON, or is cut off",
+        "text that is not JSON, or is cut off",
         "an entry of an unknown kind",
         "a reply without usage",
     ]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from proxy.replay.logs.qwen_code import READER
-from proxy.replay.logs.reader import RecordedUsage
+from proxy.wire.reply import Usage
 from tests.support.log_reading import (
     check_odd_values_stay_contained,
     gist,
@@ -62,7 +62,7 @@ def calls_in(tmp_path, *records):
 
 def test_an_event_and_its_reply_are_one_call_in_either_order(tmp_path):
     first, second = calls_in(tmp_path, *START, reply("e", "d", "Done.", 200), event("f", "e", 200))
-    assert first.usage == RecordedUsage(50, 50, output_tokens=20, reasoning_tokens=7)
+    assert first.usage == Usage(50, 50, output_tokens=20, reasoning_tokens=7)
     assert (first.model, first.project, first.at_seconds) == ("qwen3-coder-plus", "/work/shop", ms(8) / 1000)
     assert gist(second) == [*SHOWN, "Done."]
 
@@ -124,7 +124,7 @@ def test_damage_loses_only_what_is_damaged_and_is_named(tmp_path):
         "Done.",
     ]
     assert problems == [
-        "a line that is no JSON object",
+        "text that is not JSON, or is cut off",
         "a record of an unknown kind",
         "a reply without usage",
     ]

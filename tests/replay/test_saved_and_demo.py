@@ -13,11 +13,11 @@ import aiohttp
 import pytest
 
 from proxy.errors import UserError
-from proxy.replay.logs.saved import Log
-from proxy.replay.replay import gather_logs, replay
+from proxy.replay import Replay, ReplayOptions
 from proxy.server import serving
 from proxy.settings import Settings, Threshold
 from proxy.simulator import APIS, Client, Simulator, coding_run, request_body
+from tests.support.log_reading import save, saved_conversations
 from tests.support.proxy import eventually
 
 PRICE = {"input_usd_per_mtok": 2, "output_usd_per_mtok": 10, "cache_read_usd_per_mtok": "0.2"}
@@ -25,9 +25,17 @@ PRICE = {"input_usd_per_mtok": 2, "output_usd_per_mtok": 10, "cache_read_usd_per
 
 def log_of(turns, api="chat", pause_seconds=5):
     run = coding_run(turns, seed=4, file_functions=12, thinking=True)
-    log = Log("run", run.messages, run.tools, "m", api)
-    log.seconds = {at: number * pause_seconds for number, at in enumerate(log.replies)}
-    return log
+    body = request_body(api, run.messages, run.tools, model="m")
+    items = body.get("messages") or body["input"]
+    return body | {"seconds": [at * pause_seconds for at in range(len(items))]}
+
+
+async def replay(bodies, settings, thresholds=(), model=""):
+    home = settings.data_dir.parent
+    paths = [save(home / f"run-{number}.json", body) for number, body in enumerate(bodies)]
+    return await Replay(
+        ReplayOptions(home=home, paths=paths, thresholds=thresholds, model=model), settings
+    ).play()
 
 
 @pytest.fixture
@@ -98,10 +106,13 @@ async def test_pleats_own_transcripts_are_read_with_their_timing(settings, api):
             for history in run.histories():
                 now[0] += 70
                 await client.send(history, run.tools)
-    (log,) = gather_logs([settings.data_dir / "transcripts"])
+    folder = settings.data_dir / "transcripts"
+    document = await Replay(ReplayOptions(home=folder, paths=[folder]), settings).play()
+    assert (document["results"][0]["totals"]["calls"], document["notes"]) == (5, [])
+    (log,) = saved_conversations(next(folder.glob("*.jsonl")))
     assert (log.api, log.model, log.tools) == (api, "m", list(run.tools))
     assert [m.text for m in log.messages if m.text] == [m.text for m in run.messages if m.text]
-    assert log.pauses_seconds()[1:] == [70] * 4
+    assert [log.seconds[at] - now[0] for at in log.replies] == [-280, -210, -140, -70, 0]
 
 
 async def pleat(home, *arguments, **streams):

@@ -2,15 +2,20 @@
 
 import gzip
 import json
+import math
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
+from proxy.cli.replay import command
 from proxy.errors import UserError
 from proxy.history.message import Role
-from proxy.replay.logs.saved import read_logs
-from proxy.replay.thresholds import parse_thresholds
+from proxy.replay.finding import find_logs
+from proxy.replay.logs.saved import calls_of
+from proxy.replay.survey import survey
 from proxy.simulator import APIS, coding_run, request_body
+from proxy.store import Scope
 
 RUN = coding_run(6, seed=2, file_functions=2)
 RUN.messages[1] = replace(RUN.messages[1], parts=("Répare 文件.py",))
@@ -28,12 +33,23 @@ def gist(messages):
     return [(m.role, m.text) for m in messages if m.text], calls, results
 
 
+def pauses_seconds(conversation):
+    return [later.at_seconds - call.at_seconds for call, later in pairwise(calls_of(conversation))]
+
+
 @pytest.fixture
-def read(tmp_path):
+def notes():
+    return []
+
+
+@pytest.fixture
+def read(tmp_path, notes):
     def saved_and_read(content):
         path = tmp_path / "log.json"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_logs(path)
+        found = survey(find_logs([path], (), 0, tmp_path, {}), Scope(), math.inf, lambda *_: None)
+        notes.extend(found.notes)
+        return list(dict.fromkeys(call.saved for call in found.saved_calls))
 
     return saved_and_read
 
@@ -57,10 +73,10 @@ SAVED = {
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_every_form_gives_the_same_conversation(read, form):
+def test_every_form_gives_the_same_conversation(read, notes, form):
     (log,) = read(SAVED[form])
     assert gist(log.messages) == gist(RUN.messages)
-    assert len(log.replies) == 6 and not log.notes
+    assert len(log.replies) == 6 and not notes
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -94,25 +110,25 @@ def test_times_give_the_pauses(read, times):
             {"role": "user", "content": "?"},
             {"role": "assistant", "content": "!", "timestamp": time},
         ]
-    assert read(lines(records))[0].pauses_seconds()[1:] == [30, 1200]
+    assert pauses_seconds(read(lines(records))[0]) == [30, 1200]
 
 
 def test_calls_without_a_time_are_five_seconds_apart_and_time_never_runs_back(read):
     first, second, _, fourth, *_ = (at for at, m in enumerate(RUN.messages) if m.role is Role.ASSISTANT)
     (log,) = read(json.dumps(BODY | {"seconds": {first: 100, second: 90, fourth: 165}}))
-    assert log.pauses_seconds() == [5, 0, 5, 60, 5, 5]
+    assert pauses_seconds(log) == [0, 5, 60, 5, 5]
 
 
-def test_what_is_left_out_is_said(read):
+def test_what_is_left_out_is_said(read, notes):
     content = lines([*ITEMS, {"role": "exit", "content": "ok"}]).encode() + '{"content": "文'.encode()[:-1]
     (log,) = read(content)
     assert gist(log.messages) == gist(RUN.messages)
-    assert "with the role 'exit'" in log.notes[0] and f"line {len(ITEMS) + 2} is cut off" in log.notes[1]
+    assert f"line {len(ITEMS) + 2}: a half-written line" in notes[0] and "with the role 'exit'" in notes[1]
 
 
-def test_an_ambiguous_time_is_not_guessed(read):
+def test_an_ambiguous_time_is_not_guessed(read, notes):
     (log,) = read(lines(item | {"time": "01/02/2026 10:00"} for item in ITEMS))
-    assert not log.seconds and "'01/02/2026 10:00'" in log.notes[0]
+    assert not log.seconds and "'01/02/2026 10:00'" in notes[0]
 
 
 @pytest.mark.parametrize(
@@ -121,10 +137,10 @@ def test_an_ambiguous_time_is_not_guessed(read):
         ("", "holds no messages"),
         ('{"a": 1}', "holds no messages"),
         (json.dumps(ITEMS[:2]), "no reply of a model"),
-        (lines(ITEMS[:2]) + "{oops}\n" + lines(ITEMS[2:]), "line 3: this is not JSON"),
-        (json.dumps(ITEMS)[:-40], "line 1: this is not JSON"),
+        (lines(ITEMS[:2]) + "{oops}\n" + lines(ITEMS[2:]), "line 3: text that is not JSON"),
+        (json.dumps(ITEMS)[:-40], "line 1: text that is not JSON"),
         (gzip.compress(lines(ITEMS).encode(), mtime=0)[:-20], "damaged gzip"),
-        (lines(ITEMS[:2]).replace("文件", "").encode("latin-1"), "line 2: this is not UTF-8"),
+        (lines(ITEMS[:2]).replace("文件", "").encode("latin-1"), "line 2: text that is not UTF-8"),
         ("[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:20],
@@ -135,6 +151,9 @@ def test_a_file_that_cannot_be_read_names_its_fault(read, content, fragment):
 
 
 def test_thresholds_as_people_type_them():
+    def parse_thresholds(given):
+        return command.make_context("replay", [f"--threshold={text}" for text in given]).params["thresholds"]
+
     parsed = parse_thresholds(["auto, 40k,64,000", "80%,100k", "32000,128000,", "40K"])
     assert list(map(str, parsed)) == ["auto", "40000", "64000", "80%", "100000", "32000", "128000"]
     with pytest.raises(UserError, match="--threshold: 'lots'"):

@@ -3,8 +3,9 @@
 import json
 from datetime import UTC, datetime
 
-from proxy.replay.logs.reader import RecordedCall, Unread, Wanted
-from proxy.replay.logs.registry import reader_of
+from proxy.replay.finding import reader_of
+from proxy.replay.logs import READERS, saved
+from proxy.replay.logs.reader import Flaw, LoggedCall, Wanted
 
 START_MS = 1_790_000_000_000
 
@@ -32,24 +33,28 @@ def save_lines(path, records):
 
 def read(path, agent):
     """The calls and the problems. Both are checked to be the same when no history is wanted."""
-    reader = reader_of(path)
+    reader = reader_of(path, READERS)
+    path = reader.main_file(path)
     assert reader.agent == agent
     found, bare = (list(reader.read(path, wanted)) for wanted in (Wanted(), Wanted(histories_of=())))
-    assert [one for one in found if isinstance(one, Unread)] == [
-        one for one in bare if isinstance(one, Unread)
-    ]
-    calls, bare = ([one for one in some if isinstance(one, RecordedCall)] for some in (found, bare))
+    assert [one for one in found if isinstance(one, Flaw)] == [one for one in bare if isinstance(one, Flaw)]
+    calls, bare = ([one for one in some if isinstance(one, LoggedCall)] for some in (found, bare))
     assert [(call.id, call.usage, call.session) for call in calls] == [
         (c.id, c.usage, c.session) for c in bare
     ]
     assert not any(call.history for call in bare)
-    return calls, [one.problem for one in found if isinstance(one, Unread)]
+    return calls, [one.problem for one in found if isinstance(one, Flaw)]
 
 
 def read_whole(path, agent):
     calls, problems = read(path, agent)
     assert problems == []
     return calls
+
+
+def saved_conversations(path):
+    """The conversations in a file that is no agent's log, which must have no flaw."""
+    return list(dict.fromkeys(call.saved for call in saved.READER.read(path, Wanted())))
 
 
 def gist(call):
@@ -66,7 +71,7 @@ def with_one_odd_value(value):
         without = value.copy()
         del without[key]
         yield without
-        for odd in (None, -1, "x\0", [[]], {"x": {}}, *with_one_odd_value(value[key])):
+        for odd in (None, -1, "xy\0", [[]], {"x": {}}, *with_one_odd_value(value[key])):
             changed = value.copy()
             changed[key] = odd
             yield changed
@@ -77,4 +82,4 @@ def check_odd_values_stay_contained(reader, records, last, write):
     expected = list(reader.read(write(records + last), Wanted()))[-1].usage
     for odd in with_one_odd_value(records):
         found = list(reader.read(write(odd + last), Wanted()))
-        assert expected in [call.usage for call in found if isinstance(call, RecordedCall)], odd
+        assert expected in [call.usage for call in found if isinstance(call, LoggedCall)], odd

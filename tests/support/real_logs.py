@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
-from proxy.replay.offline import offline_proxy
+from proxy.replay import offline_proxy
 from proxy.settings import load_settings
 from proxy.simulator import Prices, Simulator
 

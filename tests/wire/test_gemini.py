@@ -6,7 +6,6 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Role
-from proxy.replay.logs.saved import read_logs
 from proxy.settings import Settings
 from proxy.simulator import coding_run
 from proxy.transcripts import Transcripts
@@ -19,6 +18,7 @@ from proxy.wire.reply import Usage
 from proxy.wire.streams.json_array import JSON_ARRAY
 from proxy.wire.streams.tap import StreamTap
 from tests.support.histories import prose
+from tests.support.log_reading import saved_conversations
 
 GEMINI = WIRES["gemini"]
 CALL = "/v1beta/models/gemini-3.5-flash:generateContent"
@@ -266,7 +266,7 @@ async def test_a_transcript_gives_back_a_request_a_handoff_and_a_run_to_replay(
     assert run.messages[1].text in (await pleat("handoff", "job")).stdout
     path = Transcripts(proxy.settings.data_dir).path("job")
     assert path.read_text().count(run.messages[-1].text) == 1
-    (log,) = read_logs(path)
+    (log,) = saved_conversations(path)
     assert (log.api, log.model, log.tools) == ("gemini", "gemini-3.5-flash", list(run.tools))
     assert [m.text for m in log.messages[:2]] == [m.text for m in run.messages[:2]]
 

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from proxy import jsonio
-from proxy.history.message import Message, Role, ToolCall, ToolResult
+from proxy.history.message import Message, Role, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
-from proxy.replay.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
-from proxy.replay.logs.records import json_lines, unix_seconds
+from proxy.replay.logs.files import json_records, unix_seconds
+from proxy.replay.logs.histories import blocks_of, json_text, tool_call
+from proxy.replay.logs.reader import Flaw, LoggedCall, LogReader, MessageChain, Wanted, total_tokens
+from proxy.wire.reply import Usage
 
 _BOOKKEEPING = ("file-history-snapshot", "queue-operation", "api-request-route", "last-prompt")
+_OWN_CALLS = ".jsonl.record"
 _WORK_BESIDE_THE_REPLY = ("advisor_message", "compaction")
 _UNIQUE_ID_CHARS = 16  # a shorter id is a counter, which a local server starts again
 _PLACEHOLDER_OUTPUT_TOKENS = 10
@@ -22,8 +24,8 @@ def _folders(home: Path, environ: Mapping[str, str]) -> list[Path]:
     return [folder / "projects" for folder in named or usual]
 
 
-def _recognises(_path: Path, records: list[JsonObject]) -> bool:
-    return any(
+def _recognises(path: Path, records: list[JsonObject]) -> bool:
+    return path.name.endswith(_OWN_CALLS) or any(
         record.get("type") in _BOOKKEEPING
         or "leafUuid" in record
         # Qwen Code has the same frame around Gemini's `parts`.
@@ -33,31 +35,31 @@ def _recognises(_path: Path, records: list[JsonObject]) -> bool:
     )
 
 
-def _read(path: Path, wanted: Wanted) -> Iterator[Found]:
-    log = _Log(path, wanted)
-    for found in json_lines(path):
-        if isinstance(found, Unread):
+def _read(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
+    log = _SessionLog(path, wanted)
+    for found in json_records(path):
+        if isinstance(found, Flaw):
             yield found
         else:
             yield from log.take(*found)
     yield from log.finish_reply()
 
 
-class _Log:
+class _SessionLog:
     """One file as it is read. A reply is held back until the next begins, since its lines add to it."""
 
     def __init__(self, path: Path, wanted: Wanted) -> None:
-        self._wanted, self._tree = wanted, _Tree()
+        self._wanted, self._tree = wanted, _LineTree()
         self._session, self._project = path.stem, ""
         self._seconds = path.stat().st_mtime
         self._reply_id = ""
         self._fullest: JsonObject | None = None
         """The line of the reply that has its final usage. Earlier ones have a placeholder for the output."""
-        self._history: History | None = None
-        self._unread: Unread | None = None
+        self._history: MessageChain | None = None
+        self._unread: Flaw | None = None
         self._asked_models: dict[str, str] = {}
 
-    def take(self, number: int, record: JsonObject) -> Iterator[Found]:
+    def take(self, number: int, record: JsonObject) -> Iterator[LoggedCall | Flaw]:
         self._session = as_text(record.get("sessionId")) or self._session
         self._project = self._project or as_text(record.get("cwd"))  # it changes with each `cd`
         kind, message = record.get("type"), as_object(record.get("message"))
@@ -66,13 +68,13 @@ class _Log:
             if message.get("model") != "<synthetic>":
                 yield from self._take_reply(number, record, history)
         elif kind == "user" and not isinstance(message.get("content"), str | list):
-            yield Unread("a message without content", f"line {number}")
+            yield Flaw("a message without content", f"line {number}")
         elif (attachment := as_object(record.get("attachment"))).get("type") == "model_call":
             yield from self._take_own_call(record, attachment)
         elif kind != "user" and "usage" in message:
-            yield Unread("usage in a line of an unknown kind", f"line {number}")
+            yield Flaw("usage in a line of an unknown kind", f"line {number}")
 
-    def finish_reply(self) -> Iterator[Found]:
+    def finish_reply(self) -> Iterator[LoggedCall | Flaw]:
         record, unread = self._fullest, self._unread
         self._fullest = self._unread = None
         if record is None:
@@ -86,21 +88,23 @@ class _Log:
         call.output_is_short = (
             not message.get("stop_reason") and call.usage.output_tokens <= _PLACEHOLDER_OUTPUT_TOKENS
         )
-        if call.usage.total_tokens:  # a reply that is kept through a compaction is written again with zeros
+        if total_tokens(call.usage):  # a reply that is kept through a compaction is written again with zeros
             yield call
             yield from _work_beside(call, counts)
 
-    def _take_reply(self, number: int, record: JsonObject, history: History | None) -> Iterator[Found]:
+    def _take_reply(
+        self, number: int, record: JsonObject, history: MessageChain | None
+    ) -> Iterator[LoggedCall | Flaw]:
         reply_id = _reply_id(record) or f"{self._session} {number}"
         if reply_id != self._reply_id:
             yield from self.finish_reply()
             self._reply_id = reply_id
         if not isinstance(_counts_of(record).get("input_tokens"), int | float):
-            self._unread = Unread("a reply without usage", f"line {number}")
+            self._unread = Flaw("a reply without usage", f"line {number}")
         elif self._fullest is None or _output_tokens(record) >= _output_tokens(self._fullest):
             self._fullest, self._history = record, history
 
-    def _take_own_call(self, record: JsonObject, attachment: JsonObject) -> Iterator[RecordedCall]:
+    def _take_own_call(self, record: JsonObject, attachment: JsonObject) -> Iterator[LoggedCall]:
         """A call outside the conversation, such as for a compaction: one line as it goes, one as it ends."""
         uuid, parent = as_text(record.get("uuid")), as_text(record.get("parentUuid"))
         if model := as_text(as_object(attachment.get("sent")).get("model")):
@@ -109,9 +113,9 @@ class _Log:
             model = self._asked_models.get(parent) or self._asked_models.get("", "")
             yield replace(self._call(uuid, model, record, counts), aside=True)
 
-    def _call(self, call_id: str, model: str, record: JsonObject, counts: JsonObject) -> RecordedCall:
+    def _call(self, call_id: str, model: str, record: JsonObject, counts: JsonObject) -> LoggedCall:
         self._seconds = unix_seconds(record.get("timestamp")) or self._seconds
-        return RecordedCall(
+        return LoggedCall(
             id=call_id,
             at_seconds=self._seconds,
             model=model,
@@ -141,11 +145,11 @@ def _subagent(record: JsonObject) -> str:
     return (as_text(record.get("agentId")) or "sidechain") if record.get("isSidechain") else ""
 
 
-def _usage(counts: JsonObject) -> RecordedUsage:
+def _usage(counts: JsonObject) -> Usage:
     lifetimes = as_object(counts.get("cache_creation"))
     long = as_count(lifetimes.get("ephemeral_1h_input_tokens"))
     written = long + as_count(lifetimes.get("ephemeral_5m_input_tokens"))
-    return RecordedUsage(
+    return Usage(
         uncached_tokens=as_count(counts.get("input_tokens")),
         cache_read_tokens=as_count(counts.get("cache_read_input_tokens")),
         cache_write_tokens=max(written, as_count(counts.get("cache_creation_input_tokens"))),
@@ -156,7 +160,7 @@ def _usage(counts: JsonObject) -> RecordedUsage:
     )
 
 
-def _work_beside(call: RecordedCall, counts: JsonObject) -> Iterator[RecordedCall]:
+def _work_beside(call: LoggedCall, counts: JsonObject) -> Iterator[LoggedCall]:
     """The passes that the reply's own counts leave out."""
     for at, part in enumerate(map(as_object, as_list(counts.get("iterations")))):
         if part.get("type") in _WORK_BESIDE_THE_REPLY:
@@ -173,26 +177,26 @@ def _work_beside(call: RecordedCall, counts: JsonObject) -> Iterator[RecordedCal
 
 
 @dataclass(slots=True)
-class _Turn:
+class _LoggedTurn:
     """A reply or the user's message, with the results and notes that follow it.
 
     Each result of calls made side by side hangs from its own call, so a walk up the parents would miss some.
     """
 
-    end: History | None
+    end: MessageChain | None
 
 
-class _Tree:
+class _LineTree:
     """The histories in a file, rebuilt line by line."""
 
     def __init__(self) -> None:
-        self._turns: dict[str, _Turn] = {}
+        self._turns: dict[str, _LoggedTurn] = {}
         """By the `uuid` of each of their lines."""
-        self._replies: dict[str, tuple[History, _Turn]] = {}
-        self._latest: dict[str, _Turn] = {}
+        self._replies: dict[str, tuple[MessageChain, _LoggedTurn]] = {}
+        self._latest: dict[str, _LoggedTurn] = {}
         """By sub-agent. A line whose parent is missing follows this one."""
 
-    def add(self, record: JsonObject) -> History | None:
+    def add(self, record: JsonObject) -> MessageChain | None:
         """Take in a line. If it is part of a reply, returns the history that ends with that reply."""
         kind, uuid, thread = record.get("type"), as_text(record.get("uuid")), _subagent(record)
         if not uuid and kind not in ("user", "assistant"):
@@ -201,48 +205,45 @@ class _Tree:
             self._turns, self._replies = {}, {}
         if record.get("subtype") == "compact_boundary" or record.get("parentUuid", "") is None:
             self._latest.pop(thread, None)
-        turn = self._turns.get(as_text(record.get("parentUuid"))) or self._latest.get(thread) or _Turn(None)
+        turn = (
+            self._turns.get(as_text(record.get("parentUuid")))
+            or self._latest.get(thread)
+            or _LoggedTurn(None)
+        )
         reply = None
         if kind == "assistant" and not record.get("isApiErrorMessage"):
             reply, turn = self._add_to_reply(record, turn)
         elif message := _user_message(record) if kind == "user" else _note(record):
             if kind == "user" and not message.results:
-                turn = _Turn(turn.end)  # a rewind goes back to before the user's message
-            turn.end = History(message, turn.end)
+                turn = _LoggedTurn(turn.end)  # a rewind goes back to before the user's message
+            turn.end = MessageChain(message, turn.end)
         self._latest[thread] = turn
         if uuid:
             self._turns[uuid] = turn
         return reply
 
-    def _add_to_reply(self, record: JsonObject, after: _Turn) -> tuple[History, _Turn]:
+    def _add_to_reply(self, record: JsonObject, after: _LoggedTurn) -> tuple[MessageChain, _LoggedTurn]:
         reply_id = _reply_id(record)
         if not reply_id or reply_id not in self._replies:
-            begun = History(Message(Role.ASSISTANT), after.end)
-            self._replies[reply_id] = begun, _Turn(begun)
+            begun = MessageChain(Message(Role.ASSISTANT), after.end)
+            self._replies[reply_id] = begun, _LoggedTurn(begun)
         history, turn = self._replies[reply_id]
         if as_text(record.get("uuid")) not in self._turns:  # else the line is a copy
-            _add_blocks(history.message, _blocks(as_object(record.get("message")).get("content")))
+            _add_blocks(history.message, blocks_of(as_object(record.get("message")).get("content")))
         return history, turn
-
-
-def _blocks(content: object) -> list[JsonObject]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return list(map(as_object, as_list(content)))
 
 
 def _text(block: JsonObject) -> str:
     kind = as_text(block.get("type"))
     if kind == "text":
         return as_text(block.get("text"))
-    return f"[{kind}]" if kind in ("image", "document") else jsonio.dumps(block).decode()
+    return f"[{kind}]" if kind in ("image", "document") else json_text(block)
 
 
 def _add_blocks(reply: Message, blocks: list[JsonObject]) -> None:
     for block in blocks:
         if block.get("type") == "tool_use":
-            arguments = jsonio.dumps(block.get("input")).decode()
-            reply.calls += (ToolCall(as_text(block.get("id")), as_text(block.get("name")), arguments),)
+            reply.calls += (tool_call(block.get("id"), block.get("name"), block.get("input")),)
         elif block.get("type") in ("thinking", "redacted_thinking"):
             reply.reasoning += as_text(block.get("thinking")) or "[thinking]"
         else:
@@ -251,9 +252,9 @@ def _add_blocks(reply: Message, blocks: list[JsonObject]) -> None:
 
 def _user_message(record: JsonObject) -> Message | None:
     parts, results = [], []
-    for block in _blocks(as_object(record.get("message")).get("content")):
+    for block in blocks_of(as_object(record.get("message")).get("content")):
         if block.get("type") == "tool_result":
-            text = "\n".join(map(_text, _blocks(block.get("content"))))
+            text = "\n".join(map(_text, blocks_of(block.get("content"))))
             results.append(ToolResult(as_text(block.get("tool_use_id")), text, bool(block.get("is_error"))))
         else:
             parts.append(_text(block))
@@ -262,9 +263,8 @@ def _user_message(record: JsonObject) -> Message | None:
 
 def _note(record: JsonObject) -> Message | None:
     """What Claude Code itself added to the prompt. Only newer versions log it as it was sent."""
-    blocks = (
-        block for one in as_list(record.get("rendered")) for block in _blocks(as_object(one).get("content"))
-    )
+    notes = map(as_object, as_list(record.get("rendered")))
+    blocks = (block for note in notes for block in blocks_of(note.get("content")))
     if not (texts := tuple(map(_text, blocks))):
         return None
     if record.get("renderedRole") != "system":
@@ -278,7 +278,7 @@ READER = LogReader(
     title="Claude Code",
     command="claude",
     folders=_folders,
-    patterns=("*.jsonl", "*.jsonl.record"),
+    patterns=("*.jsonl", f"*{_OWN_CALLS}"),
     recognises=_recognises,
     read=_read,
     headers={"user-agent": "claude-cli/replay"},

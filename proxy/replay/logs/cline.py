@@ -1,4 +1,8 @@
-"""Cline's logs. The CLI keeps sessions. The editor extension, like the CLI before version 3, keeps tasks."""
+"""Cline's logs. Both kinds store messages in a form like Anthropic's.
+
+The CLI keeps sessions: a folder for each, with a file of messages for each agent in it. The editor extension,
+like the CLI before version 3, keeps tasks: one file has the usage, and another the messages.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,13 +12,12 @@ from pathlib import Path
 from proxy import jsonio
 from proxy.history.message import Message, Role, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
-from proxy.replay.logs.documents import ITEM, json_members, opening, small_document
+from proxy.replay.logs.files import first_records, json_items, small_document, unix_seconds
 from proxy.replay.logs.histories import (
     Rewritable,
     UnloggedCompactions,
     blocks_of,
     fingerprint,
-    has_tokens,
     json_text,
     reply_message,
     result_messages,
@@ -22,10 +25,22 @@ from proxy.replay.logs.histories import (
     tool_call,
     user_message,
 )
-from proxy.replay.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
-from proxy.replay.logs.records import unix_seconds
+from proxy.replay.logs.reader import Flaw, LoggedCall, LogReader, MessageChain, Wanted, total_tokens
+from proxy.wire.reply import Usage
 
 _TASKS = "User/globalStorage/saoudrizwan.claude-dev/tasks"
+_SUFFIX, _COMPACTION_SUFFIX = ".messages.json", ".compaction.json"
+_EVENTS_FILE, _MESSAGES_FILE = "ui_messages.json", "api_conversation_history.json"
+_TOTALS = ("deleted_api_reqs", "subagent_usage")
+"""Events that add up calls which were rewound, or made by sub-agents."""
+_INPUT_HOLDS_CACHE = ("openai", "litellm", "lmstudio", "fireworks", "hicap", "requesty", "xai", "zai")
+"""Providers whose count of the input is stored with the cached tokens in it."""
+_FOLDER = re.compile(r"# Current Working Directory \((.+)\) Files")
+_READ_TOOLS = ("read", "read_files")
+_LONGEST_READ_CHARS, _LONGEST_RESULT_CHARS = 50_000, 8_000
+_MEDIA = ("image", "document", "file")
+_TYPED = re.compile(r"\A<user_input\b[^>]*>(.*)</user_input>\Z", re.DOTALL)
+"""The CLI stores the user's words in a tag that it does not send."""
 
 
 def _folders(home: Path, environment: Mapping[str, str]) -> Iterator[Path]:
@@ -45,43 +60,48 @@ def _folders(home: Path, environment: Mapping[str, str]) -> Iterator[Path]:
         yield from sorted(home.glob(f"{servers}/data/{_TASKS}"))
 
 
-def _is_task(path: Path, start: JsonObject) -> bool:
-    if path.name == MESSAGES_FILE:
-        return path.with_name(EVENTS_FILE).is_file()
-    return path.name == EVENTS_FILE or is_event(as_object(start.get(ITEM)))
+def _main_file(path: Path) -> Path:
+    if path.name == _MESSAGES_FILE:
+        return path.with_name(_EVENTS_FILE)
+    return path.with_name(path.name.replace(_COMPACTION_SUFFIX, _SUFFIX))
 
 
 def _recognises(path: Path, records: list[JsonObject]) -> bool:
-    start = opening(path, records)
-    is_session = {"sessionId", "agent", "updated_at"} <= start.keys()
-    return is_session or (path.name.endswith(SUFFIX) and not start) or _is_task(path, start)
+    if _main_file(path) != path:
+        return _main_file(path).is_file()
+    first = records[0] if records else {}
+    is_session = {"sessionId", "agent", "updated_at"} <= first.keys()
+    return (
+        is_session
+        or _is_event(first)
+        or path.name == _EVENTS_FILE
+        or (path.name.endswith(_SUFFIX) and not first)
+    )
 
 
-def _read(path: Path, wanted: Wanted) -> Iterator[Found]:
-    return read_task(path, wanted) if _is_task(path, opening(path, [])) else read_session(path, wanted)
+def _read(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
+    if path.name == _EVENTS_FILE:
+        return _read_task(path, wanted)
+    if path.name.endswith(_SUFFIX):
+        return _read_session(path, wanted)
+    is_task = any(_is_event(found[1]) for found in first_records(path) if not isinstance(found, Flaw))
+    return _read_task(path, wanted) if is_task else _read_session(path, wanted)
 
 
-SUFFIX = ".messages.json"
-
-
-def read_session(path: Path, wanted: Wanted) -> Iterator[Found]:
-    folder, own_name = path.absolute().parent, path.name.removesuffix(SUFFIX)
+def _read_session(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
+    folder, own_name = path.absolute().parent, path.name.removesuffix(_SUFFIX)
     about = as_object(
         small_document(folder / f"{own_name}.json") or small_document(folder / f"{folder.name}.json")
     )
     # What Cline has imported from another agent is in that agent's logs.
     imported = as_object(as_object(about.get("metadata")).get("importedFrom"))
     since_seconds = unix_seconds(imported.get("importedAt")) or 0
-    header: JsonObject = {}
-    prompt = _Prompt(as_object(small_document(folder / f"{own_name}.compaction.json")))
-    for member in json_members(path, is_message):
-        if isinstance(member, Unread):
+    prompt = _CliPrompt(as_object(small_document(folder / f"{own_name}{_COMPACTION_SUFFIX}")))
+    for member in json_items(path, _is_message):
+        if isinstance(member, Flaw):
             yield member
             continue
-        name, stored = member
-        if name != ITEM:
-            header[name] = stored
-            continue
+        header, stored = member
         parent = as_text(as_object(header.get("origin")).get("parentThreadId"))
         session = as_text(about.get("session_id")) or parent or as_text(header.get("sessionId")) or own_name
         usage, at_seconds = _session_usage(as_object(stored.get("metrics"))), unix_seconds(stored.get("ts"))
@@ -89,8 +109,8 @@ def read_session(path: Path, wanted: Wanted) -> Iterator[Found]:
         history = prompt.add(stored, usage) if wanted.history(session) and not is_shown_only else None
         if stored["role"] != "assistant" or (at_seconds or 0) < since_seconds:
             continue
-        if has_tokens(usage) and at_seconds:
-            yield RecordedCall(
+        if total_tokens(usage) and at_seconds:
+            yield LoggedCall(
                 id=fingerprint(usage, stored.get("id"), stored["ts"]),
                 at_seconds=at_seconds,
                 model=as_text(as_object(stored.get("modelInfo")).get("id") or about.get("model")),
@@ -102,14 +122,14 @@ def read_session(path: Path, wanted: Wanted) -> Iterator[Found]:
                 history=history,
             )
         elif not is_shown_only:
-            yield Unread("a reply without usage or time", f"message {stored.get('id')}")
+            yield Flaw("a reply without usage or time", f"message {stored.get('id')}")
 
 
-def _session_usage(metrics: JsonObject) -> RecordedUsage:
+def _session_usage(metrics: JsonObject) -> Usage:
     prompt, read, written = (
         as_count(metrics.get(f"{name}Tokens")) for name in ("input", "cacheRead", "cacheWrite")
     )
-    return RecordedUsage(
+    return Usage(
         uncached_tokens=prompt - read - written if prompt >= read + written else prompt,
         cache_read_tokens=read,
         cache_write_tokens=written,
@@ -117,7 +137,7 @@ def _session_usage(metrics: JsonObject) -> RecordedUsage:
     )
 
 
-class _Prompt:
+class _CliPrompt:
     """The history as it was sent. The log keeps every message, but notes only the last compaction."""
 
     def __init__(self, last_compaction: JsonObject) -> None:
@@ -126,51 +146,40 @@ class _Prompt:
         self._messages: list[Message] = []
         self._versions = Rewritable()
 
-    def add(self, stored: JsonObject, usage: RecordedUsage) -> History | None:
+    def add(self, stored: JsonObject, usage: Usage) -> MessageChain | None:
         """Returns the history that ends with it, if it is a reply that was paid for."""
         if self._stored_count == self._compaction.get("source_message_count"):
             kept = map(as_object, as_list(self._compaction.get("messages")))
-            self._messages = [message for item in kept for message in messages_of(item, clips_results=True)]
+            self._messages = [message for item in kept for message in _messages_of(item, clips_results=True)]
             self._earlier = UnloggedCompactions()
         self._stored_count += 1
-        self._messages += messages_of(stored, clips_results=True)
+        self._messages += _messages_of(stored, clips_results=True)
         if not usage.input_tokens:
             return None
         return self._versions.of(self._earlier.sent(self._messages, usage.input_tokens))
 
 
-EVENTS_FILE, MESSAGES_FILE = "ui_messages.json", "api_conversation_history.json"
-
-_TOTALS = ("deleted_api_reqs", "subagent_usage")
-"""Events that add up calls which were rewound, or made by sub-agents."""
-_INPUT_HOLDS_CACHE = ("openai", "litellm", "lmstudio", "fireworks", "hicap", "requesty", "xai", "zai")
-"""Providers whose count of the input is stored with the cached tokens in it."""
-_FOLDER = re.compile(r"# Current Working Directory \((.+)\) Files")
-
-
 @dataclass(slots=True)
-class _Request:
+class _TaskRequest:
     event: JsonObject
     counts: JsonObject
     dropped: object = None
     """The first and last message that were cut from its prompt."""
 
 
-def is_event(item: JsonObject) -> bool:
+def _is_event(item: JsonObject) -> bool:
     return "ts" in item and item.get("type") in ("say", "ask")
 
 
-def read_task(path: Path, wanted: Wanted) -> Iterator[Found]:
+def _read_task(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
     folder = path.absolute().parent
-    events = folder / EVENTS_FILE if path.name == MESSAGES_FILE else path
-    models = list(
-        map(as_object, as_list(as_object(small_document(folder / "task_metadata.json")).get("model_usage")))
-    )
-    prompts = _Prompts(folder)
+    about = as_object(small_document(folder / "task_metadata.json"))
+    models = list(map(as_object, as_list(about.get("model_usage"))))
+    prompts = _TaskPrompts(folder)
     yield from prompts.load(keep=wanted.history(folder.name))
     project = ""
-    for request in _requests(events):
-        if isinstance(request, Unread):
+    for request in _requests(path):
+        if isinstance(request, Flaw):
             yield request
             continue
         event, counts = request.event, request.counts
@@ -178,10 +187,10 @@ def read_task(path: Path, wanted: Wanted) -> Iterator[Found]:
             project = named[1]
         at_seconds = unix_seconds(event["ts"]) or 0
         provider, model = _model(event, models, at_seconds)
-        usage, is_total = _usage(counts, provider), event["say"] in _TOTALS
+        usage, is_total = _task_usage(counts, provider), event["say"] in _TOTALS
         history = None if is_total else prompts.history(request, at_seconds)
-        if has_tokens(usage):
-            yield RecordedCall(
+        if total_tokens(usage):
+            yield LoggedCall(
                 id=fingerprint(usage, event["ts"]),
                 at_seconds=at_seconds,
                 model=model,
@@ -193,24 +202,26 @@ def read_task(path: Path, wanted: Wanted) -> Iterator[Found]:
                 history=history,
             )
         elif "tokensIn" in counts and not is_total and "cancelReason" not in counts:
-            yield Unread("a reply without usage", f"event {event['ts']}")
+            yield Flaw("a reply without usage", f"event {event['ts']}")
 
 
-def _requests(path: Path) -> Iterator[_Request | Unread]:
+def _requests(path: Path) -> Iterator[_TaskRequest | Flaw]:
     """Each is held until the next: it is logged before its prompt is cut, and at first before its usage."""
-    held: _Request | None = None
-    for member in json_members(path, is_event):
-        if isinstance(member, Unread):
+    held: _TaskRequest | None = None
+    for member in json_items(path, _is_event):
+        if isinstance(member, Flaw):
             yield member
             continue
-        event = as_object(member[1])
+        event = member[1]
         if (kind := event.get("say")) in ("api_req_started", *_TOTALS):
             if held:
                 yield held
             counts = _counts(event)
-            held = _Request(event, counts, event.get("conversationHistoryDeletedRange")) if counts else None
+            held = (
+                _TaskRequest(event, counts, event.get("conversationHistoryDeletedRange")) if counts else None
+            )
             if not held:
-                yield Unread("a damaged request", f"event {event['ts']}")
+                yield Flaw("a damaged request", f"event {event['ts']}")
         elif held and kind == "api_req_finished":
             held.counts |= _counts(event)
         elif held and event.get("conversationHistoryIndex") == _place(held.event, 1):
@@ -241,10 +252,10 @@ def _model(event: JsonObject, changes: list[JsonObject], at_seconds: float) -> t
     return as_text(change.get("model_provider_id")), as_text(change.get("model_id"))
 
 
-def _usage(counts: JsonObject, provider: str) -> RecordedUsage:
+def _task_usage(counts: JsonObject, provider: str) -> Usage:
     tokens, read, written = (as_count(counts.get(name)) for name in ("tokensIn", "cacheReads", "cacheWrites"))
     holds_cache = provider in _INPUT_HOLDS_CACHE and tokens >= read + written
-    return RecordedUsage(
+    return Usage(
         uncached_tokens=tokens - read - written if holds_cache else tokens,
         cache_read_tokens=read,
         cache_write_tokens=written,
@@ -252,7 +263,7 @@ def _usage(counts: JsonObject, provider: str) -> RecordedUsage:
     )
 
 
-class _Prompts:
+class _TaskPrompts:
     """A task's messages, and what was cut from them or rewritten as it went on."""
 
     def __init__(self, folder: Path) -> None:
@@ -263,29 +274,29 @@ class _Prompts:
         self._versions = Rewritable()
         self._last_reply = -1
 
-    def load(self, keep: bool) -> Iterator[Unread]:
+    def load(self, keep: bool) -> Iterator[Flaw]:
         """Yields what is wrong with the messages, whether or not they are kept."""
-        path = self._folder / MESSAGES_FILE
+        path = self._folder / _MESSAGES_FILE
         if not path.is_file():
-            yield Unread("a task without its messages")
+            yield Flaw("a task without its messages")
             return
-        for member in json_members(path, is_message):
-            if isinstance(member, Unread):
-                yield Unread(member.problem, f"{MESSAGES_FILE} {member.where}".strip())
-            elif keep and member[0] == ITEM:
+        for member in json_items(path, _is_message):
+            if isinstance(member, Flaw):
+                yield Flaw(member.problem, f"{_MESSAGES_FILE} {member.where}".strip())
+            elif keep:
                 # The roles alternate. Keep the places of the messages after a lost one.
                 if self._stored and self._stored[-1].get("role") == member[1]["role"]:
                     self._stored.append({})
                 self._stored.append(member[1])
         if self._stored and self._stored[-1]["role"] == "user":
             self._stored.append({"role": "assistant", "content": ""})  # the last may not be saved
-        self._sent = list(map(messages_of, self._stored))
+        self._sent = list(map(_messages_of, self._stored))
         self._edits = sorted(_edits(small_document(self._folder / "context_history.json")), reverse=True)
 
-    def history(self, request: _Request, at_seconds: float) -> History | None:
+    def history(self, request: _TaskRequest, at_seconds: float) -> MessageChain | None:
         reply = _place(request.event, 2)
         self._last_reply = reply = self._last_reply + 2 if reply is None else reply
-        if not 0 <= reply < len(self._sent) or [one.role for one in self._sent[reply]] != [Role.ASSISTANT]:
+        if not 0 <= reply < len(self._sent) or [said.role for said in self._sent[reply]] != [Role.ASSISTANT]:
             return None
         self._edit(at_seconds)
         turns = self._sent[: reply + 1]
@@ -304,7 +315,7 @@ class _Prompts:
             if 0 <= block < len(blocks):
                 blocks[block] |= {"content" if blocks[block].get("type") == "tool_result" else "text": text}
                 self._stored[place]["content"] = blocks
-                self._sent[place] = messages_of(self._stored[place])
+                self._sent[place] = _messages_of(self._stored[place])
 
 
 def _edits(document: object) -> Iterator[tuple[float, int, int, str]]:
@@ -325,18 +336,11 @@ def _pairs(value: object) -> list[tuple[int, object]]:
     ]
 
 
-_READ_TOOLS = ("read", "read_files")
-_LONGEST_READ_CHARS, _LONGEST_RESULT_CHARS = 50_000, 8_000
-_MEDIA = ("image", "document", "file")
-_TYPED = re.compile(r"\A<user_input\b[^>]*>(.*)</user_input>\Z", re.DOTALL)
-"""The CLI stores the user's words in a tag that it does not send."""
-
-
-def is_message(item: JsonObject) -> bool:
+def _is_message(item: JsonObject) -> bool:
     return "role" in item and "content" in item
 
 
-def messages_of(stored: JsonObject, clips_results: bool = False) -> list[Message]:
+def _messages_of(stored: JsonObject, clips_results: bool = False) -> list[Message]:
     """With `clips_results`, long output loses its middle, as when the CLI sends it."""
     blocks = blocks_of(stored.get("content"))
     if stored.get("role") == "assistant":
@@ -362,7 +366,8 @@ def _result(block: JsonObject, clips: bool) -> ToolResult:
     content = _shown(block.get("content"), longest if clips else None)
     blocks = blocks_of(content)
     # The CLI's own tools return lists of objects, which are sent as JSON.
-    text = "\n".join(map(shown_text, blocks)) if all("type" in one for one in blocks) else json_text(content)
+    is_typed = all("type" in inner for inner in blocks)
+    text = "\n".join(map(shown_text, blocks)) if is_typed else json_text(content)
     return ToolResult(as_text(block.get("tool_use_id")), text, bool(block.get("is_error")))
 
 
@@ -386,7 +391,8 @@ READER = LogReader(
     command="cline",
     own_setup="as the base URL of its provider",
     folders=_folders,
-    patterns=(f"*{SUFFIX}", EVENTS_FILE),
+    patterns=(f"*{_SUFFIX}", _EVENTS_FILE),
     recognises=_recognises,
     read=_read,
+    main_file=_main_file,
 )

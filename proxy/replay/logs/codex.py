@@ -2,15 +2,16 @@
 
 import glob
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from operator import attrgetter
 from pathlib import Path
 
-from proxy import jsonio
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
-from proxy.replay.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
-from proxy.replay.logs.records import json_lines, unix_seconds
+from proxy.replay.logs.files import json_records, unix_seconds
+from proxy.replay.logs.histories import json_text
+from proxy.replay.logs.reader import Flaw, LoggedCall, LogReader, MessageChain, Wanted, total_tokens
+from proxy.wire.reply import Usage, usage_values
 
 _FOLDERS = ("sessions", "archived_sessions")
 _LINE_KINDS = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
@@ -20,7 +21,6 @@ _TEXTLESS_ITEMS = ("additional_tools", "configuration_update", "ghost_snapshot")
 _COPYING_PAUSE_SECONDS = 1
 """A fork writes its parent's lines in one go. A longer pause is the first call of its own."""
 _MOST_ANCESTORS = 50
-_counts = attrgetter(*RecordedUsage.__slots__)
 
 
 def _folders(home: Path, environ: Mapping[str, str]) -> list[Path]:
@@ -31,10 +31,10 @@ def _recognises(_path: Path, records: list[JsonObject]) -> bool:
     return any(record.get("type") in _LINE_KINDS and "payload" in record for record in records)
 
 
-def _read(path: Path, wanted: Wanted) -> Iterator[Found]:
+def _read(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
     rollout = _Rollout(path, wanted)
-    for found in json_lines(path):
-        if isinstance(found, Unread):
+    for found in json_records(path):
+        if isinstance(found, Flaw):
             yield found
         else:
             yield from rollout.take(*found)
@@ -52,12 +52,12 @@ class _Rollout:
         self._items = _Items(keeps_history=wanted.history(self._session))
         self._seconds = 0.0
         self._is_copying = True
-        self._total = RecordedUsage()
+        self._total = Usage()
         self._has_usage = self._has_records = self._has_replies = False
-        self._waiting: RecordedCall | None = None
+        self._waiting: LoggedCall | None = None
         """A call whose usage came before its reply."""
 
-    def take(self, number: int, record: JsonObject) -> Iterator[Found]:
+    def take(self, number: int, record: JsonObject) -> Iterator[LoggedCall | Flaw]:
         payload = as_object(record.get("payload"))
         seconds = unix_seconds(record.get("timestamp")) or self._seconds
         if self._seconds and seconds - self._seconds > _COPYING_PAUSE_SECONDS:
@@ -71,7 +71,7 @@ class _Rollout:
                 self._tier = as_text(payload.get("service_tier"))
             case "response_item", _:
                 if not _is_known(payload):
-                    yield Unread("an item of an unknown kind", f"line {number}")
+                    yield Flaw("an item of an unknown kind", f"line {number}")
                 if _is_models(payload):
                     self._has_replies = True
                 elif self._waiting:
@@ -92,12 +92,12 @@ class _Rollout:
                 )
         self._items.take(record)
 
-    def finish(self) -> Iterator[Found]:
+    def finish(self) -> Iterator[LoggedCall | Flaw]:
         yield from self._stop_waiting()
         if self._has_replies and not self._has_usage and not self._parent:
-            yield Unread("replies without usage")
+            yield Flaw("replies without usage")
 
-    def _take_meta(self, meta: JsonObject) -> Iterator[Unread]:
+    def _take_meta(self, meta: JsonObject) -> Iterator[Flaw]:
         if self._meta:  # the parent's, copied with its lines
             if meta.get("id") != self._thread:
                 self._parent = self._parent or as_text(meta.get("id"))
@@ -112,29 +112,31 @@ class _Rollout:
         if base := as_object(meta.get("history_base")):
             if not _rollout_of(as_text(base.get("thread_id")), self._path):
                 self._items.keeps_history = False
-                yield Unread("a fork whose parent's log is gone")
+                yield Flaw("a fork whose parent's log is gone")
             elif self._items.keeps_history:
                 for record in _base_records(base, self._path, _MOST_ANCESTORS):
                     self._items.take(record)
 
-    def _take_usage(self, number: int, total_counts: object, last_counts: object) -> Iterator[Found]:
+    def _take_usage(
+        self, number: int, total_counts: object, last_counts: object
+    ) -> Iterator[LoggedCall | Flaw]:
         self._has_usage = True
         if not isinstance(as_object(last_counts or total_counts).get("input_tokens"), int | float):
-            yield Unread("usage in an unknown form", f"line {number}")
+            yield Flaw("usage in an unknown form", f"line {number}")
             return
         before, total = self._total, _usage(total_counts)
         if total_counts and total == before:
             return
         self._total = total
         usage = _usage(last_counts) if last_counts else _growth(before, total)
-        if not usage.total_tokens:
+        if not total_tokens(usage):
             return
         reply = self._items.claim_reply()
         if self._is_parents(total):
             return
         yield from self._stop_waiting()
-        call = RecordedCall(
-            id=f"{self._thread} {_counts(total) if total_counts else number} {usage.total_tokens}",
+        call = LoggedCall(
+            id=f"{self._thread} {usage_values(total) if total_counts else number} {total_tokens(usage)}",
             at_seconds=self._seconds or self._path.stat().st_mtime,
             model=self._model,
             usage=usage,
@@ -150,20 +152,22 @@ class _Rollout:
         else:
             self._waiting = call
 
-    def _stop_waiting(self) -> Iterator[RecordedCall]:
+    def _stop_waiting(self) -> Iterator[LoggedCall]:
         if call := self._waiting:
             self._waiting, reply = None, self._items.claim_reply()
             call.aside, call.history = not reply, reply if self._items.keeps_history else None
             yield call
 
-    def _is_parents(self, total: RecordedUsage) -> bool:
+    def _is_parents(self, total: Usage) -> bool:
         """Whether a count was copied from the parent, under a new time. Records name their thread instead."""
         if not self._parent or self._has_records:
             return False
-        return self._is_copying if self._parents_totals is None else total in self._parents_totals
+        return (
+            self._is_copying if self._parents_totals is None else usage_values(total) in self._parents_totals
+        )
 
     @cached_property
-    def _parents_totals(self) -> frozenset[RecordedUsage] | None:
+    def _parents_totals(self) -> frozenset[tuple[int, ...]] | None:
         path = _rollout_of(self._parent, self._path)
         return _totals_in(path, path.stat().st_size) if path else None
 
@@ -173,8 +177,8 @@ class _Items:
 
     def __init__(self, *, keeps_history: bool) -> None:
         self.keeps_history = keeps_history
-        self._end: History | None = None
-        self._unclaimed: History | None = None
+        self._end: MessageChain | None = None
+        self._unclaimed: MessageChain | None = None
         """The latest reply, until a usage is matched with it."""
 
     def take(self, record: JsonObject) -> None:
@@ -191,7 +195,7 @@ class _Items:
             case "event_msg", "thread_rolled_back":
                 self._roll_back(as_count(payload.get("num_turns")))
 
-    def claim_reply(self) -> History | None:
+    def claim_reply(self) -> MessageChain | None:
         reply, self._unclaimed = self._unclaimed, None
         return reply
 
@@ -202,14 +206,14 @@ class _Items:
             self._end = None
         if _is_models(item):
             if self._unclaimed is None or self._unclaimed is not self._end:
-                self._end = self._unclaimed = History(Message(Role.ASSISTANT), self._end)
+                self._end = self._unclaimed = MessageChain(Message(Role.ASSISTANT), self._end)
             if self.keeps_history:
                 _add_to_reply(self._unclaimed.message, item)
             return
         if item.get("role") == "user":
             self._unclaimed = None  # it was interrupted, or inherited
         if self.keeps_history:
-            self._end = History(_message(item), self._end)
+            self._end = MessageChain(_message(item), self._end)
 
     def _roll_back(self, user_turns: int) -> None:
         while user_turns and self._end:
@@ -228,13 +232,9 @@ def _is_models(item: JsonObject) -> bool:
     return item.get("role") == "assistant" or as_text(item.get("type")).endswith(("reasoning", "_call"))
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else jsonio.dumps(value).decode()
-
-
 def _texts(content: object) -> tuple[str, ...]:
     if not isinstance(content, list):
-        return (_text(content),) if content else ()
+        return (json_text(content),) if content else ()
     parts = map(as_object, content)
     return tuple(as_text(part.get("text")) if "text" in part else f"[{part.get('type')}]" for part in parts)
 
@@ -247,7 +247,7 @@ def _add_to_reply(reply: Message, item: JsonObject) -> None:
         reply.parts += _texts(item.get("content"))
     else:
         name = as_text(item.get("name")) or kind.removesuffix("_call")
-        arguments = _text(item.get("arguments") or item.get("input") or item.get("action") or {})
+        arguments = json_text(item.get("arguments") or item.get("input") or item.get("action") or {})
         if call_id := as_text(item.get("call_id")):
             reply.calls += (ToolCall(call_id, name, arguments),)
         else:  # the provider ran it
@@ -257,19 +257,19 @@ def _add_to_reply(reply: Message, item: JsonObject) -> None:
 def _message(item: JsonObject) -> Message:
     kind = as_text(item.get("type"))
     if kind.endswith("_output"):
-        text = "\n".join(_texts(item["output"])) if "output" in item else _text(item.get("tools"))
+        text = "\n".join(_texts(item["output"])) if "output" in item else json_text(item.get("tools"))
         return Message(Role.TOOL, results=(ToolResult(as_text(item.get("call_id")), text),))
     return Message(
         _ROLES.get(as_text(item.get("role")), Role.USER), _texts(item.get("content") or f"[{kind}]")
     )
 
 
-def _usage(reported: object) -> RecordedUsage:
+def _usage(reported: object) -> Usage:
     counts = as_object(reported)
     read, written = (
         as_count(counts.get(name)) for name in ("cached_input_tokens", "cache_write_input_tokens")
     )
-    return RecordedUsage(
+    return Usage(
         uncached_tokens=max(0, as_count(counts.get("input_tokens")) - read - written),
         cache_read_tokens=read,
         cache_write_tokens=written,
@@ -278,12 +278,9 @@ def _usage(reported: object) -> RecordedUsage:
     )
 
 
-def _growth(before: RecordedUsage, after: RecordedUsage) -> RecordedUsage:
-    if after.total_tokens < before.total_tokens:  # the count began again
-        return after
-    return RecordedUsage(
-        *(max(0, now - then) for now, then in zip(_counts(after), _counts(before), strict=True))
-    )
+def _growth(before: Usage, after: Usage) -> Usage:
+    began_again = total_tokens(after) < total_tokens(before)
+    return after if began_again else replace(after.beyond(before), requests=1)
 
 
 def _rollout_of(thread: str, beside: Path) -> Path | None:
@@ -297,7 +294,7 @@ def _rollout_of(thread: str, beside: Path) -> Path | None:
 
 
 def _records(path: Path) -> Iterator[JsonObject]:
-    return (found[1] for found in json_lines(path) if not isinstance(found, Unread))
+    return (found[1] for found in json_records(path) if not isinstance(found, Flaw))
 
 
 def _base_records(base: JsonObject, beside: Path, ancestors_left: int) -> Iterator[JsonObject]:
@@ -312,9 +309,9 @@ def _base_records(base: JsonObject, beside: Path, ancestors_left: int) -> Iterat
 
 
 @lru_cache(maxsize=16)  # a parent may have hundreds of sub-agents
-def _totals_in(path: Path, _size_bytes: int) -> frozenset[RecordedUsage]:
+def _totals_in(path: Path, _size_bytes: int) -> frozenset[tuple[int, ...]]:
     infos = (as_object(as_object(record.get("payload")).get("info")) for record in _records(path))
-    return frozenset(_usage(info.get("total_token_usage")) for info in infos if info)
+    return frozenset(usage_values(_usage(info.get("total_token_usage"))) for info in infos if info)
 
 
 READER = LogReader(
@@ -322,9 +319,9 @@ READER = LogReader(
     title="Codex",
     command="codex",
     folders=_folders,
-    patterns=("rollout-*.jsonl", "rollout-*.jsonl.zst", "rollout-*.jsonl.gz"),
+    patterns=("rollout-*.jsonl",),
     recognises=_recognises,
     read=_read,
     headers={"originator": "codex_replay"},
-    uses_responses=True,
+    api="responses",
 )

@@ -7,19 +7,18 @@ from pathlib import Path
 
 from proxy.history.message import Message, Role, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
-from proxy.replay.logs.documents import ITEM, json_members, opening
+from proxy.replay.logs.files import json_records, unix_seconds
 from proxy.replay.logs.histories import (
     Rewritable,
     UnloggedCompactions,
     answers_of,
-    has_tokens,
     reply_of,
     result_messages,
     results_of,
     tool_call,
 )
-from proxy.replay.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
-from proxy.replay.logs.records import first_records, json_lines, unix_seconds
+from proxy.replay.logs.reader import Flaw, LoggedCall, LogReader, MessageChain, Wanted, total_tokens
+from proxy.wire.reply import Usage
 
 _NOTICES = ("info", "warning", "error")
 _HEADER = ("sessionId", "projectHash", "kind", "directories")
@@ -31,44 +30,26 @@ def _folders(home: Path, environment: Mapping[str, str]) -> list[Path]:
     return sorted(base.glob(pattern)) or [base / pattern]  # so that a replay can say where it looked
 
 
-def _recognises(path: Path, records: list[JsonObject]) -> bool:
-    return any("projectHash" in record or record.get("type") == "gemini" for record in records) or (
-        "projectHash" in opening(path, records)
-    )
+def _recognises(_path: Path, records: list[JsonObject]) -> bool:
+    return any("projectHash" in record or record.get("type") == "gemini" for record in records)
 
 
 def _is_message(record: JsonObject) -> bool:
     return "id" in record and "type" in record and "timestamp" in record
 
 
-def _records(path: Path) -> Iterator[tuple[str, JsonObject] | Unread]:
-    """Either form as a journal, with where each record is."""
-    first = first_records(path)
-    if first and ITEM not in opening(path, first):
-        for line in json_lines(path):
-            yield line if isinstance(line, Unread) else (f"line {line[0]}", line[1])
-        return
-    for member in json_members(path, _is_message):
-        if isinstance(member, Unread):
-            yield member
-        elif member[0] == ITEM:
-            yield f"message {member[1]['id']}", member[1]
-        elif member[0] in _HEADER:
-            yield "", {"$set": {member[0]: member[1]}}
-
-
-def _read(path: Path, wanted: Wanted) -> Iterator[Found]:
+def _read(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
     chat = _Chat(path, wanted)
-    for found in _records(path):
-        if isinstance(found, Unread):
+    for found in json_records(path):
+        if isinstance(found, Flaw):
             yield found
         else:
-            yield from chat.take(*found)
+            yield from chat.take(f"line {found[0]}", found[1])
     yield from chat.end_reply()
 
 
 @dataclass(slots=True)
-class _Entry:
+class _ChatEntry:
     """What one logged message adds to a prompt."""
 
     messages: list[Message] = field(default_factory=list)
@@ -77,19 +58,22 @@ class _Entry:
 
 
 class _Chat:
-    """A journal's state. A reply is written several times, so it is held until something else comes."""
+    """A journal's state. A reply is written several times, so it is held until something else comes.
+
+    The older form is a journal of one record, which sets the header and all the messages.
+    """
 
     def __init__(self, path: Path, wanted: Wanted) -> None:
         self._path, self._wanted = path, wanted
         self._header: JsonObject = {"sessionId": path.stem}
         self._project = _project(path)
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _ChatEntry] = {}
         self._history, self._compactions = Rewritable(), UnloggedCompactions()
         self._reply: JsonObject = {}
         self._reply_where = ""
         self._counted: set[str] = set()
 
-    def take(self, where: str, record: JsonObject) -> Iterator[Found]:
+    def take(self, where: str, record: JsonObject) -> Iterator[LoggedCall | Flaw]:
         if _is_message(record):
             yield from self._message(where, record)
         elif "$rewindTo" in record:
@@ -105,21 +89,21 @@ class _Chat:
             if isinstance(changes.get("messages"), list):
                 yield from self._before_edit()
                 self._entries = {}
-                for message in changes["messages"]:
-                    yield from self._message(where, as_object(message))
+                for message in map(as_object, changes["messages"]):
+                    yield from self._message(f"message {message.get('id')}", message)
         else:
-            yield Unread("a record of an unknown kind", where)
+            yield Flaw("a record of an unknown kind", where)
 
-    def end_reply(self) -> Iterator[Found]:
+    def end_reply(self) -> Iterator[LoggedCall | Flaw]:
         reply, self._reply = self._reply, {}
         usage, at_seconds = _usage(as_object(reply.get("tokens"))), unix_seconds(reply.get("timestamp"))
-        if not has_tokens(usage) or at_seconds is None:
+        if not total_tokens(usage) or at_seconds is None:
             # Replies that the program made up, or wrote again after a compaction, name no model.
-            if reply.get("model") or has_tokens(usage):
-                yield Unread("a reply without usage or time", self._reply_where)
+            if reply.get("model") or total_tokens(usage):
+                yield Flaw("a reply without usage or time", self._reply_where)
             return
         self._counted.add(id := str(reply["id"]))
-        yield RecordedCall(
+        yield LoggedCall(
             id=id,
             at_seconds=at_seconds,
             model=as_text(reply.get("model")),
@@ -130,7 +114,7 @@ class _Chat:
             history=self._history_to(id, usage) if self._wanted.history(self._session) else None,
         )
 
-    def _before_edit(self) -> Iterator[Found]:
+    def _before_edit(self) -> Iterator[LoggedCall | Flaw]:
         yield from self.end_reply()
         self._compactions = UnloggedCompactions()  # the next fall in size has its reason in the log
 
@@ -143,10 +127,10 @@ class _Chat:
         in_parents_folder = self._is_subagent and self._path.parent.parent.name == "chats"
         return self._path.parent.name if in_parents_folder else as_text(self._header["sessionId"])
 
-    def _message(self, where: str, record: JsonObject) -> Iterator[Found]:
+    def _message(self, where: str, record: JsonObject) -> Iterator[LoggedCall | Flaw]:
         id, kind = str(record.get("id")), record.get("type")
         if kind not in ("user", "gemini", *_NOTICES) or "id" not in record:
-            yield Unread("a message of an unknown kind", where)
+            yield Flaw("a message of an unknown kind", where)
             return
         if self._goes_on_in(record):
             self._entries.pop(id, None)
@@ -156,7 +140,7 @@ class _Chat:
             yield from self.end_reply()
         if kind == "gemini" and id not in self._counted:
             self._reply, self._reply_where = record, where
-        self._entries[id] = _entry(record) if self._wanted.history(self._session) else _Entry()
+        self._entries[id] = _entry(record) if self._wanted.history(self._session) else _ChatEntry()
 
     def _goes_on_in(self, record: JsonObject) -> bool:
         """Older versions can log a reply's words and its calls as two messages, one with the usage."""
@@ -179,7 +163,7 @@ class _Chat:
             if id in self._entries:
                 self._entries[id] = self._entries.pop(id)
 
-    def _history_to(self, last_id: str, usage: RecordedUsage) -> History | None:
+    def _history_to(self, last_id: str, usage: Usage) -> MessageChain | None:
         messages: list[Message] = []
         noted: list[ToolResult] = []
         for id, entry in self._entries.items():
@@ -194,15 +178,15 @@ class _Chat:
         return self._history.of(self._compactions.sent(messages, usage.input_tokens))
 
 
-def _entry(record: JsonObject) -> _Entry:
+def _entry(record: JsonObject) -> _ChatEntry:
     if record["type"] != "gemini":
-        return _Entry(answers_of(record.get("content")) if record["type"] == "user" else [])
+        return _ChatEntry(answers_of(record.get("content")) if record["type"] == "user" else [])
     reply = replace(reply_of(record.get("content")), reasoning="")  # thoughts are not sent back
     noted = map(as_object, as_list(record.get("toolCalls")))
     calls = reply.calls or tuple(
         tool_call(call.get("id"), call.get("name"), call.get("args")) for call in noted
     )
-    return _Entry([replace(reply, calls=calls)], _noted_results(record))
+    return _ChatEntry([replace(reply, calls=calls)], _noted_results(record))
 
 
 def _with_content(messages: list[Message], content: object) -> list[Message]:
@@ -223,9 +207,9 @@ def _noted_results(record: JsonObject) -> list[ToolResult]:
     return results
 
 
-def _usage(tokens: JsonObject) -> RecordedUsage:
+def _usage(tokens: JsonObject) -> Usage:
     prompt, cached, thoughts = (as_count(tokens.get(name)) for name in ("input", "cached", "thoughts"))
-    return RecordedUsage(
+    return Usage(
         uncached_tokens=max(0, prompt - cached) + as_count(tokens.get("tool")),
         cache_read_tokens=cached,
         output_tokens=as_count(tokens.get("output")) + thoughts,

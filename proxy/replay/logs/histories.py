@@ -1,4 +1,4 @@
-"""Building the histories of logged calls."""
+"""What the readers share to build the histories of logged calls."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -6,15 +6,16 @@ from collections.abc import Iterable, Sequence
 from proxy import jsonio
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
-from proxy.replay.logs.reader import History, RecordedUsage
+from proxy.replay.logs.reader import MessageChain
+from proxy.wire.reply import Usage
 
 _COMPACTED_SHARE = 0.7
 """A prompt that is smaller than this share of the one before has been compacted."""
 
 
-def extended(history: History | None, messages: Iterable[Message]) -> History | None:
+def extended(history: MessageChain | None, messages: Iterable[Message]) -> MessageChain | None:
     for message in messages:
-        history = History(message, history)
+        history = MessageChain(message, history)
     return history
 
 
@@ -22,9 +23,9 @@ class Rewritable:
     """The history of an agent that edits what it has sent. Each version shares all it can with the last."""
 
     def __init__(self) -> None:
-        self._nodes: list[History] = []
+        self._nodes: list[MessageChain] = []
 
-    def of(self, messages: Sequence[Message]) -> History | None:
+    def of(self, messages: Sequence[Message]) -> MessageChain | None:
         nodes, shared = self._nodes, 0
         for node, message in zip(nodes, messages, strict=False):
             if node.message is not message and node.message != message:
@@ -32,7 +33,7 @@ class Rewritable:
             shared += 1
         del nodes[shared:]
         for message in messages[shared:]:
-            nodes.append(History(message, nodes[-1] if nodes else None))
+            nodes.append(MessageChain(message, nodes[-1] if nodes else None))
         return nodes[-1] if nodes else None
 
 
@@ -99,16 +100,13 @@ def shown_text(block: JsonObject) -> str:
     return as_text(block.get("text")) if kind == "text" else f"[{kind or 'file'}]"
 
 
-def has_tokens(usage: RecordedUsage) -> bool:
-    return bool(usage.input_tokens or usage.output_tokens)
-
-
-def fingerprint(usage: RecordedUsage, *marks: object) -> str:
+def fingerprint(usage: Usage, *marks: object) -> str:
     """An id for a call whose copies get new ids, from what they keep."""
     return ":".join(map(str, (*marks, usage.uncached_tokens, usage.input_tokens, usage.output_tokens)))
 
 
 def reply_of(content: object) -> Message:
+    """A reply from parts in Google's form, which Gemini CLI and Qwen Code both log."""
     parts = blocks_of(content)
     calls = [as_object(part["functionCall"]) for part in parts if "functionCall" in part]
     return reply_message(

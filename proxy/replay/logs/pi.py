@@ -6,19 +6,19 @@ from pathlib import Path
 
 from proxy.history.message import Message, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_object, as_text
+from proxy.replay.logs.files import json_records, unix_seconds
 from proxy.replay.logs.histories import (
     blocks_of,
     extended,
     fingerprint,
-    has_tokens,
     reply_message,
     result_messages,
     shown_text,
     tool_call,
     user_message,
 )
-from proxy.replay.logs.reader import Found, History, LogReader, RecordedCall, RecordedUsage, Unread, Wanted
-from proxy.replay.logs.records import json_lines, unix_seconds
+from proxy.replay.logs.reader import Flaw, LoggedCall, LogReader, MessageChain, Wanted, total_tokens
+from proxy.wire.reply import Usage
 
 _SUMMARIES = {
     "compaction": "The conversation history before this point was compacted into the following summary:"
@@ -49,10 +49,10 @@ def _is_pis_reply(record: JsonObject) -> bool:
     return record.get("type") == "message" and "stopReason" in as_object(record.get("message"))
 
 
-def _read(path: Path, wanted: Wanted) -> Iterator[Found]:
-    session, project, model, tree = path.stem.rpartition("_")[2], "", "", _Tree()
-    for found in json_lines(path):
-        if isinstance(found, Unread):
+def _read(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
+    session, project, model, tree = path.stem.rpartition("_")[2], "", "", _EntryTree()
+    for found in json_records(path):
+        if isinstance(found, Flaw):
             yield found
             continue
         number, entry = found
@@ -62,19 +62,17 @@ def _read(path: Path, wanted: Wanted) -> Iterator[Found]:
         message = as_object(entry.get("message"))
         history = tree.add(entry, number) if wanted.history(session) else None
         model = as_text(message.get("model") or entry.get("modelId")) or model
-        is_reply, usage = (
-            message.get("role") == "assistant",
-            _usage(message.get("usage") or entry.get("usage")),
-        )
+        is_reply = message.get("role") == "assistant"
+        usage = _usage(message.get("usage") or entry.get("usage"))
         times = message.get("timestamp"), entry.get("timestamp")
         at_seconds = unix_seconds(times[0]) or unix_seconds(times[1])
-        if not has_tokens(usage):
+        if not total_tokens(usage):
             if problem := _problem(entry, message):
-                yield Unread(problem, f"line {number}")
+                yield Flaw(problem, f"line {number}")
         elif at_seconds is None:
-            yield Unread("a reply without a time", f"line {number}")
+            yield Flaw("a reply without a time", f"line {number}")
         else:
-            yield RecordedCall(
+            yield LoggedCall(
                 # Entries' own ids are short, and are made anew when an old file is upgraded.
                 id=fingerprint(usage, *times, message.get("responseId")),
                 at_seconds=at_seconds,
@@ -97,9 +95,9 @@ def _problem(entry: JsonObject, message: JsonObject) -> str:
     return "" if known else "an entry of an unknown kind"
 
 
-def _usage(value: object) -> RecordedUsage:
+def _usage(value: object) -> Usage:
     usage = as_object(value)
-    return RecordedUsage(
+    return Usage(
         uncached_tokens=as_count(usage.get("input")),
         cache_read_tokens=as_count(usage.get("cacheRead")),
         cache_write_tokens=as_count(usage.get("cacheWrite")),
@@ -110,18 +108,18 @@ def _usage(value: object) -> RecordedUsage:
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class _TreeEntry:
     id: str
     role: str
     messages: list[Message]
     """What it adds to later prompts."""
-    parent: "_Entry | None" = field(repr=False)
-    history: History | None = None
+    parent: "_TreeEntry | None" = field(repr=False)
+    history: MessageChain | None = None
 
-    def back_to(self, first_id: str) -> list["_Entry"]:
+    def back_to(self, first_id: str) -> list["_TreeEntry"]:
         """The entries of its branch from that one to itself. None of them if that is not on the branch."""
-        found: list[_Entry] = []
-        at: _Entry | None = self
+        found: list[_TreeEntry] = []
+        at: _TreeEntry | None = self
         while at:
             found.append(at)
             if at.id == first_id:
@@ -130,23 +128,23 @@ class _Entry:
         return []
 
 
-class _Tree:
+class _EntryTree:
     """A session's entries, each with the history that ends there."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
-        self._last: _Entry | None = None
+        self._entries: dict[str, _TreeEntry] = {}
+        self._last: _TreeEntry | None = None
 
-    def add(self, record: JsonObject, line: int) -> History | None:
+    def add(self, record: JsonObject, line: int) -> MessageChain | None:
         # In the first format, entries are known by their places. A damaged parent is passed over.
         is_root = record.get("parentId", "") is None
         parent = None if is_root else self._entries.get(as_text(record.get("parentId")), self._last)
         message, before = as_object(record.get("message")), parent.history if parent else None
-        entry = _Entry(str(record.get("id", line - 1)), as_text(message.get("role")), [], parent, before)
+        entry = _TreeEntry(str(record.get("id", line - 1)), as_text(message.get("role")), [], parent, before)
         self._last = self._entries[entry.id] = entry
         if record.get("type") == "compaction":
             first = str(record.get("firstKeptEntryId", record.get("firstKeptEntryIndex")))
-            kept = [message for one in entry.back_to(first) for message in one.messages]
+            kept = [message for earlier in entry.back_to(first) for message in earlier.messages]
             entry.history = extended(None, _messages(record) + kept)
         elif record.get("type") == "context_edit":
             entry.history = self._edited(before, record)
@@ -157,7 +155,7 @@ class _Tree:
             entry.history = extended(before, entry.messages)
         return entry.history
 
-    def _edited(self, history: History | None, edit: JsonObject) -> History | None:
+    def _edited(self, history: MessageChain | None, edit: JsonObject) -> MessageChain | None:
         """The history with an earlier entry's content replaced or left out."""
         target, later, at = self._entries.get(as_text(edit.get("targetId"))), [], history
         if not target or not target.messages:

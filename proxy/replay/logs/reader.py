@@ -1,63 +1,61 @@
-"""What a reader of an agent's own logs is, and what it yields.
+"""What a reader of logs is, and what it yields."""
 
-An agent's reader is the `READER` of `log.py` in that agent's package.
-"""
-
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from proxy.history.message import Message
+from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject
+from proxy.simulator import Api, Tool
+from proxy.upstream.prices import Price
+from proxy.wire.reply import Usage
 
-
-@dataclass(frozen=True, slots=True)
-class RecordedUsage:
-    """The tokens of one call. The first three are disjoint and add up to the input."""
-
-    uncached_tokens: int = 0
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-    long_cache_write_tokens: int = 0
-    """The part of the writes that is kept for an hour."""
-    output_tokens: int = 0
-    """With the reasoning."""
-    reasoning_tokens: int = 0
-    web_searches: int = 0
-
-    @property
-    def input_tokens(self) -> int:
-        return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
-
-    @property
-    def total_tokens(self) -> int:
-        return self.input_tokens + self.output_tokens
+ThreadKey = tuple[str, str, str]
+"""An agent, a session, and one of its sub-agents or none."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class History:
+class MessageChain:
     """A message and all that came before it. Histories share their beginnings, so a rewind costs nothing.
 
-    Messages are as the model was sent them: a whole reply is one, and its results follow it. They hold
-    text only, with a mark such as `[image]` for anything else. What the log lacks, such as the system
-    text, is left out: a replay restores its size from the recorded usage.
+    Messages are as the model was sent them: a whole reply is one, and its results follow it. Those of an
+    agent's log hold text only, with a mark such as `[image]` for anything else. What the log lacks, such
+    as the system text, is left out: a replay restores its size from the recorded usage.
     """
 
     message: Message
-    before: "History | None" = None
+    before: "MessageChain | None" = None
 
     def messages(self) -> list[Message]:
         found: list[Message] = []
-        at: History | None = self
+        at: MessageChain | None = self
         while at:
             found.append(at.message)
             at = at.before
         return found[::-1]
 
 
-@dataclass(slots=True, kw_only=True)
-class RecordedCall:
-    """One paid request, also if it was rewound later."""
+@dataclass(eq=False)
+class SavedConversation:
+    """A finished conversation without its usage. Each assistant message is the reply to one call."""
+
+    name: str
+    messages: list[Message]
+    tools: Sequence[Tool] = ()
+    model: str = ""
+    api: Api = "chat"
+    seconds: dict[int, float] = field(default_factory=dict)
+    """When a message was written, by its position, where the file says so."""
+
+    @property
+    def replies(self) -> list[int]:
+        """The position of each reply. A greeting that opens the dialogue answered no call."""
+        return [at for at, message in enumerate(self.messages) if message.role is Role.ASSISTANT and at]
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class LoggedCall:
+    """One paid request, also if it was rewound later. Its reader sets the fields up to `saved`."""
 
     id: str
     """The same in every copy of the call, in any file, and unlike that of any other call of this agent.
@@ -69,7 +67,7 @@ class RecordedCall:
     """Unix time."""
     model: str
     """As the provider names it. Empty if the log does not say."""
-    usage: RecordedUsage
+    usage: Usage
     session: str
     """The id of the user's session. A sub-agent has its parent's, where the log says which that is."""
     subagent: str = ""
@@ -84,12 +82,29 @@ class RecordedCall:
     """The working folder, or the best name that the log has for it."""
     aside: bool = False
     """The log has its usage but no history for it, as with a title or a summary. It costs the same anyway."""
-    history: History | None = None
+    history: MessageChain | None = None
     """Ends with the reply; the rest is the prompt. After the agent's own compaction it starts anew."""
+    saved: SavedConversation | None = None
+    """The conversation that it is from, if no agent logged it. The simulator then gives it its usage."""
+
+    file: "LogFile" = field(init=False, repr=False)
+    """Where an agent logged it."""
+    counted: bool = True
+    """False before the period. Such a call is played, as what led up to later ones, and is in no figure."""
+    price: Price | None = None
+    cost_nanos: int = 0
+
+    @property
+    def thread(self) -> ThreadKey:
+        return self.file.reader.agent, self.session, self.subagent
+
+    def cost_of(self, usage: Usage) -> int:
+        """What that usage costs at this call's price, in nanodollars."""
+        return self.price.cost(usage).total_nanos if self.price else 0
 
 
 @dataclass(frozen=True, slots=True)
-class Unread:
+class Flaw:
     """A part of a log that may have held a call or a message, and was not understood.
 
     Records that are known to hold neither are passed over in silence.
@@ -114,9 +129,6 @@ class Wanted:
         return self.histories_of is None or session in self.histories_of
 
 
-Found = RecordedCall | Unread
-
-
 @dataclass(frozen=True, kw_only=True)
 class LogReader:
     """Where one agent keeps its logs, and how to read them. Nothing here writes, or looks at `os.environ`."""
@@ -132,21 +144,49 @@ class LogReader:
     folders: Callable[[Path, Mapping[str, str]], Iterable[Path]]
     """Where to look, given the home folder and the environment. They need not exist, and may be logs."""
     patterns: tuple[str, ...]
-    """Globs for the names of its logs, at any depth in those folders or in one that the user names."""
+    """Globs for the names of its logs, at any depth in those folders. A log may be compressed as well."""
     recognises: Callable[[Path, list[JsonObject]], bool]
-    """Whether a file with such a name, or any that the user names, is its log.
-
-    It is given the file's `first_records`. Two readers must never take the same file.
-    """
-    read: Callable[[Path, Wanted], Iterator[Found]]
+    """Whether a file is its log, given the first records. No two agents' readers may take the same file."""
+    read: Callable[[Path, Wanted], Iterator[LoggedCall | Flaw]]
     """A log's calls, in order within each session, as it goes. It may open the log's other files.
 
     A call is complete when it is yielded. If the reader raises, what it has yielded still counts, and
     the log is reported as read in part.
     """
+    main_file: Callable[[Path], Path] = lambda path: path
+    """The file that stands for a log of several, given any of them."""
     changed_seconds: Callable[[Path], float] = lambda path: path.stat().st_mtime
     """When a log was last written to. One that is older than the period is not opened."""
     headers: Mapping[str, str] = field(default_factory=dict)
     """Headers by which Pleat recognises the agent, so that a replay applies its rules."""
-    uses_responses: bool = False
-    """It speaks Responses rather than Chat. Claude and Gemini models are replayed in their own formats."""
+    api: Api = "chat"
+    """The format that it speaks. Claude and Gemini models are replayed in their own."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class LogFile:
+    """One log, with its reader."""
+
+    reader: LogReader
+    path: Path
+    size_bytes: int = 0
+    changed_seconds: float = 0
+    named: bool = False
+    """The user named it, or the folder that it lies directly in."""
+
+    def read(self, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
+        """What the reader yields. Whatever stops it is a flaw of this file, and no other file suffers."""
+        try:
+            yield from self.reader.read(self.path, wanted)
+        except OSError as fault:
+            yield unreadable(fault)
+        except Exception as fault:
+            yield Flaw(f"a record that stopped the reader ({type(fault).__name__})")
+
+
+def unreadable(fault: OSError) -> Flaw:
+    return Flaw(f"cannot be read ({fault.strerror})")
+
+
+def total_tokens(usage: Usage) -> int:
+    return usage.input_tokens + usage.output_tokens
