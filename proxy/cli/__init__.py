@@ -10,7 +10,7 @@ import click
 from proxy import __version__
 from proxy.errors import UserError
 
-_NOT_COMMANDS = ("filters", "options", "output", "replay_sessions", "stopping")
+_NOT_COMMANDS = ("filters", "options", "output", "stopping")
 
 
 class Commands(click.Group):

@@ -6,16 +6,19 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from rich.table import Table
+from rich.text import Text
 
 from proxy.cli import output
 from proxy.cli.options import with_settings
-from proxy.cli.replay_sessions import problems, show_sessions
+from proxy.cli.output import count, dollars, one_line, percent
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports.periods import now_ms, parse_period
@@ -25,7 +28,12 @@ from proxy.settings.values import parse_threshold
 _TIME_LIMIT_SECONDS = 50
 # The comma in 40k,64k parts two values. The one in 64,000 does not.
 _SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}(?![\dkKmM%]))")
-_HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Saved", ">Names", ">Lines")
+_BILL_HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Saved", ">Names", ">Lines")
+_COLUMNS = 80
+_NAME_COLUMNS = 26
+_SHOWN_PROJECTS = 5
+_SHOWN_FILES = 3
+_SESSION_HEADINGS = (">Sessions", ">Calls", ">Cost", ">Saved", ">", ">Names", ">Lines")
 
 
 def _thresholds(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[Threshold]:
@@ -117,9 +125,9 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
 
 def bills_table(result: JsonObject) -> Table:
-    rows = [[row["log"], row["model"], *_figures(row)] for row in result["logs"]]
-    total = [["All", "", *_figures(result["totals"])]] if len(rows) > 1 else []
-    return output.table(["Log", "Model", *_HEADINGS], rows + total)
+    rows = [[row["log"], row["model"], *_bill_cells(row)] for row in result["logs"]]
+    total = [["All", "", *_bill_cells(result["totals"])]] if len(rows) > 1 else []
+    return output.table(["Log", "Model", *_BILL_HEADINGS], rows + total)
 
 
 def compactions_table(logs: Sequence[JsonObject]) -> Table:
@@ -128,7 +136,7 @@ def compactions_table(logs: Sequence[JsonObject]) -> Table:
     return output.table(["Log", ">Turn", ">Tokens", ">After", "Method", "Why"], rows)
 
 
-def _figures(row: JsonObject) -> list[object]:
+def _bill_cells(row: JsonObject) -> list[object]:
     saved = None if row["bill_ratio"] is None else 1 - row["bill_ratio"]
     bills = map(output.dollars, (row["direct_usd"], row["pleat_usd"]))
     in_view = (
@@ -155,8 +163,8 @@ def _show_each_log(document: JsonObject) -> None:
     if len(results) == 1:
         console.print(bills_table(results[0]))
     else:
-        rows = [[result["threshold"], *_figures(result["totals"])] for result in results]
-        console.print(output.table(["Threshold", *_HEADINGS], rows))
+        rows = [[result["threshold"], *_bill_cells(result["totals"])] for result in results]
+        console.print(output.table(["Threshold", *_BILL_HEADINGS], rows))
     estimated = " Tokens are estimated, since the vocabulary is not here." * (
         document["tokenizer"] == "estimate"
     )
@@ -165,3 +173,202 @@ def _show_each_log(document: JsonObject) -> None:
         "Names, Lines: of those that the model took from its history, the share still in view.\n"
         "That shows what it could see, not whether it would have solved the task."
     )
+
+
+def show_sessions(document: JsonObject, home: Path) -> None:
+    console = output.console()
+    console.width = min(console.width, _COLUMNS)
+    if not document["agents"]:
+        return _show_nothing_found(console, document, home)
+    totals, results = document["totals"], document["results"]
+    console.print(f"Found {count(totals['sessions'], 'session')}{_period(document)}.")
+    _print_folders(console, [place for place in document["found"]["looked_in"] if place["logs"]], home)
+    console.print(f"\n{_headline(totals)}\n", style="bold")
+    console.print(_agents_table(document, home))
+    if len(results) > 1:
+        rows = [[result["threshold"], *_session_cells(result["recorded"], totals)] for result in results]
+        console.print("", output.table(["Threshold", *_SESSION_HEADINGS], rows))
+    if len(results) == document["sample"]["stretches"] == 1 and results[0]["totals"]["compactions"]:
+        fields = ("turn", "tokens_before", "tokens_after", "method", "reason")
+        rows = [[*map(made.get, fields)] for made in results[0]["logs"][0]["checkpoints"]]
+        console.print("", output.table([">Turn", ">Tokens", ">After", "Method", "Why"], rows))
+    console.print()
+    _print_notes(console, [*problems(document, home), *_caveats(document)])
+    console.print(_next_step(document["agents"][0]))
+    return None
+
+
+def _next_step(agent: JsonObject) -> Text:
+    start = "\nTo run your agent through Pleat: "
+    if agent["own_setup"]:
+        return Text.assemble(
+            start, ("pleat serve", "bold"), f", and set the URL that it prints {agent['own_setup']}."
+        )
+    return Text.assemble(start, (f"pleat run -- {agent['command']}", "bold"))
+
+
+def problems(document: JsonObject, home: Path) -> Iterator[str]:
+    """What the figures leave out, or only estimate."""
+    found, totals, flaws = document["found"], document["totals"], document["read_in_part"]
+    if found["unfinished_logs"]:
+        yield (
+            f"Time ran out with {found['unfinished_logs']:,} of {count(found['logs'], 'log')} not read to "
+            "the end. All figures are of what was read. --time-limit 0 reads them all."
+        )
+    if totals and totals["estimated_usd"]:
+        sample, margin = document["sample"], totals["margin_usd"]
+        cost = dollars(totals["played_usd"], totals["recorded_usd"])
+        spread = "roughly" if margin is None else f"give or take {dollars(margin, totals['recorded_usd'])}"
+        yield (
+            f"~ There was time to replay only a random sample: {sample['played']:,} of "
+            f"{sample['stretches']:,} histories, which cost {cost}. The saving on the rest "
+            f"is estimated from it, {spread}. --time-limit 0 replays everything."
+        )
+    if totals and totals["unmatched_usd"]:
+        yield (
+            f"? For calls that cost {dollars(totals['unmatched_usd'], totals['recorded_usd'])}, the logged "
+            "history is not what was sent, as when the agent or a proxy has shortened it. No saving is "
+            "claimed for them."
+        )
+    if files := list({flaw["file"]: flaw for flaw in flaws}.values()):
+        yield f"? {count(len(files), 'log')} could be read only in part, so calls may be missing:"
+    for flaw in files[:_SHOWN_FILES]:
+        where = f", {flaw['first']}" if flaw["first"] else ""
+        yield f"? {_short(flaw['file'], home)}{where}: {flaw['problem']}"
+    if len(files) > _SHOWN_FILES:
+        yield "? For the others: --json"
+    yield from document["notes"]
+    for result in document["results"]:
+        for row in filter(lambda row: row["failed_calls"], result["logs"]):
+            yield (
+                f"{row['log']}: {count(row['failed_calls'], 'call')} failed at threshold "
+                f"{result['threshold']}, the first with: {row['first_error']}"
+            )
+
+
+def _headline(totals: JsonObject) -> str:
+    cost, saved = totals["recorded_usd"], totals["saved_usd"]
+    if cost is None:
+        return "What they cost is not known, since their models have no price."
+    start = f"They cost {dollars(cost)}."
+    if saved is None:
+        return f"{start} What Pleat would have saved is not known; see below."
+    if saved < 0:
+        return f"{start} With Pleat they would have cost {dollars(-saved, cost)} more."
+    if not saved:
+        return f"{start} None was long enough for compacting to pay."
+    about = "about " * bool(totals["estimated_usd"])
+    return f"{start} Pleat would have saved {about}{dollars(saved, cost)} ({percent(totals['saved_share'])})."
+
+
+def _agents_table(document: JsonObject, home: Path) -> Table:
+    totals, drawn = document["totals"], output.table(["Agent and project", *_SESSION_HEADINGS], [])
+
+    def add(name: str, row: JsonObject, style: str = "") -> None:
+        drawn.add_row(*map(Text, [name, *_session_cells(row, totals)]), style=style)
+
+    for agent in document["agents"]:
+        add(agent["title"], agent, "bold")
+        projects = agent["projects"]
+        shown = projects if len(projects) <= _SHOWN_PROJECTS + 1 else projects[:_SHOWN_PROJECTS]
+        for project in shown:
+            add(f"  {_end_of(_short(project['project'], home) or 'unknown', _NAME_COLUMNS - 2)}", project)
+        if len(shown) < len(projects):
+            drawn.add_row(f"  {len(projects) - len(shown):,} more in --json", style="dim")
+    if len(document["agents"]) > 1:
+        add("All", totals, "bold")
+    return drawn
+
+
+def _session_cells(row: JsonObject, totals: JsonObject) -> list[str]:
+    whole = totals["recorded_usd"] or Decimal(0)
+    cost = dollars(row["recorded_usd"], whole) + "+" * (0 < row["unpriced_calls"] < row["calls"])
+    saved = ["?", ""]
+    if row["saved_usd"] is not None:
+        doubt = "?" * bool(row["read_in_part"] or row["unmatched_usd"])
+        amount = "~" * bool(row["estimated_usd"]) + dollars(row["saved_usd"], whole)
+        saved = [amount, percent(row["saved_share"]) + doubt]
+    in_view = (
+        "-" if row[name] is None else f"{row[name]:.1%}" for name in ("names_in_view", "lines_in_view")
+    )
+    return [f"{row['sessions']:,}", f"{row['calls']:,}", cost, *saved, *in_view]
+
+
+def _caveats(document: JsonObject) -> Iterator[str]:
+    totals = document["totals"]
+    yield (
+        "Cost is the usage in your logs at API prices. On a subscription you do not pay that, and a saving "
+        "means fewer tokens against your plan's limits."
+    )
+    if totals["saved_usd"]:
+        yield (
+            "Saved is net of summaries and lost caching, with the same replies from the model. Short "
+            "sessions are left alone and save nothing."
+        )
+    elif totals["saved_usd"] is not None:
+        yield "Pleat leaves short sessions alone, and only keeps their books. Try --since 30d for more."
+    if totals["names_in_view"] is not None or totals["lines_in_view"] is not None:
+        yield (
+            "Names, Lines: of those that the model took from its history, the share still in view after "
+            "compacting. That is what it could see, not whether it would have done as well."
+        )
+
+
+def _show_nothing_found(console: Console, document: JsonObject, home: Path) -> None:
+    found = document["found"]
+    console.print(f"Found no calls in agents' logs{_period(document)}.", style="bold")
+    if found["looked_in"]:
+        console.print("\nLooked in:")
+        _print_folders(console, found["looked_in"], home)
+    if notes := list(problems(document, home)):
+        console.print()
+        _print_notes(console, notes)
+    steps = [
+        ("pleat replay --since 1y", "goes further back") if found["older_logs"] or found["logs"] else None,
+        ("pleat replay FOLDER", "reads logs that are kept elsewhere"),
+        ("pleat demo", "shows Pleat at work on made-up runs"),
+        ("pleat run -- claude", "runs your agent through Pleat"),
+    ]
+    console.print()
+    console.print(_grid([(f"  {step[0]}", step[1]) for step in steps if step], gap=2))
+
+
+def _print_folders(console: Console, places: Sequence[JsonObject], home: Path) -> None:
+    rows = [
+        (
+            f"  {place['title']}",
+            _short(place["folder"], home) + f" ({count(place['logs'], 'log')})" * bool(place["logs"]),
+        )
+        for place in places
+    ]
+    if rows:
+        console.print(_grid(rows, gap=2))
+
+
+def _print_notes(console: Console, notes: Sequence[str]) -> None:
+    """A note that explains a mark in the table begins with it."""
+    rows = [(note[0], note[2:]) if note[:2] in ("~ ", "? ") else ("-", note) for note in notes]
+    console.print(_grid(rows, gap=1))
+
+
+def _grid(rows: Sequence[tuple[str, str]], gap: int) -> Table:
+    drawn = Table.grid(padding=(0, gap))
+    drawn.add_column(no_wrap=True)
+    drawn.add_column(overflow="fold")
+    for label, text in rows:
+        drawn.add_row(Text(label), Text(one_line(text)))
+    return drawn
+
+
+def _period(document: JsonObject) -> str:
+    ends = ((word, document[word]) for word in ("since", "until") if document[word])
+    return "".join(f" {word} {datetime.fromisoformat(moment):%Y-%m-%d %H:%M}" for word, moment in ends)
+
+
+def _short(path: str, home: Path) -> str:
+    is_at_home = path == str(home) or path.startswith(f"{home}/")
+    return one_line("~" + path.removeprefix(str(home)) if is_at_home else path)
+
+
+def _end_of(text: str, columns: int) -> str:
+    return text if len(text) <= columns else "…" + text[1 - columns :]

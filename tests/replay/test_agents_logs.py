@@ -11,7 +11,7 @@ from decimal import Decimal
 
 import pytest
 
-from proxy.cli.replay_sessions import show_sessions
+from proxy.cli.replay import show_sessions
 from proxy.errors import UserError
 from proxy.replay import Replay, ReplayOptions, finding, offline_proxy, run
 from proxy.replay.logs import claude_code, pi
