@@ -89,7 +89,8 @@ async def offline_proxy(
 
 def _offline_settings(given: Settings, simulator_url: str, data_dir: Path) -> Settings:
     """The user's compaction settings, with no real upstream, key, database, webhook, budget or download."""
-    copied = {name: getattr(given, name) for name in _COPIED_SETTINGS}
+    # Some act otherwise when they are set, even to their default.
+    copied = {name: getattr(given, name) for name in _COPIED_SETTINGS if name in given.model_fields_set}
     rerouted = {"url": simulator_url, "key_env": None, "forward_credential": True}
     offline = {
         "port": 0,

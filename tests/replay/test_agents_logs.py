@@ -19,6 +19,7 @@ from proxy.replay.logs.reader import LogFile, LoggedCall
 from proxy.replay.offline import load_prices
 from proxy.replay.sample import estimate_saving, in_sample_order
 from proxy.reports.periods import now_ms, parse_period
+from proxy.server import serving
 from proxy.settings import Settings, Threshold
 from proxy.simulator import Client, Prices, Simulator, coding_run, request_body
 from proxy.wire.reply import Usage
@@ -148,6 +149,22 @@ async def test_the_saving_is_what_pleat_saves_live(replay, settings, home, facto
     print(f"saved live {live:.1%}, predicted {totals['saved_share']:.1%}")
     assert totals["recorded_usd"] == direct.billed_usd and live > 0.15
     assert totals["saved_share"] == pytest.approx(live, abs=0.05)
+
+
+async def test_a_replay_compacts_as_a_server_with_the_same_settings_does(tmp_path):
+    """Compacting for money goes deeper while `keep_turns` and `keep_share` are unset."""
+    work, forwarded = coding_run(70), []
+    async with Simulator(script=work.script) as provider:
+        offline = {"download_vocabulary": False, "discover_window": False, "summarizer": "none"}
+        settings = Settings(data_dir=tmp_path, port=0, upstream=provider.url, **offline)
+        async with serving(settings) as origin, offline_proxy(settings, provider.url, time.time) as proxy:
+            for key, url in (("offline", proxy.origin), ("server", origin)):
+                async with Client(f"{url}/v1", model=GPT, key=key) as client:
+                    for history in work.histories():
+                        await client.send(history, work.tools)
+                forwarded.append(provider.calls[-1].raw)
+    assert forwarded[0] == forwarded[1]
+    assert provider.calls[-1].tokens < max(received.tokens for received in provider.calls)
 
 
 async def test_a_large_system_text_makes_the_saving_a_smaller_share(replay, claude, settings, home):
