@@ -134,7 +134,7 @@ def _read_saved(result: Survey, path: Path) -> list[str]:
     problems = list(map(_in_words, result.found.omissions.pop(path, {}).values()))
     if len(result.saved_calls) == calls_before:
         return problems
-    result.notes += (f"{path.name}: passed over {problem}" for problem in problems)
+    result.notes += (f"{path.name}: {problem}" for problem in problems)
     return []
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from proxy.replay.finding import FoundLogs
 from proxy.replay.logs.cline import READER
+from proxy.replay.logs.reader import Wanted
 from proxy.wire.reply import Usage
 from tests.support.log_reading import check_odd_values_stay_contained, gist, iso, ms, read, read_whole, save
 
@@ -133,6 +134,13 @@ def test_an_old_task_has_its_models_in_another_file_and_no_places(tmp_path):
         ("first", "a0"),
         ("second", "a1"),
     ]
+
+
+def test_a_task_whose_events_name_no_model_has_that_of_each_reply(tmp_path):
+    named = [message | {"modelInfo": {"modelId": f"model-{at}"}} for at, message in enumerate(TALK)]
+    path = task(tmp_path, [request(1, -1, modelInfo=None), request(2, 1, modelInfo=None)], named)
+    calls = READER.read(path, Wanted(histories_of=()))
+    assert [call.model for call in calls] == ["model-1", "model-3"]
 
 
 def test_what_a_task_cut_or_rewrote_is_gone_from_later_calls_only(tmp_path):

@@ -1,9 +1,11 @@
 """The reader of Gemini CLI's logs."""
 
+import gzip
 from functools import partial
 
 import pytest
 
+from proxy.replay.finding import find_logs
 from proxy.replay.logs.gemini_cli import READER
 from proxy.wire.reply import Usage
 from tests.support.log_reading import (
@@ -116,6 +118,20 @@ def test_a_sub_agent_belongs_to_the_session_whose_folder_it_is_in(chats):
     header = HEADER | {"sessionId": "helper", "kind": "subagent"}
     (call,) = read_whole(save_lines(chats / "s1/helper.jsonl", [header, *START]), "gemini-cli")
     assert (call.session, call.subagent, call.project) == ("s1", "helper", "/work/shop")
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_every_file_among_its_chats_is_found_or_named(tmp_path, named):
+    chats, helper = tmp_path / ".gemini/tmp/shop/chats", HEADER | {"sessionId": "helper", "kind": "subagent"}
+    old = save(chats / "s1/helper.json", helper | {"messages": START}, 2)
+    logs = {old, save_lines(chats / "session-1.jsonl", [HEADER, *START]), chats / "session-2.json.gz"}
+    (chats / "session-2.json.gz").write_bytes(gzip.compress(old.read_bytes()))
+    (chats / "s1/cut.json").write_text(old.read_text()[:-100])
+    (tmp_path / ".gemini/oauth_creds.json").write_text("not to be read")
+    found = find_logs([tmp_path / ".gemini"] if named else [], (), 0, tmp_path, {})
+    assert {file.path for file in found.files} == logs and not found.others
+    assert list(found.omissions) == [chats / "s1/cut.json"]
+    assert [(call.session, call.subagent) for call in read_whole(old, "gemini-cli")] == [("s1", "helper")]
 
 
 def test_damage_loses_only_what_is_damaged_and_is_named(chats):

@@ -89,6 +89,23 @@ def test_a_body_or_its_bare_items_in_any_format(read, api):
     assert bare.api == api and gist(bare.messages)[1:] == gist(RUN.messages)[1:]
 
 
+@pytest.mark.parametrize(
+    "naming",
+    [
+        {"model": "claude-opus-4-6"},
+        {"modelInfo": {"modelId": "claude-opus-4-6", "providerId": "anthropic"}},
+        {"modelInfo": {"id": "claude-opus-4-6"}},
+        {"modelID": "claude-opus-4-6"},
+        {"response_metadata": {"model_name": "claude-opus-4-6"}},
+    ],
+)
+def test_the_model_may_be_named_on_the_replies(read, notes, naming):
+    items = [item | naming if item["role"] == "assistant" else item for item in ITEMS]
+    assert read(json.dumps(items))[0].model == "claude-opus-4-6" and not notes
+    read(json.dumps([*items, ITEMS[1], {"role": "assistant", "content": "Done.", "model": "gpt-4o"}]))
+    assert "also names gpt-4o" in notes[0]
+
+
 def test_a_log_of_requests_may_hold_several_conversations(read):
     other = request_body("chat", coding_run(3, seed=9).messages)
     logs = read(lines([other, BODY | {"messages": ITEMS[:4]}, BODY]))

@@ -186,9 +186,10 @@ def _read_task(path: Path, wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
         if not project and (named := _FOLDER.search(as_text(counts.get("request")))):
             project = named[1]
         at_seconds = unix_seconds(event["ts"]) or 0
-        provider, model = _model(event, models, at_seconds)
-        usage, is_total = _task_usage(counts, provider), event["say"] in _TOTALS
-        history = None if is_total else prompts.history(request, at_seconds)
+        is_total = event["say"] in _TOTALS
+        reply, history = ({}, None) if is_total else prompts.reply_to(request, at_seconds)
+        provider, model = _model(event.get("modelInfo") or reply.get("modelInfo"), models, at_seconds)
+        usage = _task_usage(counts, provider)
         if total_tokens(usage):
             yield LoggedCall(
                 id=fingerprint(usage, event["ts"]),
@@ -243,9 +244,9 @@ def _counts(event: JsonObject) -> JsonObject:
         return {}
 
 
-def _model(event: JsonObject, changes: list[JsonObject], at_seconds: float) -> tuple[str, str]:
+def _model(noted: object, changes: list[JsonObject], at_seconds: float) -> tuple[str, str]:
     """The provider and the model. Older versions note only each change of them."""
-    if info := as_object(event.get("modelInfo")):
+    if info := as_object(noted):
         return as_text(info.get("providerId")), as_text(info.get("modelId"))
     earlier = [change for change in changes if (unix_seconds(change.get("ts")) or 0) <= at_seconds]
     change = (changes[:1] + earlier or [{}])[-1]
@@ -275,7 +276,7 @@ class _TaskPrompts:
         self._last_reply = -1
 
     def load(self, keep: bool) -> Iterator[Flaw]:
-        """Yields what is wrong with the messages, whether or not they are kept."""
+        """Yields what is wrong with the messages, whether or not their histories are wanted."""
         path = self._folder / _MESSAGES_FILE
         if not path.is_file():
             yield Flaw("a task without its messages")
@@ -283,19 +284,25 @@ class _TaskPrompts:
         for member in json_items(path, _is_message):
             if isinstance(member, Flaw):
                 yield Flaw(member.problem, f"{_MESSAGES_FILE} {member.where}".strip())
-            elif keep:
+            else:
                 # The roles alternate. Keep the places of the messages after a lost one.
                 if self._stored and self._stored[-1].get("role") == member[1]["role"]:
                     self._stored.append({})
                 self._stored.append(member[1])
         if self._stored and self._stored[-1]["role"] == "user":
             self._stored.append({"role": "assistant", "content": ""})  # the last may not be saved
-        self._sent = list(map(_messages_of, self._stored))
-        self._edits = sorted(_edits(small_document(self._folder / "context_history.json")), reverse=True)
+        if keep:
+            self._sent = list(map(_messages_of, self._stored))
+            self._edits = sorted(_edits(small_document(self._folder / "context_history.json")), reverse=True)
 
-    def history(self, request: _TaskRequest, at_seconds: float) -> MessageChain | None:
-        reply = _place(request.event, 2)
-        self._last_reply = reply = self._last_reply + 2 if reply is None else reply
+    def reply_to(self, request: _TaskRequest, at_seconds: float) -> tuple[JsonObject, MessageChain | None]:
+        """The next request's reply as it is stored, and the history that ends with it."""
+        place = _place(request.event, 2)
+        self._last_reply = place = self._last_reply + 2 if place is None else place
+        stored = self._stored[place] if 0 <= place < len(self._stored) else {}
+        return stored, self._history(place, request, at_seconds)
+
+    def _history(self, reply: int, request: _TaskRequest, at_seconds: float) -> MessageChain | None:
         if not 0 <= reply < len(self._sent) or [said.role for said in self._sent[reply]] != [Role.ASSISTANT]:
             return None
         self._edit(at_seconds)

@@ -22,7 +22,8 @@ from proxy.wire.reply import Usage
 
 _UNTIMED_PAUSE_SECONDS = 5.0
 _WRAPPERS = ("message", "payload", "item", "body", "request")
-_TIME_FIELDS = ("timestamp", "time", "created_at")
+_TIME_FIELDS = ("timestamp", "time", "created_at", "ts")
+_MODEL_FIELDS = ("model", "modelid", "model_id", "model_name")
 _ROLE_NAMES = {"human": "user", "ai": "assistant"}
 # Below these keys the names are a tool's own, and their letter case matters.
 _FOREIGN = ("arguments", "parameters", "input_schema", "output")
@@ -77,7 +78,7 @@ def _read(path: Path, _wanted: Wanted) -> Iterator[LoggedCall | Flaw]:
         if not isinstance(found, Flaw):
             records.append(found[1])
         elif found.problem == NO_OBJECT or (found.problem == HALF_WRITTEN and records):
-            flaws.append(found)
+            flaws.append(replace(found, problem=f"{found.problem} was left out"))
         else:
             yield replace(found, problem=f"{found.problem}; mend it, or save the log again as JSON in UTF-8")
             return
@@ -131,8 +132,13 @@ def _conversation(
     name: str, body: JsonObject, records: list[Any], flaws: list[Flaw], api: Api | None = None
 ) -> SavedConversation:
     items = [_unwrapped(record) for record in records]
-    holders = [body, *_objects(items), *(as_object(item.get("payload")) for item in _objects(items))]
-    model = next(filter(None, map(_model_of, holders)), "")
+    named = [
+        _model_of(as_object(item)) or _model_of(as_object(record))
+        for item, record in zip(items, records, strict=True)
+    ]
+    model = _model_of(body) or next(filter(None, named), "")
+    if not _model_of(body) and (others := sorted(set(named) - {model, ""})):
+        flaws.append(Flaw(f"it also names {', '.join(others)}, but is all priced as one model"))
     conversation = SavedConversation(name, [], _tools_of(body), model, api or _api_of(body, items))
     if system := read_parts(_system_of(body)):
         conversation.messages.append(Message(Role.SYSTEM, system))
@@ -141,12 +147,18 @@ def _conversation(
     for at, (record, item) in enumerate(zip(_objects(records), items, strict=True)):
         message = WIRES[conversation.api].decode(item)
         if message.role is Role.OTHER or record.get("issidechain"):
-            flaws.append(Flaw("an entry that is no message", f"entry {at + 1}, {_kind_of(item)}"))
+            flaws.append(
+                Flaw("an entry that is no message was left out", f"entry {at + 1}, {_kind_of(item)}")
+            )
             continue
         times = [seconds.get(str(at)), *map(record.get, _TIME_FIELDS)]
         written = next((time for time in times if time is not None), None)
         if written is not None and unix_seconds(written) is None:
-            flaws.append(Flaw("a time that is neither ISO nor seconds", f"entry {at + 1}, {written!r:.40}"))
+            flaws.append(
+                Flaw(
+                    "a time that is neither ISO nor seconds was left out", f"entry {at + 1}, {written!r:.40}"
+                )
+            )
         _append(conversation, message, unix_seconds(written))
     return conversation
 
@@ -243,7 +255,12 @@ def _api_of(body: JsonObject, items: list[Any]) -> Api:
 
 
 def _model_of(holder: JsonObject) -> str:
-    return as_text(holder.get("model")).strip()
+    """The model that a body or a message names, itself or in an object such as its `modelInfo`."""
+    inner = (as_object(value) for name, value in holder.items() if name not in (*_FOREIGN, "input"))
+    names = [place.get(field) for place in (holder, *inner) for field in _MODEL_FIELDS]
+    names += (as_object(holder.get(field)).get("id") for field in ("model", "modelinfo"))
+    # Claude Code marks the replies that it makes up as <synthetic>.
+    return next((name for name in map(str.strip, map(as_text, names)) if name and name[0] != "<"), "")
 
 
 def _system_of(body: JsonObject) -> Any:
