@@ -2,7 +2,8 @@
 
 from proxy.activity.actions import SHELL_TOOL, Action, actions_of
 from proxy.activity.facts import Facts, StepFact, facts_of, facts_of_actions
-from proxy.activity.files import Edit
+from proxy.activity.files import Edit, file_use
+from proxy.activity.invocations import structured_call
 from proxy.activity.loops import Loop, find_loops
 from proxy.activity.outcomes import CLEARED
 from proxy.activity.places import latest_branch, latest_folder, located
@@ -22,9 +23,11 @@ __all__ = [
     "actions_of",
     "facts_of",
     "facts_of_actions",
+    "file_use",
     "find_loops",
     "find_skills",
     "latest_branch",
     "latest_folder",
     "located",
+    "structured_call",
 ]

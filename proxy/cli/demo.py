@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import click
 
 from proxy.cli import output
-from proxy.cli.replay import bills_table, compactions_table, progress_bar
+from proxy.cli.replay import NET_SAVING_NOTE, bills_table, compactions_table, progress_bar
 from proxy.jsonio import JsonObject
 
 
@@ -55,6 +55,6 @@ def _show(result: JsonObject) -> None:
         f"{totals['pleat_largest_prompt_tokens']:,} with it.\n"
         f"The provider billed ${totals['pleat_usd']:.6f}, summaries included. "
         f"Pleat's ledger says ${result['ledger_usd']:.6f}.\n"
-        "Names, Lines: of those that the agent took from its history, the share still in view.\n"
+        f"{NET_SAVING_NOTE}\n"
         "These runs are made up. For figures on your own logs: pleat replay"
     )

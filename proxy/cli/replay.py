@@ -28,12 +28,17 @@ from proxy.settings.values import parse_threshold
 _TIME_LIMIT_SECONDS = 50
 # The comma in 40k,64k parts two values. The one in 64,000 does not.
 _SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}(?![\dkKmM%]))")
-_BILL_HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Saved", ">Names", ">Lines")
+_BILL_HEADINGS = (">Calls", ">Compactions", ">Without Pleat", ">With Pleat", ">Re-reads", ">Net saved")
 _COLUMNS = 80
 _NAME_COLUMNS = 26
 _SHOWN_PROJECTS = 5
 _SHOWN_FILES = 3
-_SESSION_HEADINGS = (">Sessions", ">Calls", ">Cost", ">Saved", ">", ">Names", ">Lines")
+_SESSION_HEADINGS = (">Sessions", ">Calls", ">Cost", ">Net saved", ">", ">Re-reads")
+NET_SAVING_NOTE = (
+    "Net saved is after summaries, lost caching and re-reads.\n"
+    "A re-read is a call whose reply needs text that Pleat had folded. It costs one more call, and the text."
+)
+_SEEING_NOTE = "A replay shows what the model could see, not whether it would have done as well."
 
 
 def _thresholds(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[Threshold]:
@@ -132,17 +137,16 @@ def bills_table(result: JsonObject) -> Table:
 
 def compactions_table(logs: Sequence[JsonObject]) -> Table:
     fields = ("turn", "tokens_before", "tokens_after", "method", "reason")
+    headings = [">Turn", ">Tokens", ">After", "Method", "Why"]
+    if len(logs) == 1:
+        return output.table(headings, ([*map(made.get, fields)] for made in logs[0]["checkpoints"]))
     rows = [[log["log"], *map(made.get, fields)] for log in logs for made in log["checkpoints"]]
-    return output.table(["Log", ">Turn", ">Tokens", ">After", "Method", "Why"], rows)
+    return output.table(["Log", *headings], rows)
 
 
 def _bill_cells(row: JsonObject) -> list[object]:
-    saved = None if row["bill_ratio"] is None else 1 - row["bill_ratio"]
-    bills = map(output.dollars, (row["direct_usd"], row["pleat_usd"]))
-    in_view = (
-        "-" if share is None else f"{share:.1%}" for share in (row["names_in_view"], row["lines_in_view"])
-    )
-    return [row["calls"], row["compactions"], *bills, output.percent(saved), *in_view]
+    bills = map(dollars, (row["direct_usd"], row["pleat_usd"]))
+    return [row["calls"], row["compactions"], *bills, row["rereads"], percent(row["net_saved_share"])]
 
 
 def _show(document: JsonObject, home: Path) -> None:
@@ -150,10 +154,10 @@ def _show(document: JsonObject, home: Path) -> None:
     if has_saved:
         _show_each_log(document)
     if document["agents"] or not has_saved:
-        return show_sessions(document, home)
-    for note in problems(document, home):
-        output.console().print(output.one_line(note))
-    return None
+        show_sessions(document, home)
+    else:
+        for note in _problems(document, home):
+            output.console().print(one_line(note))
 
 
 def _show_each_log(document: JsonObject) -> None:
@@ -165,21 +169,18 @@ def _show_each_log(document: JsonObject) -> None:
     else:
         rows = [[result["threshold"], *_bill_cells(result["totals"])] for result in results]
         console.print(output.table(["Threshold", *_BILL_HEADINGS], rows))
-    estimated = " Tokens are estimated, since the vocabulary is not here." * (
-        document["tokenizer"] == "estimate"
-    )
-    console.print(
-        f"\nThe provider is simulated, and the bill with Pleat includes summaries.{estimated}\n"
-        "Names, Lines: of those that the model took from its history, the share still in view.\n"
-        "That shows what it could see, not whether it would have solved the task."
-    )
+    console.print("\nThe provider is simulated, and the bill with Pleat includes summaries.")
+    if document["tokenizer"] == "estimate":
+        console.print("Tokens are estimated, since the vocabulary is not here.")
+    console.print(NET_SAVING_NOTE, _SEEING_NOTE, sep="\n")
 
 
 def show_sessions(document: JsonObject, home: Path) -> None:
     console = output.console()
     console.width = min(console.width, _COLUMNS)
     if not document["agents"]:
-        return _show_nothing_found(console, document, home)
+        _show_nothing_found(console, document, home)
+        return
     totals, results = document["totals"], document["results"]
     console.print(f"Found {count(totals['sessions'], 'session')}{_period(document)}.")
     _print_folders(console, [place for place in document["found"]["looked_in"] if place["logs"]], home)
@@ -189,13 +190,10 @@ def show_sessions(document: JsonObject, home: Path) -> None:
         rows = [[result["threshold"], *_session_cells(result["recorded"], totals)] for result in results]
         console.print("", output.table(["Threshold", *_SESSION_HEADINGS], rows))
     if len(results) == document["sample"]["stretches"] == 1 and results[0]["totals"]["compactions"]:
-        fields = ("turn", "tokens_before", "tokens_after", "method", "reason")
-        rows = [[*map(made.get, fields)] for made in results[0]["logs"][0]["checkpoints"]]
-        console.print("", output.table([">Turn", ">Tokens", ">After", "Method", "Why"], rows))
+        console.print("", compactions_table(results[0]["logs"][:1]))
     console.print()
-    _print_notes(console, [*problems(document, home), *_caveats(document)])
+    _print_notes(console, [*_problems(document, home), *_caveats(document)])
     console.print(_next_step(document["agents"][0]))
-    return None
 
 
 def _next_step(agent: JsonObject) -> Text:
@@ -207,7 +205,7 @@ def _next_step(agent: JsonObject) -> Text:
     return Text.assemble(start, (f"pleat run -- {agent['command']}", "bold"))
 
 
-def problems(document: JsonObject, home: Path) -> Iterator[str]:
+def _problems(document: JsonObject, home: Path) -> Iterator[str]:
     """What the figures leave out, or only estimate."""
     found, totals, flaws = document["found"], document["totals"], document["read_in_part"]
     if found["unfinished_logs"]:
@@ -216,13 +214,16 @@ def problems(document: JsonObject, home: Path) -> Iterator[str]:
             "the end. All figures are of what was read. --time-limit 0 reads them all."
         )
     if totals and totals["estimated_usd"]:
-        sample, margin = document["sample"], totals["margin_usd"]
+        sample, margin = document["sample"], totals["net_margin_usd"]
         cost = dollars(totals["played_usd"], totals["recorded_usd"])
         spread = "roughly" if margin is None else f"give or take {dollars(margin, totals['recorded_usd'])}"
+        rest = (
+            "" if totals["sample_too_small"] else f" The saving on the rest is estimated from it, {spread}."
+        )
         yield (
             f"~ There was time to replay only a random sample: {sample['played']:,} of "
-            f"{sample['stretches']:,} histories, which cost {cost}. The saving on the rest "
-            f"is estimated from it, {spread}. --time-limit 0 replays everything."
+            f"{sample['stretches']:,} histories, which cost {cost}.{rest} Re-reads are those of the sample. "
+            "--time-limit 0 replays everything."
         )
     if totals and totals["unmatched_usd"]:
         yield (
@@ -247,18 +248,25 @@ def problems(document: JsonObject, home: Path) -> Iterator[str]:
 
 
 def _headline(totals: JsonObject) -> str:
-    cost, saved = totals["recorded_usd"], totals["saved_usd"]
+    cost, saved = totals["recorded_usd"], totals["net_saved_usd"]
     if cost is None:
         return "What they cost is not known, since their models have no price."
     start = f"They cost {dollars(cost)}."
+    if totals["sample_too_small"]:
+        return f"{start} The sample is too small to tell what Pleat would have saved."
     if saved is None:
         return f"{start} What Pleat would have saved is not known; see below."
-    if saved < 0:
-        return f"{start} With Pleat they would have cost {dollars(-saved, cost)} more."
     if not saved:
-        return f"{start} None was long enough for compacting to pay."
-    about = "about " * bool(totals["estimated_usd"])
-    return f"{start} Pleat would have saved {about}{dollars(saved, cost)} ({percent(totals['saved_share'])})."
+        which = "Of those that could be replayed, none" if _has_gaps(totals) else "None"
+        return f"{start} {which} was long enough for compacting to pay."
+    amount = f"about {dollars(abs(saved), cost)}" if totals["estimated_usd"] else dollars(abs(saved), cost)
+    if saved < 0:
+        return f"{start} With Pleat they would have cost {amount} more."
+    return f"{start} Pleat would have saved {amount} ({percent(totals['net_saved_share'])})."
+
+
+def _has_gaps(row: JsonObject) -> bool:
+    return bool(row["read_in_part"] or row["unmatched_usd"] or row["failed_calls"])
 
 
 def _agents_table(document: JsonObject, home: Path) -> Table:
@@ -282,16 +290,14 @@ def _agents_table(document: JsonObject, home: Path) -> Table:
 
 def _session_cells(row: JsonObject, totals: JsonObject) -> list[str]:
     whole = totals["recorded_usd"] or Decimal(0)
-    cost = dollars(row["recorded_usd"], whole) + "+" * (0 < row["unpriced_calls"] < row["calls"])
-    saved = ["?", ""]
-    if row["saved_usd"] is not None:
-        doubt = "?" * bool(row["read_in_part"] or row["unmatched_usd"])
-        amount = "~" * bool(row["estimated_usd"]) + dollars(row["saved_usd"], whole)
-        saved = [amount, percent(row["saved_share"]) + doubt]
-    in_view = (
-        "-" if row[name] is None else f"{row[name]:.1%}" for name in ("names_in_view", "lines_in_view")
-    )
-    return [f"{row['sessions']:,}", f"{row['calls']:,}", cost, *saved, *in_view]
+    cost, amount, share = dollars(row["recorded_usd"], whole), "?", ""
+    if 0 < row["unpriced_calls"] < row["calls"]:
+        cost += "+"
+    if row["net_saved_usd"] is not None and not row["sample_too_small"]:
+        amount = ("~" if row["estimated_usd"] else "") + dollars(row["net_saved_usd"], whole)
+        share = percent(row["net_saved_share"]) + ("?" if _has_gaps(row) else "")
+    rereads = f"{row['rereads']:,}" if row["compactions"] else "-"
+    return [f"{row['sessions']:,}", f"{row['calls']:,}", cost, amount, share, rereads]
 
 
 def _caveats(document: JsonObject) -> Iterator[str]:
@@ -300,18 +306,11 @@ def _caveats(document: JsonObject) -> Iterator[str]:
         "Cost is the usage in your logs at API prices. On a subscription you do not pay that, and a saving "
         "means fewer tokens against your plan's limits."
     )
-    if totals["saved_usd"]:
-        yield (
-            "Saved is net of summaries and lost caching, with the same replies from the model. Short "
-            "sessions are left alone and save nothing."
-        )
-    elif totals["saved_usd"] is not None:
+    if totals["net_saved_usd"] or totals["compactions"]:
+        yield f"{NET_SAVING_NOTE} Short sessions are left alone and save nothing."
+        yield _SEEING_NOTE
+    elif totals["net_saved_usd"] is not None:
         yield "Pleat leaves short sessions alone, and only keeps their books. Try --since 30d for more."
-    if totals["names_in_view"] is not None or totals["lines_in_view"] is not None:
-        yield (
-            "Names, Lines: of those that the model took from its history, the share still in view after "
-            "compacting. That is what it could see, not whether it would have done as well."
-        )
 
 
 def _show_nothing_found(console: Console, document: JsonObject, home: Path) -> None:
@@ -320,7 +319,7 @@ def _show_nothing_found(console: Console, document: JsonObject, home: Path) -> N
     if found["looked_in"]:
         console.print("\nLooked in:")
         _print_folders(console, found["looked_in"], home)
-    if notes := list(problems(document, home)):
+    if notes := list(_problems(document, home)):
         console.print()
         _print_notes(console, notes)
     steps = [
@@ -334,13 +333,10 @@ def _show_nothing_found(console: Console, document: JsonObject, home: Path) -> N
 
 
 def _print_folders(console: Console, places: Sequence[JsonObject], home: Path) -> None:
-    rows = [
-        (
-            f"  {place['title']}",
-            _short(place["folder"], home) + f" ({count(place['logs'], 'log')})" * bool(place["logs"]),
-        )
-        for place in places
-    ]
+    rows = []
+    for place in places:
+        logs = f" ({count(place['logs'], 'log')})" if place["logs"] else ""
+        rows.append((f"  {place['title']}", _short(place["folder"], home) + logs))
     if rows:
         console.print(_grid(rows, gap=2))
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
 from proxy.jsonio import JsonObject
 from proxy.replay.logs.reader import LoggedCall
@@ -81,6 +82,7 @@ def _compared(plays: Sequence[PlayedStretch]) -> JsonObject:
     errors = [played.error for played in calls if played.error]
     direct_nanos = _nanos(played.call for played in calls)
     pleat_nanos = sum(played.cost_nanos for played in calls)
+    reread_nanos = sum(played.reread_nanos for played in calls)
     summaries = [usage for played in calls for usage in played.summaries]
     figures: JsonObject = {
         "calls": len(calls),
@@ -94,6 +96,12 @@ def _compared(plays: Sequence[PlayedStretch]) -> JsonObject:
         # A call that failed cost nothing, which must not pass for a saving.
         "saved_usd": None if errors else usd(direct_nanos - pleat_nanos),
         "bill_ratio": None if errors else _share(pleat_nanos, direct_nanos),
+        "rereads": sum(1 for played in calls if played.reuse.reread_tokens),
+        "reread_usd": usd(reread_nanos),
+        "net_saved_usd": None if errors else usd(direct_nanos - pleat_nanos - reread_nanos),
+        "net_saved_share": None
+        if errors
+        else _share(direct_nanos - pleat_nanos - reread_nanos, direct_nanos),
     }
     for side, prompts, own_calls in (
         ("direct", [played.call.usage for played in calls], []),
@@ -120,9 +128,13 @@ class _GroupFigures:
     def __init__(self, survey: Survey, stretches: Sequence[Stretch], plays: Sequence[PlayedStretch]) -> None:
         self.sample = [play for play in plays if not play.stretch.saved]
         self._omissions = survey.found.omissions
-        saved_nanos = {played.call: played.saved_nanos for play in self.sample for played in play.calls}
+        calls = [played for play in self.sample for played in play.calls]
+        saved_nanos = {played.call: played.saved_nanos for played in calls}
+        net_nanos = {played.call: played.saved_nanos - played.reread_nanos for played in calls}
         unreached = {call for play in self.sample for call in play.unreached}
         self._saving = estimate_saving(stretches, len(self.sample), saved_nanos, unreached)
+        self._net = estimate_saving(stretches, len(self.sample), net_nanos, unreached)
+        self._failed = {played.call for played in calls if played.error}
         self._by_first_call = {play.calls[0].call: play for play in self.sample if play.calls}
 
     def total(self, calls: Sequence[LoggedCall]) -> JsonObject:
@@ -141,7 +153,7 @@ class _GroupFigures:
         return _dearest_first(
             {"project": own[0].project}
             | self._of(own, any(call.file.path in self._omissions for call in own))
-            for own in _grouped(calls, lambda call: call.project)
+            for own in _grouped(calls, lambda call: _folder(call.project))
         )
 
     def _of(self, calls: Sequence[LoggedCall], is_flawed: bool) -> JsonObject:
@@ -156,32 +168,54 @@ class _GroupFigures:
         }
 
     def _saved(self, calls: Sequence[LoggedCall], is_flawed: bool) -> JsonObject:
-        saving, nanos = self._saving, _nanos(calls)
+        net, nanos = self._net, _nanos(calls)
         sample = _compared([self._by_first_call[call] for call in calls if call in self._by_first_call])
-        played = _nanos(call for call in calls if call in saving.played_nanos)
-        unplayed = _nanos(call for call in calls if call in saving.unplayed_weights)
-        unmatched = _nanos(call for call in calls if not call.aside) - played - unplayed
-        saved, margin = saving.saved_nanos(calls), saving.margin_nanos(calls)
-        compared = played + (unplayed if saving.rate else 0)
-        # To find no saving in what was understood says nothing of the rest.
-        has_gaps = is_flawed or compared < played + unplayed + unmatched
-        is_known = (
-            nanos and not sample["failed_calls"] and unmatched <= compared and (saved > 0 or not has_gaps)
-        )
-        return {
-            "saved_usd": usd(saved) if is_known else None,
-            "saved_share": _share(saved, nanos) if is_known else None,
-            "margin_usd": usd(margin) if is_known and margin is not None else None,
-            "played_usd": usd(played),
-            "estimated_usd": usd(unplayed),
-            "unmatched_usd": usd(unmatched),
+        is_known = nanos and self._is_known(calls)
+        figures: JsonObject = {}
+        for prefix, saving in (("", self._saving), ("net_", net)):
+            saved, margin = saving.saved_nanos(calls), saving.margin_nanos(calls)
+            figures[f"{prefix}saved_usd"] = usd(saved) if is_known else None
+            figures[f"{prefix}saved_share"] = _share(saved, nanos) if is_known else None
+            figures[f"{prefix}margin_usd"] = usd(margin) if is_known and margin is not None else None
+        return figures | {
+            "sample_too_small": net.is_too_uncertain(calls),
+            "played_usd": usd(_nanos(call for call in calls if call in net.played_nanos)),
+            "estimated_usd": usd(_nanos(call for call in calls if call in net.unplayed_weights)),
+            "unmatched_usd": usd(_nanos(filter(self._is_unmatched, calls))),
             "read_in_part": is_flawed,
             "compactions": sample["compactions"],
+            "rereads": sample["rereads"],
             "failed_calls": sample["failed_calls"],
             # Of a handful, one more or less would read as 0% or 100%.
             "names_in_view": sample["names_in_view"] if sample["names_reused"] >= _LEAST_REUSED else None,
             "lines_in_view": sample["lines_in_view"] if sample["lines_reused"] >= _LEAST_REUSED else None,
         }
+
+    def _is_unmatched(self, call: LoggedCall) -> bool:
+        return not (call.aside or call in self._net.played_nanos or call in self._net.unplayed_weights)
+
+    def _is_known(self, calls: Sequence[LoggedCall]) -> bool:
+        """Whether these calls have a saving to give. One session that cannot be replayed hides no other's.
+
+        To find no saving in a part of a session says nothing of the rest, so that takes a whole one.
+        """
+        is_mostly_replayed = is_whole = False
+        for session in _grouped(calls, lambda call: call.session):
+            if self._failed.isdisjoint(session):
+                unmatched_nanos = _nanos(filter(self._is_unmatched, session))
+                is_mostly_replayed |= 2 * unmatched_nanos <= _nanos(session)
+                is_whole |= not unmatched_nanos and not any(
+                    call.file.path in self._omissions for call in session
+                )
+        if self._net.saved_nanos(calls):
+            return is_mostly_replayed
+        return is_whole and not self._net.weight_of(calls)
+
+
+def _folder(project: str) -> PurePath:
+    """A project's folder, which on Windows is the same in any letter case and with either slash."""
+    on_windows = PureWindowsPath(project.removeprefix("\\\\?\\"))
+    return on_windows if on_windows.drive else PurePosixPath(project)
 
 
 def _found(survey: Survey) -> JsonObject:

@@ -31,6 +31,7 @@ _FILLER = "This line stands in for the system text and the tools, which the log 
 _LONGEST_PAUSE_SECONDS = 2 * 86_400  # no cache lives as long
 _GEMINI = re.compile(r"gemini[\w.-]*")
 _CLAUDE_WINDOW_TOKENS = 200_000
+_READING_CALL_TOKENS = 100  # what a model writes to call a tool that reads a file
 _LONG_CONTEXT = {"anthropic-beta": "context-1m-2025-08-07"}
 
 
@@ -46,6 +47,8 @@ class PlayedCall:
     summaries: list[Usage] = field(default_factory=list)
     summary_nanos: int = 0
     reuse: Reuse = field(default_factory=Reuse)
+    reread_nanos: int = 0
+    """What a real agent would have paid besides, to fetch folded text and to carry it along."""
 
     @property
     def saved_nanos(self) -> int:
@@ -108,7 +111,9 @@ class Player:
         deadline: float = math.inf,
     ) -> PlayedStretch:
         """Play a stretch through the proxy, under a name or none, until a deadline on the monotonic clock."""
-        played, meter = PlayedStretch(stretch), ReuseMeter(stretch.saved.tools if stretch.saved else ())
+        played = PlayedStretch(stretch)
+        meter = ReuseMeter(stretch.saved.tools if stretch.saved else (), self.provider.count)
+        has_cache = any(call.usage.cache_read_tokens for call in stretch.calls)
         headers = _headers(stretch) | ({"x-pleat-conversation": conversation} if conversation else {})
         async with self._client(f"{proxy.origin}/v1") as client:
             for at, (sent, body) in enumerate(self._requests(stretch, calls)):
@@ -121,7 +126,8 @@ class Player:
                 conversation = answer.headers.get("x-pleat-conversation", conversation)
                 await proxy.summaries_done()
                 if sent.call.counted:
-                    played.calls.append(self._booked(sent, body, answer.error, meter))
+                    played.calls.append(booked := self._booked(sent, body, answer.error, meter))
+                    booked.reread_nanos = _reread_nanos(booked, sent.factor, has_cache=has_cache)
         played.compactions = proxy.compactions(conversation)
         return played
 
@@ -191,6 +197,20 @@ def api_of(call: LoggedCall) -> Api:
     if "claude" in call.model.lower():
         return "messages"
     return "gemini" if _GEMINI.fullmatch(call.model) else call.file.reader.api
+
+
+def _reread_nanos(played: PlayedCall, factor: float, *, has_cache: bool) -> int:
+    """A re-read costs one more call on the same prompt, and its text, which later calls then carry."""
+    if not played.call.price:
+        return 0
+    reuse, rates = played.reuse, played.call.price.rates(played.usage.input_tokens)
+    write_rate = rates.long_cache_write if played.usage.long_cache_write_tokens else rates.cache_write
+    old_rate, new_rate = (rates.cache_read, write_rate) if has_cache else (rates.input, rates.input)
+    carried_tokens = round(reuse.carried_tokens * factor)
+    nanos = carried_tokens * old_rate + round(reuse.reread_tokens * factor) * new_rate
+    if reuse.reread_tokens:
+        nanos += (played.usage.input_tokens + carried_tokens) * old_rate + _READING_CALL_TOKENS * rates.output
+    return round(nanos)
 
 
 def _headers(stretch: Stretch) -> dict[str, str]:

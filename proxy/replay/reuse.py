@@ -1,10 +1,16 @@
-"""What a reply took from its history, and how much of that a forwarded prompt still showed."""
+"""What a reply took from its history, and how much of that a forwarded prompt still showed.
+
+A recorded agent cannot look again at what Pleat has folded, and a real one would. So a call is a re-read if
+its reply needs text that is out of view: it makes an edit that quotes such a line, or it repeats several.
+The newest text that held the line then counts as fetched, until the next compaction.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from proxy import jsonio
+from proxy.activity import file_use, structured_call
 from proxy.history.message import Message, Role
 from proxy.simulator import Tool
 
@@ -13,6 +19,8 @@ _WORD = re.compile(r"[A-Za-z0-9_]+(?:[./-][A-Za-z0-9_]+)*")
 _NAME_LIKE = re.compile(r"[_./]|[a-z][A-Z]|[A-Za-z]-?\d|\d[A-Za-z]")
 _NAME_CHARS = range(5, 201)
 _LINE_CHARS = 24
+_QUOTED_LINES = 3
+"""A model may well write fewer from memory."""
 
 
 @dataclass(slots=True)
@@ -23,12 +31,17 @@ class Reuse:
     names_in_view: int = 0
     lines: int = 0
     lines_in_view: int = 0
+    reread_tokens: int = 0
+    """The text that it would have had to fetch first. None of it is in `carried_tokens`."""
+    carried_tokens: int = 0
+    """What earlier re-reads would have added to its prompt."""
 
 
 class ReuseMeter:
-    """A meter for the calls of one conversation."""
+    """A meter for the calls of one conversation, in order. It remembers what they would have fetched."""
 
-    def __init__(self, tools: Sequence[Tool]) -> None:
+    def __init__(self, tools: Sequence[Tool], count: Callable[[str], int]) -> None:
+        self._count, self._fetched, self._forwarded_chars = count, dict[str, int](), 0
         self._tools_text = jsonio.dumps(
             [[tool.name, tool.description, tool.parameters] for tool in tools]
         ).decode()
@@ -39,18 +52,43 @@ class ReuseMeter:
         fixed = "\n".join(
             [self._tools_text, *(message.text for message in prompt if message.role is Role.SYSTEM)]
         )
-        whole = "\n".join(text for message in prompt for text in _texts_of(message))
-        said = "\n".join(
-            [reply.text, *(text for call in reply.calls for text in _argument_texts(call.arguments))]
-        )
+        texts = [text for message in prompt for text in _texts_of(message)]
+        whole = "\n".join(texts)
+        arguments = (text for call in reply.calls for text in _argument_texts(call.arguments))
+        said = "\n".join([reply.text, *arguments])
         names = [name for name in _names_in(said) if _has_name(whole, name) and not _has_name(fixed, name)]
         lines = [line for line in _long_lines(said) if _has_line(whole, line) and not _has_line(fixed, line)]
+        lost = [line for line in lines if not _has_line(forwarded, line)]
+        if len(forwarded) < self._forwarded_chars:
+            self._fetched.clear()
+        self._forwarded_chars, carried_tokens = len(forwarded), sum(self._fetched.values())
+        needed = [line for line in _lines_to_edit(reply) if not _has_line(forwarded, line)]
+        repeated = [line for line in lost if not self._has_fetched(line)]
+        self._fetch(needed + repeated if len(repeated) >= _QUOTED_LINES else needed, texts)
         return Reuse(
             names=len(names),
             names_in_view=sum(1 for name in names if _has_name(forwarded, name)),
             lines=len(lines),
-            lines_in_view=sum(1 for line in lines if _has_line(forwarded, line)),
+            lines_in_view=len(lines) - len(lost),
+            reread_tokens=sum(self._fetched.values()) - carried_tokens,
+            carried_tokens=carried_tokens,
         )
+
+    def _has_fetched(self, line: str) -> bool:
+        return any(_has_line(text, line) for text in self._fetched)
+
+    def _fetch(self, lines: Sequence[str], texts: Sequence[str]) -> None:
+        """A line that the history never held is no loss of Pleat's."""
+        for line in lines:
+            holders = (text for text in reversed(texts) if _has_line(text, line))
+            if not self._has_fetched(line) and (newest := next(holders, None)):
+                self._fetched[newest] = self._count(newest)
+
+
+def _lines_to_edit(reply: Message) -> list[str]:
+    """The lines that a reply's edits quote from their files."""
+    edits = (edit for call in reply.calls for edit in file_use(structured_call(call)).edits)
+    return [line.strip() for edit in edits for line in edit.before.splitlines() if line.strip()]
 
 
 def _texts_of(message: Message) -> Iterator[str]:
@@ -66,8 +104,8 @@ def _names_in(text: str) -> set[str]:
     return set(filter(_NAME_LIKE.search, words))
 
 
-def _long_lines(text: str) -> set[str]:
-    return {line for line in map(str.strip, text.splitlines()) if len(line) >= _LINE_CHARS}
+def _long_lines(text: str) -> list[str]:
+    return [line for line in dict.fromkeys(map(str.strip, text.splitlines())) if len(line) >= _LINE_CHARS]
 
 
 def _argument_texts(arguments: str) -> Iterator[str]:

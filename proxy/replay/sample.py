@@ -81,6 +81,15 @@ class SavingEstimate:
         weight = self.weight_of(calls)
         return round(weight * self.rate_margin) if weight and self.rate_margin is not None else None
 
+    def is_too_uncertain(self, calls: Sequence[LoggedCall]) -> bool:
+        """Whether the sample cannot tell a saving from none."""
+        weight, margin = self.weight_of(calls), self.margin_nanos(calls)
+        if margin is None:
+            doubt: float = sum(call.cost_nanos for call in calls if call in self.unplayed_weights)
+        else:  # a sample that saved nothing has no spread either
+            doubt = margin if self.rate else weight
+        return bool(weight) and doubt >= abs(self.saved_nanos(calls))
+
 
 def saved_stretches(calls: Sequence[LoggedCall]) -> list[Stretch]:
     return [Stretch(list(own)) for _, own in groupby(calls, lambda call: call.saved)]

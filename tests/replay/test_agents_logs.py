@@ -17,7 +17,7 @@ from proxy.replay import Replay, ReplayOptions, finding, offline_proxy, run
 from proxy.replay.logs import claude_code, pi
 from proxy.replay.logs.reader import LogFile, LoggedCall
 from proxy.replay.offline import load_prices
-from proxy.replay.sample import estimate_saving, in_sample_order
+from proxy.replay.sample import Stretch, estimate_saving, in_sample_order
 from proxy.reports.periods import now_ms, parse_period
 from proxy.server import serving
 from proxy.settings import Settings, Threshold
@@ -126,7 +126,12 @@ async def test_it_finds_each_agents_logs_and_sums_them_by_project(replay, claude
     micros = 2 * uncached + Decimal("0.8") * total["cached_input_tokens"] + 10 * total["output_tokens"]
     assert theirs["recorded_usd"] == micros / 10**6
     text = shown(document, home, capsys)
-    assert "Found 3 sessions" in text and "~/blog" in text and "Pleat would have saved $" in text
+    assert (
+        "Found 3 sessions" in text
+        and "~/blog" in text
+        and f"would have saved ${shop['net_saved_usd']:.2f}" in text
+    )
+    assert "Re-reads" in text and "Names" not in text
     assert "subscription" in text and text.endswith("pleat run -- claude")
     ours["own_setup"] = pi.READER.own_setup  # `pleat run` would not reach an agent such as this
     text = shown(document, home, capsys)
@@ -242,6 +247,35 @@ async def test_no_saving_is_claimed_for_a_history_that_was_not_what_was_sent(rep
     assert totals["saved_usd"] is None and totals["unmatched_usd"] > totals["recorded_usd"] / 2
 
 
+@pytest.mark.parametrize("others", [SHORT, LONG])
+async def test_a_session_that_cannot_be_replayed_hides_no_others_saving(replay, claude, home, capsys, others):
+    claude("plain", others)
+    alone = (await replay())["totals"]
+    log = claude("through-pleat", coding_messages(90, 5, file_functions=12))
+    for line in log.records[20:]:  # the prompts stay small while the logged history grows
+        if usage := line["message"].get("usage"):
+            usage |= {"cache_read_input_tokens": 0, "cache_creation_input_tokens": 2500}
+    log.save(log.home_path(home))
+    document = await replay()
+    totals, (project,) = document["totals"], document["agents"][0]["projects"]
+    assert totals["unmatched_usd"] > totals["recorded_usd"] / 2
+    assert totals["net_saved_usd"] == project["net_saved_usd"] == alone["net_saved_usd"] is not None
+    text = shown(document, home, capsys)
+    assert "is not known" not in text and "%?" in text and "history is not what was sent" in text
+
+
+async def test_a_folder_is_one_project_however_windows_spells_it(replay, claude):
+    spellings = ["C:\\Work\\shop", "c:\\work\\Shop\\", "c:/Work/shop", "\\\\?\\C:\\Work\\shop"]
+    for number, project in enumerate([*spellings, "/work/shop", "/work/shop/", "/work/Shop"]):
+        claude(f"s{number}", project=project, hours_ago=20 - number)
+    projects = (await replay())["agents"][0]["projects"]
+    assert {row["project"]: row["sessions"] for row in projects} == {
+        spellings[0]: 4,
+        "/work/shop": 2,
+        "/work/Shop": 1,
+    }
+
+
 async def test_a_model_without_a_price_is_left_out_unless_its_file_is_named(replay, home, capsys):
     log = codex_session(CodexLog("t1", model=""), SHORT)
     path = log.save(log.home_path(home))
@@ -285,8 +319,27 @@ async def test_when_time_is_short_it_samples_and_says_so(replay, claude, home, c
     assert float(totals["saved_usd"]) == pytest.approx(
         4 * float(document["results"][0]["totals"]["saved_usd"])
     )
-    assert "a random sample: 1 of 4 histories" in shown(document, home, capsys)
+    text = shown(document, home, capsys)
+    assert "a random sample: 1 of 4 histories" in text and totals["sample_too_small"]
+    assert "The sample is too small to tell" in text and "~$" not in text and "%" not in text
     assert "Time ran out with 4 of 4 logs" in shown(await replay(time_limit_seconds=1e-6), home, capsys)
+
+
+@pytest.mark.parametrize(
+    ("rates", "too_small"), [((0.4, 0.41, 0.39), False), ((0.4, -0.1, 0.05), True), ((0, 0, 0), True)]
+)
+def test_a_sample_is_too_small_while_its_margin_is_as_large_as_the_saving(rates, too_small):
+    calls = [
+        LoggedCall(id=str(n), at_seconds=0, model="m", usage=Usage(9000), session=str(n)) for n in range(50)
+    ]
+    for call in calls:
+        call.cost_nanos = 10**9
+    stretches = sorted((Stretch([call]) for call in calls), key=lambda stretch: -stretch.priority)
+    played = {
+        stretch.calls[0]: round(rate * stretch.weight)
+        for stretch, rate in zip(stretches, rates, strict=False)
+    }
+    assert estimate_saving(stretches, 3, played, ()).is_too_uncertain(calls) == too_small
 
 
 def test_a_samples_estimate_is_unbiased_and_its_margin_holds(settings, home):

@@ -13,7 +13,9 @@ import aiohttp
 import pytest
 
 from proxy.errors import UserError
+from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.replay import Replay, ReplayOptions
+from proxy.replay.offline import load_tokenizer
 from proxy.server import serving
 from proxy.settings import Settings, Threshold
 from proxy.simulator import APIS, Client, Simulator, coding_run, request_body
@@ -51,6 +53,43 @@ async def test_thresholds_are_compared_on_one_direct_bill(settings, api):
     assert (untouched["compactions"], untouched["names_in_view"], untouched["lines_in_view"]) == (0, 1, 1)
     assert compacted["compactions"] >= 2 and compacted["summary_usd"] > 0 and not compacted["failed_calls"]
     assert compacted["pleat_largest_prompt_tokens"] < compacted["direct_largest_prompt_tokens"] / 2
+
+
+async def test_a_reread_is_charged_one_more_call_and_its_text(settings):
+    """The last reply edits a file that was read at the start, and has long been folded."""
+    run = coding_run(40, seed=4, file_functions=12)
+    notes = "\n".join(f"Note {number} on the tariffs, which nothing else repeats." for number in range(400))
+    read = ToolCall("first", "read_file", json.dumps({"path": "notes.txt"}))
+    change = {"path": "notes.txt", "old_text": notes.splitlines()[200], "new_text": "Gone."}
+    run.messages[2:2] = [
+        Message(Role.ASSISTANT, calls=(read,)),
+        Message(Role.TOOL, results=(ToolResult("first", notes),)),
+    ]
+    edit = Message(Role.ASSISTANT, calls=(ToolCall("last", "edit_file", json.dumps(change)),))
+    bodies = [
+        request_body("chat", [*run.messages[:-1], last], model="m") for last in (run.messages[-1], edit)
+    ]
+    plain, editing = (await replay(bodies, settings, [Threshold(12_000)]))["results"][0]["logs"]
+    assert editing["rereads"] == plain["rereads"] + 1
+    text_usd = Decimal(load_tokenizer(settings).count(notes)) * 2 / 10**6
+    output_usd, most_prompt_usd = Decimal("0.001"), Decimal(12_000) * Decimal("0.2") / 10**6
+    assert 0 < editing["reread_usd"] - plain["reread_usd"] - text_usd - output_usd < most_prompt_usd
+    assert editing["net_saved_usd"] == editing["saved_usd"] - editing["reread_usd"]
+
+
+async def test_a_bad_file_is_left_out_with_a_note_and_the_rest_is_replayed(settings, tmp_path):
+    good = save(tmp_path / "chats/good.json", log_of(3))
+    save(tmp_path / "chats/unanswered.json", [{"role": "user", "content": "Hello?"}])
+    save(tmp_path / "chats/older/nested.json", log_of(2))
+    (tmp_path / "chats/cut.json").write_text(good.read_text()[:-50])
+    (tmp_path / "chats/good.jsonl").write_text("name,cost\n")
+    for paths in ([good.parent], [*sorted(good.parent.glob("*.*")), tmp_path / "missing.json"]):
+        document = await Replay(ReplayOptions(home=tmp_path, paths=paths), settings).play()
+        assert [row["log"] for row in document["results"][0]["logs"]] == ["good.json"]
+        notes = "\n".join(document["notes"])
+        assert "unanswered.json: it holds no reply" in notes and "cut.json: line 1: a half-written" in notes
+        assert "good.jsonl: line 1: text that is not JSON" in notes
+        assert "missing.json: cannot be read" in notes or "nested.json" in document["read_in_part"][0]["file"]
 
 
 async def test_long_pauses_empty_the_cache(settings):
