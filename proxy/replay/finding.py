@@ -109,7 +109,9 @@ class FoundLogs:
             if (changed_seconds := reader.changed_seconds(path)) < self.since_seconds:
                 self.older_files += 1
             else:
-                self.files.append(LogFile(reader, path, path.stat().st_size, changed_seconds, named))
+                self.files.append(file := LogFile(reader, path, path.stat().st_size, changed_seconds, named))
+                if not file.size_bytes:
+                    self.add_flaw(reader.agent, path, Flaw("an empty file"))
         return True
 
     def _files_in(self, folder: Path, agent: str) -> Iterator[Path]:

@@ -121,6 +121,8 @@ def _try_as_saved(result: Survey, file: LogFile) -> None:
         result.found.omissions[file.path] = omissions
     else:
         result.found.files.remove(file)
+        why = _in_words(next(iter(omissions.values())))
+        result.notes.append(f"{file.path.name}: its bill is simulated, as no usage could be read ({why})")
 
 
 def _read_saved(result: Survey, path: Path) -> list[str]:

@@ -220,7 +220,7 @@ async def test_a_log_read_in_part_is_never_shown_as_no_saving(replay, claude, ho
     assert {(row["file"].rpartition("/")[2], row["problem"]) for row in document["read_in_part"]} == {
         ("damaged.jsonl", "text that is not UTF-8"),
         ("damaged.jsonl", "text that is not JSON, or is cut off"),
-        ("damaged.jsonl", "a half-written line"),
+        ("damaged.jsonl", "a half-written or damaged line"),
         ("noise.jsonl", "text that is not UTF-8"),
     }
     text = shown(document, home, capsys)
@@ -306,6 +306,7 @@ async def test_a_named_log_without_usage_is_still_replayed(replay, home):
     log.records = [line for line in log.records if line["type"] in ("response_item", "turn_context")]
     document = await replay(log.save(home / "run.jsonl"))
     assert document["results"][0]["totals"]["calls"] == 3 and not document["read_in_part"]
+    assert "its bill is simulated, as no usage could be read (replies without usage)" in document["notes"][0]
 
 
 async def test_when_time_is_short_it_samples_and_says_so(replay, claude, home, capsys, monkeypatch):

@@ -178,6 +178,12 @@ def test_a_damaged_task_keeps_its_costs_and_its_other_messages(tmp_path):
     assert len(calls) == 2 and "a task without its messages" in problems
 
 
+def test_a_log_that_was_emptied_is_named(tmp_path):
+    (path := task(tmp_path, [request(1, -1)])).write_text("")
+    (found := FoundLogs()).look_at_named(path)
+    assert list(found.omissions[path]) == ["an empty file"]
+
+
 def test_the_cli_and_every_editor_are_looked_for(tmp_path):
     editors = (
         ".config/Code",

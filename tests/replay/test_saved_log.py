@@ -140,7 +140,10 @@ def test_what_is_left_out_is_said(read, notes):
     content = lines([*ITEMS, {"role": "exit", "content": "ok"}]).encode() + '{"content": "文'.encode()[:-1]
     (log,) = read(content)
     assert gist(log.messages) == gist(RUN.messages)
-    assert f"line {len(ITEMS) + 2}: a half-written line" in notes[0] and "with the role 'exit'" in notes[1]
+    assert (
+        f"line {len(ITEMS) + 2}: a half-written or damaged line" in notes[0]
+        and "with the role 'exit'" in notes[1]
+    )
 
 
 def test_an_ambiguous_time_is_not_guessed(read, notes):

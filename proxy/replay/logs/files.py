@@ -31,7 +31,7 @@ else:
 Record = tuple[int, JsonObject]
 """An object, after the number of the line on which it or its list begins."""
 
-HALF_WRITTEN, NO_OBJECT = "a half-written line", "a value that is no JSON object"
+HALF_WRITTEN, NO_OBJECT = "a half-written or damaged line", "a value that is no JSON object"
 _GZIP_MARK, _ZSTD_MARK, _SQLITE_MARK = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"SQLite format 3\0"
 _LONGEST_VALUE_CHARS = 2**28
 _FIRST_RECORDS = 20
