@@ -64,7 +64,7 @@ def measure() -> list[str]:
     print(f"{found['bytes'] / 1e6:.0f} MB in {found['logs']:,} logs: {totals['calls']:,} of {calls:,} calls")
     print(f"{seconds:.0f} s, of which {used.ru_utime + used.ru_stime:.0f} s of CPU; at most {most_mb:.0f} MB")
     print(f"Played {sample['played']} of {sample['stretches']:,} stretches")
-    print(f"Saved ${totals['saved_usd']} ± {totals['margin_usd']} of ${totals['recorded_usd']:,.0f}")
+    print(f"Saved ${totals['net_saved_usd']} ± {totals['net_margin_usd']} of ${totals['recorded_usd']:,.0f}")
     return failed(
         {
             f"it took over {_MOST_SECONDS} s": seconds < _MOST_SECONDS,

@@ -150,10 +150,11 @@ class _GroupFigures:
         )
 
     def _by_project(self, calls: Sequence[LoggedCall]) -> list[JsonObject]:
+        folders = {project: _folder(project) for project in {call.project for call in calls}}
         return _dearest_first(
             {"project": own[0].project}
             | self._of(own, any(call.file.path in self._omissions for call in own))
-            for own in _grouped(calls, lambda call: _folder(call.project))
+            for own in _grouped(calls, lambda call: folders[call.project])
         )
 
     def _of(self, calls: Sequence[LoggedCall], is_flawed: bool) -> JsonObject:

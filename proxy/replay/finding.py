@@ -11,7 +11,7 @@ from pathlib import Path
 
 from proxy.errors import UserError
 from proxy.replay.logs import READERS, saved
-from proxy.replay.logs.files import NO_OBJECT, first_records
+from proxy.replay.logs.files import NO_OBJECT, FileStart, first_records
 from proxy.replay.logs.reader import Flaw, LogFile, LogReader, unreadable
 
 _POSSIBLE_LOGS = ("*.json", "*.jsonl", "*.ndjson", "*.record", "*.db")
@@ -58,7 +58,7 @@ class FoundLogs:
 
     def look_at_named(self, path: Path) -> None:
         """Take a file of any name, or a pipe. Raises OSError."""
-        is_agents = path.is_file() and self._take(path, READERS, named=True)
+        is_agents = path.is_file() and self._take(path, first_records(path), READERS, named=True)
         if not is_agents and path not in self.others:
             self.others.append(path)
 
@@ -68,17 +68,22 @@ class FoundLogs:
         usual = (place for reader in READERS for place in reader.folders(home, environ))
         own = {place.resolve() for place in filter(os.path.exists, usual)}
         # What lies beside an agent's own folders are its settings and its login.
-        private = {
+        above_own = {
             above for path in own for above in path.parents if not home.resolve().is_relative_to(above)
         }
+        root = folder.resolve()
         for path in self._files_in(folder, ""):
-            if path.parent.resolve() in private and path.resolve() not in own:
+            if (
+                above_own
+                and (real := root / path.relative_to(folder)).parent in above_own
+                and real not in own
+            ):
                 continue
             try:
                 if path.parent == folder and _matches(path, saved.READER.patterns) and not _is_metadata(path):
                     self.look_at_named(path)
-                elif _matches(path, _POSSIBLE_LOGS) and not self._take(path, READERS):
-                    self._note_if_left_out(path)
+                elif _matches(path, _POSSIBLE_LOGS):
+                    self._look_at_nested(path)
             except OSError as fault:
                 self.add_flaw("", path, unreadable(fault))
         if before == (len(self._taken), len(self.others)):
@@ -89,19 +94,23 @@ class FoundLogs:
     def _look_at_own(self, path: Path, reader: LogReader) -> None:
         if reader.changed_seconds(path) < self.since_seconds:
             self.older_files += 1
-        elif not self._take(path, [reader]) and path.stat().st_size:
-            self.add_flaw(reader.agent, path, _damage_in(path) or Flaw("a file in an unknown format"))
+        elif not self._take(path, start := first_records(path), [reader]) and path.stat().st_size:
+            self.add_flaw(reader.agent, path, _damage_in(start) or Flaw("a file in an unknown format"))
 
-    def _note_if_left_out(self, path: Path) -> None:
+    def _look_at_nested(self, path: Path) -> None:
         """Most files in subfolders are neither logs nor damaged, and need no word."""
-        if damage := _damage_in(path):
+        if self._take(path, start := first_records(path), READERS):
+            return
+        if damage := _damage_in(start):
             self.add_flaw("", path, damage)
-        elif reader_of(path, [saved.READER]):
+        elif reader_of(path, start, [saved.READER]):
             self.add_flaw("", path, Flaw("a saved conversation in a subfolder; name that folder"))
 
-    def _take(self, path: Path, readers: Sequence[LogReader], *, named: bool = False) -> bool:
+    def _take(
+        self, path: Path, start: FileStart, readers: Sequence[LogReader], *, named: bool = False
+    ) -> bool:
         """Whether the file is a log of one of these. It is then taken, once."""
-        if not (reader := reader_of(path, readers)):
+        if not (reader := reader_of(path, start, readers)):
             return False
         path = reader.main_file(path)
         if os.path.realpath(path) not in self._taken:
@@ -145,9 +154,8 @@ def find_logs(
     return found
 
 
-def reader_of(path: Path, readers: Sequence[LogReader]) -> LogReader | None:
-    """The reader that recognises a regular file. Raises OSError."""
-    records = [found[1] for found in first_records(path) if not isinstance(found, Flaw)]
+def reader_of(path: Path, start: FileStart, readers: Sequence[LogReader]) -> LogReader | None:
+    records = [found[1] for found in start if not isinstance(found, Flaw)]
     return next((reader for reader in readers if reader.recognises(path, records)), None)
 
 
@@ -167,12 +175,12 @@ def _matches(path: Path, patterns: Sequence[str]) -> bool:
     return any(fnmatch(name, pattern) or fnmatch(plain, pattern) for pattern in patterns)
 
 
-def _damage_in(path: Path) -> Flaw | None:
-    flaws = (found for found in first_records(path) if isinstance(found, Flaw))
+def _damage_in(start: FileStart) -> Flaw | None:
+    flaws = (found for found in start if isinstance(found, Flaw))
     return next((flaw for flaw in flaws if flaw.problem != NO_OBJECT), None)
 
 
 def _is_metadata(path: Path) -> bool:
     """Each of Pleat's transcripts has a .json beside it, which holds no conversation."""
     has_transcript = path.suffix == ".json" and path.with_suffix(".jsonl").exists()
-    return has_transcript and not reader_of(path, [saved.READER])
+    return has_transcript and not reader_of(path, first_records(path), [saved.READER])

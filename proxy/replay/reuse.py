@@ -6,7 +6,7 @@ The newest text that held the line then counts as fetched, until the next compac
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from proxy import jsonio
@@ -41,30 +41,33 @@ class ReuseMeter:
     """A meter for the calls of one conversation, in order. It remembers what they would have fetched."""
 
     def __init__(self, tools: Sequence[Tool], count: Callable[[str], int]) -> None:
-        self._count, self._fetched, self._forwarded_chars = count, dict[str, int](), 0
-        self._tools_text = jsonio.dumps(
-            [[tool.name, tool.description, tool.parameters] for tool in tools]
-        ).decode()
+        declared = [[tool.name, tool.description, tool.parameters] for tool in tools]
+        self._tools_text, self._count = jsonio.dumps(declared).decode(), count
+        self._fetched: dict[str, int] = {}
+        """Each text, with its tokens."""
+        self._forwarded_chars = 0
 
     def measure(self, history: Sequence[Message], forwarded: str) -> Reuse:
         """`history` ends with the reply. Its system text and the tools are never lost, and do not count."""
         *prompt, reply = history
-        fixed = "\n".join(
-            [self._tools_text, *(message.text for message in prompt if message.role is Role.SYSTEM)]
-        )
         texts = [text for message in prompt for text in _texts_of(message)]
-        whole = "\n".join(texts)
+        system_texts = [message.text for message in prompt if message.role is Role.SYSTEM]
+        whole, fixed = "\n".join(texts), "\n".join([self._tools_text, *system_texts])
         arguments = (text for call in reply.calls for text in _argument_texts(call.arguments))
         said = "\n".join([reply.text, *arguments])
         names = [name for name in _names_in(said) if _has_name(whole, name) and not _has_name(fixed, name)]
         lines = [line for line in _long_lines(said) if _has_line(whole, line) and not _has_line(fixed, line)]
         lost = [line for line in lines if not _has_line(forwarded, line)]
+
         if len(forwarded) < self._forwarded_chars:
             self._fetched.clear()
         self._forwarded_chars, carried_tokens = len(forwarded), sum(self._fetched.values())
-        needed = [line for line in _lines_to_edit(reply) if not _has_line(forwarded, line)]
         repeated = [line for line in lost if not self._has_fetched(line)]
-        self._fetch(needed + repeated if len(repeated) >= _QUOTED_LINES else needed, texts)
+        edited = [line for line in _lines_to_edit(reply) if not _has_line(forwarded, line)]
+        for line in edited + repeated if len(repeated) >= _QUOTED_LINES else edited:
+            # A line that the history never held is no loss of Pleat's.
+            if not self._has_fetched(line) and (text := _first_with(line, reversed(texts))):
+                self._fetched[text] = self._count(text)
         return Reuse(
             names=len(names),
             names_in_view=sum(1 for name in names if _has_name(forwarded, name)),
@@ -75,14 +78,7 @@ class ReuseMeter:
         )
 
     def _has_fetched(self, line: str) -> bool:
-        return any(_has_line(text, line) for text in self._fetched)
-
-    def _fetch(self, lines: Sequence[str], texts: Sequence[str]) -> None:
-        """A line that the history never held is no loss of Pleat's."""
-        for line in lines:
-            holders = (text for text in reversed(texts) if _has_line(text, line))
-            if not self._has_fetched(line) and (newest := next(holders, None)):
-                self._fetched[newest] = self._count(newest)
+        return bool(_first_with(line, self._fetched))
 
 
 def _lines_to_edit(reply: Message) -> list[str]:
@@ -136,6 +132,10 @@ def _has_name(text: str, name: str) -> bool:
 
 
 def _has_line(text: str, line: str) -> bool:
-    """Whether the text holds the line, as it is or escaped as in a call's arguments."""
+    return bool(_first_with(line, [text]))
+
+
+def _first_with(line: str, texts: Iterable[str]) -> str:
+    """The first text that holds the line, as it is or escaped as in a call's arguments."""
     spellings = {line, jsonio.dumps_spaced(line)[1:-1], jsonio.dumps_spaced(line, ascii_only=False)[1:-1]}
-    return any(spelling in text for spelling in spellings)
+    return next((text for text in texts for spelling in spellings if spelling in text), "")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxy.errors import UserError
+from proxy.history.counting import Tokenizer
 from proxy.jsonio import JsonObject
 from proxy.replay.document import replay_document
 from proxy.replay.finding import find_logs
@@ -52,7 +53,7 @@ class Replay:
         progress("Looking for logs", 0)
         since_seconds = options.period.since_ms / 1000
         found = find_logs(options.paths, options.agents, since_seconds, options.home, options.environ)
-        find_price, self._tokenizer = load_prices(settings), load_tokenizer(settings)
+        find_price = load_prices(settings)
         has_own_summarizer = settings.summarizer.lower() not in ("same", "none")
         self._summarizer_price = _own_price(find_price, settings.summarizer) if has_own_summarizer else None
         if options.model:
@@ -61,13 +62,15 @@ class Replay:
         names_only_files = bool(options.paths) and not any(map(os.path.isdir, options.paths))
         price_calls(self._survey, find_price, options.model, always=names_only_files)
         self._stretches = in_sample_order(self._survey.calls, self._survey.forks)
+        self._has_work = bool(self._stretches or self._survey.saved_calls)
+        self._tokenizer = load_tokenizer(settings) if self._has_work else Tokenizer()
 
     async def play(self) -> JsonObject:
         """Play the logs under each threshold, and return every figure."""
         thresholds = self._options.thresholds or [self._settings.threshold]
         player = Player(self._settings, self._tokenizer.count, self._count_call, self._summarizer_price)
         played: list[list[PlayedStretch]] = [[] for _ in thresholds]
-        if self._stretches or self._survey.saved_calls:
+        if self._has_work:
             async with player.provider as provider, AsyncExitStack() as stack:
                 starting = (
                     offline_proxy(self._settings, provider.url, player.clock, threshold=t) for t in thresholds

@@ -6,6 +6,7 @@ from proxy.history.message import Role
 from proxy.replay.finding import reader_of
 from proxy.replay.logs import READERS
 from proxy.replay.logs.claude_code import READER
+from proxy.replay.logs.files import first_records
 from proxy.replay.logs.reader import Flaw, Wanted
 from proxy.wire.reply import Usage
 from tests.support.agent_logs import ClaudeLog, tool_use
@@ -134,7 +135,7 @@ def test_a_sub_agents_file_is_recognised_and_belongs_to_its_session(tmp_path):
     log.user("Look around.")
     log.reply("a", "Found it.")
     path = log.save(tmp_path / "any name")
-    (call,) = reader_of(path, READERS).read(path, Wanted())
+    (call,) = reader_of(path, first_records(path), READERS).read(path, Wanted())
     assert (call.session, call.subagent, gist(call)) == ("s1", "a7", ["Look around.", "Found it."])
 
 

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from proxy.replay.finding import reader_of
 from proxy.replay.logs import READERS, saved
+from proxy.replay.logs.files import first_records
 from proxy.replay.logs.reader import Flaw, LoggedCall, Wanted
 
 START_MS = 1_790_000_000_000
@@ -33,7 +34,7 @@ def save_lines(path, records):
 
 def read(path, agent):
     """The calls and the problems. Both are checked to be the same when no history is wanted."""
-    reader = reader_of(path, READERS)
+    reader = reader_of(path, first_records(path), READERS)
     path = reader.main_file(path)
     assert reader.agent == agent
     found, bare = (list(reader.read(path, wanted)) for wanted in (Wanted(), Wanted(histories_of=())))

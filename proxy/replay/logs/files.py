@@ -30,6 +30,7 @@ else:
 
 Record = tuple[int, JsonObject]
 """An object, after the number of the line on which it or its list begins."""
+FileStart = list[Record | Flaw]
 
 HALF_WRITTEN, NO_OBJECT = "a half-written or damaged line", "a value that is no JSON object"
 _GZIP_MARK, _ZSTD_MARK, _SQLITE_MARK = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"SQLite format 3\0"
@@ -55,7 +56,7 @@ def json_records(path: Path) -> Iterator[Record | Flaw]:
         yield Flaw("damaged UTF-16 or UTF-32 text", f"after line {line}")
 
 
-def first_records(path: Path) -> list[Record | Flaw]:
+def first_records(path: Path) -> FileStart:
     """Enough of a regular file to tell whose log it is. Empty for a database. Raises OSError."""
     return [] if is_database(path) else list(islice(json_records(path), _FIRST_RECORDS))
 
@@ -134,7 +135,8 @@ def _top_level_texts(file: IO[str]) -> Iterator[tuple[int, str]]:
             chars += len(line)
         if not line.isspace():
             is_inside = line.rstrip().endswith((",", ":", "["))
-    yield first, "".join(lines)
+    text, lines = "".join(lines), []  # a document's lines take more memory than its text
+    yield first, text
 
 
 def _records_in(text: str, line: int) -> Iterator[Record | Flaw]:
