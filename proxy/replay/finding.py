@@ -68,16 +68,14 @@ class FoundLogs:
         usual = (place for reader in READERS for place in reader.folders(home, environ))
         own = {place.resolve() for place in filter(os.path.exists, usual)}
         # What lies beside an agent's own folders are its settings and its login.
-        above_own = {
-            above for path in own for above in path.parents if not home.resolve().is_relative_to(above)
+        private = {above for path in own for above in path.parents} - {
+            home.resolve(),
+            *home.resolve().parents,
         }
         root = folder.resolve()
         for path in self._files_in(folder, ""):
-            if (
-                above_own
-                and (real := root / path.relative_to(folder)).parent in above_own
-                and real not in own
-            ):
+            real = root / path.relative_to(folder)
+            if real.parent in private and real not in own:
                 continue
             try:
                 if path.parent == folder and _matches(path, saved.READER.patterns) and not _is_metadata(path):

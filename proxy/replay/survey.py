@@ -18,7 +18,7 @@ from proxy.store import Scope
 Progress = Callable[[str, float], None]
 """A callback that is told what is being done, and the share of it that is done."""
 
-DEFAULT_MODEL = "gpt-5.4"
+_DEFAULT_MODEL = "gpt-5.4"
 _LEAD_SECONDS = 86_400
 """Calls this long before the period are played too, if they lead up to calls in it."""
 
@@ -160,10 +160,8 @@ def price_calls(result: Survey, find_price: FindPrice, model: str, *, always: bo
         if not call.price or call.price.stand_in:
             problem = f"No price is known for {call.model}" if call.model else "The log names no model"
             if not call.price and (always or call.saved):
-                call.model, call.price = (
-                    DEFAULT_MODEL,
-                    find_price(DEFAULT_MODEL, at_seconds, call.service_tier),
-                )
+                call.model = _DEFAULT_MODEL
+                call.price = find_price(call.model, at_seconds, call.service_tier)
             way = f"priced as {call.price.stand_in or call.model}" if call.price else "left out of the costs"
             if call.counted:
                 missing[f"{problem}: {way}"] += 1
@@ -186,9 +184,8 @@ def read_histories(stretch: Stretch, deadline: float) -> dict[LoggedCall, Messag
     histories = {}
     for file in dict.fromkeys(call.file for call in stretch.calls):
         missing = {call.id: call for call in stretch.calls if call.file is file}
-        for again in file.read(
-            Wanted(stretch.calls[0].at_seconds, {call.session for call in missing.values()})
-        ):
+        sessions = {call.session for call in missing.values()}
+        for again in file.read(Wanted(stretch.calls[0].at_seconds, sessions)):
             if time.monotonic() > deadline:
                 return None
             if isinstance(again, LoggedCall) and (call := missing.pop(again.id, None)):

@@ -306,7 +306,7 @@ async def test_a_named_log_without_usage_is_still_replayed(replay, home):
     log.records = [line for line in log.records if line["type"] in ("response_item", "turn_context")]
     document = await replay(log.save(home / "run.jsonl"))
     assert document["results"][0]["totals"]["calls"] == 3 and not document["read_in_part"]
-    assert "its bill is simulated, as no usage could be read (replies without usage)" in document["notes"][0]
+    assert "its bill is simulated, as no usage could be read (replies without usage)" in document["notes"][1]
 
 
 async def test_when_time_is_short_it_samples_and_says_so(replay, claude, home, capsys, monkeypatch):

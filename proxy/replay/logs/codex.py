@@ -217,7 +217,8 @@ class _Items:
 
     def _roll_back(self, user_turns: int) -> None:
         while user_turns and self._end:
-            user_turns -= self._end.message.role is Role.USER
+            if self._end.message.role is Role.USER:
+                user_turns -= 1
             self._end = self._end.before
 
 

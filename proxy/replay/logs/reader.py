@@ -134,7 +134,7 @@ class LogReader:
     """Where one agent keeps its logs, and how to read them. Nothing here writes, or looks at `os.environ`."""
 
     agent: str
-    """The `name` of its `Agent`."""
+    """The `name` of its `Agent`. Empty for saved conversations."""
     title: str
     """Its name for people."""
     command: str
