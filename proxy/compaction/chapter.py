@@ -118,19 +118,20 @@ class Chapter:
             one.text for one in (*reading.turns[0].segments, *self.words.shown, *self.instructions.shown)
         ]
         self._visible = visible = lines_in([*earlier_texts, *kept, *quoted])
-        for is_brief in (False, True):
-            lines = "\n".join(text for _, text in outline.entries(packer, brief=is_brief))
-            if packer.offer("runs of steps", lines, budget.most_tokens):
-                self._outline_is_brief = is_brief
-                break
-        else:
+        if not self._offer_outline(budget, brief=True):
             return
+        # The state has no shorter form, so it comes before the names in the outline.
+        sections = (
+            []
+            if reading.is_dialogue
+            else state_sections(reading.actions_in(range(self._folded.stop)), self.facts)
+        )
+        self.state = "\n\n".join(text for text in sections if packer.offer(text, text, budget.most_tokens))
+        self._offer_outline(budget, brief=False)
         if reading.is_dialogue:
             unread = [note for note in outline.notes("answer") if note.turn > self._summary_turns]
             self._offer(unread, budget.usual_tokens, whole=True)
             return
-        sections = state_sections(reading.actions_in(range(self._folded.stop)), self.facts)
-        self.state = "\n\n".join(text for text in sections if packer.offer(text, text, budget.most_tokens))
         offer_blocks(packer, blocks_of(reading.named_documents(files)), visible, budget.most_tokens)
         self._offer(outline.notes("answer")[:RECENT_ANSWERS], budget.most_tokens, whole=True)
         self._offer(outline.notes("report")[:RECENT_ANSWERS], budget.usual_tokens)
@@ -145,6 +146,12 @@ class Chapter:
         self._offer(outline.notes("steps", "answer", "report", "remark"), budget.usual_tokens)
         self._offer(outline.notes("steps", "answer", "report"), budget.aim_tokens, whole=True)
         offer_blocks(packer, blocks_of(self._outputs), visible, budget.aim_tokens)
+
+    def _offer_outline(self, budget: Budget, *, brief: bool) -> bool:
+        lines = "\n".join(text for _, text in self._outline.entries(self._packer, brief=brief))
+        if fits := self._packer.offer("runs of steps", lines, budget.most_tokens):
+            self._outline_is_brief = brief
+        return fits
 
     def _offer(self, notes: Iterable[Note], up_to_tokens: float, *, whole: bool = False) -> None:
         """Offer notes, the newest first. Short ones stop at the first misfit, so as to leave no holes."""
