@@ -46,9 +46,9 @@ _MEGABYTE = b" " * 2**20
 class _WithSmallCaches(Pleat):
     """Caches of the real size take far longer to fill. These are soon full, so growth is a leak."""
 
-    prelude = """from proxy.bounded import BoundedCache
-usual = BoundedCache.__init__
-BoundedCache.__init__ = lambda cache, limit_bytes: usual(cache, limit_bytes // 256)
+    prelude = """from proxy.bounded import Memory
+usual = Memory.__init__
+Memory.__init__ = lambda cache, limit_bytes: usual(cache, limit_bytes // 256)
 from proxy.store import sqlite
 sqlite._PRAGMAS += ("cache_size = -32",)
 """

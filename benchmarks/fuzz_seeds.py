@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import proxy
+from proxy.bounded import Memory
 from proxy.settings import Settings
 from proxy.simulator import APIS, Client, Simulator, coding_run, request_body
 from proxy.transcripts.reading import Transcripts
@@ -107,7 +108,7 @@ def _transcript(api: str) -> bytes:
             row.request_model, row.tag = "model", ""
             made = SimpleNamespace(id="k", method="digest", tokens_before=2, tokens_after=1)
             reply = bodies[-1][WIRES[api].history_field][len(request.history) :][:1]
-            Transcriber(transcripts).append(request, row, reply, made if turn else None)
+            Transcriber(transcripts, Memory(2**20)).append(request, row, reply, made if turn else None)
         return transcripts.path("c").read_bytes()
 
 

@@ -2,35 +2,18 @@
 
 import math
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from proxy.compaction import CompactMode, Sizes
 from proxy.config import Config
 from proxy.settings import ModelSettings, Settings, Threshold
 from proxy.spend.labels import Labels
+from proxy.threads import Thread
+from proxy.upstream.model_facts import ModelFacts
 from proxy.upstream.prices import Price
+from proxy.upstream.prompt_cache import CacheOutlook
 from proxy.upstream.target import Target
 from proxy.wire.request import Request
-
-
-class CacheState(Struct, frozen=True):
-    """What the conversation's earlier calls say of the provider's prompt cache."""
-
-    warm: bool | None = None
-    """The previous prompt should still be cached. None when this process has not seen that call."""
-    uncached_calls: int = 0
-    """Calls in a row for which the provider reported no use of a cache."""
-    cached_share: float = 1.0
-    """How much of a prompt the cache has lately held. Markers can limit it to the system text."""
-    writes_billed: bool = False
-    """The provider has charged for writing its cache."""
-    other_model: str = ""
-    """The model of the previous call, if this call asks the same upstream for another."""
-
-    @property
-    def provider_caches(self) -> bool:
-        # The first call finds no cache, and nor does the first after a compaction.
-        return self.uncached_calls < 3
 
 
 class Call(Struct, frozen=True):
@@ -40,10 +23,18 @@ class Call(Struct, frozen=True):
     target: Target
     labels: Labels
     config: Config
+    thread: Thread = field(default_factory=Thread)
+    facts: ModelFacts = field(default_factory=ModelFacts)
     mode: CompactMode = "auto"
-    cache: CacheState = CacheState()
-    history_slides: bool = False
-    """The client changes how its history begins on every call, so no checkpoint would be used twice."""
+    cache: CacheOutlook = CacheOutlook()
+    is_first: bool = False
+    """Pleat knows of no earlier call of its conversation."""
+    avoids_compaction: bool = False
+    """It is compacted only where it must be: never for money, and not because a twin was."""
+    assumes_summaries: bool = False
+    """No summary is bought for it. Its checkpoints leave the room that one would take."""
+    own_threshold: Threshold | None = None
+    """In place of the settings'."""
     sizes: Sizes = Sizes()
     stored_tokens: int | None = 0
     """The part of the prompt that the provider keeps, and the request only names. None if it is unknown."""
@@ -60,7 +51,7 @@ class Call(Struct, frozen=True):
 
     @property
     def threshold(self) -> Threshold:
-        return self.model_settings.threshold or Threshold()
+        return self.own_threshold or self.model_settings.threshold or Threshold()
 
     @property
     def price(self) -> Price | None:

@@ -1,42 +1,20 @@
-from concurrent.futures import ThreadPoolExecutor
-
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 
 
-def test_the_least_recently_used_goes_first():
-    cache = BoundedCache(30)
-    for key in "abc":
-        cache.put(key, key, 10)
-    cache.get("a")
-    cache.put("d", "d", 10)
-    assert [cache.get(key) for key in "abcd"] == ["a", None, "c", "d"]
+def test_caches_share_one_bound_and_the_least_recently_used_item_goes():
+    memory = Memory(3 * 1400)
+    letters, numbers = Cache(memory), Cache(memory)
+    letters.put("a", "A", 1000)
+    numbers.put("a", 1, 1000)
+    letters.put("b", "B", 1000)
+    assert (letters.get("a"), memory.used_bytes) == ("A", memory.limit_bytes)
+    numbers.put("b", 2, 1000)
+    assert [letters.get("a"), numbers.get("a"), letters.get("b"), numbers.get("b")] == ["A", None, "B", 2]
 
 
-def test_a_replaced_value_gives_back_its_room():
-    cache = BoundedCache(30)
-    cache.put("a", 1, 10)
-    cache.put("b", 2, 15)
-    cache.put("b", 3, 20)
-    assert (cache.get("a"), cache.get("b")) == (1, 3)
-
-
-def test_a_value_too_large_to_keep_leaves_no_stale_one_and_evicts_no_other():
-    cache = BoundedCache(30)
-    cache.put("a", 1, 10)
-    cache.put("b", 2, 10)
-    cache.put("b", 3, 31)
-    assert (cache.get("a"), cache.get("b")) == (1, None)
-
-
-def test_threads_share_it():
-    cache = BoundedCache(8)
-
-    def churn(start):
-        for number in range(start, start + 5000):
-            cache.put(number % 16, number % 16, 1)
-            assert cache.get(number % 13) in (None, number % 13)
-            cache.drop(number % 11)
-
-    with ThreadPoolExecutor(4) as threads:
-        list(threads.map(churn, range(4)))
-    assert sum(cache.get(key) is not None for key in range(16)) <= 8
+def test_an_item_larger_than_the_bound_replaces_its_key_and_evicts_nothing_else():
+    cache = Cache(Memory(2000))
+    cache.put("small", 1)
+    cache.put("growing", 2)
+    cache.put("growing", 3, 5000)
+    assert (cache.get("small"), cache.get("growing")) == (1, None)

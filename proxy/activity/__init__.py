@@ -1,6 +1,6 @@
 """What an agent did: its steps, files, outcomes, to-do list, loops and skills."""
 
-from proxy.activity.actions import SHELL_TOOL, Action, actions_of
+from proxy.activity.actions import SHELL_TOOL, Action
 from proxy.activity.facts import Facts, StepFact, facts_of, facts_of_actions
 from proxy.activity.files import Edit
 from proxy.activity.loops import Loop, find_loops
@@ -19,7 +19,6 @@ __all__ = [
     "StepFact",
     "Todo",
     "TodoState",
-    "actions_of",
     "facts_of",
     "facts_of_actions",
     "find_loops",

@@ -1,13 +1,14 @@
 """A turn's steps, read for what they did."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from proxy.activity.files import FileUse, file_use
 from proxy.activity.invocations import Invocation, call_in_prose, structured_call
 from proxy.activity.outcomes import StepOutcome, outcome_of
-from proxy.history.sources import Source
-from proxy.history.turn import Turn
+from proxy.history.sources import Source, Step
 
 SHELL_TOOL = re.compile(r"bash|shell|terminal|^exec$|(?:exec|execute|run)_?(?:command|cmd)", re.IGNORECASE)
 _WORKSPACE_TOOL = re.compile(
@@ -18,7 +19,7 @@ _WORKSPACE_TOOL = re.compile(
 _FETCHES = re.compile(r"(?:^|[;&|(] ?)(?:curl|wget|psql|mysql|sqlite3|mongosh) ")
 
 
-@dataclass(slots=True)
+@dataclass
 class Action:
     """One step, with what it called, how that went and which files it touched."""
 
@@ -36,14 +37,14 @@ class Action:
         """What it did to files, or would have done had it not failed."""
         return file_use(self.call) if self.outcome.failed else self.files
 
-    @property
+    @cached_property
     def is_bookkeeping(self) -> bool:
         """Whether it does nothing but keep the to-do list."""
         call = self.call
         listed = any(isinstance(call.arguments.get(key), list) for key in ("todos", "plan"))
         return listed or call.tool.lower().replace("_", "") in ("taskcreate", "taskupdate", "updatetodolist")
 
-    @property
+    @cached_property
     def gathers(self) -> bool:
         """Whether its result is gathered material, such as a page, a query's rows or a sub-agent's report.
 
@@ -69,15 +70,15 @@ class Action:
         return self.call.main_argument
 
 
-def actions_of(turn: Turn) -> list[Action]:
-    """An action for each of the turn's steps that was not cancelled."""
+def read_actions(turn: int, steps: Sequence[Step], prose: str) -> list[Action]:
+    """An action for each step of a turn. A step without a call has it in the reply's `prose`."""
     actions: list[Action] = []
     spoken: Invocation | None = None
-    for step in turn.steps:
+    for step in steps:
         if step.call:
             call = structured_call(step.call)
         else:
-            call = spoken = spoken or call_in_prose(turn.prose)
+            call = spoken = spoken or call_in_prose(prose)
         repeated = step.call is None and bool(actions) and actions[-1].call is call
         files = FileUse() if repeated else file_use(call)
         result = step.result and replace(step.result, text=step.output)
@@ -87,7 +88,7 @@ def actions_of(turn: Turn) -> list[Action]:
             files = FileUse()
         elif files.edits and not call.command and step.result:
             outcome.gist = "done"
-        action = Action(turn.number, call, outcome, files, step.call is None, step.source)
+        action = Action(turn, call, outcome, files, step.call is None, step.source)
         if action.is_bookkeeping and step.result and not outcome.failed:
             outcome.gist = "done"
         actions.append(action)

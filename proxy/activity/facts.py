@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from proxy.activity.actions import Action, actions_of
+from proxy.activity.actions import Action
 from proxy.activity.outcomes import NO_RESULT
 from proxy.activity.places import located
 from proxy.activity.todos import Todo, latest_todos
 from proxy.history.sources import Source
-from proxy.history.turn import Turn
+
+if TYPE_CHECKING:
+    from proxy.history.turn import Turn
 from proxy.text.lines import one_line
 
 _ARGUMENT_CHARS = 160
@@ -45,11 +48,11 @@ class Facts:
     last_success: StepFact | None = None
 
 
-def facts_of(turns: Iterable[Turn]) -> Facts:
-    return facts_of_actions([action for turn in turns for action in actions_of(turn)])
+def facts_of(turns: Iterable["Turn"]) -> Facts:
+    return facts_of_actions([action for turn in turns for action in turn.actions])
 
 
-def facts_of_actions(actions: Sequence[Action]) -> Facts:
+def facts_of_actions(actions: Sequence[Action], *, are_located: bool = False) -> Facts:
     steps = [
         StepFact(a.turn, a.call.tool, one_line(a.argument, _ARGUMENT_CHARS), a.outcome.gist, a.outcome.failed)
         for a in actions
@@ -57,7 +60,7 @@ def facts_of_actions(actions: Sequence[Action]) -> Facts:
     work = [step for step, action in zip(steps, actions, strict=True) if not action.is_bookkeeping]
     tried = [step for step, action in zip(steps, actions, strict=True) if action.source is not Source.USER]
     succeeded = [step for step in work if not step.failed and step.outcome != NO_RESULT]
-    placed = located(actions)
+    placed = actions if are_located else located(actions)
     changed = _by_last_use([edit.path for action in placed for edit in action.files.edits])
     read = _by_last_use([path for action in placed for path in action.files.read])
     return Facts(

@@ -7,7 +7,7 @@ from typing import Literal
 
 from proxy import jsonio
 from proxy.activity.actions import Action
-from proxy.history.entry import encoded, short_hash
+from proxy.hashing import encoded, short_hash
 
 _LEAST_TIMES = 3
 _LONGEST_CYCLE = 6

@@ -40,7 +40,7 @@ def located(actions: Sequence[Action]) -> list[Action]:
 
     for action in actions:
         files = action.files
-        if files.read or files.edits:
+        if any(spelled(path) != path for path in _paths_of(action)):
             edits = [replace(edit, path=spelled(edit.path)) for edit in files.edits]
             read, printed = list(map(spelled, files.read)), spelled(files.printed)
             action = replace(action, files=replace(files, read=read, edits=edits, printed=printed))

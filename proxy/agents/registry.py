@@ -17,7 +17,7 @@ _SYSTEM_CHARS = 3000
 
 def _load() -> dict[str, Agent]:
     found = pkgutil.iter_modules([str(Path(__file__).parent)])
-    names = [module.name for module in found if module.name not in ("registry", "logs")]
+    names = [module.name for module in found if module.name not in ("registry", "logs", "senders")]
     modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
     return {module.AGENT.name: module.AGENT for module in modules if hasattr(module, "AGENT")}
 

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 
+from proxy.bounded import Memory
 from proxy.config import Config
 from proxy.errors import UserError
 from proxy.history.counting import Tokenizer, VocabularyMissing
@@ -12,16 +13,17 @@ from proxy.history.turn import Turn
 from proxy.model_calls import Completion, Endpoint, EndpointResolver, Model, ModelClient, ModelSender
 from proxy.settings import Settings
 from proxy.spend.accounting import Accounting
-from proxy.spend.labels import Labels, label
+from proxy.spend.labels import Labels
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
 from proxy.text.fence import fenced
+from proxy.text.lines import label
 from proxy.transcripts import Recorded
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure
-from proxy.upstream.windows import Windows
+from proxy.upstream.model_facts import KnownModels
 
 BOOKED_AS = "pleat-analyze"
 """The tag and caller of its rows. They name no conversation, so a run's cost and budget stay its own."""
@@ -49,8 +51,10 @@ class Narrator:
         self._catalogue, self._tokenizer = Catalogue(settings.data_dir), Tokenizer()
         self._config = Config.of(settings, self._catalogue, environ)
         self.rows: list[CallRecord] = []
-        self.accounting = Accounting(self._config, gateway, client, time.time, self.rows.append)
-        self.windows = Windows(settings, client, self._catalogue)
+        self.accounting = Accounting(
+            self._config, gateway, client, time.time, Memory(settings.cache_bytes), self.rows.append
+        )
+        self.windows = KnownModels(settings, client, self._catalogue)
         count = self._tokenizer.count
         self._models = ModelClient(self.windows, ModelSender(client, self.accounting, count), count)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from proxy.activity import Loop, StepFact, actions_of, facts_of_actions, find_loops, find_skills
+from proxy.activity import Loop, StepFact, facts_of_actions, find_loops, find_skills
 from proxy.history.turn import Turn
 from proxy.jsonio import JsonObject
 from proxy.spend.money import usd
@@ -16,7 +16,7 @@ _SAID_CHARS = 400
 
 def trace(recorded: Recorded, calls: Sequence[CallRecord], call_scores: Mapping[str, float]) -> JsonObject:
     """`calls` are all the conversation's ledger rows. Each is counted once: in a turn, or beside them."""
-    actions = [action for turn in recorded.turns for action in actions_of(turn)]
+    actions = [action for turn in recorded.turns for action in turn.actions]
     facts = facts_of_actions(actions)
     steps_of: dict[int, list[StepFact]] = {}
     for step in facts.steps:

@@ -16,9 +16,9 @@ from proxy.settings import Settings
 from proxy.store import SQLITE_FILE, inspect_store
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
 from proxy.upstream.client import UpstreamClient
+from proxy.upstream.model_facts import KnownModels, ModelFacts
 from proxy.upstream.prices import Prices
 from proxy.upstream.routing import is_loopback
-from proxy.upstream.windows import Windows
 
 
 async def check(settings: Settings, model: str | None, environ: Mapping[str, str]) -> list[Finding]:
@@ -124,11 +124,11 @@ async def _model(
 ) -> list[Finding]:
     catalogue, for_model = Catalogue(settings.data_dir), settings.for_model(model, endpoint.upstream.name)
     catalogue.load()
-    windows = Windows(settings, client, catalogue)
-    if asks_server and (probe := windows.discover(endpoint.target, model, for_model, "")):
+    known, facts = KnownModels(settings, client, catalogue), ModelFacts()
+    if asks_server and (probe := known.discover_window(facts, endpoint.target, model, for_model)):
         await probe
     found = window_findings(
-        settings, model, endpoint.upstream, windows.find(endpoint.target, model, for_model, "", 0)
+        settings, model, endpoint.upstream, known.window(facts, endpoint.target, model, for_model, 0)
     )
     found.append(price_finding(settings, model, endpoint.upstream, Prices(settings, catalogue)))
     return [*found, *_unused_price_list(settings, catalogue)]

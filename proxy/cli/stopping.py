@@ -10,11 +10,11 @@ from proxy.cli.options import Command
 from proxy.errors import UserError
 from proxy.reports.periods import local
 from proxy.settings import Settings
-from proxy.spend.labels import label
 from proxy.spend.ledger import open_ledger
 from proxy.spend.stops import described
 from proxy.store import Store
 from proxy.store.records import StopKind
+from proxy.text.lines import label
 
 
 def subject_flags(all_help: str) -> Command:

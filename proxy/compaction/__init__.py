@@ -29,7 +29,7 @@ from proxy.compaction.records import (
     QuotedWords,
     SummaryRecord,
 )
-from proxy.compaction.search import Corpus, Passage, passages_of, split_passages, with_headings
+from proxy.compaction.search import Corpora, Corpus, Passage, folded_corpora, split_passages, with_headings
 from proxy.compaction.summary import SummaryTask, instruction, summary_task, why_no_summary, without_own_marks
 from proxy.compaction.triggers import Forgetting, read_signs
 from proxy.compaction.unfold import Found, attached, find_missed, tokens_of_found, within_caps
@@ -45,6 +45,7 @@ __all__ = [
     "CheckpointRecord",
     "CompactMode",
     "Compaction",
+    "Corpora",
     "Corpus",
     "DigestItems",
     "Forgetting",
@@ -72,6 +73,7 @@ __all__ = [
     "compact_for_money",
     "end_of",
     "find_missed",
+    "folded_corpora",
     "hard_limit_tokens",
     "has_results",
     "increment_in",
@@ -79,7 +81,6 @@ __all__ = [
     "joined",
     "may_pay",
     "origin_in",
-    "passages_of",
     "prefix_of",
     "pressure_on",
     "read_signs",

@@ -65,9 +65,14 @@ class Chapter:
         self._reading, self._folded, self._summary_turns, self._count = reading, folded, summary_turns, count
         turns, actions = reading.turns[folded.start : folded.stop], reading.actions_in(folded)
         self._words = [said for turn in turns for said in turn.user_words]
-        self._outline = Outline(turns, actions, {said.turn for said in self._words})
+        self._outline = Outline(turns, actions, {said.turn for said in self._words}, reading.first_detailed)
         self._files = [excerpt for excerpt in reading.files if excerpt.turn >= folded.start]
-        self._outputs = [excerpt for action in reversed(actions) if (excerpt := output_excerpt(action))]
+        self._outputs = [
+            excerpt
+            for action in reversed(actions)
+            if (action.turn >= reading.first_detailed or action.gathers)
+            and (excerpt := output_excerpt(action))
+        ]
         self._required = [said for said in self._words if said.turn in reading.open_request]
         self._visible: set[str] = set()
         self._outline_is_brief: bool | None = None
@@ -76,7 +81,7 @@ class Chapter:
         """What no checkpoint of these turns could leave out."""
         self._packer = Packer(count, used_tokens + self.least_tokens)
         self.words, self.instructions, self.summary, self.state = UserWords(), Instructions(), "", ""
-        self.facts = facts_of_actions(reading.actions_in(range(folded.stop)))
+        self.facts = facts_of_actions(reading.actions_in(range(folded.stop)), are_located=True)
 
     def offer_gathered(self, up_to_tokens: float = math.inf) -> int:
         """Offer whole the gathered material that no summary has read. Returns the tokens that it took."""
@@ -138,6 +143,7 @@ class Chapter:
 
         steps_tokens = min(RECENT_STEPS_TOKENS, (budget.most_tokens - packer.used_tokens) / 4)
         self._offer(outline.notes("steps", "answer", "report"), packer.used_tokens + steps_tokens)
+        files = [excerpt for excerpt in files if excerpt.turn >= reading.first_detailed]
         offer_blocks(packer, reading.in_use(files), visible, budget.in_use_tokens)
 
         self._offer([note for note in outline.notes("steps") if note.gathers], budget.usual_tokens)
@@ -174,6 +180,8 @@ class Chapter:
         """The files of which some known text is not in view."""
 
         def lacks_some(excerpt: Excerpt) -> bool:
+            if excerpt.turn < self._reading.first_detailed and excerpt not in self._packer:
+                return True
             return any(block not in self._packer and block.adds_to(self._visible) for block in excerpt.blocks)
 
         return sorted(excerpt.path for excerpt in self._reading.files if lacks_some(excerpt))

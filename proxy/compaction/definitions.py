@@ -14,7 +14,7 @@ _WHOLE_CHARS = 3000
 """A longer class or block is cut between its members."""
 _MOST_LEVELS = 3
 _CONTINUES = re.compile(r"\s*(?:[)\]}]|(?:else|elif|except|finally|catch|end)\b|</)")
-_ENDS = re.compile(r"\s*(?:[)\]}][)\]};,]*|end|</\w+>)?\s*$")
+_ENDS = re.compile(r"\s*+(?:[)\]}][)\]};,]*|end|</\w+>)?\s*$")
 
 
 def definitions(lines: Sequence[str]) -> list[Span]:

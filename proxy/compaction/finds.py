@@ -1,12 +1,11 @@
 """The text of folded turns, files and instructions, taken from the request itself."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from proxy.activity import actions_of, located
 from proxy.compaction import wording
 from proxy.compaction.excerpts import excerpts_text, file_excerpt, offer_blocks
-from proxy.compaction.files import known_files
+from proxy.compaction.files import KnownFile
 from proxy.compaction.packer import Packer
 from proxy.compaction.reading import IDENTIFIER
 from proxy.compaction.triggers import Trigger, folded_path
@@ -94,13 +93,12 @@ def find_instruction(history: History, origin: str, turn: int) -> list[Find]:
 
 
 def find_file(
-    history: History, trigger: Trigger, visible: set[str], budget_tokens: int, count: Count
+    files: Mapping[str, KnownFile], trigger: Trigger, visible: set[str], budget_tokens: int, count: Count
 ) -> list[Find]:
     """What is not in view of a file, with the lines that the trigger quotes first.
 
     A user's message gets only the definitions with its identifiers. A file that is just mentioned distracts.
     """
-    files = known_files(located([action for turn in history.turns() for action in actions_of(turn)]))
     if not (known := files.get(path := folded_path(trigger.path, list(files)))):
         return []
     excerpt, packer = file_excerpt(path, known), Packer(count)

@@ -7,7 +7,7 @@ that holds it, names its origin at the end of its id, where a look-up can read i
 
 from typing import NamedTuple
 
-from proxy.history.entry import short_hash
+from proxy.hashing import short_hash
 from proxy.history.history import History
 from proxy.history.message import Role
 from proxy.wire.request import Request

@@ -31,7 +31,7 @@ _BY_SOURCE = {
     Source.INSTRUCTION: "gave an instruction",
     Source.AGENT: "reported back",
 }
-_COMMAND_BLOCK = re.compile(r"\s*```[^\n]*\n.*\n```\s*$|\s*<([a-z_]{3,40})>.*</\1>\s*$", re.DOTALL)
+_COMMAND_BLOCK = re.compile(r"(?<!\s)\s*+(?:```[^\n]*\n.*\n```|<([a-z_]{3,40})>.*</\1>)\s*$", re.DOTALL)
 _HIT = re.compile(
     r"^(?:\.?[\w/@\[\]][\w./@\[\]-]*/|\./)?([\w@\[][\w.@\[\]-]*\.[A-Za-z]\w{0,6})(?::|-\d|$)", re.MULTILINE
 )
@@ -60,13 +60,20 @@ class Note:
 class Outline:
     """The notes on a stretch of turns, and the outline that a choice of them gives."""
 
-    def __init__(self, turns: Sequence[Turn], actions: Sequence[Action], breaks: Collection[int]) -> None:
-        """The user's words will stand after each turn of `breaks`."""
+    def __init__(
+        self, turns: Sequence[Turn], actions: Sequence[Action], breaks: Collection[int], first_detailed: int
+    ) -> None:
+        """The user's words will stand after each turn of `breaks`. Earlier workspace steps get no notes."""
         self._turns, self._breaks = turns, breaks
         self._actions: dict[int, list[Action]] = {turn.number: [] for turn in turns}
         for action in actions:
             self._actions[action.turn].append(action)
-        self._notes = {turn.number: list(_notes_on(turn, self._actions[turn.number])) for turn in turns}
+        self._notes = {
+            turn.number: list(_notes_on(turn, self._actions[turn.number]))
+            if turn.number >= first_detailed or not _only_works(turn)
+            else []
+            for turn in turns
+        }
 
     def notes(self, *kinds: Kind) -> list[Note]:
         """The notes of these kinds, the newest first."""
@@ -91,7 +98,8 @@ class Outline:
 
         for number, notes in self._notes.items():
             body = "\n".join(packer.text(note) for note in notes if note in packer)
-            if any(note.kind == "steps" and note not in packer for note in notes):
+            is_bare = not notes and self._turns[number - self._turns[0].number].all_steps
+            if is_bare or any(note.kind == "steps" and note not in packer for note in notes):
                 run.append(number)
                 said += [f"[turn {number}] {body}"] if body else []
             else:
@@ -136,6 +144,11 @@ def _without_repeats(
         else:
             yield number, f"[{span(first, number)}] {body}" if first else text
             first = 0
+
+
+def _only_works(turn: Turn) -> bool:
+    """Whether a turn has nothing but steps in the workspace."""
+    return bool(turn.steps) and not turn.segments and not any(action.gathers for action in turn.actions)
 
 
 def _notes_on(turn: Turn, actions: Sequence[Action]) -> Iterator[Note]:

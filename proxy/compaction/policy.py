@@ -3,7 +3,8 @@
 1. Over a limit, compact now. Near one, have the summary written.
 2. Under `auto`, and above the floor, compact for money too:
 3. A compaction's price is the tokens that must be cached anew, one re-read, and a summary if it needs one.
-4. Its rent is what the tokens that it would remove have cost since the last compaction.
+4. Its rent is what the tokens that it would remove have cost since the last compaction. Forks count their
+   trunk once.
 5. It is due once the rent has reached `saving_patience` times the price, or half that after the first. Nobody
    knows how long a run will go on, and this rule, ski rental, is never far from the best choice in hindsight.
 6. After a pause that has emptied the cache the price is below zero, so it is due at once.
@@ -122,6 +123,8 @@ class Prices:
     cache_expired: bool = False
     dearer_from_tokens: int | None = None
     """The size above which the model costs more, if this prompt is above one. In Pleat's count."""
+    paid_end: int = 0
+    """The rent of the history before this position has already paid for another fork's compaction."""
 
 
 class Option(NamedTuple):
@@ -142,7 +145,7 @@ class Ledger:
         self._patience *= LATER_PATIENCE_SHARE if view.checkpoint else 1
         self._tokens, self._newest_tokens = view.tokens(), history.tokens(history.newest_start)
         # The earlier calls' sizes are read off the history, so a restart changes nothing.
-        starts = history.turn_starts[bisect_left(history.turn_starts, view.made_at) :]
+        starts = history.turn_starts[bisect_left(history.turn_starts, max(view.made_at, prices.paid_end)) :]
         self._earlier_tokens = [self._tokens - history.tokens(start) for start in starts]
 
     def price(self, option: Option) -> float:

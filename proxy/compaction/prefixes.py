@@ -1,7 +1,7 @@
 """Name the start of a history, and recognise it in a later one."""
 
 from proxy.compaction.records import Prefix
-from proxy.history.entry import HASH_BYTES, short_hash
+from proxy.hashing import HASH_BYTES, short_hash
 from proxy.history.history import History
 from proxy.history.message import Role
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from proxy.activity import Action, actions_of, located
+from proxy.activity import Action, located
 from proxy.compaction.excerpts import Block, Excerpt, blocks_of, file_excerpt
 from proxy.compaction.files import known_files
 from proxy.compaction.words import open_request
@@ -15,8 +15,10 @@ READ_TURNS, WRITTEN_TURNS = 40, 100
 """How long a text stays in use: after it was read, and after the last step on a file that was written."""
 TOPIC_TURNS = 10
 """The turns whose words show what the agent is about to work on."""
+DETAILED_TURNS = 400
+"""Earlier steps and files are only named, so that a fold takes little longer as a history grows."""
 _MOST_TURNS = 2000
-"""Of a longer history, only so many of the latest turns are read for their steps and files."""
+"""Still earlier steps are only counted."""
 IDENTIFIER = re.compile(r"\b(?=\w*?(?:[a-z][A-Z]|[a-zA-Z]_[a-zA-Z]))\w+")
 _DOCUMENT = re.compile(r"(?i)\.(?:md|mdx|markdown|txt|rst|adoc|org|pdf)$")
 
@@ -26,12 +28,17 @@ class Reading:
 
     def __init__(self, history: History) -> None:
         self.turns = history.turns()
-        self.actions = located([action for turn in self.turns[-_MOST_TURNS:] for action in actions_of(turn)])
+        self.actions = located([action for turn in self.turns[-_MOST_TURNS:] for action in turn.actions])
         self.is_dialogue = not any(turn.all_steps for turn in self.turns)
         self.open_request = open_request(self.turns)
 
     def actions_in(self, turns: range) -> list[Action]:
         return [action for action in self.actions if action.turn in turns]
+
+    @property
+    def first_detailed(self) -> int:
+        """The number of the first turn whose steps and files can be quoted."""
+        return max(0, len(self.turns) - DETAILED_TURNS)
 
     @cached_property
     def files(self) -> list[Excerpt]:

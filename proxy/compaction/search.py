@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from proxy import jsonio
-from proxy.activity import actions_of
+from proxy.history.history import History
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
 from proxy.text.lines import GAP, head_and_tail, one_line, strings_in
@@ -17,6 +17,9 @@ from proxy.text.terms import Term, terms_of
 _QUESTION_CHARS = 1500
 _MOST_TERMS = 48
 _TEXT_CHARS = 2_000_000
+_MOST_CHARS = 24_000_000
+"""Of a longer history, the earliest turns can be unfolded by their number only."""
+_TURNS_TOGETHER = 200
 _MOST_HITS = 500
 """Of a common word, only the latest passages are scored. It says too little to be worth a longer search."""
 _CANDIDATES = 200
@@ -75,6 +78,24 @@ class Corpus:
             if times := len(pattern.findall(self._text, end, self._starts[index + 1])):
                 found[index] = times
         return found, min(found) if len(found) == most else 0
+
+
+Corpora = dict[tuple[int, int, int], Corpus]
+"""The passages of stretches of turns: by the first turn, the turn after the last, and a passage's tokens."""
+
+
+def folded_corpora(history: History, end: int, passage_tokens: int, known: Corpora) -> list[Corpus]:
+    """The passages of the turns before `end`, in order. `known` keeps them for the next search."""
+    stop, chars, wanted = history.turns_before(end) + 1, 0, Corpora()
+    for first in reversed(range(1, stop, _TURNS_TOGETHER)):
+        key = (first, min(stop, first + _TURNS_TOGETHER), passage_tokens)
+        corpus = known.get(key) or Corpus(passages_of(history.turns(*key[:2]), passage_tokens))
+        if wanted and (chars := chars + corpus.chars) > _MOST_CHARS:
+            break
+        wanted[key] = corpus
+    known.clear()
+    known.update(wanted)
+    return list(reversed(wanted.values()))
 
 
 def find_passages(
@@ -185,7 +206,7 @@ def _only_asks(text: str) -> bool:
 
 def _texts(turn: Turn) -> Iterator[tuple[str, str, float]]:
     yield f"turn {turn.number}, assistant", turn.prose, 1.0
-    for step, action in zip(turn.steps, actions_of(turn), strict=True):
+    for step, action in zip(turn.steps, turn.actions, strict=True):
         paths = [*action.files.read, *(edit.path for edit in action.files.edits)]
         weight = _CODE_WEIGHT if any(map(_CODE_FILE.search, paths)) else _TOOL_WEIGHT
         tool = one_line(step.call.name, 60) if step.call else "a command"

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from proxy import jsonio
-from proxy.activity import Action, actions_of
+from proxy.activity import Action
 from proxy.compaction.view import View
 from proxy.compaction.wording import MARKER
 from proxy.history.history import History
@@ -26,7 +26,7 @@ _REQUEST = re.compile(
     r"|\\?(?:[\"“](?P<words>[^\"”\n]{2,300}?)\\?[\"”]|['`](?P<bare>[^\n]{2,300}?)\\?['`](?!\w)))"
 )
 _RANGE = re.compile(r"(\d+)(?:(?: ?[-–] ?| to )(\d+))?")
-_NAME = re.compile(r"[\w@\[\]-][\w.@\[\]-]*\w")
+_NAME = re.compile(r"(?<![\w@\[\]-])[\w@\[\]-][\w.@\[\]-]{0,200}\w")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ def read_signs(view: View, previous: View) -> tuple[list[Trigger], Forgetting]:
     """The triggers for what `view` has folded, and the signs that the model missed what `previous` had."""
     history, layout = view.request.history, view.layout
     (turn,) = history.turns(len(history.turn_starts))
-    actions = actions_of(turn)
+    actions = turn.actions
     triggers = triggers_in(turn, actions, layout.folded_files, list(layout.folded_instructions))
 
     def folded(paths: list[str]) -> set[str]:

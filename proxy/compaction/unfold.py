@@ -7,16 +7,18 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from msgspec.structs import replace
 
 from proxy import jsonio
 from proxy.compaction import wording
-from proxy.compaction.files import lines_in
+from proxy.compaction.files import KnownFile, known_files, lines_in
 from proxy.compaction.finds import Find, find_file, find_instruction, find_turns
 from proxy.compaction.increments import as_increment
 from proxy.compaction.limits import Sizes
 from proxy.compaction.plan import Case, new_record
+from proxy.compaction.reading import Reading
 from proxy.compaction.records import CheckpointRecord
 from proxy.compaction.search import Corpus, find_passages, find_phrase
 from proxy.compaction.triggers import Cause, Trigger
@@ -37,6 +39,8 @@ _MOST: dict[Cause, tuple[int, float]] = {
 """What one trigger attaches at most, in tokens and as a share of the limit. A surer need gets more."""
 _LIMIT_SHARE = 0.4
 """For all triggers together. More would bring on the next compaction at once."""
+_MOST_TRIGGERS = 24
+"""Of one turn. More would each get only a scrap of the room."""
 _FENCE_TOKENS, _FENCE_BYTES = 70, 600
 _RECALLS = {"usual": (3, 0.3), "asked": (6, 0.05), "question in dialogue": (60, 0.2)}
 """The most passages and the least score, where no setting gives them."""
@@ -67,10 +71,13 @@ def find_missed(
     room_tokens = min(_LIMIT_SHARE * limit_tokens, room_tokens - _FENCE_TOKENS)
     found: list[Found] = []
     visible = "\n".join(case.view.texts())
-    for trigger in triggers:
+    files = cache(lambda: known_files(Reading(case.view.request.history).actions))
+    for trigger in triggers[:_MOST_TRIGGERS]:
         most_tokens, share = _MOST[trigger.cause]
         budget_tokens = int(min(most_tokens, share * limit_tokens, room_tokens))
-        for find in _finds(case, trigger, searchable, visible, budget_tokens) if budget_tokens > 0 else ():
+        for find in (
+            _finds(case, trigger, searchable, files, visible, budget_tokens) if budget_tokens > 0 else ()
+        ):
             tokens = sum(case.count(text) + 2 for text in find.texts) + sum(
                 media.tokens for media in find.media
             )
@@ -85,7 +92,12 @@ def tokens_of_found(found: Sequence[Found]) -> int:
 
 
 def _finds(
-    case: Case, trigger: Trigger, searchable: Searchable, visible: str, budget_tokens: int
+    case: Case,
+    trigger: Trigger,
+    searchable: Searchable,
+    files: Callable[[], dict[str, KnownFile]],
+    visible: str,
+    budget_tokens: int,
 ) -> list[Find]:
     view, history, layout = case.view, case.view.request.history, case.view.layout
     text_tokens = budget_tokens - _FENCE_TOKENS  # the rest is for its labels
@@ -96,7 +108,7 @@ def _finds(
         finds = find_instruction(history, trigger.origin, layout.folded_instructions[trigger.origin])
         return [find for find in finds if find.instructions[0].text not in visible]
     if trigger.path:
-        return find_file(history, trigger, lines_in([visible]), text_tokens, case.count)
+        return find_file(files(), trigger, lines_in([visible]), text_tokens, case.count)
     return _passages(case, trigger, searchable, visible, budget_tokens)
 
 

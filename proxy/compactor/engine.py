@@ -1,4 +1,14 @@
-"""Decide what one call forwards: the original, the current checkpoint, or a new one."""
+"""Decide what one call forwards: the original, the current checkpoint, or a new one.
+
+The engine is the shell around `proxy.compaction`: it finds what is stored, buys summaries, and stores what
+the core plans. Its invariants:
+
+- A checkpoint is stored before it is forwarded. Of calls that race, all forward the one that was stored
+  first.
+- A thread's memory may say that nothing is to be done. Before anything is made or bought, the database is
+  asked.
+- A call waits for a summary only at a limit, never for money.
+"""
 
 import asyncio
 import dataclasses
@@ -10,7 +20,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from proxy.bounded import BoundedCache
+from proxy.bounded import Memory
 from proxy.call import Call
 from proxy.compaction import (
     AUTO_SHARE,
@@ -24,6 +34,7 @@ from proxy.compaction import (
     Found,
     Offer,
     Pressure,
+    Prices,
     Summary,
     Urgency,
     View,
@@ -32,7 +43,7 @@ from proxy.compaction import (
     compact_for_money,
     end_of,
     find_missed,
-    hard_limit_tokens,
+    folded_corpora,
     may_pay,
     pressure_on,
     read_signs,
@@ -42,26 +53,24 @@ from proxy.compaction import (
     within_caps,
     without_old_media,
 )
-from proxy.compactor.corpora import Corpora
 from proxy.compactor.documents import Documents
 from proxy.compactor.jobs import Job, Jobs
-from proxy.compactor.misses import Misses
 from proxy.compactor.plan import Plan
 from proxy.compactor.prices import prices_for
-from proxy.compactor.repository import CheckpointRepository, Match
+from proxy.compactor.repository import CheckpointRepository
 from proxy.compactor.summarizer import Summarizer
-from proxy.compactor.tails import Tails
-from proxy.conversations import Warnings
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer
 from proxy.history.message import Role
 from proxy.model_calls import ModelClient
-from proxy.settings import Threshold
+from proxy.sizing import HEAD_START_SECONDS
 from proxy.spend.accounting import Accounting
-from proxy.spend.labels import label
 from proxy.store.gateway import StoreGateway
+from proxy.text.lines import label
+from proxy.threads import Match
 
 _THREAD_BYTES = 2**16  # a smaller turn is read in less time than a thread takes to wake
+_JOINED_BYTES = 2**18  # a smaller history is parsed in a few hundredths of a second
 _REST_TURNS = 5
 """For each checkpoint in a row that the provider has refused. Until then, only its own limits compact."""
 _KEEPS_MISSING = (
@@ -78,11 +87,34 @@ class _Situation:
     call: Call
     match: Match
     pressure: Pressure
-    settled_end: int | None = None
+    assumes_summary: bool = False
+    """A summary is taken to have read all that can be folded."""
+
+    @classmethod
+    def of(cls, call: Call, match: Match) -> "_Situation":
+        view = View(call.request, match.checkpoint)
+        return cls(call, match, pressure_on(view, call.sizes, call.threshold, call.mode))
 
     @property
     def view(self) -> View:
         return View(self.call.request, self.match.checkpoint)
+
+    @property
+    def settled_end(self) -> int | None:
+        length = self.call.thread.settled_length
+        return None if length is None else self.call.request.history.leading + length
+
+    @property
+    def summary(self) -> Summary:
+        """The latest summary that there is."""
+        view, ready, history = self.view, self.match.summary, self.call.request.history
+        if self.assumes_summary:
+            return Summary(end=self.settled_end or history.newest_start, unseen_tokens=SUMMARY_TOKENS)
+        if ready:
+            return Summary(ready.text, end_of(history, ready.prefix), ready.id)
+        if view.checkpoint and (view.checkpoint.record.summary or self.call.assumes_summaries):
+            return Summary(view.checkpoint.record.summary, view.summary_end, "", view.layout.unseen_tokens)
+        return Summary()
 
     def unchanged(self, why: str) -> Plan:
         return Plan.unchanged(self.call, self.view, why)
@@ -97,20 +129,20 @@ class Engine:
         accounting: Accounting,
         models: ModelClient,
         tokenizer: Tokenizer,
-        warnings: Warnings,
-        cache_bytes: int,
+        memory: Memory,
     ) -> None:
-        self._accounting, self._tokenizer, self._warnings = accounting, tokenizer, warnings
-        self._checkpoints = CheckpointRepository(gateway, accounting.queue, cache_bytes)
+        self._accounting, self._tokenizer = accounting, tokenizer
+        self._checkpoints = CheckpointRepository(gateway, accounting.queue, memory)
         self._jobs = Jobs(gateway, self._checkpoints, Summarizer(models, tokenizer.count))
-        self._misses, self._tails, self._corpora = Misses(), Tails(), Corpora()
         self._documents = lru_cache(maxsize=1)(Documents)
-        self._next_weighing: BoundedCache[tuple[object, ...], int] = BoundedCache(2**22)
 
     async def plan(self, call: Call) -> Plan:
         if why := self._why_left_alone(call) or _why_trivial(call):
             return Plan.unchanged(call, View(call.request), why)
-        now = await self._situation(call, self._tails.settled_end(call.request.history))
+        match = self._checkpoints.remembered(call)
+        now = match and _Situation.of(call, match)
+        if not now or now.pressure.urgency or self._prices_if_due(now):
+            now = await self._situation(call)
         if reason := now.pressure.warning:
             self._accounting.events.raise_once(
                 "threshold_unmet", call.labels.conversation, call.labels, reason=reason
@@ -126,6 +158,18 @@ class Engine:
                 return await self._unfolded(plan, now)
         return plan
 
+    async def current_view(self, call: Call) -> View | None:
+        """The call with the checkpoint that it has so far. None if it is to be left alone."""
+        if self._why_left_alone(call) or _why_trivial(call):
+            return None
+        match = self._checkpoints.remembered(call) or await self._checkpoints.find(call)
+        return View(call.request, match.checkpoint)
+
+    async def would_save_money(self, call: Call, view: View) -> bool:
+        """Whether a compaction for money is due. Nothing is stored or bought."""
+        offer = await self._offer(_Situation.of(call, Match(view.checkpoint)))
+        return bool(offer.record or offer.wants_summary)
+
     async def preview(self, call: Call) -> View:
         """What would be forwarded, short of a new summary. Nothing is stored or bought."""
         if not self.may_change(call):
@@ -137,7 +181,7 @@ class Engine:
 
     def may_change(self, call: Call) -> bool:
         """Whether anything but the original can be sent for this call."""
-        return not (call.settings.shadow or self._why_left_alone(call))
+        return not self._why_left_alone(call)
 
     async def shrink(self, call: Call, refused: View) -> Plan | None:
         """A plan within the limits that a refusal has given the call. None if nothing smaller can go."""
@@ -166,7 +210,7 @@ class Engine:
     async def reject(self, plan: Plan) -> None:
         """See to it that no process uses this plan's checkpoint again."""
         if plan.view.checkpoint:
-            await self._checkpoints.add_refusal(plan.view.checkpoint.record, plan.call.labels.at_ms)
+            await self._checkpoints.add_refusal(plan.call, plan.view.checkpoint.record)
 
     async def summaries_done(self) -> None:
         """Wait for the summaries that are being written."""
@@ -185,53 +229,36 @@ class Engine:
             return "there is no conversation yet"
         if sizes.window_tokens and sizes.scaled(request.fixed_tokens) >= FULL_SHARE * sizes.window_tokens:
             why = "the system prompt and tools alone do not fit the window"
-            self._warnings.once(call.labels.conversation, why)
+            self._accounting.events.warn_once(why, conversation=call.labels.conversation)
             return why
         return request.wire.why_left_alone(request)
 
-    async def _situation(self, call: Call, settled_end: int | None = None) -> _Situation:
-        match = await self._checkpoints.find(call)
-        view = View(call.request, match.checkpoint)
-        call, pressure = _by_group(call, view, pressure_on(view, call.sizes, call.threshold, call.mode))
-        return _Situation(call, match, pressure, settled_end)
+    async def _situation(self, call: Call) -> _Situation:
+        return _Situation.of(call, await self._checkpoints.find(call))
 
-    def _case(self, now: _Situation, *, assumes_summary: bool = False) -> Case:
-        """The situation as values. Shadow mode buys no summary, and may assume one instead."""
-        call, view, ready = now.call, now.view, now.match.summary
-        history, summary = call.request.history, Summary()
-        if assumes_summary:
-            summary = Summary(end=now.settled_end or history.newest_start, unseen_tokens=SUMMARY_TOKENS)
-        elif ready:
-            summary = Summary(ready.text, end_of(history, ready.prefix), ready.id)
-        elif view.checkpoint and (view.checkpoint.record.summary or call.settings.shadow):
-            summary = Summary(view.checkpoint.record.summary, view.summary_end, "", view.layout.unseen_tokens)
-        limit_tokens, cuts_deep = (
-            now.pressure.limit_tokens,
-            bool(now.pressure.warning or call.sizes.window_is_guess),
-        )
+    def _case(self, now: _Situation) -> Case:
+        call = now.call
         return Case(
-            view,
-            call.sizes,
-            summary,
-            call.settings,
-            self._tokenizer.count,
-            limit_tokens,
-            now.settled_end,
-            cuts_deep,
+            view=now.view,
+            sizes=call.sizes,
+            summary=now.summary,
+            settings=call.settings,
+            count=self._tokenizer.count,
+            limit_tokens=now.pressure.limit_tokens,
+            settled_end=now.settled_end,
+            cuts_deep=bool(now.pressure.warning or call.sizes.window_is_guess),
         )
 
-    async def _in_thread(
-        self, now: _Situation, work: Callable[[Case], T], *, assumes_summary: bool = False
-    ) -> T:
+    async def _in_thread(self, now: _Situation, work: Callable[[Case], T]) -> T:
         def counted_first() -> T:
             now.call.request.count(self._tokenizer)
-            return work(self._case(now, assumes_summary=assumes_summary))
+            return work(self._case(now))
 
         return await asyncio.to_thread(counted_first)
 
-    async def _fold(self, now: _Situation, *, assumes_summary: bool = False) -> Compaction | None:
+    async def _fold(self, now: _Situation) -> Compaction | None:
         work = partial(compact_for_limit, reason=now.pressure.reason, forced=now.call.mode == "force")
-        return await self._in_thread(now, work, assumes_summary=assumes_summary)
+        return await self._in_thread(now, work)
 
     async def _meet_limit(self, now: _Situation) -> Plan:
         """Compact on this call. If turns would be folded that no summary has read, wait for one first."""
@@ -241,9 +268,9 @@ class Engine:
             if record and not call.sizes.exceeded_cap((plan := await self._switch(now, record)).view):
                 return plan
         compaction = await self._fold(now)
-        if compaction and compaction.unread_end and settings.shadow and settings.buys_summaries:
-            assumed = await self._fold(now, assumes_summary=True) or compaction
-            return replace(await self._switch(now, assumed.record), assumes_summary=True)
+        if compaction and compaction.unread_end and call.assumes_summaries:
+            now = dataclasses.replace(now, assumes_summary=True)
+            return await self._switch(now, (await self._fold(now) or compaction).record)
         wait_until = min(time.perf_counter() + settings.summary_wait_seconds, call.wait_until)
         for _ in range(2):  # a summary that was begun earlier may not reach far enough
             job = compaction and compaction.unread_end and await self._summary_job(now, compaction.unread_end)
@@ -269,16 +296,11 @@ class Engine:
     async def _look_ahead(self, now: _Situation) -> Plan:
         """Compact if that pays, and begin a summary if money or a limit will soon need one."""
         call, offer = now.call, await self._offer(now)
-        if call.labels.holdout_group and (offer.record or offer.wants_summary):
-            now = dataclasses.replace(now, call=_marked_due(call))
-            offer = Offer() if call.labels.holdout_group == "held_out" else offer
-        if offer.wants_summary and call.settings.shadow:
-            offer = await self._offer(now, assumes_summary=True)
-            return (
-                replace(await self._switch(now, offer.record), assumes_summary=True)
-                if offer.record
-                else now.unchanged(now.pressure.reason)
-            )
+        if offer.wants_summary and call.assumes_summaries:
+            now = dataclasses.replace(now, assumes_summary=True)
+            offer = await self._offer(now)
+        if offer.record or offer.wants_summary:
+            call.thread.pay_for_compaction()
         if offer.record:
             return await self._switch(now, offer.record)
         reason = (
@@ -289,35 +311,61 @@ class Engine:
             reason += "; a summary is being written"
         return now.unchanged(reason)
 
-    async def _offer(self, now: _Situation, *, assumes_summary: bool = False) -> Offer:
-        """What a compaction for money would bring. The history is read only if its sizes say that one may."""
-        call, view, history = now.call, now.view, now.call.request.history
-        prices = None if call.history_slides else prices_for(call, view)
-        if not prices or view.made_at == len(history) or not may_pay(view, prices, call.settings):
+    def _prices_if_due(self, now: _Situation) -> Prices | None:
+        """The call's prices, if its sizes say that a compaction for money is worth weighing.
+
+        No text is read.
+        """
+        call, view, thread = now.call, now.view, now.call.thread
+        prices = prices_for(call, view)
+        if (
+            not prices
+            or view.made_at == len(call.request.history)
+            or not may_pay(view, prices, call.settings)
+        ):
+            return None
+        if prices.cache_expired or now.assumes_summary:
+            return prices
+        weighed, next_turn = thread.next_weighing
+        is_too_soon = weighed == _weighed(now, prices) and thread.turns < next_turn
+        return None if is_too_soon or (thread.reading_ahead and not thread.reading_ahead.done()) else prices
+
+    async def _offer(self, now: _Situation) -> Offer:
+        """What a compaction for money would bring."""
+        call, thread = now.call, now.call.thread
+        if not (prices := self._prices_if_due(now)):
             return Offer()
-        summary_id, turn = now.match.summary.id if now.match.summary else "", len(history.turn_starts)
-        key = (history.root, view.made_at, summary_id, prices.dearer_from_tokens)
-        if turn < (self._next_weighing.get(key) or 0) and not (prices.cache_expired or assumes_summary):
+        if call.is_first and not prices.dearer_from_tokens and len(call.request.body) > _JOINED_BYTES:
+            thread.reading_ahead = asyncio.create_task(self._read_ahead(now))
             return Offer()
-        can_summarize = call.settings.buys_summaries and not (self._jobs.resting(call) or assumes_summary)
-        work = partial(compact_for_money, prices=prices, can_summarize=can_summarize)
-        offer = await self._in_thread(now, work, assumes_summary=assumes_summary)
-        self._next_weighing.put(key, turn + offer.wait_calls)
+        can_summarize = call.settings.buys_summaries and not (self._jobs.resting(call) or now.assumes_summary)
+        offer = await self._in_thread(
+            now, partial(compact_for_money, prices=prices, can_summarize=can_summarize)
+        )
+        thread.next_weighing = (_weighed(now, prices), thread.turns + offer.wait_calls)
         if offer.record and call.price and call.price.stand_in:
             offer.record.reason += f", at the prices of {call.price.stand_in}"
         return offer
+
+    async def _read_ahead(self, now: _Situation) -> None:
+        """Parse the history of a run that Pleat has joined midway, while its first call goes on."""
+        await asyncio.sleep(HEAD_START_SECONDS)
+        with contained("reading ahead"):
+            await self._in_thread(
+                now, lambda case: [turn.actions for turn in case.view.request.history.turns()]
+            )
 
     async def _summary_job(self, now: _Situation, least_end: int = 0) -> Job | None:
         """The summary that is under way or now begun. With `least_end`, the call is going to wait for it."""
         call = now.call
         # A client that compacts is about to replace this history with a summary of its own.
-        if not call.settings.buys_summaries or call.settings.shadow or call.request.compacts:
+        if not call.settings.buys_summaries or call.assumes_summaries or call.request.compacts:
             return None
         job = self._jobs.running_for(call.request)
         if job or not (task := summary_task(self._case(now), least_end)):
             return job
-        if call.history_slides or self._misses.keeps_missing(call.request.history, task.end):
-            self._warnings.once(call.labels.conversation, _KEEPS_MISSING)
+        if not call.thread.want_summary(task.end - call.request.history.leading):
+            self._accounting.events.warn_once(_KEEPS_MISSING, conversation=call.labels.conversation)
             return None
         return (
             None if self._jobs.resting(call) else await self._jobs.start(call, task, urgent=bool(least_end))
@@ -327,8 +375,8 @@ class Engine:
         """The plan with a new checkpoint. Of calls that race, all get the one that was stored first."""
         call = now.call
         record = _stamped(renumbered(record, [anchor.id for anchor in now.match.refused]), call)
-        if call.history_slides:  # it serves this call alone, so it is not stored
-            self._warnings.once(call.labels.conversation, _KEEPS_MISSING)
+        if call.thread.slides:  # it serves this call alone, so it is not stored
+            self._accounting.events.warn_once(_KEEPS_MISSING, conversation=call.labels.conversation)
             stored = Checkpoint.of(record)
         elif (stored := await self._store(record)).record.call_id == call.labels.id:
             falls_back = (falls_back or record.method in ("window", "clip", "repair")) and not record.shadow
@@ -345,7 +393,8 @@ class Engine:
         made = stored.record
         sizes = f"{made.tokens_before:,} to {made.tokens_after:,} tokens"
         note = f"compacted ({made.method}, {sizes}): {record.reason}"
-        return Plan(call, View(call.request, stored), note, made)
+        self._checkpoints.remember(call, Match(stored, None, now.match.refused))
+        return Plan(call, View(call.request, stored), note, made, assumes_summary=now.assumes_summary)
 
     async def _store(self, record: CheckpointRecord, base: Checkpoint | None = None) -> Checkpoint:
         stored = await self._checkpoints.add_checkpoint(record, base)
@@ -365,7 +414,7 @@ class Engine:
             return replace(plan, forgetting=signs)
 
         def situation() -> _Situation:
-            match = dataclasses.replace(before.match, checkpoint=plan.view.checkpoint)
+            match = replace(before.match, checkpoint=plan.view.checkpoint)
             return dataclasses.replace(before, call=call, match=match)
 
         def find(case: Case, room_tokens: float = 2**31) -> list[Found]:
@@ -388,6 +437,7 @@ class Engine:
             return replace(plan, forgetting=signs)
         record = _stamped(await self._in_thread(situation(), partial(attached, found=found)), call)
         view = View(call.request, await self._store(record, plan.view.checkpoint))
+        self._checkpoints.remember(call, replace(before.match, checkpoint=view.checkpoint))
         return replace(
             plan,
             view=view,
@@ -396,10 +446,8 @@ class Engine:
         )
 
     def _searchable(self, call: Call, view: View, passage_tokens: int) -> list[Corpus]:
-        corpora, settings = (
-            self._corpora.of(call.request.history, view.folded_end, passage_tokens),
-            call.settings,
-        )
+        settings = call.settings
+        corpora = folded_corpora(call.request.history, view.folded_end, passage_tokens, call.thread.corpora)
         if not settings.recall_folder:
             return corpora
         return [self._documents(settings.recall_folder, settings.recall_passage_tokens).corpus(), *corpora]
@@ -426,33 +474,9 @@ def _meets(now: _Situation, view: View) -> bool:
     return (limit is None or sizes.scaled(view.tokens()) <= limit) and not sizes.exceeded_cap(view)
 
 
-def _by_group(call: Call, view: View, usual: Pressure) -> tuple[Call, Pressure]:
-    """The pressure on the call's group in the hold-out, and the call marked if the other's would differ.
-
-    A held-out conversation has no threshold below the window's. Where the window is unknown the threshold
-    stays, since a server may truncate and never refuse. Both groups are put to the same test, so the mark
-    picks like conversations out of each.
-    """
-    if not call.labels.holdout_group:
-        return call, usual
-    asked, full = (hard_limit_tokens(call.sizes.window_tokens, one) for one in (call.threshold, Threshold()))
-    held = pressure_on(
-        view, call.sizes, Threshold() if asked and full and asked < full else call.threshold, call.mode
-    )
-    is_borrowed = view.checkpoint and view.checkpoint.record.conversation != call.labels.conversation
-    if (
-        is_borrowed
-        or usual.urgency > held.urgency
-        or (usual.urgency and usual.limit_tokens != held.limit_tokens)
-    ):
-        call = _marked_due(call)
-    if call.labels.holdout_group != "held_out":
-        return call, usual
-    return call, dataclasses.replace(held, reason=f"held out; {held.reason}")
-
-
-def _marked_due(call: Call) -> Call:
-    return replace(call, labels=replace(call.labels, holdout_due=True))
+def _weighed(now: _Situation, prices: Prices) -> object:
+    """What a weighing holds for. With anything else it is made again at once."""
+    return now.view.made_at, now.match.summary and now.match.summary.id, prices.dearer_from_tokens
 
 
 def _why_trivial(call: Call) -> str:
@@ -469,7 +493,7 @@ def _may_unfold(plan: Plan) -> bool:
         (view.checkpoint or plan.call.settings.recall_folder)
         and (view.end < len(request.history) or plan.switched)
         and request.history.entries[-1].role is not Role.ASSISTANT
-        and not (request.compacts or plan.call.history_slides)
+        and not (request.compacts or plan.call.thread.slides)
     )
 
 

@@ -1,14 +1,12 @@
 """Summaries are written in the background: once for each history, across all processes."""
 
 import asyncio
-import contextlib
 import os
 import time
 from dataclasses import dataclass, field
 
 import structlog
 
-from proxy.bounded import BoundedCache
 from proxy.call import Call
 from proxy.compaction import (
     Origin,
@@ -27,7 +25,7 @@ from proxy.compactor.repository import CheckpointRepository
 from proxy.compactor.summarizer import Summarizer
 from proxy.faults import contained
 from proxy.sizing import HEAD_START_SECONDS
-from proxy.store import Store, StoreUnavailable
+from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import JobLease
 from proxy.wire.request import Request
@@ -37,12 +35,6 @@ _LEASE_SECONDS = 4.0  # a dead process holds nobody up for longer
 _POLL_SECONDS = 0.05
 _LONGEST_REST = 8  # times the setting
 log = structlog.get_logger()
-
-
-@dataclass(slots=True)
-class _Health:
-    failures: int = 0
-    rest_until: float = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +58,6 @@ class Jobs:
     ) -> None:
         self._gateway, self._checkpoints, self._summarizer = gateway, checkpoints, summarizer
         self._running: dict[str, list[Job]] = {}
-        self._health: BoundedCache[tuple[str, str, str], _Health] = BoundedCache(2**22)
 
     @property
     def futures(self) -> list[asyncio.Task[None]]:
@@ -77,7 +68,7 @@ class Jobs:
         return next((job for job in jobs if _is_for(request, job.prefix, job.origin)), None)
 
     def resting(self, call: Call) -> bool:
-        return time.monotonic() < self._health_of(call).rest_until
+        return time.monotonic() < call.facts.summaries_rest_until
 
     async def start(self, call: Call, task: SummaryTask, *, urgent: bool) -> Job | None:
         """Begin a summary. None if it is not urgent, and would take a server's only slot from the agent."""
@@ -85,7 +76,7 @@ class Jobs:
         if (job := self.running_for(request)) or (one_slot and not urgent):
             return job
         # With one slot, a summary that nobody waits for is never finished.
-        worth_waiting = one_slot or not self._health_of(call).failures
+        worth_waiting = one_slot or not call.facts.summary_failures
         job = Job(prefix_of(request.history, task.end), task.origin, worth_waiting, one_slot)
         job.future = asyncio.create_task(self._run(job, call, task, urgent), name=TASK_NAME)
         self._running.setdefault(job.prefix.root, []).append(job)
@@ -113,13 +104,6 @@ class Jobs:
                     future.cancel()
                 await asyncio.wait(futures)
 
-    def _health_of(self, call: Call) -> _Health:
-        # By caller too: one user's bad key must not stop everyone's summaries.
-        key = (call.labels.upstream, call.labels.request_model, call.labels.caller)
-        if (health := self._health.get(key)) is None:
-            self._health.put(key, health := _Health())
-        return health
-
     async def _run(self, job: Job, call: Call, task: SummaryTask, urgent: bool) -> None:
         lease_id = with_origin(os.urandom(12).hex(), job.origin)
         try:
@@ -133,8 +117,7 @@ class Jobs:
             self._running[job.prefix.root].remove(job)
             if not self._running[job.prefix.root]:
                 del self._running[job.prefix.root]
-            with contextlib.suppress(StoreUnavailable):
-                await self._gateway.write(lambda store: store.release_job(lease_id))
+            await self._gateway.write(lambda store: store.release_job(lease_id))
 
     async def _claim(self, lease_id: str, prefix: Prefix, call: Call, task: SummaryTask) -> bool:
         """Wait until no other process is summarizing this history. False if one has done the work."""
@@ -147,9 +130,8 @@ class Jobs:
             lease = JobLease(lease_id, prefix, _in_ms(_LEASE_SECONDS))
             return store.claim_job(lease, _in_ms(0), blocks)
 
-        with contextlib.suppress(StoreUnavailable):
-            while not await self._gateway.write(claim):  # noqa: ASYNC110 (the holder is another process)
-                await asyncio.sleep(_POLL_SECONDS)
+        while await self._gateway.write(claim) is False:  # noqa: ASYNC110 (the holder is another process)
+            await asyncio.sleep(_POLL_SECONDS)
         match = await self._checkpoints.find(call)
         ends = [end_of(history, match.summary.prefix)] if match.summary else []
         if match.checkpoint and match.checkpoint.record.summary:
@@ -168,7 +150,7 @@ class Jobs:
         if not completion.ok:
             self._rest(call, completion.problem)
             return
-        self._health_of(call).failures = 0
+        call.facts.summary_failures = 0
         labels, hashes = call.labels, result_hashes(call.request.history, task.end)
         await self._checkpoints.add_summary(
             SummaryRecord(
@@ -184,13 +166,13 @@ class Jobs:
     async def _keep_renewing(self, lease_id: str) -> None:
         while True:
             await asyncio.sleep(_LEASE_SECONDS / 4)
-            with contextlib.suppress(StoreUnavailable):
-                await self._gateway.write(lambda store: store.renew_job(lease_id, _in_ms(_LEASE_SECONDS)))
+            await self._gateway.write(lambda store: store.renew_job(lease_id, _in_ms(_LEASE_SECONDS)))
 
     def _rest(self, call: Call, problem: str) -> None:
-        health = self._health_of(call)
-        seconds = call.settings.summarizer_rest_seconds * min(_LONGEST_REST, 2**health.failures)
-        health.failures, health.rest_until = health.failures + 1, time.monotonic() + seconds
+        facts = call.facts  # by caller: one user's bad key must not stop everyone's summaries
+        seconds = call.settings.summarizer_rest_seconds * min(_LONGEST_REST, 2**facts.summary_failures)
+        facts.summary_failures += 1
+        facts.summaries_rest_until = time.monotonic() + seconds
         log.warning(
             "no summary; compaction goes on with the digest while the summarizer rests",
             conversation=call.labels.conversation,

@@ -6,12 +6,14 @@ from proxy.settings import Threshold
 
 
 def prices_for(call: Call, view: View) -> Prices | None:
-    """None where nothing is compacted for money."""
+    """The prices that the policy weighs. None where nothing is compacted for money."""
     request, cache, tokens = call.request, call.cache, call.sizes.scaled(view.tokens())
     if tokens < call.settings.saving_floor_tokens or call.threshold != Threshold() or request.compacts:
         return None
     # A model that is only visited must not undo the cache of the usual one.
-    if cache.other_model or len(request.history.turn_starts) < 2 or not (price := call.price):
+    if call.avoids_compaction or call.thread.slides or cache.other_model:
+        return None
+    if len(request.history.turn_starts) < 2 or not (price := call.price):
         return None
     rates = price.rates(tokens)
     read, write = rates.cache_read, rates.cache_write
@@ -19,18 +21,18 @@ def prices_for(call: Call, view: View) -> Prices | None:
         write = max(write, rates.long_cache_write)
     if not cache.provider_caches:
         read = write = rates.input
+    if not read:
+        return None
     from_cache = view.can_be_summarized(len(request.history)) and request.wire.can_answer_freely(request)
     tiers = (int(AUTO_SHARE * start) for start in price.tiers)  # counts are never exact
-    dearer_from = max((start for start in tiers if start < tokens), default=None)
-    return (
-        Prices(
-            float(read),
-            float(write),
-            float(rates.output),
-            float(read if from_cache else rates.input),
-            cache.warm is False,
-            call.sizes.unscaled(dearer_from),
-        )
-        if read
-        else None
+    return Prices(
+        read=float(read),
+        write=float(write),
+        output=float(rates.output),
+        summary_input=float(read if from_cache else rates.input),
+        cache_expired=cache.warm is False,
+        dearer_from_tokens=call.sizes.unscaled(
+            max((start for start in tiers if start < tokens), default=None)
+        ),
+        paid_end=request.history.leading + call.thread.paid_length,
     )

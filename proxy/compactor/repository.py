@@ -1,15 +1,16 @@
 """Find and keep checkpoints and summaries. While the database is away, this process's memory serves."""
 
 import contextlib
-import math
 import time
-from collections import Counter
-from dataclasses import dataclass, replace
+from collections import Counter, deque
+from collections.abc import Callable
 from operator import methodcaller
+from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 from proxy.call import Call
 from proxy.compaction import (
     AUTO_SHARE,
@@ -27,55 +28,56 @@ from proxy.compaction import (
     system_hash,
 )
 from proxy.spend.write_queue import WriteQueue
-from proxy.store import StoreUnavailable
+from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import Anchor, RefusalRecord
+from proxy.threads import Match
 from proxy.wire.request import Request
 
-_REMEMBERED_ANCHORS = 64  # for each root
+_MOST_UNWRITTEN = 10_000
 _LISTED_CHECKPOINTS = 32
 """A long chat has one for each recall, so only the longest are listed unless none of them fits."""
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
-    """What is stored for the longest prefixes of a history."""
-
-    checkpoint: Checkpoint | None = None
-    summary: SummaryRecord | None = None
-    """The farthest-reaching one, if it is newer than the checkpoint's own."""
-    refused: tuple[Anchor, ...] = ()
-    """The checkpoints of this history that a provider has refused."""
+R = TypeVar("R", CheckpointRecord, SummaryRecord, RefusalRecord)
 
 
 class CheckpointRepository:
     """The stored checkpoints and summaries, behind a cache."""
 
-    def __init__(self, gateway: StoreGateway, queue: WriteQueue, cache_bytes: int) -> None:
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue, memory: Memory) -> None:
         self._gateway, self._queue = gateway, queue
-        self._records: BoundedCache[str, Checkpoint | SummaryRecord] = BoundedCache(cache_bytes)
-        self._anchors: BoundedCache[str, list[Anchor]] = BoundedCache(2**24)
-        self._queued_at = -math.inf
+        self._records: Cache[tuple[str, str], Checkpoint | SummaryRecord] = Cache(memory)
+        self._unwritten: deque[tuple[float, Anchor]] = deque(maxlen=_MOST_UNWRITTEN)
+        """What went to the journal since the database was away, and when."""
+
+    def remembered(self, call: Call) -> Match | None:
+        """What the thread's previous call found, if no other process can have compacted it since."""
+        found_for, match = call.thread.match or (None, None)
+        return match if call.thread.only_grew and found_for == _conditions(call) else None
+
+    def remember(self, call: Call, match: Match) -> Match:
+        call.thread.match = (_conditions(call), match)
+        return match
 
     async def find(self, call: Call) -> Match:
-        """The checkpoint and the summary that a call's history begins with."""
+        """The checkpoint and the summary that a call's history begins with, as the database has them now."""
         history, window = call.request.history, call.sizes.window_tokens
         match = await self._find(call, history.root_end) if history.turn_starts else Match()
-        if match.checkpoint or history.opening_end <= history.leading:
-            return match
         # A first call has a checkpoint only if it was clipped, or had documents attached.
         crowded = window and call.sizes.scaled(call.request.standing_tokens) > window // 2
-        if not (crowded or call.settings.recall_folder or not history.turn_starts):
-            return match
-        first = await self._find(call, history.opening_end)
-        return replace(match, checkpoint=first.checkpoint, refused=match.refused + first.refused)
+        may_have_first = crowded or call.settings.recall_folder or not history.turn_starts
+        if may_have_first and not match.checkpoint and history.opening_end > history.leading:
+            first = await self._find(call, history.opening_end)
+            match = replace(match, checkpoint=first.checkpoint, refused=match.refused + first.refused)
+        return self.remember(call, match)
 
     async def _find(self, call: Call, root_end: int, most: int = _LISTED_CHECKPOINTS) -> Match:
         """Look under one root. The longest prefix wins, and for one prefix the latest generation."""
         history = call.request.history
-        listed = await self._list(history.audience_key(root_end), len(history), most)
+        listed = await self._list(call, history.audience_key(root_end), most)
         if history.audience:  # before format 12, a root had no audience
-            shared = await self._list(history.key(root_end), len(history), most)
+            shared = await self._list(call, history.key(root_end), most)
             listed = listed + [anchor for anchor in shared if not origin_in(anchor.id)]
         anchors = _by_origin([a for a in listed if begins_with(history, a.prefix)], call.request)
         anchors.sort(key=lambda anchor: (anchor.prefix.length, anchor.generation, anchor.id), reverse=True)
@@ -95,49 +97,47 @@ class CheckpointRepository:
 
     async def add_checkpoint(self, record: CheckpointRecord, base: Checkpoint | None = None) -> Checkpoint:
         """Store a checkpoint. Returns the stored one, which is another process's if that was first."""
-        ours = record
-        try:
-            record = await self._gateway.write(lambda store: store.add_checkpoint(ours))
-        except StoreUnavailable:
-            self._store_later(record)
-        checkpoint = await self._whole(record, base)
+        anchor = Anchor("checkpoint", record.id, record.prefix, record.generation)
+        stored = await self._save(anchor, record, lambda store: store.add_checkpoint(record))
+        checkpoint = await self._whole(stored, base)
         assert checkpoint, "the base of an increment is given or stored"
-        self._remember(Anchor("checkpoint", record.id, record.prefix, record.generation), checkpoint)
+        self._cache(anchor, checkpoint)
         return checkpoint
 
     async def add_summary(self, record: SummaryRecord) -> None:
-        self._remember(Anchor("summary", record.id, record.prefix), record)
-        try:
-            await self._gateway.write(lambda store: store.add_summary(record))
-        except StoreUnavailable:
-            self._store_later(record)
+        self._cache(anchor := Anchor("summary", record.id, record.prefix), record)
+        await self._save(anchor, record, lambda store: store.add_summary(record))
 
-    async def add_refusal(self, checkpoint: CheckpointRecord, at_ms: int) -> None:
-        record = RefusalRecord(checkpoint.id, at_ms, checkpoint.conversation, checkpoint.prefix)
-        self._remember_anchor(Anchor("refusal", record.id, record.prefix))
-        try:
-            await self._gateway.write(lambda store: store.add_refusal(record))
-        except StoreUnavailable:
-            self._store_later(record)
+    async def add_refusal(self, call: Call, checkpoint: CheckpointRecord) -> None:
+        call.thread.match = None
+        record = RefusalRecord(checkpoint.id, call.labels.at_ms, checkpoint.conversation, checkpoint.prefix)
+        await self._save(
+            Anchor("refusal", record.id, record.prefix), record, lambda store: store.add_refusal(record)
+        )
 
-    def _store_later(self, record: CheckpointRecord | SummaryRecord | RefusalRecord) -> None:
-        self._queue.append(record)
-        self._queued_at = time.monotonic()
+    async def _save(self, anchor: Anchor, record: R, add: Callable[[Store], R | None]) -> R:
+        """Store a record, or queue it.
 
-    async def _list(self, root: str, max_length: int, most: int) -> list[Anchor]:
-        """A root's anchors. The database is asked on every call: another process may have compacted."""
-        anchors, written_at = self._anchors.get(root) or [], self._queue.written_at
-        with contextlib.suppress(StoreUnavailable):
-            stored = await self._gateway.read_inline(lambda store: store.anchors(root, max_length, most))
-            # Otherwise the database decides, since `pleat forget` may have deleted what is remembered.
-            has_unwritten = self._queued_at >= written_at
-            return list({*anchors, *stored}) if has_unwritten else stored
-        return anchors
+        Returns the stored one, which is another process's if that was first.
+        """
+        if stored := await self._queue.write_now(lambda store: add(store) or record, record):
+            return stored
+        self._unwritten.append((time.monotonic(), anchor))
+        return record
+
+    async def _list(self, call: Call, root: str, most: int) -> list[Anchor]:
+        """A root's anchors. While the database is away, the thread's own and the unwritten ones serve."""
+        while self._unwritten and self._unwritten[0][0] < self._queue.written_at:
+            self._unwritten.popleft()
+        unwritten, length = [anchor for _, anchor in self._unwritten], len(call.request.history)
+        stored = await self._gateway.read(lambda store: store.anchors(root, length, most))
+        known = unwritten if stored is not None else unwritten + _anchors_of(call.thread.match)
+        return list({*(stored or ()), *(anchor for anchor in known if anchor.prefix.root == root)})
 
     async def _first(self, call: Call, anchors: list[Anchor]) -> Checkpoint | SummaryRecord | None:
         history = call.request.history
         for anchor in anchors:
-            found = self._records.get(anchor.kind + anchor.id) or await self._load(anchor)
+            found = self._records.get((anchor.kind, anchor.id)) or await self._load(anchor)
             if isinstance(found, Checkpoint) and not _serves(found, call):
                 continue
             record = found.record if isinstance(found, Checkpoint) else found
@@ -150,13 +150,13 @@ class CheckpointRepository:
     async def _load(self, anchor: Anchor) -> Checkpoint | SummaryRecord | None:
         """Read a record from the database. A damaged one is as good as none: it is made again."""
         found: Checkpoint | SummaryRecord | None = None
-        with contextlib.suppress(StoreUnavailable, msgspec.DecodeError):
+        with contextlib.suppress(msgspec.DecodeError):
             if anchor.kind == "summary":
                 found = await self._gateway.read(lambda store: store.summary(anchor.id))
             elif record := await self._gateway.read(lambda store: store.checkpoint(anchor.id)):
                 found = await self._whole(record)
         if found:
-            self._remember(anchor, found)
+            self._cache(anchor, found)
         return found
 
     async def _whole(self, record: CheckpointRecord, given: Checkpoint | None = None) -> Checkpoint | None:
@@ -165,7 +165,9 @@ class CheckpointRepository:
         while base is None and (increment := increment_in(record)):
             increments.append((record, increment))
             known = given if given and given.record.id == increment.base_id else None
-            if isinstance(cached := known or self._records.get("checkpoint" + increment.base_id), Checkpoint):
+            if isinstance(
+                cached := known or self._records.get(("checkpoint", increment.base_id)), Checkpoint
+            ):
                 base = cached
             elif stored := await self._gateway.read(methodcaller("checkpoint", increment.base_id)):
                 record = stored
@@ -176,17 +178,37 @@ class CheckpointRepository:
             base = joined(base, record, increment)
         return base
 
-    def _remember(self, anchor: Anchor, found: Checkpoint | SummaryRecord) -> None:
+    def _cache(self, anchor: Anchor, found: Checkpoint | SummaryRecord) -> None:
         record = found.record if isinstance(found, Checkpoint) else found
         size_bytes = found.size_bytes if isinstance(found, Checkpoint) else 2 * len(found.text)
-        self._records.put(anchor.kind + anchor.id, found, size_bytes + len(record.result_hashes) + 1000)
-        self._remember_anchor(anchor)
+        self._records.put((anchor.kind, anchor.id), found, size_bytes + len(record.result_hashes))
 
-    def _remember_anchor(self, anchor: Anchor) -> None:
-        anchors = [a for a in self._anchors.get(anchor.prefix.root) or [] if a != anchor][
-            -_REMEMBERED_ANCHORS:
-        ]
-        self._anchors.put(anchor.prefix.root, [*anchors, anchor], 400 * (len(anchors) + 1))
+
+def _conditions(call: Call) -> object:
+    """All that decides, beside its messages, which records serve a call."""
+    request, sizes = call.request, call.sizes
+    tools_key = request.tools and request.tools.fingerprint
+    is_over = call.avoids_compaction and _must_be_compacted(call)
+    return (
+        request.model,
+        sizes.window_tokens,
+        call.threshold,
+        request.system_key,
+        tools_key,
+        call.labels.conversation,
+        is_over,
+    )
+
+
+def _anchors_of(remembered: tuple[object, Match] | None) -> list[Anchor]:
+    match = remembered[1] if remembered else Match()
+    anchors = list(match.refused)
+    if match.checkpoint:
+        record = match.checkpoint.record
+        anchors.append(Anchor("checkpoint", record.id, record.prefix, record.generation))
+    if match.summary:
+        anchors.append(Anchor("summary", match.summary.id, match.summary.prefix))
+    return anchors
 
 
 def _by_origin(anchors: list[Anchor], request: Request) -> list[Anchor]:
@@ -218,16 +240,16 @@ def _is_in_reach(record: CheckpointRecord | SummaryRecord, call: Call) -> bool:
 
 
 def _serves(checkpoint: Checkpoint, call: Call) -> bool:
-    """Whether a checkpoint of its history is for this call.
-
-    A held-out conversation takes what a twin or a parent has compacted only once it must be compacted too.
-    """
+    """Whether a checkpoint of its history is for this call."""
     record, window = checkpoint.record, call.sizes.window_tokens
-    threshold = call.threshold
-    if not checkpoint.layout.suits(call.request.model, window, hard_limit_tokens(window, threshold)):
+    if not checkpoint.layout.suits(call.request.model, window, hard_limit_tokens(window, call.threshold)):
         return False
-    if call.labels.holdout_group != "held_out" or record.conversation == call.labels.conversation:
+    if not call.avoids_compaction or record.conversation == call.labels.conversation:
         return True
-    limit = AUTO_SHARE * window if window else threshold.tokens
-    is_over = bool(limit and call.sizes.scaled(call.request.tokens) > limit)
-    return is_over or record.method in ("media", "repair")
+    return _must_be_compacted(call) or record.method in ("media", "repair")
+
+
+def _must_be_compacted(call: Call) -> bool:
+    window = call.sizes.window_tokens
+    limit = AUTO_SHARE * window if window else call.threshold.tokens
+    return bool(limit and call.sizes.scaled(call.request.tokens) > limit)

@@ -15,7 +15,7 @@ from proxy.compaction import SummaryTask, Written, instruction, why_no_summary, 
 from proxy.history.counting import Count
 from proxy.history.message import Role
 from proxy.model_calls import Completion, Model, ModelClient, Transcript
-from proxy.spend.labels import label
+from proxy.text.lines import label
 from proxy.upstream.failures import Failure
 from proxy.upstream.target import Target, internal_target
 from proxy.wire import SUMMARIZER_WIRE

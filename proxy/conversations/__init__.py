@@ -1,16 +1,7 @@
-"""Which calls belong together, what a conversation is about, and what this process remembers of each."""
+"""Which calls belong together, and what a conversation is about."""
 
 from proxy.conversations.audience import audience_of
-from proxy.conversations.finder import Conversations
+from proxy.conversations.finder import Conversation, Conversations, Placement
 from proxy.conversations.objects import ProviderObjects
-from proxy.conversations.state import CACHEABLE_TOKENS, ConversationState
-from proxy.conversations.warnings import Warnings
 
-__all__ = [
-    "CACHEABLE_TOKENS",
-    "ConversationState",
-    "Conversations",
-    "ProviderObjects",
-    "Warnings",
-    "audience_of",
-]
+__all__ = ["Conversation", "Conversations", "Placement", "ProviderObjects", "audience_of"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from proxy.agents import agent_by_headers
 from proxy.agents.general import SESSION_HEADERS
-from proxy.history.entry import encoded
+from proxy.hashing import encoded
 from proxy.wire.request import Request
 
 _RUN_TAG = re.compile(r"run-\d{4}-\d{4}-[0-9a-f]{6}")

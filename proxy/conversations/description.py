@@ -4,7 +4,7 @@ import re
 
 from proxy.conversations.trail import Trail, typed_words
 from proxy.history.message import Role
-from proxy.spend.labels import label
+from proxy.text.lines import label
 from proxy.wire.request import Request
 
 _TITLE_CHARS = 100

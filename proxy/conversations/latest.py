@@ -1,14 +1,11 @@
 """Each caller's latest sessions, for the calls that carry nothing else to tie them to one."""
 
-import contextlib
 import re
 
 from proxy.agents.general import OWN_SUMMARY
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 from proxy.conversations.description import first_words, project_of
-from proxy.conversations.senders import system_key
 from proxy.conversations.trail import Trail
-from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.wire.request import Request
 
@@ -20,14 +17,14 @@ _SUMMARY = "side summary"
 class LatestSessions:
     """Knows which conversation a caller's agent was last in, overall and by what a call may hint at."""
 
-    def __init__(self, gateway: StoreGateway) -> None:
+    def __init__(self, gateway: StoreGateway, memory: Memory) -> None:
         self._gateway = gateway
-        self._latest: BoundedCache[tuple[tuple[str, str], str, object], tuple[int, str]] = BoundedCache(2**23)
+        self._latest: Cache[tuple[tuple[str, str], str, object], tuple[int, str]] = Cache(memory)
 
     def note(self, request: Request, trail: Trail, conversation: str, project: str, at_ms: int) -> None:
         """Take in a call whose conversation no header named."""
         sender = trail.sender
-        hints: list[object] = [project, ""] if sender.agent else [system_key(request)]
+        hints: list[object] = [project, ""] if sender.agent else [request.system_key]
         if sender.helper:
             hints = [sender.thread]
         elif any(helper.quote for helper in sender.sessions.helpers):
@@ -47,7 +44,7 @@ class LatestSessions:
     async def after_own_summary(self, request: Request, trail: Trail, at_ms: int) -> str:
         """The session that a client has replaced with its own summary, if this history opens with one."""
         if not trail.sender.agent:
-            known = self._recall(trail, system_key(request), at_ms)
+            known = self._recall(trail, request.system_key, at_ms)
             return known[1] if known and re.match(OWN_SUMMARY, first_words(trail)) else ""
         pattern = trail.sender.sessions.own_summary
         if not (pattern and re.search(pattern, first_words(trail))):
@@ -56,11 +53,10 @@ class LatestSessions:
         return known[1] if known else await self._of_agent(request, trail, at_ms)
 
     async def _of_agent(self, request: Request, trail: Trail, at_ms: int) -> str:
-        caller, agent, project, stored = trail.caller, trail.sender.name, project_of(request, trail), None
-        with contextlib.suppress(StoreUnavailable):
-            stored = await self._gateway.read_inline(
-                lambda store: store.latest_of_agent(caller, trail.audience, agent, project)
-            )
+        caller, agent, project = trail.caller, trail.sender.name, project_of(request, trail)
+        stored = await self._gateway.read(
+            lambda store: store.latest_of_agent(caller, trail.audience, agent, project)
+        )
         last_ms, conversation = max(filter(None, (stored, self._recall(trail, project))), default=(0, ""))
         return conversation if at_ms - last_ms < _ACTIVE_MS else ""
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 from proxy.faults import contained
-from proxy.spend.labels import Labels, label
+from proxy.spend.labels import Labels
 from proxy.spend.write_queue import WriteQueue
-from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import NameRecord
+from proxy.text.lines import label
 from proxy.wire.headers import parent_name
 
 _UNIQUE = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[a-z]*\d)[0-9a-z]{24}", re.IGNORECASE)
@@ -27,10 +27,10 @@ def is_credential_hash(caller: str) -> bool:
 class Names:
     """Gives the first caller to use a name that very name, and later ones `NAME@CALLER`."""
 
-    def __init__(self, gateway: StoreGateway, queue: WriteQueue) -> None:
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue, memory: Memory) -> None:
         self._gateway, self._queue = gateway, queue
-        self._known: BoundedCache[tuple[str, str], str] = BoundedCache(2**23)
-        self._owners: BoundedCache[str, str] = BoundedCache(2**23)
+        self._known: Cache[tuple[str, str] | str, str] = Cache(memory)
+        """By a name and a caller, their conversation. By a conversation, its caller."""
 
     async def resolved(self, labels: Labels, headers: Mapping[str, str]) -> Labels:
         """The labels with the conversation that their caller means by its name. Fallback: that name."""
@@ -50,17 +50,18 @@ class Names:
         if known := self._known.get((name, caller)):
             return known
         stem = f"{name[:_STEM_CHARS]}@{caller[:24]}"
-        spellings = [session or name] if session or not caller else [name, stem, f"{stem}-{labels.id[-8:]}"]
-        spellings = [one for one in spellings[:-1] if self._owners.get(one) in (None, caller)] + spellings[
-            -1:
+        *spellings, free = (
+            [session or name] if session or not caller else [name, stem, f"{stem}-{labels.id[-8:]}"]
+        )
+        spellings = [spelling for spelling in spellings if self._known.get(spelling) in (None, caller)] + [
+            free
         ]
         wanted = NameRecord(name, caller, spellings[0], labels.at_ms)
-        try:
-            found = await self._gateway.read_inline(lambda store: store.named(name, caller))
-            found = found or await self._gateway.write(lambda store: store.claim_name(wanted, spellings))
-        except StoreUnavailable:
-            found = wanted.conversation
-            self._queue.append(wanted)
+        found = (
+            await self._gateway.read(lambda store: store.named(name, caller))
+            or await self._queue.write_now(lambda store: store.claim_name(wanted, spellings), wanted)
+            or wanted.conversation
+        )
         self._known.put((name, caller), found)
-        self._owners.put(found, caller)
+        self._known.put(found, caller)
         return found

@@ -1,18 +1,16 @@
 """The objects that providers keep: who made each, and the conversation and size of a stored history."""
 
 import asyncio
-import contextlib
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from proxy.call import Call
 from proxy.conversations.trail import ID_CHARS
-from proxy.history.entry import encoded, short_hash
+from proxy.hashing import encoded, short_hash
 from proxy.settings import Settings
 from proxy.spend.labels import Labels
 from proxy.spend.write_queue import WriteQueue
-from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import ObjectRecord
 
@@ -34,10 +32,12 @@ class ProviderObjects:
         if settings.shares_traffic:
             await self._flush()
 
-    async def makers(self, ids: Collection[str]) -> list[set[str]]:
-        """For each of these objects that is known, the callers that made it. Raises StoreUnavailable."""
+    async def makers(self, ids: Collection[str]) -> list[set[str]] | None:
+        """For each of these objects that is known, the callers that made it. None if the database is away."""
+        if (records := await self._find(ids)) is None:
+            return None
         callers: dict[str, set[str]] = {}
-        for record in await self._find(ids):
+        for record in records:
             callers.setdefault(record.key, set()).add(record.caller)
         return list(callers.values())
 
@@ -46,17 +46,16 @@ class ProviderObjects:
         labels, stored_id = call.labels, call.request.wire.stored_history(call.request)
         if not stored_id:
             return call if stored_id is None else replace(call, stored_tokens=None)
-        known = None
-        with contextlib.suppress(StoreUnavailable):
-            known = next((one for one in await self._find([stored_id]) if one.caller == labels.caller), None)
+        records = await self._find([stored_id]) or []
+        known = next((record for record in records if record.caller == labels.caller), None)
         name = labels.conversation or (known and known.conversation)
         labels = replace(labels, conversation=name or _key(labels.caller + stored_id)[:ID_CHARS])
         return replace(call, labels=labels, stored_tokens=known.tokens if known and known.tokens else None)
 
-    async def _find(self, ids: Collection[str]) -> list[ObjectRecord]:
+    async def _find(self, ids: Collection[str]) -> list[ObjectRecord] | None:
         await self._flush()  # a client goes on from a reply sooner than its record is written
         keys = list(map(_key, ids))
-        return await self._gateway.read_inline(lambda store: store.objects(keys))
+        return await self._gateway.read(lambda store: store.objects(keys))
 
     async def _flush(self) -> None:
         if not self._queue.outage:

@@ -1,21 +1,18 @@
 """Conversations that have had only their first call: each waits for a retry, or for a call that goes on."""
 
 import asyncio
-import contextlib
 import os
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from operator import methodcaller
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 from proxy.conversations.trail import ID_CHARS, Trail
 from proxy.spend.write_queue import WriteQueue
-from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import RunRecord, StartRecord
+from proxy.store.records import Record, RunRecord, StartRecord
 
 _RETRY_MS = 15 * 60 * 1000
 _REMEMBERED = 256  # for each question
@@ -32,60 +29,74 @@ class Start:
     outcome: str = ""
     """Empty while it is in flight."""
 
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome not in ("ok", "")
+
+
+@dataclass(slots=True)
+class _Asked:
+    """The latest starts with one question."""
+
+    starts: deque[Start] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    failed: list[Start] = field(default_factory=list)
+    """Those that a retry may take up, the latest first."""
+
 
 class Starts:
     """Keeps the starts in memory and in the database."""
 
-    def __init__(self, gateway: StoreGateway, queue: WriteQueue) -> None:
+    def __init__(self, gateway: StoreGateway, queue: WriteQueue, memory: Memory) -> None:
         self._gateway, self._queue = gateway, queue
-        self._by_question: BoundedCache[str, deque[Start]] = BoundedCache(2**24)
-        self._failed: BoundedCache[str, list[Start]] = BoundedCache(2**22)
+        self._by_question: Cache[str, _Asked] = Cache(memory)
         self._unwritten: list[StartRecord] = []
         self._writing: asyncio.Task[None] | None = None
         self._turn_to_write = asyncio.Lock()
-        self._used_ids: BoundedCache[str, bool] = BoundedCache(2**23)
+
+    async def load(self, now_ms: int) -> None:
+        """Take up the first calls that failed shortly before this process began."""
+        stored = await self._gateway.read(lambda store: store.failed_starts(now_ms - _RETRY_MS))
+        for record, outcome in stored or ():
+            self._remember(start := Start(record))
+            self.end(start, outcome)
 
     async def begin(self, trail: Trail, at_ms: int, *, shared: bool) -> Start:
         """A start for this call. The retry of a failed call takes up that call's.
 
-        The first conversation to open so is named for its opening. Where other processes `shared` the
-        traffic, one of them could be taking that name at this moment.
+        Where other processes `shared` the traffic, one of them may have had that call.
         """
         question, prompt = trail.question(trail.turns + 1), trail.prompt(trail.turns + 1)
-        name = trail.prompt(1)[:ID_CHARS]
-        is_first = not shared and not await self._is_used(name)
-        stored = not is_first and (shared or self._by_question.get(question) is None)
-        failed = await self.waiting([question]) if stored else self._failed.get(question) or []
-        for start in failed:
+        asked = self._by_question.get(question)
+        for start in await self.waiting([question]) if shared else asked.failed if asked else ():
             record = start.record
-            is_open = start.outcome not in ("ok", "") and not record.continued
-            if is_open and record.prompt == prompt and at_ms - record.at_ms < _RETRY_MS:
+            if (
+                start.has_failed
+                and not record.continued
+                and record.prompt == prompt
+                and at_ms - record.at_ms < _RETRY_MS
+            ):
                 start.outcome = ""
                 self._remember(start)
                 return start
-        name = name if is_first else os.urandom(ID_CHARS // 2).hex()
-        record = StartRecord(name, at_ms, trail.caller, question, prompt, audience=trail.audience)
-        start = Start(replace(record, system=trail.system) if trail.turns else record)
+        name, system = os.urandom(ID_CHARS // 2).hex(), trail.system if trail.turns else ""
+        start = Start(
+            StartRecord(name, at_ms, trail.caller, question, prompt, audience=trail.audience, system=system)
+        )
         self._remember(start, is_new=True)
         return start
 
     def end(self, start: Start, outcome: str) -> None:
         start.outcome = outcome
-        if outcome != "ok":
-            others = [
-                one for one in self._failed.get(start.record.question) or [] if one.outcome not in ("ok", "")
-            ]
-            failed = [start, *(one for one in others if one is not start)][:_REMEMBERED]
-            self._failed.put(start.record.question, failed, 100 * len(failed))
+        if start.has_failed and (asked := self._by_question.get(start.record.question)):
+            others = [other for other in asked.failed if other.has_failed and other is not start]
+            asked.failed = [start, *others][:_REMEMBERED]
 
     async def waiting(self, questions: Sequence[str]) -> list[Start]:
         """The starts with these questions that nothing has continued, latest first."""
-        found: dict[str, Start] = {}
-        with contextlib.suppress(StoreUnavailable):
-            stored = await self._gateway.read_inline(lambda store: store.open_starts(questions))
-            found = {record.conversation: Start(record, outcome) for record, outcome in stored}
-        for question in questions:
-            for start in self._by_question.get(question) or ():
+        stored = await self._gateway.read(lambda store: store.open_starts(questions)) or []
+        found = {record.conversation: Start(record, outcome) for record, outcome in stored}
+        for asked in filter(None, map(self._by_question.get, questions)):
+            for start in asked.starts:
                 # Another process may have retried it since.
                 if (other := found.get(start.record.conversation)) and other.outcome == "ok":
                     start.outcome = "ok"
@@ -125,15 +136,14 @@ class Starts:
     async def claim(self, trail: Trail, reply: int, starts: list[Start], at_ms: int, *, again: bool) -> str:
         """Give the run that a reply began to the first of these starts that is free."""
         run = RunRecord(trail.run(reply), trail.prompt(reply), 0, at_ms)
-        try:
-            records = [start.record for start in starts]
-            name: str = await self._gateway.write(methodcaller("claim_start", run, records, again=again))
-        except StoreUnavailable:
-            if not (free := [start.record for start in starts if not start.record.continued]):
-                return ""
-            name = free[0].conversation
-            self._queue.append(replace(run, conversation=name))
-            self._queue.append(replace(free[0], continued=True))
+        records = [start.record for start in starts]
+        free = [replace(record, continued=True) for record in records if not record.continued][:1]
+        queued: list[Record] = [*(replace(run, conversation=record.conversation) for record in free), *free]
+        name = await self._queue.write_now(
+            lambda store: store.claim_start(run, records, again=again), *queued
+        )
+        if name is None:
+            name = free[0].conversation if free else ""
         for start in starts:
             if start.record.conversation == name:
                 start.record = replace(start.record, continued=True)
@@ -143,7 +153,7 @@ class Starts:
     def store(self, record: StartRecord, *, at_once: bool) -> asyncio.Task[None] | None:
         """Store a start. `at_once` gives a task that ends when other processes can see it."""
         if not at_once:
-            self._queue.append(record)
+            self._queue.append_soon(record)
             return None
         self._unwritten.append(record)
         self._writing = self._writing or asyncio.create_task(self._write())
@@ -152,23 +162,10 @@ class Starts:
     async def _write(self) -> None:
         async with self._turn_to_write:  # those that arrive meanwhile go in one transaction
             records, self._unwritten, self._writing = self._unwritten, [], None
-            try:
-                await self._gateway.write(lambda store: store.add_starts(records))
-            except StoreUnavailable:
-                for record in records:
-                    self._queue.append(record)
-
-    async def _is_used(self, name: str) -> bool:
-        """Whether a conversation has this name. From now on one has."""
-        if self._used_ids.get(name):
-            return True
-        self._used_ids.put(name, True)
-        with contextlib.suppress(StoreUnavailable):
-            return await self._gateway.read_inline(lambda store: store.has_conversation(name))
-        return False
+            await self._queue.write_now(lambda store: store.add_starts(records), *records)
 
     def _remember(self, start: Start, *, is_new: bool = False) -> None:
-        starts = self._by_question.get(start.record.question) or deque(maxlen=_REMEMBERED)
-        if is_new or not any(one is start for one in starts):
-            starts.append(start)
-        self._by_question.put(start.record.question, starts, _START_BYTES * (len(starts) + 1))
+        asked = self._by_question.get(start.record.question) or _Asked()
+        if is_new or not any(other is start for other in asked.starts):
+            asked.starts.append(start)
+        self._by_question.put(start.record.question, asked, _START_BYTES * (len(asked.starts) + 1))

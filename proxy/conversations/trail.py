@@ -4,8 +4,8 @@ import re
 from functools import cache, cached_property
 
 from proxy.agents import Sessions
-from proxy.conversations.senders import Sender
-from proxy.history.entry import describe, encoded, short_hash
+from proxy.hashing import encoded, short_hash
+from proxy.history.entry import describe
 from proxy.history.message import Message, Role
 from proxy.history.turn import Turn
 from proxy.wire.request import Request
@@ -14,7 +14,6 @@ ID_CHARS = 16
 _LOOKED_BACK_REPLIES = 5
 _LOOKED_BACK_TURNS = 16
 _KEY_CHARS = 24
-_INPUT, _REPLY = (Role.USER, Role.TOOL), (Role.ASSISTANT,)
 
 
 class Trail:
@@ -23,8 +22,8 @@ class Trail:
     Reply N opens turn N, and the reply that is being asked for is `turns + 1`.
     """
 
-    def __init__(self, request: Request, sender: Sender, caller: str) -> None:
-        self.request, self.sender, self.caller = request, sender, caller
+    def __init__(self, request: Request, caller: str) -> None:
+        self.request, self.sender, self.caller = request, request.sender, caller
         self.history = history = request.history
         last = history.entries[-1]
         is_prefilled = bool(history.turn_starts) and last.role is Role.ASSISTANT and not last.call_ids
@@ -33,6 +32,8 @@ class Trail:
         opening = history.entries[: history.opening_end]
         self.task = _key(*[e.fingerprint for e in opening if e.role is Role.USER])[:ID_CHARS]
         """Shared by every run that the user began with the same words, whatever the caller or model."""
+        self.thread = f"subagent {self.task[:8]}" if self.sender.thread == "subagent" else self.sender.thread
+        """A sub-agent without an id is told from the others by its task."""
         self.replies = self._latest_replies() if self.turns else []
         """The numbers of the last few replies that a model wrote, latest first."""
 
@@ -52,9 +53,9 @@ class Trail:
             return list(range(self.turns, 0, -1)[:_LOOKED_BACK_REPLIES])
         real = []
         for reply in range(self.turns, 0, -1)[:_LOOKED_BACK_TURNS]:
-            if self._last(_INPUT, self._start(reply)) == examples_end:
+            if self.history.last_input(self._start(reply)) == examples_end:
                 break
-            if self._last(_REPLY, self.history.turn_end(reply)) not in stock:
+            if self.history.last_reply(self.history.turn_end(reply)) not in stock:
                 real.append(reply)
         return real[:_LOOKED_BACK_REPLIES]
 
@@ -64,9 +65,7 @@ class Trail:
         return [self.exchange(reply) for reply in self.replies]
 
     def exchange(self, reply: int) -> str:
-        # A tool call has an id of its own. "Done." says little without what it answers.
-        asked = b"" if self.calls_tools(reply) else self._last(_INPUT, self._start(reply))
-        return _key(asked, self._last(_REPLY, self.history.turn_end(reply)), self.history.audience)
+        return self.history.exchange(reply).hex()[:_KEY_CHARS]
 
     def whole_exchange(self, reply: int) -> str:
         """Like `exchange`, but of all that came before too. It is for replies that may be mere examples."""
@@ -81,7 +80,7 @@ class Trail:
         start, sent_by = self._start(reply), encoded(self.caller) + self.history.audience
         if self.sender.agent and (words := self.words_before(reply)):
             return _key(sent_by, encoded(words))
-        return _key(sent_by, self._last(_REPLY, start), self._last(_INPUT, start))
+        return _key(sent_by, self.history.last_reply(start), self.history.last_input(start))
 
     def words_before(self, reply: int) -> str:
         return typed_words(self.history.turns(reply - 1, reply)[0], self.sender.sessions)
@@ -94,19 +93,8 @@ class Trail:
         """A hash of all up to the answer to a reply. That of the first reply is the root."""
         return self.root if reply == 1 else self.history.audience_key(self.history.turn_end(reply))
 
-    def calls_tools(self, reply: int) -> bool:
-        """Whether a reply has tool calls. The examples that many prompts share seldom do."""
-        turn = self.history.entries[self._start(reply) : self.history.turn_end(reply)]
-        return any(entry.call_ids for entry in turn)
-
     def _start(self, reply: int) -> int:
         return self.history.turn_end(reply - 1)
-
-    def _last(self, roles: tuple[Role, ...], end: int) -> bytes:
-        entries = self.history.entries
-        return next(
-            (entries[at].fingerprint for at in range(end - 1, -1, -1) if entries[at].role in roles), b""
-        )
 
 
 def typed_words(turn: Turn, sessions: Sessions) -> str:

@@ -8,10 +8,10 @@ from proxy import jsonio
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
 from proxy.reports.periods import now_ms
-from proxy.spend.labels import label
 from proxy.spend.stops import lifted_by
 from proxy.store import Store
 from proxy.store.records import Stop, StopKind
+from proxy.text.lines import label
 
 _NAMED: tuple[StopKind, ...] = ("conversation", "tag", "caller")
 

@@ -8,8 +8,8 @@ from itertools import pairwise, zip_longest
 
 from proxy import jsonio
 from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
-from proxy.history.sources import Place, Rule, Segment, Source
-from proxy.history.turn import Step, Turn
+from proxy.history.sources import Place, Rule, Segment, Source, Step
+from proxy.history.turn import Turn
 from proxy.text.lines import one_line
 
 _MOST_WRAPPERS = 64  # at each end of a text
@@ -138,6 +138,9 @@ class Conventions:
         return re.compile(rf"<({'|'.join(map(re.escape, self.wrappers)) or '(?!)'})(?: [^<>]{{0,500}})?>")
 
 
+NO_CONVENTIONS = Conventions()
+
+
 def _matching_close(text: str, name: str) -> int:
     """Where the tag that opens a text is closed, or -1. Its text may quote the same pair of tags."""
     depth = 0
@@ -151,7 +154,7 @@ def _matching_close(text: str, name: str) -> int:
 def read_turn(
     number: int, start: int, messages: Sequence[Message], conventions: Conventions, *, has_calls: bool
 ) -> Turn:
-    """A turn with a source for all of its text. `has_calls`: the history has real tool calls."""
+    """A turn with a source for all of its text. `has_calls`: it or an earlier one has real tool calls."""
     steps = [Step(call, None) for message in messages for call in message.calls]
     waiting: dict[str, list[int]] = {}
     for index, step in enumerate(steps):

@@ -1,19 +1,17 @@
 """What Pleat remembers of a message between calls: its fingerprint and size, without its content."""
 
-from hashlib import sha256
 from sys import intern
 
 import msgspec
 
 from proxy import jsonio
-from proxy.history.attribution import Conventions
+from proxy.hashing import encoded, short_hash
+from proxy.history.attribution import NO_CONVENTIONS, Conventions
 from proxy.history.message import Media, Message, Role
 
-HASH_BYTES = 16
 _MESSAGE_TOKENS = 4
 _CALL_TOKENS = 7
 _BYTES_PER_TOKEN = 3.7
-_NO_CONVENTIONS = Conventions()
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
@@ -47,15 +45,6 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     """The names of the tools that it calls."""
 
 
-def short_hash(data: bytes) -> bytes:
-    return sha256(data).digest()[:HASH_BYTES]
-
-
-def encoded(text: str) -> bytes:
-    """The text as UTF-8, with any lone surrogates kept."""
-    return text.encode("utf-8", "surrogatepass")
-
-
 def counted_text(message: Message) -> str:
     """All the text of a message that the model reads."""
     pieces = [message.reasoning, message.text]
@@ -70,7 +59,7 @@ def overhead_tokens(message: Message) -> int:
     return framing + message.hidden_tokens + sum([media.tokens for media in message.media])
 
 
-def describe(message: Message, conventions: Conventions = _NO_CONVENTIONS) -> Entry:
+def describe(message: Message, conventions: Conventions = NO_CONVENTIONS) -> Entry:
     """The entry of a message, with a rough size.
 
     The hashes are part of the stored format: a change here makes every stored checkpoint a miss.

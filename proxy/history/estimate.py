@@ -6,7 +6,7 @@ token usually begins. The weights are a least-squares fit to o200k_base on code,
 
 import re
 
-from proxy.history.entry import encoded
+from proxy.hashing import encoded
 
 
 def _class_of(byte: int) -> str:

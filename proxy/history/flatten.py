@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from proxy import jsonio
 from proxy.history.message import ToolCall
-from proxy.history.sources import Source
-from proxy.history.turn import Step, Turn
+from proxy.history.sources import Source, Step
+from proxy.history.turn import Turn
 
 _QUOTED_APART = {Source.USER: "the user's answer", Source.INSTRUCTION: "an instruction"}
 Shorten = Callable[[str], str]

@@ -3,17 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, compress, count
 from operator import attrgetter
 
-from proxy.history.attribution import Conventions, read_turn
-from proxy.history.entry import Entry, short_hash
+from proxy.hashing import short_hash
+from proxy.history.attribution import NO_CONVENTIONS, read_turn
+from proxy.history.entry import Entry
 from proxy.history.message import Message, Role
 from proxy.history.turn import Turn
 
 Span = tuple[int, int]
 _TOKENS, _HAS_MEDIA, _CALL_IDS = attrgetter("tokens"), attrgetter("has_media"), attrgetter("call_ids")
-_IMAGES = attrgetter("images")
+_IMAGES, _IS_OUTPUT = attrgetter("images"), attrgetter("is_tool_output")
 # Bounds on how long a turn is held together, so that an odd history can still be cut somewhere.
 _UNANSWERED_MESSAGES = 64
 _LED_MESSAGES = 16
@@ -80,28 +81,27 @@ class History:
     """An index together with the request body that it describes. Content is decoded only on demand."""
 
     __slots__ = (
-        "_conventions",
         "_decode",
         "_sums",
         "audience",
         "body",
+        "conventions",
         "entries",
         "index",
         "leading",
+        "parsed",
         "turn_starts",
     )
 
-    def __init__(
-        self,
-        body: bytes,
-        index: HistoryIndex,
-        decode: Callable[[bytes], Message],
-        conventions: Callable[["History"], Conventions],
-    ) -> None:
-        self.body, self.index, self._decode, self._conventions = body, index, decode, conventions
+    def __init__(self, body: bytes, index: HistoryIndex, decode: Callable[[bytes], Message]) -> None:
+        self.body, self.index, self._decode = body, index, decode
         self.entries, self.turn_starts, self.leading = index.entries, index.turn_starts, index.leading
+        self.conventions = NO_CONVENTIONS
+        """How its client marks the text that it adds."""
         self.audience = b""
         """The call's tag and end user, if it has any. Different audiences share nothing."""
+        self.parsed: dict[int, Turn] = {}
+        """The turns that have been read, by number. A thread hands them on from one request to the next."""
         self.add_up()
 
     def add_up(self) -> None:
@@ -123,6 +123,10 @@ class History:
         """The size of the messages from `start` up to `end`."""
         return max(0, self._sums[-1 if end is None else end] - self._sums[start])
 
+    def output_tokens(self) -> int:
+        """The size of the messages that are tools' output."""
+        return sum(compress(map(_TOKENS, self.entries), map(_IS_OUTPUT, self.entries)))
+
     def has_media(self, end: int | None = None) -> bool:
         return any(map(_HAS_MEDIA, self.entries[:end]))
 
@@ -142,6 +146,28 @@ class History:
         """Like `key`, but different for each audience."""
         key = self.index.chain[end - 1] if end else self.index.seed
         return (short_hash(key + self.audience) if self.audience else key).hex()
+
+    def exchange(self, reply: int) -> bytes:
+        """A hash of reply N and of the message that it answered, whatever came before them."""
+        # A tool call has an id of its own. "Done." says little without what it answers.
+        asked = b"" if self.calls_tools(reply) else self.last_input(self.turn_end(reply - 1))
+        return short_hash(asked + self.last_reply(self.turn_end(reply)) + self.audience)
+
+    def calls_tools(self, reply: int) -> bool:
+        return any(map(_CALL_IDS, self.entries[self.turn_end(reply - 1) : self.turn_end(reply)]))
+
+    def last_input(self, end: int) -> bytes:
+        """The fingerprint of the last message of a user or a tool before this position."""
+        return self._last((Role.USER, Role.TOOL), end)
+
+    def last_reply(self, end: int) -> bytes:
+        return self._last((Role.ASSISTANT,), end)
+
+    def _last(self, roles: tuple[Role, ...], end: int) -> bytes:
+        for at in range(end - 1, -1, -1):
+            if self.entries[at].role in roles:
+                return self.entries[at].fingerprint
+        return b""
 
     @property
     def root(self) -> str:
@@ -167,14 +193,20 @@ class History:
         return self.turn_starts[-1] if self.turn_starts else len(self.entries)
 
     def turns(self, first: int = 0, end: int | None = None) -> list[Turn]:
-        """The turns with these numbers, decoded and attributed. Turn 0 is the opening."""
-        starts, conventions = self.turn_starts, self._conventions(self)
-        has_calls = any(map(_CALL_IDS, self.entries))
+        """The turns with these numbers, decoded and attributed. Turn 0 is the opening.
+
+        A turn is read by what came up to its end, so no later message changes whose text it is.
+        """
+        first_call = next(compress(count(), map(_CALL_IDS, self.entries)), len(self))
         turns = []
-        for number in range(len(starts) + 1)[first:end]:
-            start, stop = starts[number - 1] if number else 0, self.turn_end(number)
-            messages = [self.message(at) for at in range(start, stop)]
-            turns.append(read_turn(number, start, messages, conventions, has_calls=has_calls))
+        for number in range(len(self.turn_starts) + 1)[first:end]:
+            start, stop = self.turn_starts[number - 1] if number else 0, self.turn_end(number)
+            turn = self.parsed.get(number)
+            if turn is None or turn.end != stop:  # the newest turn can still grow
+                messages = [self.message(at) for at in range(start, stop)]
+                turn = read_turn(number, start, messages, self.conventions, has_calls=first_call < stop)
+                self.parsed[number] = turn
+            turns.append(turn)
         return turns
 
     def turn_end(self, number: int) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Flag, StrEnum, auto
 from typing import Literal
 
-from proxy.history.message import Media
+from proxy.history.message import Media, ToolCall, ToolResult
 
 MODE = "mode"
 """The slot of the agent's current mode, such as planning."""
@@ -101,3 +101,16 @@ class Segment:
     """`system` came in the system's role. An `item` is a message with more to it than text."""
     presumed: bool = False
     """Text of the client's whose wording no rule knows. It may be a standing instruction, or a note."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A tool call with its result. Where output came as a user's message, the call is in the turn's prose."""
+
+    call: ToolCall | None
+    result: ToolResult | None
+    output: str = ""
+    """The result's text, without the wrappers that the client added at its end."""
+    source: Source = Source.OUTPUT
+    says: str = ""
+    """See `Rule.says`."""

@@ -4,21 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from proxy.history.message import Message, Role, ToolCall, ToolResult
-from proxy.history.sources import Segment, Source
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """A tool call with its result. Where output came as a user's message, the call is in the turn's prose."""
-
-    call: ToolCall | None
-    result: ToolResult | None
-    output: str = ""
-    """The result's text, without the wrappers that the client added at its end."""
-    source: Source = Source.OUTPUT
-    says: str = ""
-    """See `Rule.says`."""
+from proxy.activity.actions import Action, read_actions
+from proxy.history.message import Message, Role
+from proxy.history.sources import Segment, Source, Step
 
 
 @dataclass(frozen=True)
@@ -46,6 +34,11 @@ class Turn:
     def steps(self) -> list[Step]:
         """The steps that the client did not interrupt."""
         return [step for step in self.all_steps if step.says != "interrupted"]
+
+    @cached_property
+    def actions(self) -> list[Action]:
+        """What each of those steps did."""
+        return read_actions(self.number, self.steps, self.prose)
 
     @cached_property
     def user_words(self) -> list[Segment]:

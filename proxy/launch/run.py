@@ -28,9 +28,9 @@ from proxy.server.app import serving_on
 from proxy.server.runtime.process import run_loop, set_up_process
 from proxy.server.runtime.sockets import listen, origin_of
 from proxy.settings import Settings
-from proxy.spend.labels import label
 from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
+from proxy.text.lines import label
 
 _LOG_FILE = "run.log"
 _LOG_BYTES = 10 * 2**20

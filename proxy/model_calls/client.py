@@ -15,7 +15,7 @@ from proxy.settings import ModelSettings
 from proxy.text.clipping import clip_chars
 from proxy.upstream.failures import Failure
 from proxy.upstream.limits import PromptSize, implied_limit
-from proxy.upstream.windows import Windows
+from proxy.upstream.model_facts import KnownModels, ModelFacts
 from proxy.wire.reply import NANOS_PER_USD
 
 _LEAST_REPLY_TOKENS = 1000
@@ -55,12 +55,12 @@ class Transcript:
 class ModelClient:
     """Sizes Pleat's own requests for their model, and sends them."""
 
-    def __init__(self, windows: Windows, sender: ModelSender, count: Count) -> None:
-        self._windows, self._sender, self._count = windows, sender, count
+    def __init__(self, known: KnownModels, sender: ModelSender, count: Count) -> None:
+        self._known, self._sender, self._count = known, sender, count
 
     async def discover_window(self, model: Model) -> None:
-        if probe := self._windows.discover(
-            model.target, model.name, _settings_of(model), model.labels.caller
+        if probe := self._known.discover_window(
+            self._facts(model), model.target, model.name, _settings_of(model)
         ):
             await asyncio.shield(probe)
 
@@ -68,11 +68,14 @@ class ModelClient:
         """Whether the model's server answers one call at a time, by the settings or by its own word."""
         if (said := _settings_of(model).one_slot) is not None:
             return said
-        return await self._windows.lists_one_slot(model.target, model.name, model.labels.caller)
+        listing = self._known.ask_server(self._facts(model), model.target, model.name)
+        if listing.probe and not listing.probes:
+            await asyncio.shield(listing.probe)
+        return listing.one_slot
 
     def limits(self, model: Model) -> TokenLimits:
         reply = model.config.settings.summary_max_tokens
-        window = self._windows.find(model.target, model.name, _settings_of(model), model.labels.caller, reply)
+        window = self._known.window(self._facts(model), model.target, model.name, _settings_of(model), reply)
         if window is None:
             return TokenLimits(None, reply)
         reply = max(_LEAST_REPLY_TOKENS, min(reply, window.amount // 8))
@@ -85,12 +88,11 @@ class ModelClient:
     async def ask(self, model: Model, body: bytes, tokens: int, earlier: str) -> Completion:
         """Send a body of `tokens` in Pleat's count. An overflow corrects the window for the next try."""
         request = ModelRequest(model, body, tokens, self.limits(model).reply_tokens, earlier)
-        completion = await self._sender.send(request)
+        completion = await self._sender.send(request, facts := self._facts(model))
         if completion.overflow and completion.failure is Failure.OVERFLOW:
-            experience = self._windows.experiences.of(model.target, model.name, model.labels.caller)
             sent, reply_tokens = PromptSize(request.input_tokens, len(body)), self.limits(model).reply_tokens
             if sent.of(completion.overflow.kind):
-                experience.learn(implied_limit(completion.overflow, sent, experience.passed, reply_tokens))
+                facts.learn(implied_limit(completion.overflow, sent, facts.passed, reply_tokens))
         return completion
 
     def transcript(
@@ -120,6 +122,9 @@ class ModelClient:
             if not completion.ok:
                 break
         return completion
+
+    def _facts(self, model: Model) -> ModelFacts:
+        return self._known.facts(model.target, model.name, model.labels.caller)
 
     def _system(self, model: Model) -> tuple[str, JsonObject]:
         """The system text that is taken over from the client, and the change that clips a long one."""

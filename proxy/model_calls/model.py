@@ -9,7 +9,7 @@ from proxy.spend.labels import Labels
 from proxy.upstream.failures import Failure
 from proxy.upstream.target import Target
 from proxy.wire import Wire
-from proxy.wire.errors import Overflow
+from proxy.wire.overflows import Overflow
 from proxy.wire.request import Request
 
 Validator = Callable[[str, bytes, int, str], str]

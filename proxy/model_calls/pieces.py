@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from proxy.activity import actions_of
 from proxy.history.counting import Count
 from proxy.history.flatten import turn_text
 from proxy.history.turn import Turn
@@ -18,7 +17,7 @@ def transcript_pieces(
     turns: Sequence[Turn], piece_tokens: int, total_tokens: int, count: Count
 ) -> tuple[list[str], int]:
     """The turns as text, thinned until they fit `total_tokens`, and how many of the oldest still did not."""
-    gathers = [not turn.steps or any(action.gathers for action in actions_of(turn)) for turn in turns]
+    gathers = [not turn.steps or any(action.gathers for action in turn.actions) for turn in turns]
     for workspace_chars, gathered_chars in _OUTPUT_CHARS:
         caps = (gathered_chars if is_gathered else workspace_chars for is_gathered in gathers)
         texts = [clip_tokens(text, piece_tokens, count) for text in map(_turn_with_words, turns, caps)]

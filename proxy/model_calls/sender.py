@@ -19,6 +19,7 @@ from proxy.spend.labels import new_call_id
 from proxy.spend.rows import Result, SentPrompt, build_row
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import classify, classify_exception, no_answer_message, retry_delay_seconds
+from proxy.upstream.model_facts import ModelFacts
 from proxy.upstream.redaction import storable_message
 from proxy.wire.errors import read_error
 from proxy.wire.reply import Reply, Usage
@@ -53,22 +54,18 @@ class ModelSender:
 
     def __init__(self, client: UpstreamClient, accounting: Accounting, count: Count) -> None:
         self._client, self._accounting, self._count = client, accounting, count
-        self.without_usage_option: set[tuple[str, str]] = set()
-        """The upstreams and models that refuse to be asked for a stream's usage."""
 
-    async def send(self, request: ModelRequest) -> Completion:
+    async def send(self, request: ModelRequest, facts: ModelFacts) -> Completion:
         """Send a request. A stream is asked for its usage, unless this model refuses that."""
         model = request.model
-        key = (model.target.upstream.name, model.labels.request_model)
         changes = model.wire.usage_changes(model.like) if model.like else {}
-        if not changes or key in self.without_usage_option:
+        if not changes or facts.refuses_usage_option:
             return await self._retried(request)
         body = jsonio.dumps(jsonio.loads_exact(request.body) | changes)
         completion = await self._retried(dataclasses.replace(request, body=body))
         if completion.refuses_usage_option:
             completion = await self._retried(request)
-            if not completion.failure:
-                self.without_usage_option.add(key)
+            facts.refuses_usage_option = not completion.failure
         return completion
 
     async def _retried(self, request: ModelRequest) -> Completion:

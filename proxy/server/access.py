@@ -8,10 +8,10 @@ from pathlib import Path
 from aiohttp import web
 
 from proxy.errors import UserError
-from proxy.history.entry import encoded
+from proxy.hashing import encoded
 from proxy.server.refusal import Refusal
 from proxy.settings import Settings
-from proxy.spend.labels import label
+from proxy.text.lines import label
 from proxy.upstream.routing import Router, is_loopback
 from proxy.wire import headers as names
 from proxy.wire.logins import is_login

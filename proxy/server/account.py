@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
+from proxy.compaction import View
 from proxy.compactor import Plan
 from proxy.config import Config
-from proxy.conversations import ConversationState
+from proxy.conversations import Placement
 from proxy.faults import contained
 from proxy.server.attempt import Attempt, describe
 from proxy.server.services import Services
@@ -18,9 +19,10 @@ from proxy.server.usage import counterfactual_usage, estimated_usage
 from proxy.spend.budgets import BudgetRefusal, Demand, Reservation
 from proxy.spend.labels import Labels, new_call_id
 from proxy.spend.quotas import note_quotas
-from proxy.spend.rows import Result, Waste, build_row
+from proxy.spend.rows import Result, Waste, build_row, usage_of
 from proxy.store.records import CallRecord
-from proxy.waste import with_tool_errors
+from proxy.upstream.prompt_cache import LEAST_TOKENS, extended_trail
+from proxy.waste import compare_with_previous, count_steps
 from proxy.wire import WIRES
 from proxy.wire.overflows import Overflow
 from proxy.wire.reply import Usage
@@ -40,11 +42,11 @@ class CallAccount:
         config: Config,
         labels: Labels,
         started: float,
-        conversation: ConversationState | None = None,
+        placement: Placement | None = None,
         shadow_plan: asyncio.Task[Plan] | None = None,
     ) -> None:
         self.config, self.labels, self.closed = config, labels, False
-        self._services, self._conversation, self._shadow_plan = services, conversation, shadow_plan
+        self._services, self._placement, self._shadow_plan = services, placement, shadow_plan
         self._started, self._added_us = started, 0
         self._reservation: Reservation | None = None
         self._made_objects = False
@@ -86,8 +88,8 @@ class CallAccount:
 
     async def wait_until_findable(self) -> None:
         """Hold a first reply until whichever process gets the next call can find its conversation."""
-        if self._conversation and self._conversation.storing:
-            await asyncio.wait([self._conversation.storing])
+        if self._placement and self._placement.storing:
+            await asyncio.wait([self._placement.storing])
 
     def reply_headers(self, attempt: Attempt) -> dict[str, str]:
         name, prompt = self.labels.conversation, attempt.prompt
@@ -123,9 +125,9 @@ class CallAccount:
         if self.closed:
             return
         self.closed = True
-        if self._conversation:
+        if self._placement and self._placement.start:
             with contained("following the conversation"):
-                self._services.conversations.end(self._conversation, result.outcome)
+                self._services.conversations.starts.end(self._placement.start, result.outcome)
         estimate, counterfactual = self._unreported_usage(attempt, result)
         waste = self._waste(attempt, result)
         with contained("the books"):
@@ -149,9 +151,9 @@ class CallAccount:
                 ids = request.wire.stored_as(request, result.reply)
                 self._services.objects.remember(ids, self.labels, row.input_tokens + row.output_tokens)
                 self._made_objects = bool(ids)
-            if attempt.plan and self._conversation:
-                self._learn(attempt, attempt.plan, self._conversation, row, result, late_overflow)
-                self._services.follow_ups.start(attempt.plan, self._conversation, row, result.reply)
+            if attempt.plan and self._placement:
+                self._learn(attempt, _as_sent(attempt.plan), row, result, late_overflow)
+                self._services.follow_ups.start(attempt.plan, row, result.reply)
 
     def _unreported_usage(self, attempt: Attempt, result: Result) -> tuple[Usage | None, Usage | None]:
         """The estimate and the counterfactual. Fallback: the row has only what the provider reported."""
@@ -164,35 +166,46 @@ class CallAccount:
 
     def _waste(self, attempt: Attempt, result: Result) -> Waste | None:
         """What the call spent for nothing. Fallback: the row does not say."""
-        if attempt.plan and result.reply and result.outcome != "error":
-            with contained("looking for waste"):
-                waste = self._services.waste.observe(attempt.plan, result.reply, self._started)
-                if self.labels.holdout_group:
-                    waste = with_tool_errors(waste, attempt.plan.call)
-                in_loop = self._services.follow_ups.loops.goes_on(attempt.plan.call)
-                return replace(waste, in_loop=True) if in_loop else waste
+        if not (attempt.plan and (reply := result.reply)) or result.outcome == "error":
+            return None
+        with contained("looking for waste"):
+            call, waste, usage = attempt.plan.call, Waste(), reply.usage
+            if usage and usage.input_tokens >= LEAST_TOKENS and not call.request.compacts:
+                prompt, waste = compare_with_previous(_as_sent(attempt.plan), reply, usage)
+                tool_set, unused_tools = self._services.tool_sets.note(call, prompt, reply)
+                call.thread.billed, waste = (
+                    prompt,
+                    replace(waste, tool_set=tool_set, unused_tools=unused_tools),
+                )
+            if self.labels.holdout_group:
+                tool_calls, tool_errors = count_steps(call)
+                waste = replace(waste, tool_calls=tool_calls, tool_errors=tool_errors)
+            return replace(waste, in_loop=True) if self._services.follow_ups.loops.goes_on(call) else waste
         return None
 
     def _learn(
-        self,
-        attempt: Attempt,
-        plan: Plan,
-        conversation: ConversationState,
-        row: CallRecord,
-        result: Result,
-        late_overflow: Overflow | None,
+        self, attempt: Attempt, sent: Plan, row: CallRecord, result: Result, late_overflow: Overflow | None
     ) -> None:
         """Keep what the reply says of the cache, the counts and the window, for the client's next call."""
-        call, sizer = plan.call, self._services.sizer
-        sent_tokens = call.request.tokens if row.shadow else plan.view.tokens()
-        if row.usage_source == "reported":
-            conversation.observe(row)
+        call, thread, sizer = sent.call, sent.call.thread, self._services.sizer
+        thread.last_call_failed = result.outcome != "ok"
+        if thread.chain and row.usage_source == "reported":
+            prompt = (row.at_ms, row.upstream, row.request_model, sent.view.checkpoint_id)
+            lifetimes, lifetime_seconds = call.facts.lifetimes, call.cache.lifetime_seconds
+            thread.cache = extended_trail(thread.cache, prompt, usage_of(row), lifetimes, lifetime_seconds)
             if attempt.counted:
-                sizer.calibrate(call, sent_tokens, _prompt_tokens(row, result))
-        if result.outcome == "ok" and not row.shadow:
-            sizer.note_passed(call, plan.size)
-        if late_overflow and not call.sizes.implied and not row.shadow:
-            sizer.remember_limits(sizer.after_overflow(call, sent_tokens, plan.size, late_overflow) or call)
+                sizer.calibrate(call, sent.view.tokens(), _prompt_tokens(row, result))
+        if result.outcome == "ok":
+            call.facts.note_passed(sent.size)
+        if late_overflow and not call.sizes.implied:
+            resized = sizer.after_overflow(call, sent.view.tokens(), sent.size, late_overflow)
+            sizer.remember_limits(resized or call)
+        self._services.threads.resize(thread, call.request.history)
+
+
+def _as_sent(plan: Plan) -> Plan:
+    """The plan that the provider saw. In shadow mode that is the original."""
+    return Plan(plan.call, View(plan.call.request), plan.note) if plan.call.labels.shadow else plan
 
 
 def _prompt_tokens(row: CallRecord, result: Result) -> int:

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from proxy import dashboard
 from proxy.errors import UserError
-from proxy.history.entry import encoded
+from proxy.hashing import encoded
 from proxy.server.access import RELAYED_HEADERS
 from proxy.server.refusal import Refusal
 from proxy.server.token_file import token_of

@@ -71,12 +71,9 @@ def describe(plan: Plan | Unread, counter: TokenCounter) -> Attempt:
 
 def _sent_prompt(plan: Plan) -> SentPrompt:
     request, sizes, view = plan.call.request, plan.call.sizes, plan.view
-    system, results = request.system.tokens if request.system else 0, 0
-    for entry in request.history.entries:
-        if entry.is_tool_output:
-            results += entry.tokens
-        elif entry.role is Role.SYSTEM:
-            system += entry.tokens
+    history, results = request.history, request.history.output_tokens()
+    system = sum([entry.tokens for entry in history.entries if entry.role is Role.SYSTEM])
+    system += request.system.tokens if request.system else 0
     original, system, results = sizes.scaled(request.tokens), sizes.scaled(system), sizes.scaled(results)
     tools = sizes.scaled(request.tools.tokens) if request.tools else 0
     compacted = view.checkpoint and not plan.call.labels.shadow

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from proxy.call import Call
 from proxy.compaction import View
 from proxy.compactor import Plan
-from proxy.conversations import ConversationState, audience_of
+from proxy.conversations import Placement, audience_of
 from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.admission import admit
@@ -17,6 +17,7 @@ from proxy.server.bodies import Body
 from proxy.server.forwarding import forward
 from proxy.server.heartbeat import Heartbeat
 from proxy.server.held_keys import check_held_key
+from proxy.server.holdout import as_in_own_group, in_group, plan_in_group
 from proxy.server.inbound import Inbound, compact_mode, route_upstream
 from proxy.server.markers import marked_body
 from proxy.server.passing import pass_bytes
@@ -24,6 +25,7 @@ from proxy.server.refusal import Refusal, over_limit
 from proxy.server.relay import relay
 from proxy.server.services import Services
 from proxy.spend.labels import Labels
+from proxy.upstream.prompt_cache import CacheOutlook
 from proxy.upstream.target import Target
 from proxy.wire.billing import reply_size_in_body
 from proxy.wire.reader import OverLimit
@@ -72,15 +74,15 @@ async def _prepare(
     if isinstance(request, Unread):
         return request, CallAccount(services, inbound.config, labels, inbound.started)
     call = Call(
-        request, target, labels, inbound.config, compact_mode(inbound), wait_until=heartbeat.wait_until
+        request, target, labels, inbound.config, mode=compact_mode(inbound), wait_until=heartbeat.wait_until
     )
-    call, conversation = await _identify(services, inbound, call)
-    call = await _group(services, call, conversation)
+    with contained("finding the stored history"):
+        call = await services.objects.continued(call)
+    call, placement = await _place(services, _follow(services, call))
     if inbound.config.settings.add_cache_markers:
-        call = await _add_markers(services, inbound, call, conversation)
+        call = await _add_markers(services, inbound, call, is_first=bool(placement and placement.start))
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
-    labels = plan.call.labels
-    return plan, CallAccount(services, inbound.config, labels, inbound.started, conversation, shadow)
+    return plan, CallAccount(services, inbound.config, plan.call.labels, inbound.started, placement, shadow)
 
 
 async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request | Unread:
@@ -111,34 +113,38 @@ def _read(services: Services, inbound: Inbound, body: bytes) -> Request:
     return request
 
 
-async def _identify(
-    services: Services, inbound: Inbound, call: Call
-) -> tuple[Call, ConversationState | None]:
-    """Find the call's conversation. Fallback: it has none, unless a header names one."""
-    with contained("finding the stored history"):
-        call = await services.objects.continued(call)
-    with contained("finding the conversation"):
-        return await services.conversations.find(call, inbound.http.headers)
-    return call, None
-
-
-async def _group(services: Services, call: Call, conversation: ConversationState | None) -> Call:
-    """Give the call its conversation's group in the hold-out. Fallback: it has none."""
-    with contained("finding the hold-out's group"):
-        is_first = bool(conversation and conversation.start)
-        return await services.conversations.holdout.grouped(call, is_first=is_first)
+def _follow(services: Services, call: Call, *, keeps: bool = True) -> Call:
+    """Give the call what is known of its model, its thread and its cache. Fallback: nothing is known."""
+    request, labels = call.request, call.labels
+    with contained("finding the thread"):
+        facts = services.models.facts(call.target, labels.request_model, labels.caller)
+        thread, cache = services.threads.follow(request, labels.conversation, keeps=keeps), CacheOutlook()
+        if trail := thread.cache:
+            stated_seconds = request.wire.cache_lifetime_seconds(request, writes_billed=trail.writes_billed)
+            lifetime_seconds = stated_seconds or call.settings.cache_lifetime_seconds
+            cache = trail.outlook(labels.at_ms, labels.upstream, labels.request_model, lifetime_seconds)
+        return replace(call, thread=thread, facts=facts, cache=cache)
     return call
 
 
-async def _add_markers(
-    services: Services, inbound: Inbound, call: Call, conversation: ConversationState | None
-) -> Call:
+async def _place(services: Services, call: Call) -> tuple[Call, Placement | None]:
+    """Find the call's conversation, and its group in the hold-out.
+
+    Fallback: none, unless a header names one.
+    """
+    placement = None
+    with contained("finding the conversation"):
+        call, placement = await services.conversations.place(call)
+        call = await in_group(services.gateway, call, placement.conversation, is_new=bool(placement.start))
+    return call, placement
+
+
+async def _add_markers(services: Services, inbound: Inbound, call: Call, *, is_first: bool) -> Call:
     """Go on as if the client had sent cache markers. Fallback: without them."""
     with contained("adding cache markers"):
-        refused = (call.labels.upstream, call.labels.request_model) in services.without_markers
-        body = None if refused else marked_body(call, conversation)
+        body = marked_body(call, is_first=is_first)
         if body and isinstance(request := await _parse(services, inbound, body), Request):
-            request.unmarked = call.request
+            request.unmarked, request.history.parsed = call.request, call.thread.parsed
             return replace(call, request=request)
     return call
 
@@ -150,7 +156,9 @@ async def _plan(services: Services, call: Call) -> Plan:
             # A checkpoint made now would get no summary, and would still be in use after the resume.
             return Plan(call, View(call.request), "none: stopped")
         call = await services.sizer.measure(call)
-        return await services.engine.plan(call)
+        return await (
+            plan_in_group(services.engine, call) if call.labels.holdout_group else services.engine.plan(call)
+        )
     with contained("the books"):
         services.accounting.events.raise_once(
             "compaction_fallback", call.labels.id, call.labels, method="none", reason="a fault"
@@ -162,7 +170,8 @@ async def _shadow(services: Services, call: Call) -> tuple[Plan, asyncio.Task[Pl
     """Forward the original, and plan beside the call for its row alone."""
     with contained("counting"):
         call = await services.sizer.estimate(call)
-    return Plan(call, View(call.request), "none: shadow mode"), asyncio.create_task(_plan(services, call))
+    imagined = _plan(services, replace(call, assumes_summaries=call.settings.buys_summaries))
+    return Plan(call, View(call.request), "none: shadow mode"), asyncio.create_task(imagined)
 
 
 async def _count_tokens(
@@ -175,11 +184,15 @@ async def _count_tokens(
 ) -> web.StreamResponse:
     """Have the provider count what would be forwarded. Fallback: it counts the original."""
     mode = compact_mode(inbound)
-    if isinstance(request, Request):
+    if isinstance(request, Request) and not labels.shadow:
         with contained("compaction"):
-            call = Call(request, target, labels, inbound.config, mode)
-            call = await _group(services, services.conversations.peek(call, inbound.http.headers), None)
-            view = await services.engine.preview(await services.sizer.measure(call))
+            call = _follow(services, Call(request, target, labels, inbound.config, mode=mode), keeps=False)
+            if name := labels.conversation or call.thread.conversation:
+                call = replace(call, labels=replace(labels, conversation=name))
+                call = await in_group(
+                    services.gateway, call, services.conversations.named(name), is_new=False
+                )
+            view = await services.engine.preview(as_in_own_group(await services.sizer.measure(call)))
             if view.checkpoint:
                 data, target = view.body(), target.unencoded()
     with CallAccount(services, inbound.config, labels, inbound.started) as account:

@@ -8,15 +8,14 @@ from pathlib import Path
 
 import structlog
 
+from proxy.bounded import Memory
 from proxy.call import Call
 from proxy.compactor import Plan
-from proxy.conversations import ConversationState
 from proxy.faults import contained
 from proxy.handoff import handoff_from_turns
-from proxy.history.entry import encoded
+from proxy.hashing import encoded
 from proxy.server.loop_watch import LoopWatch
 from proxy.spend.events import Events
-from proxy.store import StoreUnavailable
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
 from proxy.textfile import write_privately
@@ -30,17 +29,15 @@ log = structlog.get_logger()
 class FollowUps:
     """Raises a conversation's context events, and writes its files in a thread."""
 
-    def __init__(self, data_dir: Path, events: Events, gateway: StoreGateway) -> None:
+    def __init__(self, data_dir: Path, events: Events, gateway: StoreGateway, memory: Memory) -> None:
         self._gateway = gateway
         self._events, self.loops = events, LoopWatch(events)
         self._transcripts = Transcripts(data_dir)
-        self._transcriber = Transcriber(self._transcripts)
+        self._transcriber = Transcriber(self._transcripts, memory)
         self._thread = ThreadPoolExecutor(1, "pleat-files")
         self._waiting_bytes = 0
 
-    def start(
-        self, plan: Plan, conversation: ConversationState, row: CallRecord, reply: Reply | None
-    ) -> None:
+    def start(self, plan: Plan, row: CallRecord, reply: Reply | None) -> None:
         call = plan.call
         if call.settings.transcripts:
             items, url = reply.items if reply else [], call.target.upstream.base_url
@@ -50,21 +47,21 @@ class FollowUps:
             self._later(call, row, "the transcript", append)
         if row.outcome == "ok":
             self.loops.consider(call)
-        if self._entered_level(call, conversation, row) == "critical" and call.settings.handoff_on_critical:
+        if self._entered_level(call, row) == "critical" and call.settings.handoff_on_critical:
             self._later(call, row, "the handoff brief", lambda: self._write_handoff(plan))
 
     async def close(self) -> None:
         await self.loops.close()
         await asyncio.to_thread(self._thread.shutdown)
 
-    def _entered_level(self, call: Call, conversation: ConversationState, row: CallRecord) -> str | None:
+    def _entered_level(self, call: Call, row: CallRecord) -> str | None:
         """The context level that the client's own history has newly reached, which is raised as an event."""
         share = row.tokens_original / row.window_tokens if row.window_tokens else 0
         level = "warning" if share >= call.settings.context_warning_at else "normal"
         level = "critical" if share >= call.settings.context_critical_at else level
-        if level == conversation.context_level:
+        if level == call.thread.context_level:
             return None
-        conversation.context_level = level
+        call.thread.context_level = level
         sizes = {"tokens": row.tokens_original, "window_tokens": row.window_tokens}
         identity = (row.conversation, level)
         return (
@@ -80,12 +77,6 @@ class FollowUps:
         write_privately(path := self._transcripts.handoff_path(conversation), encoded(brief))
         log.info("a handoff brief was written", conversation=conversation, file=str(path))
 
-    async def _is_forgotten(self, row: CallRecord) -> bool:
-        try:
-            return await self._gateway.read(lambda store: store.is_forgotten(row))
-        except StoreUnavailable:
-            return False  # an outage must not cost the files
-
     def _later(self, call: Call, row: CallRecord, what: str, work: Callable[[], None]) -> None:
         size_bytes = len(call.request.body)
         if self._waiting_bytes + size_bytes > _WAITING_BYTES:
@@ -99,7 +90,8 @@ class FollowUps:
         loop = asyncio.get_running_loop()
 
         def is_forgotten() -> bool:
-            return asyncio.run_coroutine_threadsafe(self._is_forgotten(row), loop).result()
+            asking = self._gateway.read(lambda store: store.is_forgotten(row))
+            return bool(asyncio.run_coroutine_threadsafe(asking, loop).result())  # an outage costs no file
 
         def run() -> None:
             with contained(what):

@@ -40,9 +40,8 @@ async def forward(
 ) -> tuple[Attempt, Response]:
     """The last attempt and its response, of which the client has seen only pings. Raises Refusal."""
     account.mark_forwarded()
-    model, retries = (account.labels.upstream, account.labels.request_model), 0
-    may_ask, recovery = model not in services.without_usage_option, Recovery(services)
-    markers_refused = False
+    may_ask = isinstance(plan, Plan) and not plan.call.facts.refuses_usage_option
+    recovery, retries, markers_refused = Recovery(services), 0, False
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         rendered = render(plan, original, may_ask_for_usage=may_ask)
         sent_to = target if rendered.body is original else target.unencoded()
@@ -76,10 +75,9 @@ async def forward(
 
     if attempt.plan and not response.error and attempts_left + retries < _MOST_ATTEMPTS - 1:
         await recovery.succeeded(attempt.plan)
-        if not may_ask:
-            services.without_usage_option.add(model)
-        if markers_refused:
-            services.without_markers.add(model)
+        facts = attempt.plan.call.facts
+        facts.refuses_usage_option |= not may_ask
+        facts.refuses_markers |= markers_refused
     return attempt, response
 
 

@@ -4,7 +4,6 @@ from proxy.server.inbound import Inbound
 from proxy.server.refusal import Refusal
 from proxy.server.services import Services
 from proxy.settings.model import matches
-from proxy.store import StoreUnavailable
 from proxy.wire.headers import NO_RETRY, RETRY_SOON
 from proxy.wire.objects import is_model_call, object_in_path, objects_in_body
 
@@ -21,10 +20,7 @@ async def check_held_key(services: Services, inbound: Inbound, body: bytes) -> N
     if not ((route.wire and method == "POST") or is_model_call(method, route.path)):
         await _check_object(services, method, object_in_path(route.path), caller)
     if referred_to := objects_in_body(body):
-        try:
-            makers = await services.objects.makers(referred_to)
-        except StoreUnavailable:
-            return  # the books never fail a call to a model
+        makers = await services.objects.makers(referred_to) or []  # an outage never fails a call to a model
         # An object that no caller made is the organisation's own, such as a shared vector store.
         if any(caller not in callers for callers in makers):
             raise _refusal("This request refers to an object that another caller made.")
@@ -36,10 +32,7 @@ async def _check_object(services: Services, method: str, object_id: str | None, 
         if object_id is None or method != "POST":
             raise _refusal("Pleat's key serves only calls to models, and the objects that you have made.")
         return
-    try:
-        makers = await services.objects.makers([object_id])
-    except StoreUnavailable:
-        makers = None
+    makers = await services.objects.makers([object_id])
     if makers and caller in makers[0]:
         return
     if makers is None or (not makers and services.accounting.queue.outage):

@@ -10,7 +10,8 @@ from proxy.compaction import CompactMode
 from proxy.config import Config
 from proxy.server.access import Caller
 from proxy.server.refusal import Refusal
-from proxy.spend.labels import Labels, label, new_call_id
+from proxy.spend.labels import Labels, new_call_id
+from proxy.text.lines import label
 from proxy.upstream.routing import OPENAI_URL, BadRoute, Route
 from proxy.upstream.target import Target, client_target
 from proxy.wire import Wire

@@ -4,14 +4,13 @@ import asyncio
 from typing import NamedTuple
 
 from proxy import jsonio
-from proxy.activity import actions_of, find_loops
-from proxy.bounded import BoundedCache
+from proxy.activity import find_loops
 from proxy.call import Call
 from proxy.faults import contained
-from proxy.history.entry import short_hash
+from proxy.hashing import short_hash
 from proxy.history.history import History
 from proxy.spend.events import Events
-from proxy.spend.labels import label
+from proxy.text.lines import label
 
 _LONGEST_ROUND_TURNS = 4
 _REST_TURNS = 4
@@ -33,37 +32,26 @@ class LoopWatch:
 
     def __init__(self, events: Events) -> None:
         self._events = events
-        self._looked_at_turn: BoundedCache[str, int] = BoundedCache(2**22)
-        self._looping: BoundedCache[str, bool] = BoundedCache(2**20)
-        """By root, the histories that were still in a loop at the latest look."""
         self._looks: set[asyncio.Task[None]] = set()
 
     def consider(self, call: Call) -> None:
         history, times, labels = call.request.history, call.settings.loop_repeats, call.labels
         if not times or len(history.turn_starts) < times:
             return
-        root = history.root  # a sub-agent has its parent's conversation, and its own turns
-        looked_at = self._looked_at_turn.get(root)
+        looked_at = call.thread.loop.looked_at_turn
         if looked_at is not None and 0 <= labels.turn - looked_at < _REST_TURNS:
             return
         if round_turns := _round_by_sizes(history, times):
-            self._looked_at_turn.put(root, labels.turn)
+            call.thread.loop.looked_at_turn = labels.turn
             look = asyncio.create_task(self._look(call, round_turns * times + _REST_TURNS))
             self._looks.add(look)
             look.add_done_callback(self._looks.discard)
 
     def goes_on(self, call: Call) -> bool:
         """Whether a call carries on a loop that a look has found. The call is not read for it."""
-        history, times = call.request.history, call.settings.loop_repeats
-        if not times or len(history.turn_starts) < times:
-            return False
-        root = history.root
-        if not self._looping.get(root):
-            return False
-        if _round_by_sizes(history, times):
-            return True
-        self._looping.drop(root)
-        return False
+        loop, times = call.thread.loop, call.settings.loop_repeats
+        loop.is_running = loop.is_running and bool(times and _round_by_sizes(call.request.history, times))
+        return loop.is_running
 
     async def close(self) -> None:
         await asyncio.gather(*self._looks)
@@ -73,7 +61,7 @@ class LoopWatch:
         with contained("looking for a loop"):
             history = call.request.history
             loops = await asyncio.to_thread(_loops, history, turns, times)
-            self._looping.put(history.root, any(loop.is_running for loop in loops))
+            call.thread.loop.is_running = any(loop.is_running for loop in loops)
             for loop in loops:
                 identity = labels.caller, labels.conversation, loop.identity
                 detail = {"tools": loop.tools, "times": loop.times, "turn": labels.turn - 1}
@@ -93,7 +81,7 @@ def _round_by_sizes(history: History, times: int) -> int:
 
 def _loops(history: History, turns: int, least_times: int) -> list[_Found]:
     first = max(1, len(history.turn_starts) + 1 - turns)
-    actions = [action for turn in history.turns(first) for action in actions_of(turn)]
+    actions = [action for turn in history.turns(first) for action in turn.actions]
     found = []
     for loop in find_loops(actions):
         if loop.times >= least_times:

@@ -5,17 +5,15 @@ from msgspec.structs import replace
 from proxy.call import Call
 from proxy.compaction import View
 from proxy.compactor import Plan
-from proxy.conversations import ConversationState
 
 
-def marked_body(call: Call, conversation: ConversationState | None) -> bytes | None:
+def marked_body(call: Call, *, is_first: bool) -> bytes | None:
     """The body with cache markers, if it is to get them.
 
     A first call gets none: writing the cache costs extra, and many conversations have no second call.
     """
     request = call.request
-    is_first = not request.history.turn_starts or (conversation and conversation.start)
-    if is_first or call.labels.shadow or call.target.is_signed:
+    if not request.history.turn_starts or is_first or call.labels.shadow or call.facts.refuses_markers:
         return None
     return request.wire.with_cache_markers(request)
 

@@ -34,7 +34,7 @@ class Recovery:
         self._original_refused |= not plan.view.checkpoint
         with contained("recovering from a refusal"):
             engine, sizer, call = self._services.engine, self._services.sizer, plan.call
-            if not engine.may_change(call):
+            if call.labels.shadow or not engine.may_change(call):
                 return None
             # A checkpoint that was made as a cure, and cured nothing, must not outlive the call either.
             in_vain = bool(call.sizes.implied) and response.error_class == Failure.VALIDATION

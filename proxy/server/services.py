@@ -12,9 +12,10 @@ from typing import Any
 
 import structlog
 
+from proxy.bounded import Memory
 from proxy.compactor import Engine
 from proxy.config import Config
-from proxy.conversations import Conversations, ProviderObjects, Warnings
+from proxy.conversations import Conversations, ProviderObjects
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
 from proxy.locations import StoreLocation
@@ -32,11 +33,11 @@ from proxy.spend.accounting import Accounting, Clock
 from proxy.spend.jobs import JobBooks
 from proxy.store import Store, open_store
 from proxy.store.gateway import StoreGateway
+from proxy.threads import Threads
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
-from proxy.upstream.routing import base_urls
-from proxy.upstream.windows import Windows
-from proxy.waste import WasteWatch
+from proxy.upstream.model_facts import KnownModels
+from proxy.waste import ToolSets
 from proxy.wire.reader import READER_SETTINGS, RequestReader
 
 _RETENTION_EVERY_SECONDS = 3600
@@ -56,31 +57,27 @@ class Services:
         self.admin = AdminGuard(settings)
         self.store, self.client, self.gateway = store, client, StoreGateway(store)
         self.inflight = Inflight()
-        self.reader = RequestReader(settings)
-        self.accounting = accounting = Accounting(config, self.gateway, client, clock)
+        self.memory = memory = Memory(settings.cache_bytes)
+        self.reader, self.threads = RequestReader(settings, memory), Threads(memory)
+        self.models = KnownModels(settings, client, config.prices.catalogue)
+        self.accounting = accounting = Accounting(config, self.gateway, client, clock, memory)
         self.job_books = JobBooks(accounting, self.gateway)
-        self.conversations, warnings = (
-            Conversations(self.gateway, accounting.queue, accounting.events),
-            Warnings(),
-        )
+        self.conversations = Conversations(self.gateway, accounting.queue, accounting.events, memory)
         self.objects = ProviderObjects(self.gateway, accounting.queue)
         self.tokenizer = tokenizer = Tokenizer()
         self.counter = TokenCounter(tokenizer)
-        self.windows = Windows(settings, client, config.prices.catalogue)
-        self.sizer = Sizer(self.counter, self.windows, warnings)
-        sender = ModelSender(client, accounting, tokenizer.count)
-        models = ModelClient(self.windows, sender, tokenizer.count)
-        self.engine = Engine(self.gateway, accounting, models, tokenizer, warnings, settings.cache_bytes // 4)
-        self.follow_ups = FollowUps(settings.data_dir, accounting.events, self.gateway)
-        self.waste = WasteWatch(settings.cache_bytes // 8)
+        self.sizer = Sizer(self.counter, self.models, accounting.events)
+        own_calls = ModelClient(
+            self.models, ModelSender(client, accounting, tokenizer.count), tokenizer.count
+        )
+        self.engine = Engine(self.gateway, accounting, own_calls, tokenizer, memory)
+        self.follow_ups = FollowUps(settings.data_dir, accounting.events, self.gateway, memory)
+        self.tool_sets = ToolSets(memory)
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""
         self.summaries_until = 0.0
         """By `time.monotonic`, how long the summaries that are being written may go on as Pleat stops."""
         self.instance = f"pleat-{os.urandom(6).hex()}"
-        self.without_usage_option = sender.without_usage_option
-        self.without_markers: set[tuple[str, str]] = set()
-        """The upstreams and models that have refused the cache markers which Pleat added."""
 
     async def reconfigure(self, settings: Settings) -> None:
         """Give new calls these settings, which `settings.changes` has made. Open calls keep theirs."""
@@ -91,22 +88,24 @@ class Services:
         self.config, self.access = Config.of(settings, catalogue, os.environ), Access(settings, self._secret)
         self.admin = AdminGuard(settings)
         self.accounting.reconfigure(self.config)
-        self.windows.discovers = settings.discover_window
+        self.models.discovers = settings.discover_window
         if any(getattr(old, name) != getattr(settings, name) for name in READER_SETTINGS):
-            self.reader = RequestReader(settings)
-        if base_urls(old) != base_urls(settings):
-            self.without_usage_option.clear()
+            self.reader = RequestReader(settings, self.memory)
         self._reconfigured.set()
         self.accounting.stored.set()  # the status shows the budgets
 
     async def load(self) -> None:
         vocabulary = _in_daemon_thread(self._load_vocabulary)
-        vocabulary.add_done_callback(lambda _: self.reader.forget_counts())
+        vocabulary.add_done_callback(lambda _: self._count_afresh())
         with contained("loading the prices"):
             await asyncio.to_thread(self.config.prices.catalogue.load)
         await asyncio.wait([vocabulary], timeout=_VOCABULARY_WAIT_SECONDS)
         _spare_from_collections()
         self.loaded.set()
+
+    def _count_afresh(self) -> None:
+        """Leave behind the messages that were counted by estimate."""
+        self.reader = RequestReader(self.config.settings, self.memory)
 
     def _load_vocabulary(self) -> None:
         with contained("loading the vocabulary"):
@@ -143,6 +142,7 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
         services = Services(config, store, client, clock)
         accounting = services.accounting
         stack.callback(services.gateway.close)
+        await services.conversations.starts.load(accounting.now_ms())
         watch = LedgerWatch(store, accounting, lambda: services.config.settings)
         work = (
             watch.run(),
@@ -158,7 +158,7 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
             try:
                 await services.engine.close(max(0, services.summaries_until - time.monotonic()))
             finally:  # a signal may have ended that wait
-                await services.windows.close()
+                await services.models.close()
                 await services.follow_ups.close()
                 services.counter.close()
                 await accounting.close()

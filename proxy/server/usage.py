@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from proxy.compactor import Plan
-from proxy.conversations import CACHEABLE_TOKENS
 from proxy.history.counting import Count
 from proxy.history.entry import counted_text
 from proxy.history.estimate import estimate_tokens
 from proxy.server.attempt import Attempt
 from proxy.spend.rows import Result
 from proxy.spend.savings import Comparison, counterfactual
+from proxy.upstream.prompt_cache import TELLING_TOKENS
 from proxy.wire import Wire
 from proxy.wire.reply import Reply, Usage
 
@@ -56,7 +56,7 @@ def counterfactual_usage(plan: Plan, usage: Usage) -> Usage | None:
 def _likely_input(attempt: Attempt) -> Usage:
     """The prompt's tokens with the cache counted. Without it a call could be booked ten times too high."""
     plan, total = attempt.plan, attempt.prompt.tokens_forwarded
-    if not plan or plan.switched or total <= CACHEABLE_TOKENS:
+    if not plan or plan.switched or total <= TELLING_TOKENS:
         return Usage(total)
     call, history = plan.call, plan.call.request.history
     if not call.cache.warm or call.cache.uncached_calls:

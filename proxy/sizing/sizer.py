@@ -6,16 +6,17 @@ from msgspec.structs import replace
 
 from proxy.call import Call
 from proxy.compaction import Sizes, hard_limit_tokens
-from proxy.conversations import Warnings
-from proxy.sizing.calibration import MOST_RATIO, Calibration, looks_truncated
 from proxy.sizing.counter import TokenCounter
-from proxy.upstream.limits import Experience, Limit, PromptSize, documented_limit, guess, implied_limit
-from proxy.upstream.windows import Windows
+from proxy.spend.events import Events
+from proxy.upstream.limits import Limit, PromptSize, documented_limit, guess, implied_limit
+from proxy.upstream.model_facts import KnownModels
 from proxy.wire.overflows import LimitKind, Overflow
 
 _WORST_ROUGH_ERROR = 2.5  # base64 and hex have this many times the tokens that their length suggests
 _SMALL_BYTES = 3000  # fits every window, so there is nothing to wait for
-_TELLING_TOKENS = 500
+_TELLING_TOKENS = 1000  # in a shorter prompt, a template's fixed text would pass for a way of counting
+# Far fewer tokens than were sent means that the server dropped some, not that it counts differently.
+_LEAST_RATIO, _MOST_RATIO, _MOST_TYPICAL_RATIO = 0.6, 4.0, 1.6
 _LEAST_TRIED_SHARE = 0.25  # of a prompt that was refused for no known reason
 _TRUNCATED = "the server read far fewer tokens than it was sent; set context_window to its real limit"
 _WARNING_SHARE = 0.6  # of max_body_bytes
@@ -26,23 +27,22 @@ _NEAR_BODY_LIMIT = (
 
 
 class Sizer:
-    """Gives a call its `Sizes`, from the limits and the calibration that this process has learned."""
+    """Gives a call its `Sizes`, from what is known of its model and its thread."""
 
-    def __init__(self, counter: TokenCounter, windows: Windows, warnings: Warnings) -> None:
-        self._counter, self._windows, self._warnings = counter, windows, warnings
-        self._calibration = Calibration()
+    def __init__(self, counter: TokenCounter, models: KnownModels, events: Events) -> None:
+        self._counter, self._models, self._events = counter, models, events
 
     async def measure(self, call: Call) -> Call:
         """The call with its sizes. One that is far from every limit is counted while the provider works."""
         request, model_settings = call.request, call.model_settings
         if len(request.body) > _WARNING_SHARE * call.settings.max_body_bytes:
-            self._warnings.once(call.labels.conversation, _NEAR_BODY_LIMIT)
-        probe = self._windows.discover(
-            call.target, call.labels.request_model, model_settings, call.labels.caller
+            self._events.warn_once(_NEAR_BODY_LIMIT, conversation=call.labels.conversation)
+        probe = self._models.discover_window(
+            call.facts, call.target, call.labels.request_model, model_settings
         )
         if probe and len(request.body) > _SMALL_BYTES:
             await asyncio.shield(probe)
-        sizes, uncounted = self._sizes(call, self._calibration.ratio(call)), request.uncounted
+        sizes, uncounted = self._sizes(call, _token_ratio(call)), request.uncounted
         most = request.tokens + (_WORST_ROUGH_ERROR - 1) * sum([entry.tokens for entry in uncounted])
         limit = hard_limit_tokens(sizes.window_tokens, call.threshold)
         if limit and sizes.scaled(int(most)) > limit:
@@ -57,7 +57,7 @@ class Sizer:
         """The call with the sizes that are known already. Only a budget makes it wait, for its count."""
         if _is_capped(call):
             await self._counter.count(call.request)
-        return replace(call, sizes=self._sizes(call, self._calibration.ratio(call)))
+        return replace(call, sizes=self._sizes(call, _token_ratio(call)))
 
     def after_overflow(
         self, call: Call, counted_tokens: int, sent: PromptSize, overflow: Overflow
@@ -67,22 +67,22 @@ class Sizer:
         if (overflow.counts_reply or kind is LimitKind.RATE) and 0 < (overflow.limit or 0) <= reply_limit:
             return None
         if kind is LimitKind.WINDOW and overflow.sent:
-            ratio = min(MOST_RATIO, max(ratio, overflow.sent / counted_tokens))
-            self._calibration.observe(call, counted_tokens, overflow.sent)
+            ratio = min(_MOST_RATIO, max(ratio, overflow.sent / counted_tokens))
+            _note_count(call, counted_tokens, overflow.sent)
             sent = sent._replace(tokens=round(counted_tokens * ratio))
         others = [limit for limit in call.sizes.implied if limit.kind is not kind]
-        again, passed = len(others) < len(call.sizes.implied), self._experience(call).passed
+        again, passed = len(others) < len(call.sizes.implied), call.facts.passed
         sizes = self._sizes(
             call, ratio, (*others, implied_limit(overflow, sent, passed, reply_limit, again=again))
         )
         if kind is LimitKind.WINDOW and sizes.window_tokens and sent.tokens <= sizes.window_tokens:
             # It did not fit, whatever Pleat had counted.
             sizes = replace(sizes, ratio=1.1 * sizes.window_tokens / counted_tokens)
-        return replace(call, sizes=sizes) if sizes.ratio <= MOST_RATIO else None
+        return replace(call, sizes=sizes) if sizes.ratio <= _MOST_RATIO else None
 
     def after_unknown_refusal(self, call: Call, sent: PromptSize, *, about_bytes: bool) -> Call | None:
         """The call with the sizes for one smaller try. None if a prompt as large as this has passed."""
-        passed = self._experience(call).passed
+        passed = call.facts.passed
         about_bytes = about_bytes and sent.bytes > passed.bytes  # some servers answer 413 for tokens
         kinds = [LimitKind.BYTES] if about_bytes else _suspects(sent, passed)
         kinds = [kind for kind in kinds if sent.of(kind) > passed.of(kind)]
@@ -100,34 +100,23 @@ class Sizer:
         sizes = self._sizes(call, call.sizes.ratio, tuple(to_try))
         return replace(call, sizes=replace(sizes, implied=tuple(to_learn)))
 
-    def note_passed(self, call: Call, sent: PromptSize) -> None:
-        """Take in a call that went through: its size is no cause for a refusal."""
-        self._experience(call).note_passed(sent)
-
     def remember_limits(self, call: Call) -> None:
         """Let the caller's later calls use the limits that this one's refusals implied."""
         for limit in call.sizes.implied:
-            self._experience(call).learn(limit)
+            call.facts.learn(limit)
 
     def calibrate(self, call: Call, counted_tokens: int, reported_tokens: int) -> None:
         """Compare Pleat's count of what was sent with the provider's."""
         request = call.request
-        if reported_tokens < _TELLING_TOKENS or request.wire.why_left_alone(request):
+        if reported_tokens < _TELLING_TOKENS // 2 or request.wire.why_left_alone(request):
             return
-        self._calibration.observe(
-            call, counted_tokens, reported_tokens, typical=not request.history.has_media()
-        )
-        if looks_truncated(counted_tokens, reported_tokens):
-            self._warnings.once(call.labels.conversation, _TRUNCATED)
-
-    def _experience(self, call: Call) -> Experience:
-        return self._windows.experiences.of(call.target, call.labels.request_model, call.labels.caller)
+        _note_count(call, counted_tokens, reported_tokens, typical=not request.history.has_media())
+        if counted_tokens >= 2 * _TELLING_TOKENS and reported_tokens < _LEAST_RATIO * counted_tokens:
+            self._events.warn_once(_TRUNCATED, conversation=call.labels.conversation)
 
     def _sizes(self, call: Call, ratio: float, implied: tuple[Limit, ...] = ()) -> Sizes:
-        labels, reply_limit = call.labels, call.request.reply_limit
-        known = self._windows.find(
-            call.target, labels.request_model, call.model_settings, labels.caller, reply_limit
-        )
+        model, reply_limit = call.labels.request_model, call.request.reply_limit
+        known = self._models.window(call.facts, call.target, model, call.model_settings, reply_limit)
         windows = [limit for limit in implied if limit.kind in (LimitKind.WINDOW, LimitKind.RATE)]
         corrected = known and known.unverified and any(limit.kind is LimitKind.WINDOW for limit in implied)
         known = None if corrected else known
@@ -152,9 +141,28 @@ class Sizer:
         """The limit on bytes or images: by this call's refusals, by earlier ones, or as documented."""
         return (
             next((limit for limit in implied if limit.kind is kind), None)
-            or self._experience(call).limit(kind)
+            or call.facts.limit(kind)
             or documented_limit(call.target.upstream.base_url, kind)
         )
+
+
+def _token_ratio(call: Call) -> float:
+    """The provider's tokens for each of Pleat's: on this thread's last call, or else for this caller."""
+    own = call.thread.token_ratios.get((call.labels.upstream, call.labels.request_model))
+    return own or call.facts.token_ratio or 1.0
+
+
+def _note_count(call: Call, counted: int, reported: int, *, typical: bool = False) -> None:
+    """Take in the provider's count.
+
+    Only a `typical` call speaks for the model: files inflate a prompt unseen.
+    """
+    if counted < _TELLING_TOKENS or not _LEAST_RATIO <= (ratio := reported / counted) <= _MOST_RATIO:
+        return
+    call.thread.token_ratios[call.labels.upstream, call.labels.request_model] = ratio
+    if typical and ratio <= _MOST_TYPICAL_RATIO:
+        usual = call.facts.token_ratio
+        call.facts.token_ratio = (3 * usual + ratio) / 4 if usual else ratio
 
 
 def _suspects(sent: PromptSize, passed: PromptSize) -> list[LimitKind]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import structlog
 from msgspec.structs import replace
 
-from proxy.bounded import BoundedCache
+from proxy.bounded import Memory
 from proxy.config import Config
 from proxy.spend.budgets import Budgets, Reservation
 from proxy.spend.costs import priced
@@ -40,10 +40,11 @@ class Accounting:
         gateway: StoreGateway,
         client: UpstreamClient,
         clock: Clock,
+        memory: Memory,
         on_recorded: Callable[[CallRecord], None] | None = None,
     ) -> None:
         self.queue = WriteQueue(config.settings, gateway, config.prices)
-        self.events = Events(self.queue, client, config.settings.webhook_url)
+        self.events = Events(self.queue, client, config.settings.webhook_url, memory)
         self.budgets = Budgets(gateway, self.queue, self.events, self.now_ms)
         self.stops = Stops(gateway)
         self.metrics = Metrics(base_urls(config.settings))
@@ -53,7 +54,6 @@ class Accounting:
         self._clock, self._on_recorded = clock, on_recorded
         self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
         self._unpublished: list[tuple[CallRecord, Prices]] = []
-        self._warned_of: BoundedCache[str, bool] = BoundedCache(2**18)
 
     def now_ms(self) -> int:
         return int(self._clock() * 1000)
@@ -117,13 +117,9 @@ class Accounting:
                 return
             row = priced(row, prices)
         self.metrics.count_call(row)
-        if row.cost_nanos is None and row.usage_source != "none":
-            self._warn_of_no_price(row.request_model or row.response_model, row.stand_in_model)
-
-    def _warn_of_no_price(self, model: str, stand_in: str) -> None:
-        if model and not self._warned_of.get(model):
-            self._warned_of.put(model, True)
-            self._log.warning(no_price_notice(model, stand_in), model=model, stand_in=stand_in)
+        model, stand_in = row.request_model or row.response_model, row.stand_in_model
+        if model and row.cost_nanos is None and row.usage_source != "none":
+            self.events.warn_once(no_price_notice(model, stand_in), model=model, stand_in=stand_in)
 
     def _log_call(self, row: CallRecord) -> None:
         line = {

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import structlog
 
 from proxy import jsonio
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 from proxy.config import Config
 from proxy.settings import Budget, Settings
 from proxy.spend.budget_scope import budget_period_start_ms, covers
@@ -18,13 +18,14 @@ from proxy.spend.events import Events
 from proxy.spend.labels import Labels
 from proxy.spend.money import plain_number, usd
 from proxy.spend.write_queue import WriteQueue
-from proxy.store import Cap, StoreUnavailable
+from proxy.store import Cap
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import EventKind
 from proxy.wire.reply import NANOS_PER_USD, Usage
 
 WAIT_SECONDS = 300
 """How long a call waits for others' reservations: half of the SDKs' own timeout."""
+_METERS_BYTES = 2**26  # apart from `cache_bytes`, since a meter holds reservations and the spend of an outage
 _REFRESH_SECONDS = 1.0
 _HOLD_MS = 15 * 60 * 1000  # how long the reservation of a process that died stands
 _COUNT_MARGIN = 1.5  # a provider's tokenizer can find that many tokens for each of Pleat's
@@ -96,7 +97,7 @@ class Budgets:
         self, gateway: StoreGateway, queue: WriteQueue, events: Events, now_ms: Callable[[], int]
     ) -> None:
         self._gateway, self._queue, self._events, self._now_ms = gateway, queue, events, now_ms
-        self._meters: BoundedCache[tuple[str, Budget, str, int], _Meter] = BoundedCache(2**25)
+        self._meters: Cache[tuple[str, Budget, str, int], _Meter] = Cache(Memory(_METERS_BYTES))
         self._freed = asyncio.Event()
         self._unshared_since: float | None = None
         """Since when the database has taken no reservation."""
@@ -206,10 +207,10 @@ class Budgets:
             if time.monotonic() - meter.read_at < _REFRESH_SECONDS:
                 return
             meter.read_at = time.monotonic()
-        with contextlib.suppress(StoreUnavailable):
-            per, subject, since_ms = meter.budget.per, meter.subject, meter.since_ms
-            written_at = self._queue.written_at
-            stored = await self._gateway.read_inline(lambda store: store.spent_nanos(per, subject, since_ms))
+        per, subject, since_ms = meter.budget.per, meter.subject, meter.since_ms
+        written_at = self._queue.written_at
+        stored = await self._gateway.read(lambda store: store.spent_nanos(per, subject, since_ms))
+        if stored is not None:
             # Spend can fall: when a job's cost replaces its reservation, or by `pleat forget --spend`.
             is_whole = meter.settled_at < written_at
             meter.spent_nanos = stored if is_whole else max(meter.spent_nanos, stored)
@@ -217,23 +218,25 @@ class Budgets:
 
     async def _share(self, reservation: Reservation, meters: list[_Meter]) -> None:
         """Reserve in the database too, so that processes near one cap do not each spend what is left."""
-        try:
+        figures = await self._hold(reservation, meters)
+        if any(figure >= meter.limit_nanos for meter, figure in figures):
+            # A finished call's reservation stands until its row is written.
+            await self._queue.flush()
             figures = await self._hold(reservation, meters)
-            if any(figure >= meter.limit_nanos for meter, figure in figures):
-                # A finished call's reservation stands until its row is written.
-                await self._queue.flush()
-                figures = await self._hold(reservation, meters)
-                for meter in meters:
-                    meter.read_at = None  # to tell what is spent from what others have reserved
-                    await self._refresh(meter)
-        except StoreUnavailable as fault:
-            self._go_on_unshared(meters[0], fault)
-        else:
-            self._unshared_since = None
-            self._refuse_if_full(reservation.labels, reservation.stand_in, figures)
+            for meter in meters:
+                meter.read_at = None  # to tell what is spent from what others have reserved
+                await self._refresh(meter)
+        if not figures:
+            self._go_on_unshared(meters[0])
+            return
+        self._unshared_since = None
+        self._refuse_if_full(reservation.labels, reservation.stand_in, figures)
 
     async def _hold(self, reservation: Reservation, meters: list[_Meter]) -> list[tuple[_Meter, int]]:
-        """Place the reservation if there is room. Returns what is spent or reserved against each cap."""
+        """Place the reservation if there is room. Returns what is spent or reserved against each cap.
+
+        That is empty if the database is away.
+        """
         labels, nanos, caps = reservation.labels, reservation.nanos, [meter.cap for meter in meters]
         scope = {"conversation": labels.conversation, "tag": labels.tag, "caller": labels.caller}
         now_ms = self._now_ms()
@@ -242,14 +245,14 @@ class Budgets:
                 labels.id, nanos=nanos, now_ms=now_ms, expires_at_ms=now_ms + _HOLD_MS, caps=caps, **scope
             )
         )
-        return list(zip(meters, figures, strict=True))
+        return list(zip(meters, figures, strict=True)) if figures else []
 
-    def _go_on_unshared(self, meter: _Meter, fault: StoreUnavailable) -> None:
+    def _go_on_unshared(self, meter: _Meter) -> None:
         """Raise NoRoomYet while the database may only be busy. In an outage, this process's meters serve."""
         self._unshared_since = self._unshared_since or time.monotonic()
         if time.monotonic() - self._unshared_since < _OUTAGE_SECONDS:
             raise NoRoomYet(f"Pleat's budget '{meter.name}' cannot be read just now. Try again.")
-        log.warning("a call passes a budget that other processes may have spent", cause=str(fault))
+        log.warning("a call passes a budget that other processes may have spent, since the database is away")
 
     def _refuse_if_full(self, labels: Labels, stand_in: str, figures: list[tuple[_Meter, int]]) -> None:
         """Raise BudgetRefusal if spend and reservations together fill a cap. Only spend is an event."""

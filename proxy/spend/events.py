@@ -10,7 +10,7 @@ import structlog
 from yarl import URL
 
 from proxy import jsonio
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 from proxy.spend.labels import Labels
 from proxy.spend.write_queue import WriteQueue
 from proxy.store.records import EventKind, EventRecord, Record
@@ -27,11 +27,14 @@ log = structlog.get_logger()
 class Events:
     """Raises events, and announces those that this process was the first to store."""
 
-    def __init__(self, queue: WriteQueue, client: UpstreamClient, webhook_url: str | None) -> None:
+    def __init__(
+        self, queue: WriteQueue, client: UpstreamClient, webhook_url: str | None, memory: Memory
+    ) -> None:
         self._queue, self._client = queue, client
         self.webhook_url = webhook_url
         """Where events go from now on. One that is already waiting keeps its address."""
-        self._raised: BoundedCache[str, bool] = BoundedCache(2**23)
+        self._raised: Cache[object, bool] = Cache(memory)
+        """The events and warnings that this process need not repeat."""
         self._to_post: asyncio.Queue[tuple[URL, EventRecord]] = asyncio.Queue(_WAITING_EVENTS)
 
     def raise_once(self, kind: EventKind, identity: object, labels: Labels, **detail: object) -> bool:
@@ -43,6 +46,12 @@ class Events:
         scope = {"conversation": labels.conversation, "caller": labels.caller, "tag": labels.tag}
         self._queue.append(EventRecord(id=event_id, at_ms=labels.at_ms, kind=kind, detail=detail, **scope))
         return True
+
+    def warn_once(self, warning: str, **subject: str) -> None:
+        """Log a warning that would otherwise repeat on every call."""
+        if not self._raised.get(key := (warning, *subject.values())):
+            self._raised.put(key, True)
+            log.warning(warning, **subject)
 
     def announce(self, stored: Sequence[Record]) -> None:
         for event in stored:

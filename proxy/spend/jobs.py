@@ -1,18 +1,18 @@
 """Book the usage of a job once, however often and in whichever form clients fetch it."""
 
 import asyncio
-import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Sequence
 
 from proxy.config import Config
 from proxy.spend.accounting import Accounting
-from proxy.spend.labels import Labels, label
+from proxy.spend.labels import Labels
 from proxy.spend.rows import Result, SentPrompt, build_row, extra_row, job_key, labels_of, usage_of
-from proxy.store import Store, StoreUnavailable
+from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
+from proxy.text.lines import label
 from proxy.wire.jobs import Job
 from proxy.wire.reply import Usage
 
@@ -41,13 +41,10 @@ class JobBooks:
 
     async def _rows_of(self, job: Job) -> list[CallRecord]:
         key, former_key = job_key(job.id), job_key(job.former_id)
+        if await self._gateway.read(lambda store: _stored(store, former_key)):
+            await self._gateway.write(lambda store: store.rename_job(former_key, key))
         # With the database away a job looks new. If it is not, its row's id is taken, and it is dropped.
-        with contextlib.suppress(StoreUnavailable):
-            renamed = await self._gateway.read(lambda store: _stored(store, former_key))
-            if renamed:
-                await self._gateway.write(lambda store: store.rename_job(former_key, key))
-            return await self._gateway.read(lambda store: _stored(store, key))
-        return []
+        return await self._gateway.read(lambda store: _stored(store, key)) or []
 
 
 def unbooked_rows(job: Job, booked: Sequence[CallRecord], fetch: Labels) -> Iterator[CallRecord]:

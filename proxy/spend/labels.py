@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 
 from msgspec import Struct
 
@@ -11,8 +10,6 @@ from proxy.store.records import HoldoutGroup, Purpose
 # Quicker than the system's source, and apart from the one that a program around Pleat may seed.
 _RANDOM = random.Random()
 os.register_at_fork(after_in_child=_RANDOM.seed)
-_LABEL_CHARS = 128
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Labels(Struct, frozen=True, kw_only=True):
@@ -41,10 +38,3 @@ class Labels(Struct, frozen=True, kw_only=True):
 def new_call_id(at_ms: int) -> str:
     """A unique id. Ids sort by time, which keeps inserts at the end of the index."""
     return f"{at_ms:011x}{_RANDOM.getrandbits(56):014x}"
-
-
-def label(text: str) -> str:
-    """A name chosen by a client or provider, made fit for a row, a header and a log line."""
-    if len(text) <= _LABEL_CHARS and text.isprintable():
-        return text
-    return _UNPRINTABLE.sub("?", text[:_LABEL_CHARS])

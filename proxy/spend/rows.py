@@ -9,8 +9,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from proxy.spend.labels import Labels, label
+from proxy.spend.labels import Labels
 from proxy.store.records import CallRecord, MissCause, Outcome
+from proxy.text.lines import label
 from proxy.wire.reply import USAGE_FIELDS, Reply, Usage, usage_values
 
 

@@ -1,12 +1,11 @@
 """Stops: orders to refuse the calls of a conversation, a tag, a caller or everyone."""
 
 import asyncio
-import contextlib
 import shlex
 from collections.abc import Sequence
 
 from proxy.spend.labels import Labels
-from proxy.store import Store, StoreUnavailable
+from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import Stop, StopKind
 
@@ -40,8 +39,7 @@ class Stops:
         return ""
 
     async def _read(self) -> None:
-        with contextlib.suppress(StoreUnavailable):
-            stops = await self._gateway.read_inline(Store.stops)
+        if (stops := await self._gateway.read(Store.stops)) is not None:
             self._stopped = frozenset((stop.per, stop.subject) for stop in stops)
 
 

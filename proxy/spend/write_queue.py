@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import structlog
 
@@ -19,6 +20,7 @@ from proxy.upstream.prices import Prices
 _WRITE_EVERY_SECONDS = 0.25
 _LOOK_EVERY_SECONDS = 2.0  # for what a dead process left, and for the database's return
 _BATCH = 500
+T = TypeVar("T")
 log = structlog.get_logger()
 
 
@@ -35,15 +37,35 @@ class WriteQueue:
         self._journal, self._gateway, self._prices = Journal(settings), gateway, prices
         self._writer = ThreadPoolExecutor(1, "pleat-ledger")
         self._unwritten = asyncio.Event()
+        self._riders: list[Record] = []
 
     @property
     def disk_failing(self) -> bool:
         return self._journal.disk_failing
 
-    def append(self, record: Record) -> None:
-        """Queue a record. It is on disk when this returns."""
-        self._journal.append(record)
+    def append(self, *records: Record) -> None:
+        """Queue records. They are on disk when this returns."""
+        riders, self._riders = self._riders, []
+        self._journal.append(*riders, *records)
         self._unwritten.set()
+
+    def append_soon(self, record: Record) -> None:
+        """Queue a record that means nothing without a call's row.
+
+        It goes to disk in one write with the next.
+        """
+        self._riders.append(record)
+        self._unwritten.set()
+
+    async def write_now(self, change: Callable[[Store], T], *fallback: Record) -> T | None:
+        """Make a change that others must see at once.
+
+        If the database is away, queue these records instead.
+        """
+        if (result := await self._gateway.write(lambda store: [change(store)])) is None:
+            self.append(*fallback)
+            return None
+        return result[0]
 
     async def keep_writing(self) -> None:
         while True:
@@ -54,6 +76,8 @@ class WriteQueue:
             await asyncio.sleep(_LOOK_EVERY_SECONDS / 2 if self.outage else _WRITE_EVERY_SECONDS)
 
     async def flush(self) -> None:
+        if self._riders:
+            self.append()
         self._unwritten.clear()
         await asyncio.get_running_loop().run_in_executor(
             self._writer, self._flush, asyncio.get_running_loop()

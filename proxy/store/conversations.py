@@ -171,3 +171,15 @@ def _owner(session: Session, conversation: str) -> object:
     first = "(SELECT caller FROM {} WHERE conversation = ? ORDER BY at_ms LIMIT 1)"
     either = f"SELECT coalesce({', '.join(map(first.format, ('names', 'calls', 'calls')))})"
     return session.value(either, [conversation, conversation, alias(conversation)])
+
+
+def failed_starts(session: Session, since_ms: int) -> list[tuple[StartRecord, str]]:
+    """The starts since then that nothing has continued and whose last call failed, each with its outcome."""
+    outcome = _OF_LAST_CALL.format("outcome", "starts.conversation", "''")
+    rows = session.rows(
+        f"""SELECT * FROM (SELECT {_START}, {outcome} AS outcome FROM starts
+        WHERE at_ms >= ? AND question <> '' AND NOT continued ORDER BY at_ms DESC LIMIT 10000) AS latest
+        WHERE outcome NOT IN ('ok', '') ORDER BY at_ms""",
+        [since_ms],
+    )
+    return [(_start(row[:-1]), row[-1]) for row in rows]

@@ -81,10 +81,6 @@ class Database(ABC):
     def reading(self) -> AbstractContextManager[Session]:
         """A session for single statements. It never waits for a writer."""
 
-    def nonblocking(self) -> "Database | None":
-        """The same data over connections that never wait, where it lies in a local file."""
-        return None
-
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[Session]:
         """A session for statements that must agree with one another, and may take long."""

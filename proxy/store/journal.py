@@ -50,9 +50,9 @@ class Journal:
         self.disk_failing = False
         """The latest record could not be written."""
 
-    def append(self, record: Record) -> None:
-        """Add a record. When this returns the record survives the process, unless the disk refused it."""
-        line = jsonio.dumps_struct(record) + b"\n"
+    def append(self, *records: Record) -> None:
+        """Add records. When this returns they survive the process, unless the disk refused them."""
+        line = b"\n".join([*map(jsonio.dumps_struct, records), b""])
         with self._lock:
             try:
                 if self._segment is None:

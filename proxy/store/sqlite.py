@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -124,12 +124,6 @@ class Sqlite(Database):
                 yield session
         except sqlite3.Error as fault:
             raise StoreUnavailable(str(fault)) from fault
-
-    def nonblocking(self) -> "Sqlite":
-        database = Sqlite(self._uri, self.location, self._file, wait_seconds=0)
-        with suppress(StoreUnavailable), database.reading():
-            pass  # connected now, so that no call has to
-        return database
 
     @contextmanager
     def snapshot(self) -> Iterator[Session]:

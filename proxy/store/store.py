@@ -169,6 +169,10 @@ class Store:
         with self.database.reading() as session:
             return conversations.latest_of_agent(session, caller, audience, agent, project)
 
+    def failed_starts(self, since_ms: int) -> list[tuple[StartRecord, str]]:
+        with self.database.reading() as session:
+            return conversations.failed_starts(session, since_ms)
+
     def add_starts(self, starts: Sequence[StartRecord]) -> None:
         with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, starts[0].conversation) as session:
             for start in erasures.remains(session, starts):

@@ -6,6 +6,8 @@ GAP = "[…]"
 SCAN_CHARS = 100_000
 """The most text that one regular expression or split is run over, so that none holds the GIL for long."""
 _LONG_PATH = re.compile(r"(?<![\w/:.~…])(?:/[\w.@-]{1,60}){2,20}(/[\w.@-]{1,60}/[\w.@-]{1,100})")
+_LABEL_CHARS = 128
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def head_and_tail(text: str, limit_chars: int = SCAN_CHARS, head_share: float = 2 / 3) -> str:
@@ -55,3 +57,10 @@ def strings_in(value: object, limit: int = 2000) -> list[str]:
         elif isinstance(item, str | int | float) and not isinstance(item, bool):
             found.append(str(item))
     return found
+
+
+def label(text: str) -> str:
+    """A name chosen by a client or provider, made fit for a row, a header and a log line."""
+    if len(text) <= _LABEL_CHARS and text.isprintable():
+        return text
+    return _UNPRINTABLE.sub("?", text[:_LABEL_CHARS])

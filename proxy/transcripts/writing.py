@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from proxy import jsonio
-from proxy.bounded import BoundedCache
+from proxy.bounded import Cache, Memory
 from proxy.compaction import CheckpointRecord
-from proxy.history.entry import describe, short_hash
+from proxy.hashing import short_hash
+from proxy.history.entry import describe
 from proxy.history.history import History
 from proxy.history.message import Role
 from proxy.jsonio import JsonObject
@@ -56,9 +57,9 @@ class _Contents:
 class Transcriber:
     """Appends calls to transcripts. For one thread. Other processes may append to the same files."""
 
-    def __init__(self, transcripts: Transcripts) -> None:
+    def __init__(self, transcripts: Transcripts, memory: Memory) -> None:
         self._transcripts = transcripts
-        self._contents: BoundedCache[str, _Contents] = BoundedCache(2**25)
+        self._contents: Cache[str, _Contents] = Cache(memory)
 
     def append(
         self,

@@ -1,16 +1,11 @@
 """Limits on the size of one request: those that providers document, and those learned from refusals."""
 
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from proxy.bounded import BoundedCache
-from proxy.upstream.target import Target
-from proxy.wire.headers import limit_scope
 from proxy.wire.overflows import LimitKind, Overflow
 
-_KNOWN_SECONDS = 3600  # a local server may come back with another window, and an account's tier may rise
 _USUAL_REPLY_TOKENS = 8192
 _FIRST_GUESS_SHARE, _LATER_GUESS_SHARE = 0.9, 0.5
 _CLOSE_SHARE = 0.75  # of a refused size; a size above this that has passed is the best guess at the limit
@@ -90,35 +85,3 @@ def documented_limit(base_url: str, kind: LimitKind) -> Limit | None:
     """A provider's own figure. Only its own host is held to it, not every server that speaks its API."""
     amount = _DOCUMENTED.get(urlsplit(base_url).hostname or "", {}).get(kind)
     return Limit(amount, "the provider's documentation", unverified=True, kind=kind) if amount else None
-
-
-@dataclass(slots=True)
-class Experience:
-    """What a provider has taken and refused, for one caller, model and set of headers."""
-
-    passed: PromptSize = field(default_factory=PromptSize)
-    """The most of each unit that has gone through."""
-    _limits: dict[LimitKind, tuple[Limit, float]] = field(default_factory=dict)
-
-    def limit(self, kind: LimitKind) -> Limit | None:
-        limit, expires_at = self._limits.get(kind, (None, 0))
-        return limit if limit and time.monotonic() < expires_at else None
-
-    def learn(self, limit: Limit) -> None:
-        self._limits[limit.kind] = (limit, time.monotonic() + _KNOWN_SECONDS)
-
-    def note_passed(self, size: PromptSize) -> None:
-        self.passed = PromptSize(*map(max, self.passed, size))
-
-
-class Experiences:
-    """Every caller's `Experience`. None is shared: limits differ by account, and an error can be provoked."""
-
-    def __init__(self) -> None:
-        self._known: BoundedCache[tuple[object, ...], Experience] = BoundedCache(2**24)
-
-    def of(self, target: Target, model: str, caller: str) -> Experience:
-        key = (target.upstream.name, target.upstream.base_url, model, caller, limit_scope(target.headers))
-        if (experience := self._known.get(key)) is None:
-            self._known.put(key, experience := Experience(), 1000)
-        return experience

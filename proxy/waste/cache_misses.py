@@ -2,29 +2,104 @@
 
 from bisect import bisect_left
 from itertools import zip_longest
-from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
-from proxy.spend.labels import label
+from proxy.compactor import Plan
+from proxy.spend.rows import Waste
 from proxy.store.records import MissCause
-from proxy.waste.prompts import Prompt
-from proxy.wire.tools import ToolDefinition
+from proxy.text.lines import label
+from proxy.threads import BilledPrompt, Head, first_change
+from proxy.upstream.prompt_cache import LEAST_TOKENS, SURELY_CACHED_TOKENS
+from proxy.wire.reply import Reply, Usage
+from proxy.wire.request import Request
+from proxy.wire.tools import ToolDefinition, tool_definitions
 
-LEAST_TOKENS = 1024
-"""Most providers cache nothing shorter, and a smaller miss is within the error of Pleat's counts."""
-_SURELY_CACHED_TOKENS = 4096  # the highest of the providers' minimums
 _LEAST_UNEXPLAINED_SHARE = 0.2
 _SHORTEST_LIFETIME_SECONDS = 300
-_AS_READ = attrgetter("fingerprint", "results_hash", "signed", "overhead_tokens")
+_MISSES_FOR_A_HABIT = 3
 
 
-class Step(Struct, frozen=True, kw_only=True):
+def compare_with_previous(sent: Plan, reply: Reply, usage: Usage) -> tuple[BilledPrompt, Waste]:
+    """The prompt that was sent, and what it missed of the one before it on its thread."""
+    before = sent.call.thread.billed
+    after = _billed(sent, usage, before.head if before else None)
+    # Usage that adds up a server-side tool's passes says little of the prompt itself.
+    is_one_pass = reply.prompt_tokens in (None, usage.input_tokens) and not usage.web_searches
+    if not (before and is_one_pass and before.conversation == after.conversation):
+        return after, Waste()
+    if before.usage.input_tokens - usage.cache_read_tokens < LEAST_TOKENS:
+        return after, Waste()
+    pair = _compared(sent, before, after)
+    if not (miss := _diagnose(pair)):
+        return after, Waste()
+    after = replace(after, misses=(*before.misses, miss.cause)[-_MISSES_FOR_A_HABIT:])
+    phrase = " ".join(miss)
+    if after.misses.count(miss.cause) == _MISSES_FOR_A_HABIT:
+        phrase += " on every call"
+    return after, Waste(cache_miss=phrase, cache_miss_cause=miss.cause, cache_miss_tokens=pair.missed_tokens)
+
+
+def _billed(sent: Plan, usage: Usage, earlier: Head | None) -> BilledPrompt:
+    request, labels, view = sent.call.request, sent.call.labels, sent.view
+    history, fields = request.history, request.fields
+    names = [name for name in request.wire.cache_settings if name in fields]
+    return BilledPrompt(
+        at_ms=labels.at_ms,
+        conversation=labels.conversation,
+        upstream=labels.upstream,
+        model=labels.request_model,
+        head=_head(request, earlier),
+        settings={name: xxh3_64_intdigest(request.body[slice(*fields[name])]) for name in names},
+        entries=history.entries[history.leading :],
+        checkpoint_id=view.checkpoint_id,
+        folded_end=view.layout.folded_end,
+        untouched_from=view.end - history.leading,
+        unmarked=request.wire.lacks_cache_marker(request),
+        usage=usage,
+    )
+
+
+def _head(request: Request, earlier: Head | None) -> Head:
+    tools_key, system_key = request.tools.fingerprint if request.tools else b"", request.system_key
+    if earlier and earlier.tools_key == tools_key:
+        tools = earlier.tools
+    else:
+        tools = tuple(tool_definitions(request.field(request.wire.tools_field)))
+    text = earlier.system_text if earlier and earlier.system_key == system_key else request.system_text()
+    return Head(tools_key, tools, system_key, text)
+
+
+def _compared(sent: Plan, before: BilledPrompt, after: BilledPrompt) -> "_Comparison":
+    call, usage, history = sent.call, after.usage, sent.call.request.history
+    scale = usage.input_tokens / sent.view.tokens()
+    # If the client has edited or dropped something, what was newest then stands just before the newest turn.
+    is_extended = first_change(before.entries, after.entries) == len(before.entries)
+    new_tokens = history.tokens(
+        history.leading + len(before.entries) if is_extended else history.newest_start
+    )
+    rates = call.price.base if call.price else None
+    return _Comparison(
+        before=before,
+        after=after,
+        repeated_tokens=min(before.usage.input_tokens, usage.input_tokens - round(scale * new_tokens)),
+        head_tokens=round(scale * call.request.fixed_tokens),
+        leading_messages=history.leading,
+        compacted=sent.switched,
+        lifetime_seconds=call.cache.lifetime_seconds,
+        provider_caches=usage.input_tokens > usage.uncached_tokens
+        or bool(rates and rates.cache_read < rates.input),
+    )
+
+
+class _Comparison(Struct, frozen=True, kw_only=True):
     """A prompt and the one that it goes on from. Sizes are in the provider's tokens."""
 
-    before: Prompt
-    after: Prompt
+    before: BilledPrompt
+    after: BilledPrompt
     repeated_tokens: int
     """The part of `after` that is not new."""
     head_tokens: int
@@ -43,58 +118,58 @@ class Step(Struct, frozen=True, kw_only=True):
         return (self.after.at_ms - self.before.at_ms) / 1000
 
 
-class Miss(NamedTuple):
+class _Miss(NamedTuple):
     cause: MissCause
     where: str
     """The words that follow the cause, to make a phrase of it."""
 
 
-def diagnose(step: Step) -> Miss | None:
-    """The cause of a step's miss. None if the cache could not have been expected to hold more."""
-    before, after = step.before, step.after
+def _diagnose(pair: _Comparison) -> _Miss | None:
+    """The cause of a miss. None if the cache could not have been expected to hold more."""
+    before, after = pair.before, pair.after
     was_cached = before.usage.input_tokens > before.usage.uncached_tokens
-    if step.missed_tokens < LEAST_TOKENS or not (was_cached or step.provider_caches):
+    if pair.missed_tokens < LEAST_TOKENS or not (was_cached or pair.provider_caches):
         return None
     if (before.upstream, before.model) != (after.upstream, after.model):
         return _model_change(before, after)
-    expired = Miss("expired", f"in a pause of {_duration(step.pause_seconds)}")
-    if step.pause_seconds >= step.lifetime_seconds and not after.usage.cache_read_tokens:
+    expired = _Miss("expired", f"in a pause of {_duration(pair.pause_seconds)}")
+    if pair.pause_seconds >= pair.lifetime_seconds and not after.usage.cache_read_tokens:
         return expired  # whatever else changed, the cache was gone
-    if step.compacted or before.folded_end != after.folded_end:
-        return Miss("compaction", "replaced the start of the history")
-    if change := _head_change(step) or _settings_change(before, after) or _history_change(step):
+    if pair.compacted or before.folded_end != after.folded_end:
+        return _Miss("compaction", "replaced the start of the history")
+    if change := _head_change(pair) or _settings_change(before, after) or _history_change(pair):
         return change
-    if before.unmarked and before.usage.uncached_tokens >= step.missed_tokens / 2:
-        return Miss("unmarked", "history is paid for in full") if after.unmarked else None
-    if not was_cached and before.usage.input_tokens < _SURELY_CACHED_TOKENS:
+    if before.unmarked and before.usage.uncached_tokens >= pair.missed_tokens / 2:
+        return _Miss("unmarked", "history is paid for in full") if after.unmarked else None
+    if not was_cached and before.usage.input_tokens < SURELY_CACHED_TOKENS:
         return None
-    if step.pause_seconds >= min(step.lifetime_seconds, _SHORTEST_LIFETIME_SECONDS):
+    if pair.pause_seconds >= min(pair.lifetime_seconds, _SHORTEST_LIFETIME_SECONDS):
         return expired
     if before.checkpoint_id != after.checkpoint_id:
-        return Miss("compaction", "replaced the start of the history")
+        return _Miss("compaction", "replaced the start of the history")
     # A price list can promise a cache that a gateway lacks, so this takes the provider's own word.
-    if was_cached and step.missed_tokens >= _LEAST_UNEXPLAINED_SHARE * step.repeated_tokens:
-        return Miss("unknown", "cause, with an unchanged prompt")
+    if was_cached and pair.missed_tokens >= _LEAST_UNEXPLAINED_SHARE * pair.repeated_tokens:
+        return _Miss("unknown", "cause, with an unchanged prompt")
     return None
 
 
-def _model_change(before: Prompt, after: Prompt) -> Miss:
+def _model_change(before: BilledPrompt, after: BilledPrompt) -> _Miss:
     if before.model != after.model:
-        return Miss("model", f"changes from {before.model} to {after.model}")
-    return Miss("model", f"moves from the upstream {before.upstream} to {after.upstream}")
+        return _Miss("model", f"changes from {before.model} to {after.model}")
+    return _Miss("model", f"moves from the upstream {before.upstream} to {after.upstream}")
 
 
-def _head_change(step: Step) -> Miss | None:
+def _head_change(pair: _Comparison) -> _Miss | None:
     # A hit beyond the head shows that the provider ignores what changed there, such as a line for billing.
-    if step.after.usage.cache_read_tokens > 1.25 * step.head_tokens + LEAST_TOKENS / 4:
+    if pair.after.usage.cache_read_tokens > 1.25 * pair.head_tokens + LEAST_TOKENS / 4:
         return None
-    before, after = step.before.head, step.after.head
+    before, after = pair.before.head, pair.after.head
     if before.tools != after.tools:
-        return Miss("tools", _tools_change(before.tools, after.tools))
+        return _Miss("tools", _tools_change(before.tools, after.tools))
     # Chat's output format is read as system text, but the user knows it as a setting.
-    if before.system_text != after.system_text and "response_format" not in _changed(step.before, step.after):
+    if before.system_text != after.system_text and "response_format" not in _changed(pair.before, pair.after):
         position = _shared_characters(before.system_text, after.system_text) + 1
-        return Miss("system", f"text changes near character {position:,}")
+        return _Miss("system", f"text changes near character {position:,}")
     return None
 
 
@@ -113,22 +188,24 @@ def _tools_change(before: tuple[ToolDefinition, ...], after: tuple[ToolDefinitio
     )
 
 
-def _changed(before: Prompt, after: Prompt) -> list[str]:
+def _changed(before: BilledPrompt, after: BilledPrompt) -> list[str]:
     return sorted({name for name, _ in before.settings.items() ^ after.settings.items()})
 
 
-def _settings_change(before: Prompt, after: Prompt) -> Miss | None:
+def _settings_change(before: BilledPrompt, after: BilledPrompt) -> _Miss | None:
     names = _changed(before, after)
-    return Miss("settings", f"change in {' and '.join(names)}") if names else None
+    return _Miss("settings", f"change in {' and '.join(names)}") if names else None
 
 
-def _history_change(step: Step) -> Miss | None:
-    before, after = step.before.entries, step.after.entries
-    for at in range(step.after.untouched_from, min(len(before), len(after))):
-        if _AS_READ(before[at]) != _AS_READ(after[at]):
-            number, count = step.leading_messages + at + 1, step.leading_messages + len(after)
-            return Miss("history", f"changes at message {number:,} of {count:,}")
-    return None
+def _history_change(pair: _Comparison) -> _Miss | None:
+    before, after, start = pair.before.entries, pair.after.entries, pair.after.untouched_from
+    at = start + first_change(before[start:], after[start:])
+    if at >= min(len(before), len(after)):
+        return None
+    return _Miss(
+        "history",
+        f"changes at message {pair.leading_messages + at + 1:,} of {pair.leading_messages + len(after):,}",
+    )
 
 
 def _shared_characters(one: str, other: str) -> int:

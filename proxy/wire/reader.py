@@ -3,28 +3,30 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_digest
 
 from proxy import jsonio
-from proxy.agents import agent_by_headers, agent_by_system_text, conventions_for, rules_in
-from proxy.bounded import BoundedCache
+from proxy.agents import Agent, agent_by_headers, conventions_for, rules_in
+from proxy.agents.senders import Sender, sender_by_system_text, with_thread
+from proxy.bounded import Cache, Memory
+from proxy.hashing import short_hash
 from proxy.history.attribution import Conventions
-from proxy.history.entry import Entry, describe, short_hash
+from proxy.history.entry import Entry, describe
 from proxy.history.history import History, HistoryIndex, Span
 from proxy.history.message import Message
 from proxy.settings import Settings
 from proxy.wire.base import PathInfo, Wire
-from proxy.wire.request import Request, system_text
+from proxy.wire.request import Request
 from proxy.wire.spans import Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
 
-_UNCOUNTED_BYTES = 48 * 2**20
-_SWEEP_BYTES = 2**20
 _ENTRY_BYTES = 700
 _RESUMABLE_BYTES = 2**13
 # Clients move cache markers and rebuild tails, so a history can also be taken up a few messages early.
 _RESUME_STEPS_BACK = (8, 4, 2, 1, 0)
+_UNCOUNTED = attrgetter("uncounted")
 _PLAIN_PATH = PathInfo()
 PrefixHashes = list[tuple[int, bytes]]
 
@@ -60,31 +62,17 @@ class _CachedRequest:
 class RequestReader:
     """A parser of request bodies that caches what it has read, since agents resend their histories."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, memory: Memory | None = None) -> None:
+        memory = memory or Memory(settings.cache_bytes)
         self._settings = settings
         self._own_rules = rules_in(settings), tuple(settings.observation_patterns)
-        self._of_any_agent = conventions_for(None, *self._own_rules)
-        # Single messages, by their bytes: for histories whose early bytes have changed.
-        self._entries: BoundedCache[bytes, Entry] = BoundedCache(settings.cache_bytes // 8)
-        # Whole requests, by a hash of their start. Most calls continue one of these.
-        self._requests: BoundedCache[bytes, _CachedRequest] = BoundedCache(settings.cache_bytes * 5 // 8)
-        self._fresh: list[Entry] = []
-        self._fresh_bytes, self._sweep_at_bytes = 0, _SWEEP_BYTES
-
-    def forget_counts(self) -> None:
-        """Empty the caches, so that every message is read and counted again."""
-        self._entries.clear()
-        self._requests.clear()
-
-    def _limit_uncounted_text(self) -> None:
-        """Limit the text that uncounted entries hold. A refused request's entries are never counted."""
-        fresh = [entry for entry in self._fresh if entry.uncounted]
-        size_bytes = sum(len(entry.uncounted or "") + _ENTRY_BYTES for entry in fresh)
-        if size_bytes > _UNCOUNTED_BYTES:
-            self.forget_counts()
-            fresh, size_bytes = [], 0
-        self._fresh, self._fresh_bytes = fresh, size_bytes
-        self._sweep_at_bytes = 2 * size_bytes + _SWEEP_BYTES
+        self._conventions: dict[Agent | None, Conventions] = {None: conventions_for(None, *self._own_rules)}
+        self._requests: Cache[bytes, _CachedRequest] = Cache(memory)
+        """By a hash of their start. Most calls continue one of these."""
+        self._entries: Cache[bytes, Entry] = Cache(memory)
+        """Single messages by their bytes, for histories whose early bytes have changed."""
+        self._senders: Cache[tuple[Agent | None, bytes], Sender] = Cache(memory)
+        """By the agent that the headers name, and the system text."""
 
     def read(
         self,
@@ -95,8 +83,6 @@ class RequestReader:
         headers: Mapping[str, str] | None = None,
     ) -> Request:
         """Parse a body, or raise Unreadable or OverLimit. Nothing cached is shared between callers."""
-        if self._fresh_bytes > self._sweep_at_bytes:
-            self._limit_uncounted_text()
         seed = short_hash(caller + wire.name.encode())
         prefixes = _prefix_hashes(body, seed) if len(body) >= _RESUMABLE_BYTES else []
         try:
@@ -117,10 +103,8 @@ class RequestReader:
             and wire.is_compaction_trigger(raw := body[slice(*index.spans[last])])
         ):
             trigger, index = raw, index.extended(last, [], [])
-        conventions = partial(self._conventions, wire, headers or {}, fields)
-        request = Request(
-            wire, fields, History(body, index, partial(_decode, wire), conventions), tools, system
-        )
+        request = Request(wire, fields, History(body, index, partial(_decode, wire)), tools, system)
+        self._recognise_sender(request, headers or {})
         request.model, request.stream, request.reply_limit = wire.read_options(request, path)
         if tools and tools.deferred:
             loaded = {name for entry in index.entries for name in entry.loads}
@@ -131,12 +115,14 @@ class RequestReader:
         )
         return request
 
-    def _conventions(
-        self, wire: Wire, headers: Mapping[str, str], fields: dict[str, Span], history: History
-    ) -> Conventions:
-        """The conventions of the agent that sent a history. Most calls never need them."""
-        agent = agent_by_headers(headers) or agent_by_system_text(system_text(wire, fields, history))
-        return conventions_for(agent, *self._own_rules)
+    def _recognise_sender(self, request: Request, headers: Mapping[str, str]) -> None:
+        key = (agent_by_headers(headers), request.system_key)
+        if (sender := self._senders.get(key)) is None:
+            self._senders.put(key, sender := sender_by_system_text(key[0], request.system_text()))
+        if sender.agent not in self._conventions:
+            self._conventions[sender.agent] = conventions_for(sender.agent, *self._own_rules)
+        request.sender = with_thread(sender, request.history, headers)
+        request.history.conventions = self._conventions[sender.agent]
 
     def _read_whole(
         self, wire: Wire, body: bytes, seed: bytes, prefixes: PrefixHashes
@@ -175,10 +161,8 @@ class RequestReader:
                 raise Unreadable("a message is not valid JSON") from None
             if raw.count(b"[") + raw.count(b"{") > room and nesting(item) > room:
                 raise TooDeep
-            entry = describe(decode(item), self._of_any_agent)
-            self._entries.put(key, entry, _ENTRY_BYTES)
-            self._fresh.append(entry)
-            self._fresh_bytes += len(raw) + _ENTRY_BYTES
+            entry = describe(decode(item), self._conventions[None])
+            self._entries.put(key, entry, len(raw))  # it holds its text until that is counted
         return entry
 
     # The fast path. A request that begins with the bytes of an earlier one is parsed only from there on.
@@ -215,7 +199,8 @@ class RequestReader:
             offset = spans[count - 1][1]
             cached.stops.append((count, hasher.digest()))
         prefix_hash = next(prefix_hash for end, prefix_hash in prefixes if end <= offset)
-        self._requests.put(prefix_hash, cached, _ENTRY_BYTES * len(spans))
+        uncounted = filter(None, map(_UNCOUNTED, cached.index.entries))
+        self._requests.put(prefix_hash, cached, _ENTRY_BYTES * len(spans) + sum(map(len, uncounted)))
 
 
 def _decode(wire: Wire, raw: bytes) -> Message:

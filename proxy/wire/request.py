@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy import jsonio
+from proxy.agents.senders import UNKNOWN_SENDER, Sender
 from proxy.history.counting import Tokenizer
 from proxy.history.entry import Entry
 from proxy.history.history import History, Span
@@ -25,6 +26,7 @@ class Request:
     tools: Entry | None
     system: Entry | None
     """System text that stands outside the history."""
+    sender: Sender = UNKNOWN_SENDER
     model: str = ""
     stream: bool = False
     reply_limit: int = 0
@@ -51,7 +53,18 @@ class Request:
             return None
 
     def system_text(self) -> str:
-        return system_text(self.wire, self.fields, self.history)
+        """The text of the system field and of the leading system messages."""
+        wire, history = self.wire, self.history
+        value = self.field(wire.system_field) or self.field(wire.system_field_alias)
+        messages = [wire.decode_system(value)] if value else []
+        messages += map(history.message, range(history.leading))
+        return "\n".join(message.text for message in messages if not message.setting)
+
+    @property
+    def system_key(self) -> bytes:
+        """A value that requests with the same system text share."""
+        leading = self.history.entries[: self.history.leading]
+        return b"".join([entry.fingerprint for entry in (self.system, *leading) if entry])
 
     def other_fields(self) -> jsonio.JsonObject:
         """A copy of every top-level field but the history.
@@ -99,11 +112,3 @@ class Request:
         if items is not None:
             values[self.wire.history_field] = b"[%s]" % b",".join(items)
         return splice(self.body, self.fields, values) if values else self.body
-
-
-def system_text(wire: Wire, fields: Mapping[str, Span], history: History) -> str:
-    """The text of a request's system field and of its leading system messages."""
-    span = fields.get(wire.system_field) or fields.get(wire.system_field_alias)
-    messages = [wire.decode_system(jsonio.loads(history.body[slice(*span)]))] if span else []
-    messages += map(history.message, range(history.leading))
-    return "\n".join(message.text for message in messages if not message.setting)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.activity import actions_of, find_loops, find_skills
+from proxy.activity import find_loops, find_skills
 from proxy.checkup.checks import upstreams_in_use
 from proxy.errors import UserError
 from proxy.history.message import Message, Role, ToolCall, ToolResult
@@ -22,9 +22,7 @@ def actions(*steps):
     found = []
     for number, (tool, arguments, output) in enumerate(steps, 1):
         reply = Message(Role.ASSISTANT, calls=(ToolCall("c", tool, json.dumps(arguments)),))
-        found += actions_of(
-            turn_of(number, 0, [reply, Message(Role.TOOL, results=(ToolResult("c", output),))])
-        )
+        found += turn_of(number, 0, [reply, Message(Role.TOOL, results=(ToolResult("c", output),))]).actions
     return found
 
 

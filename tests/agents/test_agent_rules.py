@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from proxy.activity.actions import actions_of
 from proxy.agents import AGENTS, agent_by_headers, agent_by_system_text, conventions_for
 from proxy.history.attribution import read_turn
 from proxy.history.message import Message, Role, ToolCall, ToolResult
@@ -391,18 +390,18 @@ def test_a_notice_in_place_of_a_result(agent, tool, result, says):
     ],
 )
 def test_a_step_is_read_out_of_its_envelope(messages, gist, failed):
-    (action,) = actions_of(read("unknown", messages))
+    (action,) = read("unknown", messages).actions
     assert (action.argument, action.outcome.gist, action.outcome.failed) == ("make", gist, failed)
 
 
 def test_files_are_followed_through_scripts_and_batches():
     patch = '*** Begin Patch\n*** Update File: a.py\n@@\n-x = "1"\n+x = "2"\n*** End Patch'
-    (patched,) = actions_of(
-        read("codex", ran("exec", SCRIPT_RAN + "{}", f"await tools.apply_patch({json.dumps(patch)})"))
-    )
+    (patched,) = read(
+        "codex", ran("exec", SCRIPT_RAN + "{}", f"await tools.apply_patch({json.dumps(patch)})")
+    ).actions
     assert [(edit.path, edit.after) for edit in patched.files.edits] == [("a.py", 'x = "2"')]
     result = '[{"query":"a.py","result":"1 | x = 1","success":true}]'
-    (shown,) = actions_of(read("cline", ran("read_files", result, files=[{"path": "a.py"}])))
+    (shown,) = read("cline", ran("read_files", result, files=[{"path": "a.py"}])).actions
     assert (shown.files.printed, shown.outcome.output) == ("a.py", "1 | x = 1")
 
 

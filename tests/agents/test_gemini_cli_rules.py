@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from proxy.activity.actions import actions_of
 from proxy.agents import AGENTS, agent_by_headers, agent_by_system_text, conventions_for
 from proxy.history.attribution import read_turn
 from proxy.history.message import Message, Role, ToolCall, ToolResult
@@ -70,7 +69,7 @@ def test_a_channel_has_its_source(messages, source):
 
 def test_a_command_is_read_out_of_its_envelope():
     result = "<untrusted_context>\nOutput: no rule\nExit Code: 2\nProcess Group PGID: 7\n</untrusted_context>"
-    (action,) = actions_of(read(ran("run_shell_command", result, command="make")))
+    (action,) = read(ran("run_shell_command", result, command="make")).actions
     assert (action.outcome.gist, action.outcome.failed) == ("exit 2, no rule", True)
 
 

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from proxy import jsonio
-from proxy.history.entry import short_hash
+from proxy.hashing import short_hash
 from proxy.server.access import Access
 from proxy.settings import Settings
 from proxy.store import open_store

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from proxy.conversations.holdout import drawn
 from proxy.errors import UserError
 from proxy.reload_mail import ask_to_reload
+from proxy.server.holdout import drawn
 from proxy.settings import Settings, load_settings
 from proxy.simulator import Client, coding_run
 from tests.support.histories import TOOLS, agent_run, compactions, growing, play, tool_turn

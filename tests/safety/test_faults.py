@@ -12,8 +12,20 @@ from tests.support.histories import agent_run, user
 
 OWN_WORK = (
     *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded", "proxy.activity"),
-    *("proxy.text", "proxy.conversations", "proxy.sizing", "proxy.call", "proxy.upstream.prices"),
-    *("proxy.upstream.catalogue", "proxy.upstream.windows", "proxy.server.usage", "proxy.server.followups"),
+    *(
+        "proxy.threads",
+        "proxy.text",
+        "proxy.conversations",
+        "proxy.sizing",
+        "proxy.call",
+        "proxy.upstream.prices",
+    ),
+    *(
+        "proxy.upstream.catalogue",
+        "proxy.upstream.model_facts",
+        "proxy.server.usage",
+        "proxy.server.followups",
+    ),
     *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.base"),
     *("proxy.wire.formats", "proxy.wire.content", "proxy.wire.streams.tap", "proxy.wire.streams.framing"),
     "proxy.wire.streams.sse",

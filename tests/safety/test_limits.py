@@ -12,7 +12,6 @@ from aiohttp import web
 from proxy.server import bodies
 from proxy.server.bodies import zstd
 from proxy.settings import Settings
-from proxy.wire import reader as reading
 from proxy.wire.formats.chat import CHAT
 from proxy.wire.reader import OverLimit, RequestReader
 from tests.support.histories import user
@@ -123,8 +122,7 @@ def test_commas_in_a_long_text_are_not_taken_for_messages():
 
 
 def test_requests_that_are_never_counted_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(reading, "_UNCOUNTED_BYTES", 10**6)
-    reader = RequestReader(Settings())
+    reader = RequestReader(Settings(cache_bytes=10**6))
 
     def read():
         for number in range(200):

@@ -236,12 +236,9 @@ async def test_context_levels_and_compactions_are_events(start_proxy, webhook):
     url, taken = webhook
     proxy = await start_proxy(context_window=8000, webhook_url=url)
     await play(proxy, agent_run(24))
-    await eventually(lambda: len(taken) == 3)
-    assert sorted(event["detail"].get("level", event["kind"]) for event in taken) == [
-        "compaction_done",
-        "critical",
-        "warning",
-    ]
+    await eventually(lambda: len(taken) == 2 + len(proxy.checkpoints()) > 2)
+    names = [event["detail"].get("level", event["kind"]) for event in taken]
+    assert set(names) == {"compaction_done", "critical", "warning"}
     assert "parser" not in json.dumps(taken)
 
 

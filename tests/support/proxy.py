@@ -13,7 +13,9 @@ import aiohttp
 import pytest
 
 from proxy.logs import configure_logging
-from proxy.server import serving
+from proxy.server.app import serving_on
+from proxy.server.runtime.sockets import listen, origin_of
+from proxy.server.services import Services
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator
 from proxy.spend.ledger import open_ledger
@@ -38,6 +40,7 @@ async def eventually(check, seconds=20):
 class Proxy:
     settings: Settings
     origin: str
+    services: Services
     http: aiohttp.ClientSession
     log: io.StringIO = field(repr=False)
     stack: contextlib.AsyncExitStack = field(repr=False)
@@ -85,8 +88,7 @@ class Proxy:
         return [line for line in map(json.loads, self.log.getvalue().splitlines()) if text in line["event"]]
 
     async def summaries_done(self):
-        while jobs := [task for task in asyncio.all_tasks() if task.get_name() == "summary-job"]:
-            await asyncio.gather(*jobs)
+        await self.services.engine.summaries_done()
 
     async def stop(self):
         await self.stack.aclose()
@@ -109,9 +111,10 @@ async def start_proxy(provider, tmp_path):
         settings = Settings(**usual | quiet | overrides)
         configure_logging(settings, log)
         stack = contextlib.AsyncExitStack()
-        origin = await stack.enter_async_context(serving(settings, clock))
+        origin = origin_of(sock := listen(settings)[0])
+        services = await stack.enter_async_context(serving_on(sock, settings, clock))
         http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        started.append(proxy := Proxy(settings, origin, http, log, stack))
+        started.append(proxy := Proxy(settings, origin, services, http, log, stack))
         tolerant.append(faults)
 
         async def loaded():

@@ -2,10 +2,8 @@
 
 import pytest
 
-from proxy.upstream.cache_lifetimes import CacheLifetimes
+from proxy.upstream.prompt_cache import Lifetimes
 from tests.support.histories import agent_run, growing
-
-OWNER = ("default", "model", "caller")
 
 
 @pytest.mark.parametrize(
@@ -27,8 +25,8 @@ async def test_a_pause_of_eleven_minutes(start_proxy, provider, model, earlier_p
 
 
 def test_two_misses_shorten_a_lifetime_and_a_later_hit_restores_it():
-    lifetimes, answers = CacheLifetimes(), []
+    lifetimes, answers = Lifetimes(), []
     for pause, hit in [(400, False), (350, False), (450, True)]:
-        lifetimes.observe(OWNER, pause, 600, hit=hit)
-        answers.append(lifetimes.outlives(OWNER, 500, 600))
+        lifetimes.observe(pause, 600, hit=hit)
+        answers.append(lifetimes.outlives(500, 600))
     assert answers == [True, False, True]
