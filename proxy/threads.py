@@ -268,6 +268,7 @@ def _continued(earlier: Thread, history: History, *, is_same_line: bool, replace
         thread.conversation, thread.last_payer, thread.only_grew = "", [], False
     if not is_same_line:
         thread.billed, thread.loop, thread.summary_wanted = None, LoopState(), (0, 0)
+        thread.own_payment = earlier.own_payment if len(earlier.own_payment) <= same_text else ()
         return thread
     if same_text == len(before) == len(now):  # a retry
         return thread
