@@ -11,6 +11,7 @@ _TITLE_CHARS = 100
 _READ_CHARS = 1000
 _READ_TURNS = 12  # examples and files can come before the first request
 _KEY = re.compile(r"\b(?:(?:sk|pk|rk|gh[opsu]|github_pat|xox[abp]|hf|gsk|xai)[-_]|AIza|AKIA|eyJ)[\w.-]{16,}")
+_KEY_LENGTH = re.compile(r"\S{19}")  # far quicker to rule out
 
 
 def first_words(trail: Trail) -> str:
@@ -28,7 +29,9 @@ def first_words(trail: Trail) -> str:
 
 def title_from(words: str) -> str:
     """The start of a text on one line, without anything that looks like a key."""
-    line = _KEY.sub("[key]", " ".join(words[:_READ_CHARS].split()))
+    line = " ".join(words[:_READ_CHARS].split())[: 3 * _TITLE_CHARS // 2]
+    if _KEY_LENGTH.search(line):
+        line = _KEY.sub("[key]", " ".join(words[:_READ_CHARS].split()))
     if len(line) > _TITLE_CHARS:
         cut = line.rfind(" ", _TITLE_CHARS * 3 // 4, _TITLE_CHARS)
         line = line[: cut if cut > 0 else _TITLE_CHARS - 1] + "…"

@@ -1,7 +1,6 @@
 """Conversations that have had only their first call: each waits for a retry, or for a call that goes on."""
 
 import asyncio
-import os
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from proxy.bounded import Cache, Memory
 from proxy.conversations.trail import ID_CHARS, Trail
+from proxy.spend.labels import random_hex
 from proxy.spend.write_queue import WriteQueue
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import Record, RunRecord, StartRecord
@@ -78,7 +78,7 @@ class Starts:
                 start.outcome = ""
                 self._remember(start)
                 return start
-        name, system = os.urandom(ID_CHARS // 2).hex(), trail.system if trail.turns else ""
+        name, system = random_hex(ID_CHARS), trail.system if trail.turns else ""
         start = Start(
             StartRecord(name, at_ms, trail.caller, question, prompt, audience=trail.audience, system=system)
         )

@@ -188,8 +188,10 @@ class CallAccount:
     ) -> None:
         """Keep what the reply says of the cache, the counts and the window, for the client's next call."""
         call, thread, sizer = sent.call, sent.call.thread, self._services.sizer
+        if not thread.chain:  # so short a call shows nothing
+            return
         thread.last_call_failed = result.outcome != "ok"
-        if thread.chain and row.usage_source == "reported":
+        if row.usage_source == "reported":
             prompt = (row.at_ms, row.upstream, row.request_model, sent.view.checkpoint_id)
             lifetimes, lifetime_seconds = call.facts.lifetimes, call.cache.lifetime_seconds
             thread.cache = extended_trail(thread.cache, prompt, usage_of(row), lifetimes, lifetime_seconds)

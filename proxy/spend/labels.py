@@ -37,4 +37,9 @@ class Labels(Struct, frozen=True, kw_only=True):
 
 def new_call_id(at_ms: int) -> str:
     """A unique id. Ids sort by time, which keeps inserts at the end of the index."""
-    return f"{at_ms:011x}{_RANDOM.getrandbits(56):014x}"
+    return f"{at_ms:011x}{random_hex(14)}"
+
+
+def random_hex(chars: int) -> str:
+    """Digits for an id. They are no secret."""
+    return _RANDOM.randbytes(chars // 2).hex()
