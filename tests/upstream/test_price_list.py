@@ -2,6 +2,10 @@ import json
 
 import pytest
 from aiohttp import web
+from genai_prices.data import providers
+from pydantic_core import to_jsonable_python
+
+from proxy.upstream.catalogue import Catalogue
 
 MODEL = {"id": "gpt-4o", "match": {"equals": "gpt-4o"}, "prices": {"input_mtok": 1000, "output_mtok": 2000}}
 LIST = [
@@ -56,3 +60,17 @@ async def test_mistakes_are_explained(pleat, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "prices.json").write_text("{")
     assert "is unreadable" in (await pleat("prices")).stdout
+
+
+def test_a_published_list_gives_the_prices_that_genai_prices_has(tmp_path):
+    published = to_jsonable_python(providers, fallback=vars, exclude_none=True)
+    text = json.dumps({"units": {}, "providers": published})
+    catalogue = Catalogue(tmp_path)
+    catalogue.replace(text.replace('"or_"', '"or"').replace('"and_"', '"and"').encode())
+    catalogue.load()
+    built_in = Catalogue(tmp_path / "elsewhere")
+    built_in.load()
+    assert catalogue.source != built_in.source
+    for name in (f"{provider.id}/{model.id}" for provider in providers for model in provider.models[::5]):
+        read, expected = catalogue.find("", "", name), built_in.find("", "", name)
+        assert (read and read.model) == (expected and expected.model)

@@ -1,6 +1,7 @@
 """AWS's binary event stream, in which Bedrock wraps a model's events."""
 
 import binascii
+import struct
 from collections.abc import Iterator
 
 from proxy import jsonio
@@ -9,7 +10,11 @@ from proxy.wire.streams.framing import Framing
 from proxy.wire.streams.sse import SSE
 
 _LENGTH_BYTES = 4
-_EMPTY_FRAME_BYTES = 16  # two lengths and two checksums
+_PRELUDE = struct.Struct(">4xI4x")  # the frame's length, that of its headers, and a checksum of both
+_CHECKSUM_BYTES = 4
+_STRING_HEADER = 7
+_HEADER_VALUE_BYTES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
+"""By a header's type. A value of any other type starts with its length, in two bytes."""
 
 
 class EventStream(Framing):
@@ -36,21 +41,16 @@ class EventStream(Framing):
 
     def payload(self, event: bytes) -> JsonObject:
         """The model's event inside a frame. AWS's own exceptions become events of the type `error`."""
-        # Imported on first use, so that only Bedrock's users wait for it.
-        from botocore.eventstream import EventStreamBuffer, ParserError
-
-        frames = EventStreamBuffer()
-        frames.add_data(event)
         try:
-            frame = next(frames)
-            headers, said = frame.headers, as_object(jsonio.loads(frame.payload or b"{}"))
+            headers, body = _read_frame(event)
+            said = as_object(jsonio.loads(body or b"{}"))
             if kind := headers.get(":exception-type") or headers.get(":error-code"):
                 message = as_text(said.get("message") or headers.get(":error-message"))
-                return {"type": "error", "error": {"type": as_text(kind), "message": message}}
+                return {"type": "error", "error": {"type": kind, "message": message}}
             if "bytes" not in said:  # Converse's events are not wrapped
                 return said
             return as_object(jsonio.loads(binascii.a2b_base64(as_text(said.get("bytes")))))
-        except (StopIteration, ParserError, ValueError):
+        except (ValueError, struct.error):
             return {}
 
     def edges(self, stream: bytes, events: int) -> bytes:
@@ -66,6 +66,26 @@ def _frame_ends(block: bytes | bytearray) -> Iterator[int]:
     while True:
         size_bytes = int.from_bytes(block[end : end + _LENGTH_BYTES])
         end += size_bytes
-        if size_bytes < _EMPTY_FRAME_BYTES or end > len(block):
+        if size_bytes < _PRELUDE.size + _CHECKSUM_BYTES or end > len(block):
             return
         yield end
+
+
+def _read_frame(frame: bytes) -> tuple[dict[str, str], bytes]:
+    """A frame's text headers and its payload. Raises ValueError or struct.error if it is damaged."""
+    checked, checksum = frame[:-_CHECKSUM_BYTES], int.from_bytes(frame[-_CHECKSUM_BYTES:])
+    if binascii.crc32(checked) != checksum:
+        raise ValueError("the checksum is wrong")
+    headers, at = {}, _PRELUDE.size
+    headers_end = at + _PRELUDE.unpack_from(checked)[0]
+    while at < headers_end:
+        (name_bytes,) = struct.unpack_from("B", checked, at)
+        name, kind = struct.unpack_from(f"{name_bytes}sB", checked, at + 1)
+        at += name_bytes + 2
+        if (value_bytes := _HEADER_VALUE_BYTES.get(kind)) is None:
+            (value_bytes,) = struct.unpack_from(">H", checked, at)
+            at += 2
+        if kind == _STRING_HEADER:
+            headers[name.decode()] = checked[at : at + value_bytes].decode()
+        at += value_bytes
+    return headers, checked[headers_end:]
