@@ -1,14 +1,18 @@
-FROM python:3.13-slim AS build
+FROM python:3.14-slim AS build
 WORKDIR /src
-COPY pyproject.toml README.md LICENSE ./
-COPY config/constraints.txt config/
-COPY proxy proxy
 ENV TIKTOKEN_CACHE_DIR=/opt/pleat/tiktoken
+# The libraries and the vocabulary come first, so that an edit of the source reuses their layers.
+COPY pyproject.toml config/constraints.txt ./
 RUN python -m venv /opt/pleat
-RUN /opt/pleat/bin/pip install --quiet --no-cache-dir --constraint config/constraints.txt ".[postgres]"
+RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*project['dependencies'], *project['optional-dependencies']['postgres'], sep='\n')" >requirements.txt
+RUN /opt/pleat/bin/pip install --quiet --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 RUN /opt/pleat/bin/python -c "import tiktoken; tiktoken.get_encoding('o200k_base')"
+COPY README.md LICENSE ./
+COPY proxy proxy
+RUN /opt/pleat/bin/pip install --quiet --no-cache-dir --no-deps .
 
-FROM python:3.13-slim
+FROM python:3.14-slim
 RUN useradd --uid 10001 --no-create-home pleat && install -d -o pleat -m 700 /data
 COPY --from=build /opt/pleat /opt/pleat
 # Beyond loopback, the dashboard, API and metrics stay off until PLEAT_ADMIN_TOKEN is set.

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint config/constraints.txt --editable
 
-.PHONY: run demo test lint docs bench
+.PHONY: run demo test lint lint-js docs bench
 
 run: $(VENV)/.installed
 	$(BIN)/pleat serve $(ARGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python docs/generate.py --check
+
+lint-js:
+	npx --yes @biomejs/biome@2.6.12 lint --error-on-warnings proxy/dashboard/static/*.js
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/generate.py

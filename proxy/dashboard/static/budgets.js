@@ -50,7 +50,7 @@ export const quotaList = (quotas) => h("ul.budgets", {}, quotas.map(quotaRow));
 
 function quotaRow({ plan, window, used_share, resets_at_ms, caller, at_ms }) {
   const state = used_share >= 1 ? "reached" : used_share >= 0.8 ? "warning" : "ok";
-  const length = count(parseInt(window), WINDOW_UNITS[window.at(-1)]);
+  const length = count(parseInt(window, 10), WINDOW_UNITS[window.at(-1)]);
   return h("li.item.quota", {},
     h("div.line", {}, h("span", {}, h("strong", {}, PLANS[plan] ?? plan), ` · ${length}`), h("span.used", {}, used(used_share, state), " used")),
     meter(used_share, TONES[state]),

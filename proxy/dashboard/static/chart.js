@@ -23,7 +23,7 @@ export function chart(label, heightPx) {
     if (!data || !plot.clientWidth) return;
     scale = scaleFor(data, plot.clientWidth, heightPx);
     const size = { width: scale.width, height: heightPx, "aria-hidden": "true" };
-    put(drawing, svg("svg", size, axes(data, scale), cursor, shapes(data, scale), marks(data, scale)));
+    put(drawing, svg("svg", size, axes(data, scale), cursor, shapes(scale), marks(data, scale)));
     point(active);
   }
 
@@ -126,7 +126,7 @@ function axes(data, { left, right, bottom, slot, levels, x, y }) {
   ];
 }
 
-function shapes(data, { stacked, slot, left, right, x, y }) {
+function shapes({ stacked, slot, left, right, x, y }) {
   const line = (values) => {
     const inner = values.map((value, index) => `${x(index).toFixed(1)},${y(value).toFixed(1)}`);
     return values.length ? [`${left},${y(values[0])}`, ...inner, `${right},${y(values.at(-1))}`] : [];

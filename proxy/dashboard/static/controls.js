@@ -34,7 +34,9 @@ export function periodPicker() {
   const dates = h("details.dates", {
     onkeydown: (event) => event.key === "Escape" && close(),
     // The window itself loses the focus while the browser's own calendar is open.
-    onfocusout: (event) => document.hasFocus() && !dates.contains(event.relatedTarget) && (dates.open = false),
+    onfocusout: (event) => {
+      if (document.hasFocus() && !dates.contains(event.relatedTarget)) dates.open = false;
+    },
   }, summary, form);
 
   function update(view) {

@@ -25,7 +25,8 @@ export function holdoutCard() {
     const [key, started] = [JSON.stringify([isUsed, scope]), performance.now()];
     if (key === asked.key && started < asked.againAt) return;
     if (key !== asked.key) draw(isUsed && !element.hidden ? {} : { holdout: null });
-    const mine = (asked = { key, againAt: Infinity });
+    const mine = { key, againAt: Infinity };
+    asked = mine;
     if (!isUsed) return;
     const data = await get("holdout", scope).catch((fault) => ({ problem: fault.message }));
     mine.againAt = performance.now() + (data.problem ? 0 : PAUSE_FACTOR * (performance.now() - started));

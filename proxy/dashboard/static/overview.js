@@ -71,7 +71,8 @@ export function overviewPage(refresh) {
     const { view, overview, labels, events } = data;
     content.hidden = heading.hidden = overview.empty;
     show(slots.welcome, [overview.empty, overview.client_key], () => overview.empty && welcome(overview.client_key));
-    filters.update(view, (knownLabels = labels));
+    knownLabels = labels;
+    filters.update(view, labels);
     show(slots.covered, covered(overview), (text) => text);
     drawAlerts(data);
     drawSpend(data);
