@@ -16,10 +16,10 @@ import aiohttp
 import psycopg
 from aiohttp import web
 
-from benchmarks.processes import Pleat, children, cpu_seconds
 from benchmarks.traffic import Run, session, small
 from proxy.simulator import Received, Simulator
 from tests.support.postgres import Cluster, find_binaries
+from tests.support.processes import Pleat, children, cpu_seconds
 
 _RUNS, _CALLS = 6, 200
 _STREAMS, _EVENTS = 200, 100

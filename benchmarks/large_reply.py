@@ -12,9 +12,9 @@ from itertools import count
 from pathlib import Path
 
 from benchmarks.baselines import EMBEDDINGS_PATH, EMBEDDINGS_TOKENS, running
-from benchmarks.processes import Pleat, conclude, failed
-from benchmarks.traffic import round_trip, session, small
+from benchmarks.traffic import conclude, failed, round_trip, session, small
 from proxy.server.runtime.process import loop_factory
+from tests.support.processes import Pleat
 
 _REPLIES, _LEAST_BYTES = 10, 84 * 10**6
 _MOST_MS, _MOST_GROWTH_MB = 50, 40

@@ -22,7 +22,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 import aiohttp
-from processes import Pleat, without_settings
 
 from proxy.compaction import CheckpointRecord, Prefix
 from proxy.reports.periods import now_ms
@@ -31,6 +30,7 @@ from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
 from proxy.store import DAY_MS, Scope, open_store
 from proxy.store.records import CallRecord, EventRecord, StartRecord
+from tests.support.processes import Pleat, without_settings
 
 DAYS, TAGS, CALLERS, PROJECTS, MEAN_CALLS, COMPACTED_EVERY_TURNS = 120, 40, 100, 60, 25, 40
 VERBS = ["Fix", "Review", "Explain", "Simplify", "Profile", "Port"]

@@ -18,11 +18,11 @@ import aiohttp
 import msgspec
 
 from benchmarks.live_tasks import KINDS, MOST_SIZE, SYSTEM, TOOLS, Task, Workspace, make_task
-from benchmarks.processes import Pleat
 from proxy.compaction.view import Layout
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
+from tests.support.processes import Pleat
 
 SIDES = ("direct", "pleat")
 THRESHOLD_TOKENS_PER_SIZE = 1400

@@ -15,9 +15,9 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.baselines import running
-from benchmarks.processes import Pleat
 from benchmarks.traffic import Run, round_trip, session, small
 from proxy.server.runtime.process import loop_factory
+from tests.support.processes import Pleat
 
 _CLIENTS, _LOAD_SECONDS = 32, 3
 _TURN = 10  # calls that each target gets in a row, so that a slow spell of the machine hits them all

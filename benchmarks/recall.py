@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.baselines import running
-from benchmarks.processes import Pleat, conclude, failed
-from benchmarks.traffic import round_trip, session
+from benchmarks.traffic import conclude, failed, round_trip, session
 from proxy.server.runtime.process import loop_factory
+from tests.support.processes import Pleat
 
 _QUESTIONS = 20
 

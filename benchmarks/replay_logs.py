@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.processes import conclude, failed
+from benchmarks.traffic import conclude, failed
 from tests.support.agent_logs import ClaudeLog, CodexLog, claude_session, codex_session, coding_messages
 
 _BYTES = 500 * 10**6

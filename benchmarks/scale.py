@@ -10,9 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.baselines import running
-from benchmarks.processes import Pleat, conclude, failed
-from benchmarks.traffic import Run, round_trip, session, small
+from benchmarks.traffic import Run, conclude, failed, round_trip, session, small
 from proxy.server.runtime.process import loop_factory
+from tests.support.processes import Pleat
 
 _STREAMS, _CONVERSATIONS, _CALLS_EACH = 1000, 200, 10
 _HUGE: list[bytes] = []  # in the process that sends it

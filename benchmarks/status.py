@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.processes import Pleat, without_settings
 from proxy.simulator import Client, Simulator, coding_run
+from tests.support.processes import Pleat, without_settings
 
 _RUNS = 9
 

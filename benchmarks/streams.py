@@ -9,8 +9,9 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from benchmarks.processes import Pleat, conclude, failed
+from benchmarks.traffic import conclude, failed
 from proxy.server.runtime.process import loop_factory
+from tests.support.processes import Pleat
 
 _TOKENS, _OPEN_STREAMS, _ENDED_STREAMS = 16_000, 100, 30
 _MOST_MB_EACH, _MOST_TIME_RATIO = 1, 1.5

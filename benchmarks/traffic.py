@@ -1,5 +1,6 @@
-"""Requests for the timing benchmarks, and a stopwatch to send them with."""
+"""Requests for the timing benchmarks, a stopwatch to send them with, and the verdict."""
 
+import sys
 import time
 from collections.abc import Iterator, Mapping
 
@@ -61,3 +62,13 @@ async def round_trip(
     elapsed_ms = 1000 * (time.perf_counter() - started)
     assert response.status == 200, f"{origin} answered {response.status}: {reply[:200]!r}"
     return elapsed_ms, response.headers.get("x-pleat-compaction", "")
+
+
+def failed(checks: Mapping[str, object]) -> list[str]:
+    """Each key says what is wrong if its value is false."""
+    return [problem for problem, holds in checks.items() if not holds]
+
+
+def conclude(problems: list[str]) -> None:
+    print("\n".join(f"FAILED: {problem}" for problem in problems) or "passed")
+    sys.exit(1 if problems else 0)

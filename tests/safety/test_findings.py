@@ -1,12 +1,9 @@
-"""What fuzzing found, and a short seeded round of its checks. The long round is benchmarks/fuzz.py."""
+"""What fuzzing found."""
 
 import json
-import random
 
 import pytest
 
-from benchmarks.fuzz_checks import CHECKS
-from benchmarks.fuzz_seeds import JsonMutator, seeds
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.transcripts.reading import parse_transcript
@@ -23,20 +20,6 @@ USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5}}\n\n'
 DONE = b"data: [DONE]\n\n"
 MESSAGE = {"type": "message", "id": "m", "parent": "", "item": {"role": "user", "content": "Hello"}}
 CALL = {"type": "call", "call": "c", "system": [], "last": "m", "length": 1, "root": "r"}
-
-
-@pytest.fixture(scope="module")
-def mutator():
-    return JsonMutator()
-
-
-@pytest.mark.parametrize("target", CHECKS)
-def test_mutated_inputs_pass_the_checks(target, mutator):
-    chance = random.Random(0)
-    for data in seeds(target):
-        for _ in range(5):
-            CHECKS[target](data)
-            data = mutator.mutate(data, chance)
 
 
 @pytest.mark.parametrize(

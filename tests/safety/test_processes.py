@@ -1,4 +1,4 @@
-"""Real processes: signals, workers and kills. benchmarks/ has the last two of these at full size."""
+"""Real processes: signals, logs and workers."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from benchmarks import chaos, kills
-from benchmarks.processes import Pleat, children
 from proxy.simulator import Client
 from tests.support.histories import agent_run, user
+from tests.support.processes import Pleat, children
 from tests.support.proxy import KEY, eventually
 
 pytestmark = pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="it reads /proc")  # noqa: PTH112
@@ -183,11 +182,3 @@ async def test_workers_that_cannot_start_end_the_command(provider, tmp_path):
     with pytest.raises(RuntimeError, match="NOT_SET, but it is not set"):
         await pleat.start()
     assert await pleat.process.wait() == 1
-
-
-async def test_no_completed_call_is_lost_to_a_kill(tmp_path):
-    assert await kills.run(tmp_path, kills=2, seconds=0.3) == []
-
-
-async def test_every_call_to_a_faulty_provider_ends_and_has_a_row(tmp_path):
-    assert await chaos.faulty_provider(tmp_path, calls=150, stall_seconds=0.3) == []

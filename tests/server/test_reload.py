@@ -9,7 +9,6 @@ import pytest
 from aiohttp import web
 from click.testing import CliRunner
 
-from benchmarks import reloads
 from proxy.cli import main
 from proxy.errors import UserError
 from proxy.reload_mail import Mailbox, ask_to_reload
@@ -97,10 +96,6 @@ async def test_a_reload_applies_what_it_can_and_a_bad_file_changes_nothing(
     process.kill()
     await process.wait()
     assert "No `pleat serve` is running" in (await reload("")).output
-
-
-async def test_every_worker_reloads_under_load(tmp_path):
-    assert not await asyncio.wait_for(reloads.run(tmp_path, reloads=2, workers=2), 120)
 
 
 def test_settings_that_need_a_restart_keep_their_running_values():

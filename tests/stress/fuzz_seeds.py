@@ -118,7 +118,6 @@ def words() -> list[str]:
     for path in (
         *root.glob("wire/**/*.py"),
         *root.glob("transcripts/*.py"),
-        *root.glob("compaction/fold/digest/*.py"),
         *root.glob("activity/*.py"),
     ):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of every parser that Pleat has. Needs `pip install atheris`.
 
-    python -m benchmarks.fuzz [--seconds 600] [--folder DIR] [TARGET ...]
+    python -m tests.stress.fuzz [--seconds 600] [--folder DIR] [TARGET ...]
 
 The targets run one after another. A fault does not end a run: its input is saved under `findings/`,
 and the exit status is 1. Name the same folder again to go on from its corpus.
@@ -27,8 +27,8 @@ def fuzz_here(target: str, folder: Path, seconds: int) -> None:
     import atheris
 
     with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator", "proxy.settings"]):
-        from benchmarks.fuzz_checks import CHECKS
-    from benchmarks.fuzz_seeds import JsonMutator, seeds, words
+        from tests.stress.fuzz_checks import CHECKS
+    from tests.stress.fuzz_seeds import JsonMutator, seeds, words
 
     for number, seed in enumerate(seeds(target)):
         (folder / "corpus" / f"seed-{number}").write_bytes(seed)
@@ -73,7 +73,7 @@ def fuzz(target: str, folder: Path, seconds: int) -> bool:
     command = [
         sys.executable,
         "-m",
-        "benchmarks.fuzz",
+        "tests.stress.fuzz",
         "--here",
         f"--seconds={seconds}",
         f"--folder={folder}",

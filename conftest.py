@@ -18,6 +18,11 @@ settings.load_profile("seeded")
 _VOCABULARY_FOLDER = os.environ.get("TIKTOKEN_CACHE_DIR")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="give tests/stress its long forms")
+    parser.addoption("--seed", type=int, default=0, help="the seed of tests/stress")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_config_folder(tmp_path_factory):
     """No test reads the user's settings file, and neither does a fixture that several tests share."""

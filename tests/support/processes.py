@@ -7,8 +7,6 @@ import os
 import re
 import signal
 import sys
-from collections import Counter
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -145,24 +143,3 @@ def children(pid: int) -> list[int]:
             if int(parent) == pid and state != "Z":
                 found.append(int(path.parent.name))
     return found
-
-
-def ledger_problems(rows: Iterable[CallRecord], tags: Iterable[str]) -> list[str]:
-    """Each call had a tag of its own. These must have a row, and no call may have two."""
-    counts = Counter(row.tag for row in rows if row.purpose == "client")
-    return failed(
-        {
-            f"{len(missing := [tag for tag in tags if tag not in counts])} calls have no row": not missing,
-            f"{len(doubled := [tag for tag in counts if counts[tag] > 1])} calls have two rows": not doubled,
-        }
-    )
-
-
-def failed(checks: Mapping[str, object]) -> list[str]:
-    """Each key says what is wrong if its value is false."""
-    return [problem for problem, holds in checks.items() if not holds]
-
-
-def conclude(problems: list[str]) -> None:
-    print("\n".join(f"FAILED: {problem}" for problem in problems) or "passed")
-    sys.exit(1 if problems else 0)
