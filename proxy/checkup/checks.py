@@ -4,14 +4,13 @@ import asyncio
 import os
 from collections.abc import Iterator, Mapping
 
-from yarl import URL
-
 from proxy.checkup.finding import Finding
 from proxy.checkup.model_facts import price_finding, tokenizer_finding, window_findings
 from proxy.checkup.upstream_probe import Probe
 from proxy.errors import UserError
 from proxy.model_calls import Endpoint, EndpointResolver
 from proxy.server.access import check_keys_are_guarded
+from proxy.server.runtime.sockets import is_own_address
 from proxy.settings import Settings
 from proxy.store import SQLITE_FILE, inspect_store
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
@@ -80,9 +79,10 @@ async def _upstreams(
     settings: Settings, resolver: EndpointResolver, client: UpstreamClient, model: str | None
 ) -> list[Finding]:
     endpoints = [resolver.for_model(model)] if model else upstreams_in_use(resolver)
-    if looping := next((endpoint for endpoint in endpoints if _is_own_address(settings, endpoint)), None):
-        text = f"{looping.upstream.base_url} is Pleat's own address; give the provider's URL as the upstream."
-        return [Finding("Upstream", "problem", text)]
+    for url in (endpoint.upstream.base_url for endpoint in endpoints):
+        if is_own_address(url, settings.host, settings.port):
+            text = f"{url} is Pleat's own address; give the provider's URL as the upstream."
+            return [Finding("Upstream", "problem", text)]
     probes = [Probe(client, endpoint) for endpoint in endpoints]
     found = list(await asyncio.gather(*(probe.upstream() for probe in probes)))
     served = probes[0].served
@@ -112,11 +112,6 @@ def upstreams_in_use(resolver: EndpointResolver) -> list[Endpoint]:
         return named
     assumed = [endpoint for endpoint in every if endpoint not in named]
     return ([endpoint for endpoint in assumed if endpoint.key_variable] or assumed[:1]) + named
-
-
-def _is_own_address(settings: Settings, endpoint: Endpoint) -> bool:
-    url = URL(endpoint.upstream.base_url)
-    return url.port == settings.port and (url.host == settings.host or is_loopback(url.host))
 
 
 async def _model(

@@ -7,7 +7,7 @@ import click
 from proxy.cli.options import setting_flags
 from proxy.errors import UserError
 from proxy.locations import ConfigNames, find_store
-from proxy.reload_mail import Outcome, ask_to_reload
+from proxy.server.runtime.sockets import ReloadResult, ask_to_reload
 from proxy.settings import load_settings
 
 _WAIT_SECONDS = 30
@@ -22,23 +22,23 @@ def command(config: ConfigNames, data_dir: str | None) -> None:
     each one that uses this data folder.
     """
     folder = find_store(config, data_dir, None).data_dir
-    outcomes = ask_to_reload(folder, _WAIT_SECONDS)
-    if not outcomes:
+    results = ask_to_reload(folder, _WAIT_SECONDS)
+    if not results:
         load_settings(config, {"data_dir": data_dir})  # a bad file may be what hides the folder
         raise UserError(
             f"No `pleat serve` is running on {folder}; give this command the server's --config or --data-dir."
         )
-    for outcome in outcomes:
-        click.echo(_told(outcome), err=not outcome or bool(outcome.error))
-    if not all(outcome and not outcome.error for outcome in outcomes):
+    for result in results:
+        click.echo(_told(result), err=not result or bool(result.error))
+    if not all(result and not result.error for result in results):
         sys.exit(1)
 
 
-def _told(outcome: Outcome | None) -> str:
-    if outcome is None:
+def _told(result: ReloadResult | None) -> str:
+    if result is None:
         return f"Error: A server did not answer in {_WAIT_SECONDS} seconds; see its log."
-    if outcome.error:
-        return f"Error: {outcome.origin}: {outcome.error}"
-    changes = f"Applied: {', '.join(outcome.applied)}." if outcome.applied else "There was nothing to apply."
-    waiting = f" These need a restart: {', '.join(outcome.need_restart)}." if outcome.need_restart else ""
-    return f"Reloaded {outcome.origin}. {changes}{waiting}"
+    if result.error:
+        return f"Error: {result.origin}: {result.error}"
+    changes = f"Applied: {', '.join(result.applied)}." if result.applied else "There was nothing to apply."
+    waiting = f" These need a restart: {', '.join(result.need_restart)}." if result.need_restart else ""
+    return f"Reloaded {result.origin}. {changes}{waiting}"

@@ -11,14 +11,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from proxy import __version__, dashboard
-from proxy.reload_mail import announcing
 from proxy.server.access import ANONYMOUS
 from proxy.server.calls import handle_call
 from proxy.server.inbound import Inbound, is_preflight
 from proxy.server.passing import pass_through
 from proxy.server.refusal import Refusal, over_limit
 from proxy.server.runtime.connections import accepting
-from proxy.server.runtime.sockets import listen, origin_of
+from proxy.server.runtime.sockets import announcing, listen, origin_of
 from proxy.server.services import Services, running_services
 from proxy.settings import Settings
 from proxy.spend.accounting import Clock

@@ -11,7 +11,7 @@ from pathlib import Path
 from proxy.dashboard import WITHHELD_HEADER
 from proxy.errors import UserError
 from proxy.history.entry import encoded
-from proxy.reload_mail import announced_origins
+from proxy.server.runtime.sockets import announced_origins
 from proxy.server.token_file import sign_in_address, token_of
 from proxy.settings import Settings
 from proxy.textfile import write_privately

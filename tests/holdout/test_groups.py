@@ -7,7 +7,7 @@ import pytest
 
 from proxy.conversations.holdout import drawn
 from proxy.errors import UserError
-from proxy.reload_mail import ask_to_reload
+from proxy.server.runtime.sockets import ask_to_reload
 from proxy.settings import Settings, load_settings
 from proxy.simulator import Client, coding_run
 from tests.support.histories import TOOLS, agent_run, compactions, growing, play, tool_turn

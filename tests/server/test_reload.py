@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from proxy.cli import main
 from proxy.errors import UserError
-from proxy.reload_mail import Mailbox, ask_to_reload
+from proxy.server.runtime.sockets import ask_to_reload, is_own_address
 from proxy.settings import Settings, load_again
 from proxy.settings.changes import NEED_RESTART, changes
 from proxy.simulator import Simulator
@@ -112,9 +112,39 @@ def test_a_pipe_is_not_read_again_as_an_empty_file(tmp_path):
         load_again(tmp_path / "pipe", {})
 
 
-def test_a_request_that_nobody_answered_is_withdrawn(tmp_path):
-    mailbox = Mailbox(tmp_path)
-    assert ask_to_reload(tmp_path, 0) == [None]
-    assert not mailbox.requests()
-    mailbox.close()
-    assert ask_to_reload(tmp_path, 0) == []
+@pytest.mark.parametrize("folder", ["data", "long" * 30], ids=["short path", "too long for a socket"])
+async def test_a_reload_reaches_every_server_of_a_folder_and_tells_a_hung_one_from_a_dead_one(
+    spawn_proxy, tmp_path, folder
+):
+    async def origins_that_answer(wait_seconds=20):
+        results = await asyncio.to_thread(ask_to_reload, tmp_path / folder, wait_seconds)
+        return [result and result.origin for result in results]
+
+    first, first_origin = await spawn_proxy("--data-dir", str(tmp_path / folder))
+    second, second_origin = await spawn_proxy("--data-dir", str(tmp_path / folder))
+    assert await origins_that_answer() == [first_origin, second_origin]
+    assert not [path for path in (tmp_path / folder).rglob("*") if path.stat().st_mode & 0o077]
+    first.kill()
+    await first.wait()
+    second.send_signal(signal.SIGSTOP)
+    assert await origins_that_answer(0.1) == [None]
+    second.send_signal(signal.SIGCONT)
+    assert await origins_that_answer() == [second_origin]
+    second.terminate()
+    await second.wait()
+    assert not list((tmp_path / folder).glob("servers/*.sock"))
+
+
+@pytest.mark.parametrize(
+    ("url", "host", "is_own"),
+    [
+        ("http://localhost/v1", "0.0.0.0", True),
+        ("http://127.0.0.1:80", "localhost", True),
+        ("http://[::1]", "::", True),
+        ("https://localhost", "127.0.0.1", False),
+        ("http://127.0.0.2", "127.0.0.1", False),
+        ("http://localhost", "192.0.2.1", False),
+    ],
+)
+def test_pleats_own_address(url, host, is_own):
+    assert is_own_address(url, host, 80) == is_own

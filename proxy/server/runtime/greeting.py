@@ -1,15 +1,9 @@
 """What a server prints as it starts."""
 
-import sys
-
 from proxy.errors import UserError
 from proxy.server.token_file import sign_in_address, token_of
 from proxy.settings import Settings
 from proxy.upstream.routing import DEFAULT, base_urls, is_loopback
-
-
-def greet(settings: Settings, origin: str) -> None:
-    print(greeting(settings, origin, on_terminal=sys.stdout.isatty()), flush=True)
 
 
 def greeting(settings: Settings, origin: str, *, on_terminal: bool = False) -> str:

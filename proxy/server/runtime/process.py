@@ -13,8 +13,10 @@ import tempfile
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
-from proxy.server.runtime.reloading import LOOK_EVERY_SECONDS, Reloader, import_checks
-from proxy.server.runtime.sockets import listen, origin_of
+from proxy.logs import configure_logging
+from proxy.server.runtime.greeting import greeting
+from proxy.server.runtime.reloading import Reloader
+from proxy.server.runtime.sockets import origin_of
 from proxy.server.runtime.workers import Supervisor, Workers
 from proxy.settings import Settings
 
@@ -27,17 +29,14 @@ _SWITCH_SECONDS = 0.0001
 _M_ARENA_MAX = -8
 
 
-def serve(settings: Settings, load: Callable[[], Settings]) -> None:
-    """Serve with one process or `workers` of them until a signal says to stop. A reload calls `load`."""
-    sockets = listen(settings, settings.workers)
-    with contextlib.closing(Reloader(settings, load, sockets[0])) as reloader:
-        if len(sockets) == 1:
-            _run(settings, sockets[0], True, reloader)
-            return
-        with tempfile.TemporaryDirectory(prefix="pleat-metrics-") as folder:
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # read when prometheus_client is imported
-            import_checks()
-            Workers(reloader, sockets, _run).supervise()
+def serve(reloader: Reloader, sockets: list[socket.socket]) -> None:
+    """Serve with a process for each socket, until a signal says to stop."""
+    if len(sockets) == 1:
+        _run(reloader.settings, sockets[0], True, reloader)
+        return
+    with tempfile.TemporaryDirectory(prefix="pleat-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        Workers(reloader, sockets, _run).supervise()
 
 
 def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
@@ -74,9 +73,7 @@ def run_loop(main: Coroutine[Any, Any, None]) -> None:
 def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader | Supervisor) -> None:
     """Serve one socket in this process. Newer settings come from `source`."""
     gc.disable()  # imports make many objects and little garbage
-    from proxy.logs import configure_logging
-    from proxy.server.app import serving_on
-    from proxy.server.runtime.greeting import greet
+    from proxy.server.app import serving_on  # prometheus_client reads its folder as it is imported
 
     set_up_process()
     finish_log = configure_logging(settings)
@@ -104,7 +101,7 @@ def _run(settings: Settings, sock: socket.socket, greets: bool, source: Reloader
                 else _keep_following(source, services)
             )
             if greets:
-                greet(settings, origin_of(sock))
+                print(greeting(settings, origin_of(sock), on_terminal=sys.stdout.isatty()), flush=True)
             await stop.wait()
             reloading.cancel()
 
@@ -123,23 +120,26 @@ async def _keep_reloading(reloader: Reloader, services: "Services") -> None:
         return ""
 
     while True:
-        if reloader.is_due():
-            await asyncio.to_thread(reloader.reload, apply)
-        await asyncio.sleep(LOOK_EVERY_SECONDS)
+        await _until_readable(*reloader.requests.descriptors)
+        await asyncio.to_thread(reloader.reload, apply)
 
 
 async def _keep_following(supervisor: Supervisor, services: "Services") -> None:
     """Apply the settings that the supervisor sends."""
-    loop, pipe, readable = asyncio.get_running_loop(), supervisor.pipe, asyncio.Event()
+    pipe = supervisor.pipe
     with contextlib.suppress(EOFError, OSError):  # it has died, and this worker is about to stop
         while True:
-            loop.add_reader(pipe.fileno(), readable.set)
-            try:
-                await readable.wait()
-            finally:
-                loop.remove_reader(pipe.fileno())
-            readable.clear()
+            await _until_readable(pipe.fileno())
             os.set_blocking(pipe.fileno(), True)  # uvloop has unset it, and a message can come in parts
             number, settings = pipe.recv()
             await services.reconfigure(settings)
             pipe.send(number)
+
+
+async def _until_readable(*descriptors: int) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    with contextlib.ExitStack() as stack:
+        for descriptor in descriptors:
+            loop.add_reader(descriptor, readable.set)
+            stack.callback(loop.remove_reader, descriptor)
+        await readable.wait()

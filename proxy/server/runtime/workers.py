@@ -12,11 +12,12 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from proxy.errors import UserError
-from proxy.server.runtime.reloading import LOOK_EVERY_SECONDS, Reloader
+from proxy.server.runtime.reloading import Reloader
 from proxy.settings import Settings
 
 _REFUSED_TO_START = 3
 _APPLY_SECONDS = 20
+_RESTART_PAUSE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,12 @@ class Workers:
         try:
             while not any(worker.process.exitcode == _REFUSED_TO_START for worker in self._workers):
                 self._replace_dead()
-                if self._reloader.is_due():
+                requests = self._reloader.requests.descriptors
+                ready = wait([*requests, *(worker.process.sentinel for worker in self._workers)])
+                if set(ready) & set(requests):
                     self._reloader.reload(self._hand_out)
-                if wait([worker.process.sentinel for worker in self._workers], LOOK_EVERY_SECONDS):
-                    time.sleep(0.5)
+                else:
+                    time.sleep(_RESTART_PAUSE_SECONDS)
             sys.exit(1)
         except KeyboardInterrupt:
             pass
