@@ -1,28 +1,28 @@
-"""Find the agents' modules, and recognise an agent in a request."""
+"""The known agents, and how a request is recognised as one's."""
 
-import importlib
-import pkgutil
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from pathlib import Path
 
-from proxy.agents import general
+from proxy.agents import (
+    aider,
+    claude_code,
+    cline,
+    codex,
+    gemini_cli,
+    general,
+    mini_swe_agent,
+    opencode,
+    pi,
+    qwen_code,
+)
 from proxy.agents.agent import Agent
 from proxy.history.attribution import Conventions
 from proxy.history.sources import Rule
 
 _SYSTEM_CHARS = 3000
-
-
-def _load() -> dict[str, Agent]:
-    found = pkgutil.iter_modules([str(Path(__file__).parent)])
-    names = [module.name for module in found if module.name not in ("registry", "logs")]
-    modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
-    return {module.AGENT.name: module.AGENT for module in modules if hasattr(module, "AGENT")}
-
-
-AGENTS = _load()
+_MODULES = (aider, claude_code, cline, codex, gemini_cli, mini_swe_agent, opencode, pi, qwen_code)
+AGENTS: dict[str, Agent] = {module.AGENT.name: module.AGENT for module in _MODULES}
 _MARKS = [
     (name, re.compile(value), agent) for agent in AGENTS.values() for name, value in agent.headers.items()
 ]
@@ -43,12 +43,12 @@ def conventions_for(
 ) -> Conventions:
     """The user's own rules, the agent's, and the general ones. An unknown client gets every agent's."""
     agents = [agent] if agent else list(AGENTS.values())
-    wrappers = [*general.WRAPPERS, *(wrapper for one in agents for wrapper in one.wrappers)]
-    rules = [*own_rules, *(rule for one in agents for rule in one.rules), *general.RULES]
+    wrappers = [*general.WRAPPERS, *(wrapper for known in agents for wrapper in known.wrappers)]
+    rules = [*own_rules, *(rule for known in agents for rule in known.rules), *general.RULES]
     rules += agent.rules_if_recognised if agent else ()
     rules += general.UNKNOWN_REMINDERS
-    sections = tuple(section for one in agents for section in one.sections)
-    markers = tuple(marker for one in agents for marker in one.end_markers)
+    sections = tuple(section for known in agents for section in known.sections)
+    markers = tuple(marker for known in agents for marker in known.end_markers)
     return Conventions(
         tuple(dict.fromkeys(wrappers)), tuple(dict.fromkeys(rules)), output_patterns, sections, markers
     )

@@ -74,7 +74,8 @@ def _tools(steps: Sequence[StepFact]) -> list[JsonObject]:
     for step in steps:
         tally = tools.setdefault(step.tool, {"tool": step.tool, "steps": 0, "failed": 0})
         tally["steps"] += 1
-        tally["failed"] += step.failed
+        if step.failed:
+            tally["failed"] += 1
     return sorted(tools.values(), key=lambda tally: -tally["steps"])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from proxy.checkup.finding import Finding
 from proxy.checkup.model_facts import price_finding, tokenizer_finding, window_findings
 from proxy.checkup.upstream_probe import Probe
+from proxy.cli import output
 from proxy.errors import UserError
 from proxy.model_calls import Endpoint, EndpointResolver
 from proxy.server.access import check_keys_are_guarded
@@ -69,10 +70,10 @@ def _database(settings: Settings) -> Finding:
         return Finding("Database", "ok", f"{location} will be set up at the first start.")
     if not settings.database and not os.access(settings.data_dir / SQLITE_FILE, os.W_OK):
         return Finding("Database", "problem", f"{location} is read-only for this user; change its owner.")
-    later = (
-        " It will be migrated at the next start or report, and older releases cannot open it then." * outdated
-    )
-    return Finding("Database", "ok", f"{location} holds {calls:,} call{'s' * (calls != 1)}.{later}")
+    text = f"{location} holds {output.count(calls, 'call')}."
+    if outdated:
+        text += " It will be migrated at the next start or report, and older releases cannot open it then."
+    return Finding("Database", "ok", text)
 
 
 async def _upstreams(
@@ -126,11 +127,8 @@ async def _model(
         settings, model, endpoint.upstream, windows.find(endpoint.target, model, for_model, "", 0)
     )
     found.append(price_finding(settings, model, endpoint.upstream, Prices(settings, catalogue)))
-    return [*found, *_unused_price_list(settings, catalogue)]
-
-
-def _unused_price_list(settings: Settings, catalogue: Catalogue) -> Iterator[Finding]:
-    refreshed = settings.data_dir / REFRESHED_FILE
-    if os.path.lexists(refreshed) and catalogue.source != str(refreshed):
-        text = f"{refreshed} is unreadable and is not used; run `pleat prices --refresh` or `--reset`."
-        yield Finding("Prices", "note", text)
+    if catalogue.ignores_refreshed:
+        path = settings.data_dir / REFRESHED_FILE
+        text = f"{path} is unreadable and is not used; run `pleat prices --refresh` or `--reset`."
+        found.append(Finding("Prices", "note", text))
+    return found

@@ -9,7 +9,6 @@ from proxy.compaction import hard_limit_tokens
 from proxy.history.counting import VOCABULARY, Tokenizer, VocabularyMissing
 from proxy.reports.periods import now_ms
 from proxy.settings import Settings, Threshold
-from proxy.settings.model import matches
 from proxy.spend.money import plain_number
 from proxy.spend.unpriced import no_price_notice, price_remedy
 from proxy.upstream.limits import Limit
@@ -53,14 +52,13 @@ def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Pr
             return Finding(
                 "Prices", "problem", f"price_as names {for_model.price_as}, which has none; {fix}."
             )
-        if settings.budget_unpriced == "refuse" and any(
-            b.action == "refuse" for b in settings.budgets.values()
-        ):
+        has_cap = any(budget.action == "refuse" for budget in settings.budgets.values())
+        if has_cap and settings.budget_unpriced == "refuse":
             return Finding("Prices", "problem", f"unknown, so your budgets refuse its calls; {fix}.")
         return Finding("Prices", "note", f"unknown, so its calls are booked without a cost; {fix}.")
     listed = prices.catalogue.find(model, upstream.base_url, for_model.price_as)
     if price.source == "catalogue" and listed:
-        source = f"{prices.catalogue.source} ({listed[0].id}, {listed[1].id})"
+        source = f"{prices.catalogue.source} ({listed.provider.id}, {listed.model.id})"
     else:
         source = _table_with("input_usd_per_mtok", settings, model, upstream)
     tiers = "".join(f" Above {start:,} tokens: {_rates(rates)}." for start, rates in price.tiers.items())
@@ -84,16 +82,11 @@ def tokenizer_finding(settings: Settings) -> Finding:
 
 
 def _table_with(setting: str, settings: Settings, model: str, upstream: Upstream) -> str:
-    """The place in the settings that gives this model the setting, in the order of `Settings.for_model`."""
-    places: dict[str, object] = {}
-    if named := settings.upstreams.get(upstream.name):
-        prefix = f"upstreams.{upstream.name}"
-        places |= {f'[{prefix}.models."{p}"]': t for p, t in named.models.items() if matches(model, p)}
-        places[f"[{prefix}]"] = named
-    places |= {f'[models."{p}"]': table for p, table in settings.models.items() if matches(model, p)}
-    if setting in settings.model_fields_set:
-        places[f"the setting {setting}"] = settings
-    return next((name for name, table in places.items() if getattr(table, setting, None) is not None), "")
+    """The place in the settings that gives this model the setting. Empty if none does."""
+    for heading, table in settings.tables_for(model, upstream.name).items():
+        if getattr(table, setting) is not None:
+            return heading
+    return f"the setting {setting}" if setting in settings.model_fields_set else ""
 
 
 def _rates(rates: Rates) -> str:

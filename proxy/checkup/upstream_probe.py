@@ -69,8 +69,8 @@ class Probe:
         if close := get_close_matches(model, served.names, 1):
             advice = f"did you mean {close[0]}?"
         elif served.names:
-            more = len(served.names[_NAMES_SHOWN:])
-            advice = f"use one of {', '.join(served.names[:_NAMES_SHOWN])}{f' or {more} more' * bool(more)}."
+            more = f" or {len(served.names) - _NAMES_SHOWN} more" if served.names[_NAMES_SHOWN:] else ""
+            advice = f"use one of {', '.join(served.names[:_NAMES_SHOWN])}{more}."
         else:
             advice = "it has none yet, so load one there."
         return Finding("Model", "problem", f"{where} does not list the model {model}; {advice}")

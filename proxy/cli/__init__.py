@@ -1,6 +1,5 @@
-"""The `pleat` command. Each subcommand is the `command` of the module that bears its name."""
+"""The `pleat` command, and the list of its subcommands."""
 
-import importlib
 import io
 import pkgutil
 import sys
@@ -10,20 +9,48 @@ import click
 from proxy import __version__
 from proxy.errors import UserError
 
-_NOT_COMMANDS = ("filters", "options", "output", "replay_sessions", "stopping")
+_COMMANDS = {
+    "analyze": ("analyze:command", "Explain and compare runs, from their transcripts."),
+    "check": ("check:command", "Check the settings, the database and the upstream."),
+    "copy": ("copy:command", "Copy the SQLite ledger into PostgreSQL."),
+    "dashboard": ("dashboard:command", "Open the running server's dashboard, signed in."),
+    "demo": ("demo:command", "Watch Pleat compact scripted agent runs."),
+    "errors": ("errors:command", "List the calls that failed, latest first."),
+    "export": ("export:command", "Write the ledger as CSV or JSON Lines."),
+    "forget": ("forget:command", "Erase a conversation, or everything older than a date."),
+    "handoff": ("handoff:command", "Write a Markdown brief for starting a conversation afresh."),
+    "prices": ("prices:command", "Show or refresh the price list."),
+    "reload": ("reload:command", "Apply a changed settings file to the running server."),
+    "replay": ("replay:command", "Show what Pleat would have saved on your own sessions."),
+    "report": ("report:command", "Show what was spent and saved."),
+    "resume": ("resume:command", "Let through again what `pleat stop` has stopped."),
+    "run": ("run:command", "Run an agent through Pleat, and print what it cost."),
+    "serve": ("serve:command", "Run the proxy."),
+    "service": ("service:command", "Keep the proxy running, as a service of this user's."),
+    "show": ("show:command", "List a conversation's calls, checkpoints and messages."),
+    "status": ("status:command", "Print today's spend, savings and nearest limit in one line."),
+    "stop": ("stop:command", "Refuse the calls of a conversation, a tag, a caller or everyone."),
+}
+"""Each one's place in this package, and its line in the help."""
 
 
 class Commands(click.Group):
-    """The group of subcommands. It imports one only when it is run, so that `pleat serve` listens at once."""
+    """The group of subcommands. It imports only the one that is run: all of them take half a second."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [module.name for module in pkgutil.iter_modules(__path__) if module.name not in _NOT_COMMANDS]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        place, summary = _COMMANDS[cmd_name]
+        command: click.Command = pkgutil.resolve_name(f"{__name__}.{place}")
+        command.short_help = summary
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> object:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -27,7 +28,7 @@ _LEAST_TEXT_COLUMNS = 16
 _MOST_LINES = 20
 
 
-@click.command("analyze", short_help="Explain and compare runs, from their transcripts.")
+@click.command("analyze")
 @with_settings(*STORE, *UPSTREAM)
 @click.argument("conversations", nargs=-1, metavar="CONVERSATION...")
 @click.option("--all-runs", is_flag=True, help="Also take every other run of the same tasks.")
@@ -119,17 +120,28 @@ def _print_run(console: Console, run: JsonObject, *, with_steps: bool) -> None:
 
 
 def _print_steps(console: Console, run: JsonObject) -> None:
-    """A line for each step, so that a long run can be scanned."""
-    headings = [">Turn", "Tool", "Step", "Outcome", ">Cost"] + [">Score"] * bool(run["call_scores"])
-    rows = [row[: len(headings)] for row in _step_rows(run)]
-    table = output.table(headings, rows)
-    tool, step, outcome = table.columns[1:4]
-    tool.max_width = min(console.width // 5, max((len(str(row[1])) for row in rows), default=1))
-    room = console.width - tool.max_width - _FIGURES_COLUMNS
-    step.max_width = outcome.max_width = max(_LEAST_TEXT_COLUMNS, room // 2)
-    for column in (tool, step, outcome):
-        column.no_wrap, column.overflow = True, "ellipsis"
-    console.print(table)
+    """Print a line for each step. Rich would take seconds to lay out a long run's table."""
+    headings = ["Turn", "Tool", "Step", "Outcome", "Cost", *(["Score"] if run["call_scores"] else [])]
+    rows = [[output.one_line(str(cell)) for cell in row[: len(headings)]] for row in _step_rows(run)]
+    widths = [max(map(cell_len, column)) for column in zip(headings, *rows, strict=True)]
+    widths[1] = min(widths[1], console.width // 5)
+    room = max(_LEAST_TEXT_COLUMNS, (console.width - widths[1] - _FIGURES_COLUMNS) // 2)
+    widths[2:4] = min(widths[2], room), min(widths[3], room)
+
+    def line(row: list[str]) -> str:
+        turn, tool, step, outcome, *figures = row
+        texts = map(_fitted, (tool, step, outcome), widths[1:4])
+        return "  ".join([turn.rjust(widths[0]), *texts, *map(str.rjust, figures, widths[4:])]).rstrip()
+
+    console.print(line(headings), style="bold", soft_wrap=True)
+    console.print(("-" if console.options.ascii_only else "─") * len(line(headings)), soft_wrap=True)
+    console.file.writelines(f"{line(row)}\n" for row in rows)
+
+
+def _fitted(text: str, columns: int) -> str:
+    return (
+        set_cell_size(text, columns) if cell_len(text) <= columns else set_cell_size(text, columns - 1) + "…"
+    )
 
 
 def _step_rows(run: JsonObject) -> Iterator[list[object]]:
@@ -138,13 +150,14 @@ def _step_rows(run: JsonObject) -> Iterator[list[object]]:
     A call is paid for as a whole, so a turn's cost stands on its first row.
     """
     for turn in run["trajectory"]:
-        rows = [
-            [step["tool"], short_paths(step["argument"]), "FAILED: " * step["failed"] + step["outcome"]]
-            for step in turn["steps"]
-        ]
+        rows = []
+        for step in turn["steps"]:
+            outcome = f"FAILED: {step['outcome']}" if step["failed"] else step["outcome"]
+            rows.append([step["tool"], short_paths(step["argument"]), outcome])
         rows += [["(cancelled)", "", ""]] * turn["cancelled_steps"]
         rows = rows or [["(reply)", turn["said"], ""]]
-        rows += [["(user)", turn["user_said"], ""]] * bool(turn["user_said"])
+        if turn["user_said"]:
+            rows.append(["(user)", turn["user_said"], ""])
         yield [turn["turn"], *rows[0], output.cost(turn) if turn["calls"] else "-", _score(turn["score"], "")]
         yield from (["", *row, "", ""] for row in rows[1:])
     for name, what in (("summaries", "Summaries"), ("other_calls", "Side branches, resends")):

@@ -21,7 +21,7 @@ _OTHER_SECRET = (
 )
 
 
-@click.command("copy", short_help="Copy the SQLite ledger into PostgreSQL.")
+@click.command("copy")
 @with_settings(*STORE)
 def command(settings: Settings) -> None:
     """Copy the data folder's SQLite ledger and checkpoints into PostgreSQL.

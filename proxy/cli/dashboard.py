@@ -9,7 +9,7 @@ from proxy.server.signing_in import find_dashboard, open_in_browser
 from proxy.settings import Settings
 
 
-@click.command("dashboard", short_help="Open the running server's dashboard, signed in.")
+@click.command("dashboard")
 @click.option("--print", "prints", is_flag=True, help="Print the address, and open no browser.")
 @with_settings("data_dir")
 def command(settings: Settings, prints: bool) -> None:

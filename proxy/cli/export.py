@@ -14,7 +14,7 @@ from proxy.spend.ledger import open_ledger
 from proxy.transcripts import Transcripts
 
 
-@click.command("export", short_help="Write the ledger as CSV or JSON Lines.")
+@click.command("export")
 @with_settings(*STORE)
 @click.option(
     "--format",

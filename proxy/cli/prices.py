@@ -18,7 +18,7 @@ from proxy.upstream.prices import Prices
 _RELOAD = "Running servers take it up at `pleat reload`, or at their next start."
 
 
-@click.command("prices", short_help="Show or refresh the price list.")
+@click.command("prices")
 @with_settings(*STORE, *UPSTREAM)
 @click.option("--refresh", is_flag=True, help="Fetch genai-prices' current list, and keep it.")
 @click.option("--from", "source", metavar="URL|FILE", help="Refresh from here instead.")

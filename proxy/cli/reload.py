@@ -13,7 +13,7 @@ from proxy.settings import load_settings
 _WAIT_SECONDS = 30
 
 
-@click.command("reload", short_help="Apply a changed settings file to the running server.")
+@click.command("reload")
 @setting_flags("data_dir")
 def command(config: ConfigNames, data_dir: str | None) -> None:
     """Have the running server read its settings files again, as SIGHUP does.

@@ -16,7 +16,6 @@ from proxy.spend.unpriced import no_price_notice
 
 @click.command(
     "run",
-    short_help="Run an agent through Pleat, and print what it cost.",
     context_settings={"allow_interspersed_args": False},
 )
 @with_settings(*STORE, *UPSTREAM, *COMPACTION)

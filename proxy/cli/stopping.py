@@ -40,7 +40,7 @@ def chosen(
     given: list[tuple[StopKind, str]] = [] if conversation is None else [("conversation", conversation)]
     given += [("tag", name) for name in tag]
     given += [("caller", name) for name in caller]
-    if len(given) + everything > 1:
+    if len(given) > 1 or (given and everything):
         raise UserError("Name one at a time: a conversation, --tag, --caller or --all.")
     if not given:
         return ("total", "") if everything else None

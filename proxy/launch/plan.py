@@ -58,15 +58,14 @@ class Launch:
 
         Files that the command needs for that are written to `scratch`.
         """
-        urls = {name: f"{origin}/t/{tag}{'/v1' * (name in WITH_VERSION)}" for name in self.variables}
+        urls = dict.fromkeys(self.variables, f"{origin}/t/{tag}")
+        urls |= {name: f"{urls[name]}/v1" for name in WITH_VERSION}
         urls |= {name: _tagged(self.earlier_urls[name], tag) for name in chained}
         environment = {
             **self.command.environment,
             **{v: urls[name] for name in urls for v in self.variables[name]},
         }
-        if any(
-            environment.get(spelling(v)) for v in ("http_proxy", "all_proxy") for spelling in (str, str.upper)
-        ):
+        if any(map(environment.get, ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"))):
             bypassed = environment.get("no_proxy") or environment.get("NO_PROXY")
             wider = bypassed if bypassed == "*" else ",".join(filter(None, (bypassed, "127.0.0.1")))
             environment |= {"no_proxy": wider, "NO_PROXY": wider}

@@ -39,6 +39,6 @@ def changes(running: Settings, wanted: Settings) -> Changes:
     return Changes(wanted.model_copy(update=kept), [name for name in differing if name not in kept], [*kept])
 
 
-def _differs(one: object, other: object) -> bool:
+def _differs(first: object, other: object) -> bool:
     # The order of tables counts, since the first match wins.
-    return repr(one) != repr(other)
+    return repr(first) != repr(other)

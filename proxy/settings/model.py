@@ -289,18 +289,22 @@ class Settings(Table):
         """Whether a client's next call may reach another process."""
         return self.workers > 1 or bool(self.database)
 
+    def tables_for(self, model: str, upstream_name: str = "") -> dict[str, ModelSettings]:
+        """The tables that apply to a model, by their headings. The first to have a setting gives it."""
+        tables: dict[str, ModelSettings] = {}
+        if upstream := self.upstreams.get(upstream_name):
+            name = f"upstreams.{upstream_name}"
+            tables |= _matching(upstream.models, model, f"{name}.models")
+            tables[f"[{name}]"] = ModelSettings.model_construct(context_window=upstream.context_window)
+        return tables | _matching(self.models, model, "models")
+
     def for_model(self, model: str, upstream_name: str = "") -> ModelSettings:
-        """What applies to one model: its upstream's tables, then the general ones, then the defaults."""
-        upstream = self.upstreams.get(upstream_name)
-        layers = _matching(self.models, model)
-        if upstream:
-            window = ModelSettings.model_construct(context_window=upstream.context_window)
-            layers = [*_matching(upstream.models, model), window, *layers]
+        """What applies to one model: its tables, and then the general settings."""
         chosen = {name: getattr(self, name) for name in ("context_window", "threshold", "one_slot")}
-        for layer in reversed(layers):
+        for table in reversed(self.tables_for(model, upstream_name).values()):
             # A price is taken whole, so that two tables' prices never mix.
-            priced = layer.input_usd_per_mtok is not None or layer.price_as is not None
-            chosen |= {k: v for k, v in layer if v is not None or (priced and k.endswith("_mtok"))}
+            priced = table.input_usd_per_mtok is not None or table.price_as is not None
+            chosen |= {k: v for k, v in table if v is not None or (priced and k.endswith("_mtok"))}
         return ModelSettings.model_construct(None, **chosen)
 
 
@@ -308,5 +312,5 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name.lower(), pattern.lower())
 
 
-def _matching(tables: dict[str, ModelSettings], model: str) -> list[ModelSettings]:
-    return [table for pattern, table in tables.items() if matches(model, pattern)]
+def _matching(tables: dict[str, ModelSettings], model: str, name: str) -> dict[str, ModelSettings]:
+    return {f'[{name}."{pattern}"]': table for pattern, table in tables.items() if matches(model, pattern)}

@@ -19,7 +19,7 @@ To inject a fault, set `provider.intercept`; returning None lets the request go 
 """
 
 from proxy.simulator import saved
-from proxy.simulator.backends import LITE_HEADER, Backend, runnable_tools
+from proxy.simulator.backends import LITE_HEADER, Backend
 from proxy.simulator.billing import Prices, Usage
 from proxy.simulator.bodies import Tool, request_body
 from proxy.simulator.client import Answer, Client
@@ -50,7 +50,6 @@ __all__ = [
     "Usage",
     "coding_run",
     "request_body",
-    "runnable_tools",
     "saved",
     "stand_in_summary",
 ]

@@ -1,16 +1,12 @@
 """Rules that depend on the host, the model or a header, rather than on the wire format alone."""
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from proxy.jsonio import as_object, as_text
-from proxy.simulator.exchange import Received, canonical, objects
+from proxy.jsonio import as_object
+from proxy.simulator.exchange import Received, canonical
 
 LITE_HEADER = "x-openai-internal-codex-responses-lite"
-_PROVIDER_TOOL = re.compile(
-    r"mcp|web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|advisor"
-)
 _DAY_SECONDS = 86_400
 
 
@@ -42,23 +38,6 @@ class Backend:
                 yield f"{LITE_HEADER} requires `reasoning.context` to be all_turns."
         if received.api == "chat" and "parallel_tool_calls" in body and not body.get("tools"):
             yield "'parallel_tool_calls' is only allowed when 'tools' are specified."
-
-
-def runnable_tools(received: Received) -> list[str]:
-    """The tools that the provider itself could run, or reach, in answer to this request."""
-    body = received.body
-    added = [item for item in objects(body.get("input")) if item.get("type") == "additional_tools"]
-    kinds = [as_text(tool.get("type")) for holder in [body, *added] for tool in objects(holder.get("tools"))]
-    found = list(filter(_PROVIDER_TOOL.match, kinds))
-    if body.get("tool_choice") in ("none", {"type": "none"}):
-        found = [kind for kind in found if kind.startswith("mcp")]  # its server is still asked for its tools
-    found += [name for name in ("mcp_servers", "web_search_options") if body.get(name) is not None]
-    if received.api == "gemini":
-        found += [
-            kind for tool in objects(body.get("tools")) for kind in tool if not kind.startswith("function")
-        ]
-    searches = received.model.endswith(":online") or {"id": "web"} in objects(body.get("plugins"))
-    return found + ["web"] * searches
 
 
 def cache_lifetime_seconds(received: Received, usual_seconds: float) -> float:

@@ -117,7 +117,7 @@ class Client:
             verb = "streamGenerateContent?alt=sse" if self.stream else "generateContent"
             return f"{base}/models/{model}:{verb}"
         if self.cloud == "bedrock":
-            return f"{origin}/model/{model}/invoke{'-with-response-stream' * self.stream}"
+            return f"{origin}/model/{model}/invoke{'-with-response-stream' if self.stream else ''}"
         if self.cloud == "vertex":
             return f"{project}/anthropic/models/{model}:{'streamRawPredict' if self.stream else 'rawPredict'}"
         return self.url + _PATHS[self.api]

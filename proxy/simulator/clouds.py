@@ -69,11 +69,6 @@ def chunk_frame(event: object) -> bytes:
     return frame(headers, {"bytes": b64encode(jsonio.dumps(event)).decode(), "p": "abcdefgh"})
 
 
-def exception_frame(kind: str, message: str) -> bytes:
-    headers = {":exception-type": kind, ":content-type": "application/json", ":message-type": "exception"}
-    return frame(headers, {"message": message})
-
-
 def frame(headers: Mapping[str, str], payload: JsonObject) -> bytes:
     head = b"".join(
         bytes([len(name)]) + name.encode() + struct.pack(">BH", _STRING_HEADER, len(value)) + value.encode()

@@ -186,7 +186,7 @@ def is_marked(part: JsonObject) -> bool:
 def part_block(role: str, part: JsonObject) -> Block:
     text = part.get("text", part.get("refusal"))
     if isinstance(text, str):
-        return Block(role, "text", text, marker_seconds=MARKER_SECONDS * is_marked(part))
+        return Block(role, "text", text, marker_seconds=MARKER_SECONDS if is_marked(part) else 0)
     if _MEDIA_PART.search(str(part.get("type"))):
         return Block(role, "media", "", digest_of(canonical(without_marker(part))).hex(), MEDIA_TOKENS)
     return Block(role, "other", canonical(without_marker(part)))

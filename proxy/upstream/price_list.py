@@ -26,7 +26,7 @@ def describe(settings: Settings) -> str:
     if not os.path.lexists(path):
         return f"Prices come from {built_in}; --refresh fetches the current one."
     catalogue.load()
-    if catalogue.source != str(path):
+    if catalogue.ignores_refreshed:
         return f"{path} is unreadable, so prices come from {built_in}; use --refresh or --reset."
     return f"Prices come from {path}, refreshed on {datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d}."
 
@@ -72,19 +72,22 @@ async def _fetch(settings: Settings, url: URL) -> bytes:
             asyncio.timeout(_PATIENCE_SECONDS),
             client.session.get(url, proxy=client.proxy_for(url), headers={"user-agent": "pleat"}) as reply,
         ):
-            while (
-                reply.status == 200 and len(body) <= _MOST_BYTES and (chunk := await reply.content.readany())
-            ):
+            if reply.status != 200:
+                raise UserError(_not_fetched(url, f"it answers with status {reply.status}"))
+            async for chunk in reply.content.iter_any():
                 body += chunk
-            if reply.status == 200 and len(body) <= _MOST_BYTES:
-                return bytes(body)
-            cause = "it is too large" if reply.status == 200 else f"it answers with status {reply.status}"
+                if len(body) > _MOST_BYTES:
+                    raise UserError(_not_fetched(url, "it is too large"))
+            return bytes(body)
     except TransportError as fault:
-        cause = describe_exception(fault)
+        raise UserError(_not_fetched(url, describe_exception(fault))) from None
     finally:
         await client.close()
+
+
+def _not_fetched(url: URL, cause: str) -> str:
     fix = "try again, or download it and use --from FILE"
-    raise UserError(f"Cannot fetch {_without_secrets(url)}: {cause}; {fix}. {_KEPT}")
+    return f"Cannot fetch {_without_secrets(url)}: {cause}; {fix}. {_KEPT}"
 
 
 def _url(source: str) -> URL:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from proxy.history.message import Message, Role, ToolCall, ToolResult
-from proxy.simulator import APIS, Reply, Tool, runnable_tools
-from tests.support.demands import DEMANDS, MARKED_HEADER
+from proxy.simulator import APIS, Reply, Tool
+from tests.support.demands import DEMANDS, MARKED_HEADER, runnable_tools
 from tests.support.histories import prose
 
 TOOLS = [Tool("bash", "Run a command.", {"type": "object", "properties": {"command": {"type": "string"}}})]

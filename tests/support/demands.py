@@ -1,8 +1,11 @@
 """What real clients put in a request besides its history, each with the backend that demands it."""
 
+import re
 from dataclasses import dataclass, field
 
+from proxy.jsonio import as_text
 from proxy.simulator import LITE_HEADER, Backend
+from proxy.simulator.exchange import objects
 
 MARKED_FIELD = {"never_heard_of": {"keep": ["this", 1]}, "provider": {"zdr": True, "only": ["eu"]}}
 _GEMINI_FIELDS = {"labels": {"team": "billing"}, "store": False}  # Google refuses any that it does not know
@@ -77,3 +80,25 @@ DEMANDS = {
         ),
     ],
 }
+
+
+_PROVIDER_TOOL = re.compile(
+    r"mcp|web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|advisor"
+)
+
+
+def runnable_tools(received):
+    """The tools that the provider itself could run, or reach, in answer to this request."""
+    body = received.body
+    added = [item for item in objects(body.get("input")) if item.get("type") == "additional_tools"]
+    kinds = [as_text(tool.get("type")) for holder in [body, *added] for tool in objects(holder.get("tools"))]
+    found = list(filter(_PROVIDER_TOOL.match, kinds))
+    if body.get("tool_choice") in ("none", {"type": "none"}):
+        found = [kind for kind in found if kind.startswith("mcp")]  # its server is still asked for its tools
+    found += [name for name in ("mcp_servers", "web_search_options") if body.get(name) is not None]
+    if received.api == "gemini":
+        found += [
+            kind for tool in objects(body.get("tools")) for kind in tool if not kind.startswith("function")
+        ]
+    searches = received.model.endswith(":online") or {"id": "web"} in objects(body.get("plugins"))
+    return [*found, "web"] if searches else found

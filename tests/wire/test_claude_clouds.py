@@ -105,8 +105,13 @@ async def test_cached_input_is_booked_and_the_reply_is_untouched(
     )
 
 
+def exception_frame(kind, message):
+    headers = {":exception-type": kind, ":content-type": "application/json", ":message-type": "exception"}
+    return clouds.frame(headers, {"message": message})
+
+
 async def test_an_exception_in_the_stream_is_an_error(start_proxy, provider):
-    stream = clouds.chunk_frame(EVENTS[0]) + clouds.exception_frame("throttlingException", "Too many tokens.")
+    stream = clouds.chunk_frame(EVENTS[0]) + exception_frame("throttlingException", "Too many tokens.")
     provider.intercept = answering(stream, clouds.EVENT_STREAM)
     proxy = await start_proxy()
     assert (await proxy.post(body(), f"/model/{MODEL}/invoke-with-response-stream")).data == stream
@@ -116,7 +121,7 @@ async def test_an_exception_in_the_stream_is_an_error(start_proxy, provider):
 @pytest.mark.parametrize("in_stream", [False, True])
 async def test_an_overflow_that_names_no_limit_is_compacted_and_resent(start_proxy, provider, in_stream):
     async def refuses_in_stream(request, received):
-        frame = clouds.exception_frame("validationException", "Input is too long for requested model.")
+        frame = exception_frame("validationException", "Input is too long for requested model.")
         return web.Response(body=frame, content_type=clouds.EVENT_STREAM) if received.tokens > 5000 else None
 
     provider.window_tokens, provider.intercept = 5000, refuses_in_stream if in_stream else None

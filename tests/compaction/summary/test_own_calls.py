@@ -7,10 +7,10 @@ import pytest
 from proxy.compaction import wording
 from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
 from proxy.history.sources import Segment, Source
-from proxy.simulator import APIS, Backend, Reply, Tool, runnable_tools, stand_in_summary
+from proxy.simulator import APIS, Backend, Reply, Tool, stand_in_summary
 from proxy.spend.ledger import open_ledger
 from proxy.text.fence import fenced_in_parts
-from tests.support.demands import DEMANDS, MARKED_FIELD, MARKED_HEADER, Demand
+from tests.support.demands import DEMANDS, MARKED_FIELD, MARKED_HEADER, Demand, runnable_tools
 from tests.support.histories import TOOLS, agent_run, growing, prose
 
 BASH = [Tool("bash")]
