@@ -29,7 +29,7 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Hookup:
+class LaunchConfig:
     """One command's base URL, and how to replace it."""
 
     changes: Callable[[str, Path], Changes]
@@ -52,7 +52,7 @@ class Launcher:
     """The last part of its command's path, or of its package's name."""
     upstream_setting: str
     """Pleat's setting for the upstream that its calls go to."""
-    hook_up: Callable[[Command], Hookup | None]
+    hook_up: Callable[[Command], LaunchConfig | None]
     """Reads the agent's settings. None if the variables are all that can be set. Raises UserError."""
     hint: str
     """What to tell the user when no call came through."""

@@ -39,8 +39,8 @@ _UNFINISHED = "\n\nThe run goes on after this part. Under Result, say where it s
 _POSTING_SECONDS = 2
 
 
-class Narrator:
-    """Asks a model for accounts of runs, and accounting its calls."""
+class RunReviewer:
+    """Asks a model for accounts of runs, and books its calls."""
 
     def __init__(
         self, settings: Settings, environ: Mapping[str, str], client: UpstreamClient, gateway: StoreGateway
@@ -110,18 +110,20 @@ def _why(completion: Completion, endpoint: Endpoint) -> str:
 
 
 @contextlib.asynccontextmanager
-async def narrating(settings: Settings, store: Store, environ: Mapping[str, str]) -> AsyncIterator[Narrator]:
-    """A narrator with only the parts that a booked call needs. A server would also delete old records."""
+async def reviewing(
+    settings: Settings, store: Store, environ: Mapping[str, str]
+) -> AsyncIterator[RunReviewer]:
+    """A reviewer with only the parts that a booked call needs. A server would also delete old records."""
     async with contextlib.AsyncExitStack() as stack:
         client = UpstreamClient(settings)
         stack.push_async_callback(client.close)
         gateway = stack.enter_context(contextlib.closing(StoreGateway(store)))
-        narrator = Narrator(settings, environ, client, gateway)
-        accounting = narrator.accounting
+        reviewer = RunReviewer(settings, environ, client, gateway)
+        accounting = reviewer.accounting
         stack.callback(asyncio.create_task(accounting.events.keep_posting()).cancel)
         stack.push_async_callback(accounting.events.finish_posting, _POSTING_SECONDS)
         stack.push_async_callback(accounting.close)
         stack.callback(asyncio.create_task(accounting.queue.keep_writing()).cancel)
-        stack.push_async_callback(narrator.windows.close)
-        await asyncio.to_thread(narrator.load)
-        yield narrator
+        stack.push_async_callback(reviewer.windows.close)
+        await asyncio.to_thread(reviewer.load)
+        yield reviewer

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from proxy.analysis import findings
-from proxy.analysis.account import Narrator, narrating
+from proxy.analysis.account import RunReviewer, reviewing
 from proxy.analysis.files import make_folder
 from proxy.analysis.groups import group_by_task, metadata_of
 from proxy.analysis.trajectory import spend_of, trace
@@ -26,7 +26,7 @@ OnProgress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class AnalyzeOptions:
     """What the user asked `pleat analyze` for."""
 
     typed_names: Sequence[str]
@@ -39,7 +39,9 @@ class Options:
 
 
 class Analysis:
-    def __init__(self, settings: Settings, store: Store, options: Options, on_progress: OnProgress) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, options: AnalyzeOptions, on_progress: OnProgress
+    ) -> None:
         self._settings, self._store, self._options, self._on_progress = settings, store, options, on_progress
         self._failures: list[JsonObject] = []
         self._slots = asyncio.Semaphore(options.parallel)
@@ -56,10 +58,10 @@ class Analysis:
         self._on_progress(0, len(runs))
         asks = self._options.asks_model and runs
         async with (
-            narrating(self._settings, self._store, environ) if asks else contextlib.nullcontext() as narrator
+            reviewing(self._settings, self._store, environ) if asks else contextlib.nullcontext() as reviewer
         ):
-            await asyncio.gather(*(self._analyze(run, narrator, len(runs)) for run in runs))
-        spend = spend_of(narrator.rows if narrator else [])
+            await asyncio.gather(*(self._analyze(run, reviewer, len(runs)) for run in runs))
+        spend = spend_of(reviewer.rows if reviewer else [])
         return {"runs": runs, "tasks": groups, "failures": self._failures, "model_calls": spend}
 
     def _names(self, reader: Reader) -> list[str]:
@@ -74,21 +76,21 @@ class Analysis:
             names += [name for task in tasks for name in reader.runs_of(task)]
         return list(dict.fromkeys(names))
 
-    async def _analyze(self, run: JsonObject, narrator: Narrator | None, total: int) -> None:
+    async def _analyze(self, run: JsonObject, reviewer: RunReviewer | None, total: int) -> None:
         async with self._slots:
-            if failure := await self._try_to_analyze(run, narrator):
+            if failure := await self._try_to_analyze(run, reviewer):
                 self._fail(run["conversation"], failure)
         self._finished += 1
         self._on_progress(self._finished, total)
 
-    async def _try_to_analyze(self, run: JsonObject, narrator: Narrator | None) -> str:
+    async def _try_to_analyze(self, run: JsonObject, reviewer: RunReviewer | None) -> str:
         """Fill in a run. Returns what went wrong, or nothing."""
         metadata = dict(run)
         with contained("an analysis"):
             try:
                 recorded, calls = await asyncio.to_thread(self._trace, run)
-                if narrator:
-                    await self._add_account(run, narrator, recorded, calls)
+                if reviewer:
+                    await self._add_account(run, reviewer, recorded, calls)
                 if self._options.out:
                     _keep(run, metadata, self._options.out / file_stem(run["conversation"]))
             except UserError as fault:
@@ -109,12 +111,12 @@ class Analysis:
         return recorded, main or calls
 
     async def _add_account(
-        self, run: JsonObject, narrator: Narrator, recorded: Recorded, calls: Sequence[CallRecord]
+        self, run: JsonObject, reviewer: RunReviewer, recorded: Recorded, calls: Sequence[CallRecord]
     ) -> None:
         """Add a model's account. Without one, the rest of the analysis still stands."""
         model = self._options.model or run["model"]
         try:
-            run["account"] = await narrator.account(recorded, calls[-1], model, findings.for_model(run))
+            run["account"] = await reviewer.account(recorded, calls[-1], model, findings.for_model(run))
             run["account_model"] = model
         except UserError as fault:
             self._fail(run["conversation"], str(fault))

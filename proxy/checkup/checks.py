@@ -4,9 +4,9 @@ import asyncio
 import os
 from collections.abc import Iterator, Mapping
 
-from proxy.checkup.finding import Finding
+from proxy.checkup.finding import CheckResult
 from proxy.checkup.model_facts import price_finding, tokenizer_finding, window_findings
-from proxy.checkup.upstream_probe import Probe
+from proxy.checkup.upstream_probe import UpstreamProbe
 from proxy.cli import output
 from proxy.errors import UserError
 from proxy.model_calls import Endpoint, EndpointResolver
@@ -21,14 +21,14 @@ from proxy.upstream.routing import is_loopback
 from proxy.upstream.windows import Windows
 
 
-async def check(settings: Settings, model: str | None, environ: Mapping[str, str]) -> list[Finding]:
+async def check(settings: Settings, model: str | None, environ: Mapping[str, str]) -> list[CheckResult]:
     """Run every check, and return the findings in the order of the report."""
     storage = [_data_folder(settings), _database(settings)]
     try:
         resolver, client = EndpointResolver(settings, environ), UpstreamClient(settings)
     except UserError as fault:
-        return [Finding("Settings", "problem", str(fault)), *storage]
-    of_settings = list(_settings(settings, resolver)) or [Finding("Settings", "ok", "valid.")]
+        return [CheckResult("Settings", "problem", str(fault)), *storage]
+    of_settings = list(_settings(settings, resolver)) or [CheckResult("Settings", "ok", "valid.")]
     try:
         remote = await _upstreams(settings, resolver, client, model)
     finally:
@@ -36,61 +36,66 @@ async def check(settings: Settings, model: str | None, environ: Mapping[str, str
     return [*of_settings, *storage, *remote, tokenizer_finding(settings)]
 
 
-def _settings(settings: Settings, resolver: EndpointResolver) -> Iterator[Finding]:
+def _settings(settings: Settings, resolver: EndpointResolver) -> Iterator[CheckResult]:
     try:
         check_keys_are_guarded(settings, resolver.router)
     except UserError as fault:
-        yield Finding("Settings", "problem", str(fault))
+        yield CheckResult("Settings", "problem", str(fault))
     if settings.recall_folder and not settings.recall_folder.is_dir():
         text = f"recall_folder: {settings.recall_folder} is not a folder; check the path."
-        yield Finding("Settings", "problem", text)
+        yield CheckResult("Settings", "problem", text)
     if not is_loopback(settings.host) and not settings.admin_token:
-        yield Finding("Settings", "note", "beyond loopback, the dashboard is off until admin_token is set.")
+        yield CheckResult(
+            "Settings", "note", "beyond loopback, the dashboard is off until admin_token is set."
+        )
 
 
-def _data_folder(settings: Settings) -> Finding:
+def _data_folder(settings: Settings) -> CheckResult:
     folder = settings.data_dir.absolute()
     # Unlike Path.exists, this does not raise for a folder that may not be entered.
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     fix = "choose a writable folder with --data-dir"
     if not os.access(nearest, os.F_OK) or not nearest.is_dir():
-        return Finding("Data folder", "problem", f"{nearest} is not a folder; {fix}.")
+        return CheckResult("Data folder", "problem", f"{nearest} is not a folder; {fix}.")
     if not os.access(nearest, os.W_OK | os.X_OK):
-        return Finding("Data folder", "problem", f"{nearest} is read-only for this user; {fix}.")
+        return CheckResult("Data folder", "problem", f"{nearest} is read-only for this user; {fix}.")
     state = "is writable" if nearest == folder else "will be made at the first start"
-    return Finding("Data folder", "ok", f"{folder} {state}.")
+    return CheckResult("Data folder", "ok", f"{folder} {state}.")
 
 
-def _database(settings: Settings) -> Finding:
+def _database(settings: Settings) -> CheckResult:
     try:
         location, exists, outdated, calls = inspect_store(settings)
     except UserError as fault:
-        return Finding("Database", "problem", str(fault))
+        return CheckResult("Database", "problem", str(fault))
     if not exists:
-        return Finding("Database", "ok", f"{location} will be set up at the first start.")
+        return CheckResult("Database", "ok", f"{location} will be set up at the first start.")
     if not settings.database and not os.access(settings.data_dir / SQLITE_FILE, os.W_OK):
-        return Finding("Database", "problem", f"{location} is read-only for this user; change its owner.")
+        return CheckResult("Database", "problem", f"{location} is read-only for this user; change its owner.")
     text = f"{location} holds {output.count(calls, 'call')}."
     if outdated:
         text += " It will be migrated at the next start or report, and older releases cannot open it then."
-    return Finding("Database", "ok", text)
+    return CheckResult("Database", "ok", text)
 
 
 async def _upstreams(
     settings: Settings, resolver: EndpointResolver, client: UpstreamClient, model: str | None
-) -> list[Finding]:
+) -> list[CheckResult]:
     endpoints = [resolver.for_model(model)] if model else upstreams_in_use(resolver)
     for url in (endpoint.upstream.base_url for endpoint in endpoints):
         if is_own_address(url, settings.host, settings.port):
             text = f"{url} is Pleat's own address; give the provider's URL as the upstream."
-            return [Finding("Upstream", "problem", text)]
-    probes = [Probe(client, endpoint) for endpoint in endpoints]
+            return [CheckResult("Upstream", "problem", text)]
+    probes = [UpstreamProbe(client, endpoint) for endpoint in endpoints]
     found = list(await asyncio.gather(*(probe.upstream() for probe in probes)))
     served = probes[0].served
     if not model and len(probes) == 1 and served and len(served.names) == 1:
         model = served.names[0]
     if not model:
-        return [*found, Finding("Model", "note", "run `pleat check MODEL` for a model's window and prices.")]
+        return [
+            *found,
+            CheckResult("Model", "note", "run `pleat check MODEL` for a model's window and prices."),
+        ]
     reachable = found[0].level != "problem"
     if reachable:
         found.append(await probes[0].model(model))
@@ -117,7 +122,7 @@ def upstreams_in_use(resolver: EndpointResolver) -> list[Endpoint]:
 
 async def _model(
     settings: Settings, client: UpstreamClient, endpoint: Endpoint, model: str, *, asks_server: bool
-) -> list[Finding]:
+) -> list[CheckResult]:
     catalogue, for_model = Catalogue(settings.data_dir), settings.for_model(model, endpoint.upstream.name)
     catalogue.load()
     windows = Windows(settings, client, catalogue)
@@ -130,5 +135,5 @@ async def _model(
     if catalogue.ignores_refreshed:
         path = settings.data_dir / REFRESHED_FILE
         text = f"{path} is unreadable and is not used; run `pleat prices --refresh` or `--reset`."
-        found.append(Finding("Prices", "note", text))
+        found.append(CheckResult("Prices", "note", text))
     return found

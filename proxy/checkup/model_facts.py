@@ -4,7 +4,7 @@ import os
 from decimal import Decimal
 from pathlib import Path
 
-from proxy.checkup.finding import Finding
+from proxy.checkup.finding import CheckResult
 from proxy.compaction import hard_limit_tokens
 from proxy.history.counting import VOCABULARY, Tokenizer, VocabularyMissing
 from proxy.reports.periods import now_ms
@@ -19,7 +19,7 @@ from proxy.wire.reply import NANOS_PER_USD
 
 def window_findings(
     settings: Settings, model: str, upstream: Upstream, window: Limit | None
-) -> list[Finding]:
+) -> list[CheckResult]:
     for_model = settings.for_model(model, upstream.name)
     usable = window.usable(0) if window else None
     if window is None:
@@ -36,36 +36,36 @@ def window_findings(
     )
     rule += "; Pleat compacts sooner where that saves money." if threshold == Threshold() else "."
     return [
-        Finding("Window", "ok" if window else "note", text),
-        Finding("Threshold", "ok" if limit else "note", f"{named} {rule}"),
+        CheckResult("Window", "ok" if window else "note", text),
+        CheckResult("Threshold", "ok" if limit else "note", f"{named} {rule}"),
     ]
 
 
-def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Prices) -> Finding:
+def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Prices) -> CheckResult:
     price, for_model = prices.likely(upstream.name, model, now_ms()), settings.for_model(model, upstream.name)
     if price and price.stand_in:
         rates = f"The stand-in: {_rates(price.base)} for a million tokens."
-        return Finding("Prices", "note", f"{no_price_notice(model, price.stand_in)} {rates}")
+        return CheckResult("Prices", "note", f"{no_price_notice(model, price.stand_in)} {rates}")
     if price is None:
         fix = price_remedy(model)
         if for_model.price_as:
-            return Finding(
+            return CheckResult(
                 "Prices", "problem", f"price_as names {for_model.price_as}, which has none; {fix}."
             )
         has_cap = any(budget.action == "refuse" for budget in settings.budgets.values())
         if has_cap and settings.budget_unpriced == "refuse":
-            return Finding("Prices", "problem", f"unknown, so your budgets refuse its calls; {fix}.")
-        return Finding("Prices", "note", f"unknown, so its calls are booked without a cost; {fix}.")
+            return CheckResult("Prices", "problem", f"unknown, so your budgets refuse its calls; {fix}.")
+        return CheckResult("Prices", "note", f"unknown, so its calls are booked without a cost; {fix}.")
     listed = prices.catalogue.find(model, upstream.base_url, for_model.price_as)
     if price.source == "catalogue" and listed:
         source = f"{prices.catalogue.source} ({listed.provider.id}, {listed.model.id})"
     else:
         source = _table_with("input_usd_per_mtok", settings, model, upstream)
     tiers = "".join(f" Above {start:,} tokens: {_rates(rates)}." for start, rates in price.tiers.items())
-    return Finding("Prices", "ok", f"{_rates(price.base)} for a million tokens, from {source}.{tiers}")
+    return CheckResult("Prices", "ok", f"{_rates(price.base)} for a million tokens, from {source}.{tiers}")
 
 
-def tokenizer_finding(settings: Settings) -> Finding:
+def tokenizer_finding(settings: Settings) -> CheckResult:
     """Which tokenizer counts. It never downloads one, since that would write into the data folder."""
     variable = "TIKTOKEN_CACHE_DIR"
     folder = Path(os.environ.get(variable) or settings.data_dir / "tiktoken")
@@ -77,8 +77,8 @@ def tokenizer_finding(settings: Settings) -> Finding:
             text = f"{VOCABULARY}, which `pleat serve` downloads into {folder}; until then, an estimate."
         else:
             text = f"an estimate, since {folder} lacks {VOCABULARY} and download_vocabulary is off."
-        return Finding("Tokenizer", "note", f"{text} {corrected}")
-    return Finding("Tokenizer", "ok", f"{VOCABULARY}, from {folder}. {corrected}")
+        return CheckResult("Tokenizer", "note", f"{text} {corrected}")
+    return CheckResult("Tokenizer", "ok", f"{VOCABULARY}, from {folder}. {corrected}")
 
 
 def _table_with(setting: str, settings: Settings, model: str, upstream: Upstream) -> str:

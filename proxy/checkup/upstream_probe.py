@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from urllib.parse import quote
 
 from proxy import jsonio
-from proxy.checkup.finding import Finding, Level
+from proxy.checkup.finding import CheckResult, Level
 from proxy.model_calls import Endpoint
 from proxy.upstream.client import TransportError, UpstreamClient
 from proxy.upstream.failures import Failure, classify, describe_exception
@@ -22,7 +22,7 @@ _NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True, slots=True)
-class _Page:
+class _ProbeReply:
     """An upstream's answer to a probe."""
 
     status: int
@@ -41,14 +41,14 @@ class _Page:
         return served_models(self.content)
 
 
-class Probe:
+class UpstreamProbe:
     """Checks one upstream, and then whether it serves a model."""
 
     def __init__(self, client: UpstreamClient, endpoint: Endpoint) -> None:
         self._client, self._endpoint, self._upstream = client, endpoint, endpoint.upstream
         self.served: Served | None = None
 
-    async def upstream(self) -> Finding:
+    async def upstream(self) -> CheckResult:
         level: Level = "problem"
         try:
             level, text = await self._verdict()
@@ -56,16 +56,18 @@ class Probe:
             text = f"cannot be reached: {describe_exception(fault)}; {Failure.NETWORK.advice}."
         except ValueError:
             text = "cannot be asked: its URL or key holds a line break or the like; retype it."
-        return Finding("Upstream", level, f"{self._upstream.base_url} {text}")
+        return CheckResult("Upstream", level, f"{self._upstream.base_url} {text}")
 
-    async def model(self, model: str) -> Finding:
+    async def model(self, model: str) -> CheckResult:
         served, where = self.served, self._upstream.base_url
         if served is None:
-            return Finding("Model", "note", f"{model}: there is no list of models to look it up in.")
+            return CheckResult("Model", "note", f"{model}: there is no list of models to look it up in.")
         if served.has(model) or await self._knows_alias(model):
-            return Finding("Model", "ok", f"{model} is served by {where}.")
+            return CheckResult("Model", "ok", f"{model} is served by {where}.")
         if not served.exhaustive:
-            return Finding("Model", "note", f"{model} is not listed, but {where} may take other names too.")
+            return CheckResult(
+                "Model", "note", f"{model} is not listed, but {where} may take other names too."
+            )
         if close := get_close_matches(model, served.names, 1):
             advice = f"did you mean {close[0]}?"
         elif served.names:
@@ -73,7 +75,7 @@ class Probe:
             advice = f"use one of {', '.join(served.names[:_NAMES_SHOWN])}{more}."
         else:
             advice = "it has none yet, so load one there."
-        return Finding("Model", "problem", f"{where} does not list the model {model}; {advice}")
+        return CheckResult("Model", "problem", f"{where} does not list the model {model}; {advice}")
 
     async def _verdict(self) -> tuple[Level, str]:
         page = await self._deciding_page(self._upstream)
@@ -92,7 +94,7 @@ class Probe:
             return level, f"answers with status {page.status}: {failure.advice}."
         return "ok", f"answers, and did not refuse the key in {variable}." if variable else "answers."
 
-    async def _deciding_page(self, upstream: Upstream) -> _Page:
+    async def _deciding_page(self, upstream: Upstream) -> _ProbeReply:
         wire = self._endpoint.wire
         call_path = wire.call_path(wire.vendor.probe_model or "")
         if not wire.vendor.models_path:
@@ -127,7 +129,7 @@ class Probe:
         described = jsonio.as_object(page.content)
         return bool(described) and page.served is None and not self._endpoint.wire.error_in(described)
 
-    async def _fetch(self, upstream: Upstream, path: str, body: bytes | None = None) -> _Page:
+    async def _fetch(self, upstream: Upstream, path: str, body: bytes | None = None) -> _ProbeReply:
         url = upstream.own_url(self._endpoint.wire.vendor, path)
         target = Target(upstream, url, self._endpoint.target.for_internal_call("check").headers)
         async with (
@@ -137,10 +139,10 @@ class Probe:
             read = bytearray()
             while len(read) < _PAGE_BYTES and (chunk := await reply.content.readany()):
                 read += chunk
-            return _Page(reply.status, bytes(read))
+            return _ProbeReply(reply.status, bytes(read))
 
 
-def _is_no_api(page: _Page) -> bool:
+def _is_no_api(page: _ProbeReply) -> bool:
     """Whether the answer to an empty call shows that this is no model API.
 
     A web site answers anything with 200, and a model API refuses an empty call.

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from proxy.analysis.findings import finding_lines, verdict
-from proxy.analysis.runner import Analysis, Options
+from proxy.analysis.runner import Analysis, AnalyzeOptions
 from proxy.cli import output
 from proxy.cli.options import STORE, UPSTREAM, json_flag, with_settings
 from proxy.errors import UserError
@@ -66,7 +66,7 @@ def command(
     """
     if no_model and model:
         raise UserError("--model and --no-model contradict each other; leave one out.")
-    order = Options(conversations or ["last"], all_runs, not no_model, model, out, parallel)
+    order = AnalyzeOptions(conversations or ["last"], all_runs, not no_model, model, out, parallel)
     columns = ("Analyzing", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with open_ledger(settings) as store, bar:

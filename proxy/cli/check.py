@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from proxy.checkup.checks import check
-from proxy.checkup.finding import Finding
+from proxy.checkup.finding import CheckResult
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, json_flag, with_settings
 from proxy.locations import settings_files, user_file
@@ -54,8 +54,8 @@ def command(settings: Settings, model: str | None, as_json: bool) -> None:
     sys.exit(int(failed))
 
 
-def _files_read() -> Finding:
+def _files_read() -> CheckResult:
     files = settings_files(click.get_current_context().params["config"], os.environ)
     if not files:
-        return Finding("Files", "ok", f"none was read; your settings can go in {user_file(os.environ)}.")
-    return Finding("Files", "ok", f"read {', then '.join(str(file.absolute()) for file in files)}.")
+        return CheckResult("Files", "ok", f"none was read; your settings can go in {user_file(os.environ)}.")
+    return CheckResult("Files", "ok", f"read {', then '.join(str(file.absolute()) for file in files)}.")

@@ -11,9 +11,9 @@ from proxy.cli.options import SERVER, setting_flags
 from proxy.locations import ConfigNames, find_store
 from proxy.server.runtime.greeting import greeting
 from proxy.service import installing
-from proxy.service.job import Job, default_env_file, plan_job
+from proxy.service.job import ServeJob, default_env_file, plan_job
 from proxy.service.launchd import Launchd
-from proxy.service.manager import Manager
+from proxy.service.manager import ServiceManager
 from proxy.service.systemd import Systemd
 
 
@@ -49,7 +49,7 @@ def command(
     It runs `pleat serve` with these flags and this shell's PLEAT_ variables. With no argument, it prints the
     systemd unit or launchd job and changes nothing. Install again to change the flags.
     """
-    manager: Manager = Launchd() if manager_name == "launchd" else Systemd(os.environ)
+    manager: ServiceManager = Launchd() if manager_name == "launchd" else Systemd(os.environ)
     secrets_file = env_file.expanduser().absolute() if env_file else default_env_file(os.environ)
     if action == "remove":
         return _remove(manager, secrets_file)
@@ -69,14 +69,14 @@ def command(
     return _print_hints(manager, job)
 
 
-def _remove(manager: Manager, secrets_file: Path) -> None:
+def _remove(manager: ServiceManager, secrets_file: Path) -> None:
     if not installing.remove(manager):
         return click.echo(f"No service is installed at {manager.path}.")
     kept = f"The ledger stays, and so does {secrets_file}." if secrets_file.exists() else "The ledger stays."
     return click.echo(f"Stopped the service and removed {manager.path}. {kept}")
 
 
-def _print_hints(manager: Manager, job: Job) -> None:
+def _print_hints(manager: ServiceManager, job: ServeJob) -> None:
     folder = job.settings.data_dir.absolute()
     flag = (
         "" if folder == find_store(None, None, None).data_dir else f" --data-dir {shlex.quote(str(folder))}"

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import TypeAdapter, ValidationError
 
 from proxy.agents import AGENTS
-from proxy.agents.launcher import Command, Hookup, Launcher
+from proxy.agents.launcher import Command, LaunchConfig, Launcher
 from proxy.errors import UserError
 from proxy.launch.base_urls import VARIABLES, WITH_VERSION, variables_to_set, with_upstreams
 from proxy.settings import Settings
@@ -21,7 +21,7 @@ _BASE_URL: TypeAdapter[str] = TypeAdapter(BaseUrl)
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchPlan:
     """A command to run behind Pleat, and where its calls went before."""
 
     program: Sequence[str]
@@ -30,7 +30,7 @@ class Launch:
     earlier_urls: Mapping[str, str]
     """The base URLs that the command had, by the setting that each stands for."""
     launcher: Launcher | None
-    hookup: Hookup | None
+    launch_config: LaunchConfig | None
     agent_environment: Mapping[str, str]
     """The variables as the agent will see them, with those from its own settings."""
     variables: Mapping[str, Sequence[str]]
@@ -69,9 +69,9 @@ class Launch:
             bypassed = environment.get("no_proxy") or environment.get("NO_PROXY")
             wider = bypassed if bypassed == "*" else ",".join(filter(None, (bypassed, "127.0.0.1")))
             environment |= {"no_proxy": wider, "NO_PROXY": wider}
-        if not (self.launcher and self.hookup):
+        if not (self.launcher and self.launch_config):
             return [*self.program, *self.command.arguments], environment
-        changes = self.hookup.changes(urls[self.launcher.upstream_setting], scratch)
+        changes = self.launch_config.changes(urls[self.launcher.upstream_setting], scratch)
         return [*self.program, *changes.arguments], {**environment, **changes.variables}
 
 
@@ -82,7 +82,7 @@ def prepare_launch(
     folder: Path,
     *,
     on_terminal: bool = False,
-) -> Launch:
+) -> LaunchPlan:
     """Find the base URLs that a command would use.
 
     `flagged` names the upstream settings given as flags. Those and PLEAT_ variables beat a base URL.
@@ -91,8 +91,8 @@ def prepare_launch(
     if Path(words[0]).name in _RUNNERS:
         at = next((at for at, word in enumerate(words) if at and not word.startswith("-")), 0)
     command, launcher = Command(words[at + 1 :], environment, folder, on_terminal), _launcher_of(words[at])
-    hookup = launcher.hook_up(command) if launcher else None
-    seen = {**environment, **hookup.own_variables} if hookup else environment
+    launch_config = launcher.hook_up(command) if launcher else None
+    seen = {**environment, **launch_config.own_variables} if launch_config else environment
     flagged = {*flagged, *(name for name in VARIABLES if environment.get(f"PLEAT_{name.upper()}"))}
     urls, to_set = {}, variables_to_set(seen, flagged)
     for name, variables in to_set.items():
@@ -100,16 +100,18 @@ def prepare_launch(
             continue
         written = {variable: environment.get(variable, "") for variable in variables}
         flag = "--" + name.replace("_", "-")
-        if launcher and name == launcher.upstream_setting and hookup and hookup.earlier_url:
-            if hookup.objection:
-                raise UserError(f"{hookup.url_source} is not used: {hookup.objection}, or give {flag}.")
-            written = {hookup.url_source: hookup.earlier_url}
+        if launcher and name == launcher.upstream_setting and launch_config and launch_config.earlier_url:
+            if launch_config.objection:
+                raise UserError(
+                    f"{launch_config.url_source} is not used: {launch_config.objection}, or give {flag}."
+                )
+            written = {launch_config.url_source: launch_config.earlier_url}
         found = {_checked(url, source) for source, url in written.items() if url.strip()}
         if len(found) > 1:
             raise UserError(f"{' and '.join(variables)} name different servers; unset one, or give {flag}.")
         if found:
             urls[name] = found.pop()
-    return Launch(words[: at + 1], command, urls, launcher, hookup, seen, to_set)
+    return LaunchPlan(words[: at + 1], command, urls, launcher, launch_config, seen, to_set)
 
 
 def _launcher_of(word: str) -> Launcher | None:

@@ -19,7 +19,7 @@ from proxy.compactor import Engine
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object
 from proxy.launch import child
-from proxy.launch.plan import Launch, prepare_launch
+from proxy.launch.plan import LaunchPlan, prepare_launch
 from proxy.logs import configure_logging
 from proxy.reports.figures import sums_fields
 from proxy.reports.notices import notices
@@ -83,7 +83,7 @@ def run_totals(settings: Settings, finished: RunResult) -> JsonObject:
 
 
 async def _supervise(
-    plan: Launch, given: Settings, finished: RunResult, scratch: Path, open_files: tuple[int, int]
+    plan: LaunchPlan, given: Settings, finished: RunResult, scratch: Path, open_files: tuple[int, int]
 ) -> None:
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))

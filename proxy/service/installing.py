@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from proxy.errors import UserError
 from proxy.server.access import check_keys_are_guarded
 from proxy.server.runtime.sockets import listen, origin_at
-from proxy.service.job import Job
-from proxy.service.manager import MARK, Manager
+from proxy.service.job import ServeJob
+from proxy.service.manager import MARK, ServiceManager
 from proxy.settings.env_file import read_env_file, with_variables
 from proxy.textfile import read_text, write_privately
 from proxy.upstream.routing import Router
@@ -20,7 +20,7 @@ _START_SECONDS = 45
 _LOOK_EVERY_SECONDS = 0.2
 
 
-def install(manager: Manager, job: Job, *, save_secrets: bool) -> str:
+def install(manager: ServiceManager, job: ServeJob, *, save_secrets: bool) -> str:
     """Write the file, start the service, and return its origin once it answers. Raises UserError.
 
     All that can be checked beforehand is, so that a refusal changes nothing.
@@ -46,7 +46,7 @@ def install(manager: Manager, job: Job, *, save_secrets: bool) -> str:
     return origin
 
 
-def remove(manager: Manager) -> bool:
+def remove(manager: ServiceManager) -> bool:
     """Stop and remove the service. Says whether there was one. Raises UserError."""
     with _file_errors():
         if not _has_own_file(manager):
@@ -59,7 +59,7 @@ def remove(manager: Manager) -> bool:
     return True
 
 
-def what_is_lacking(job: Job) -> str:
+def what_is_lacking(job: ServeJob) -> str:
     """How the variables in `job.lacking` can reach the service."""
     can_save = set(job.lacking) <= set(job.secrets)
     return (
@@ -69,14 +69,14 @@ def what_is_lacking(job: Job) -> str:
     )
 
 
-def _check_keys(job: Job, saving: Mapping[str, str]) -> None:
+def _check_keys(job: ServeJob, saving: Mapping[str, str]) -> None:
     if not set(job.lacking) <= set(saving):
         raise UserError(what_is_lacking(job))
     saved = read_env_file(job.env_file) if job.env_file.exists() else {}
     check_keys_are_guarded(job.settings, Router(job.settings, {**saved, **saving}))
 
 
-def _has_own_file(manager: Manager) -> bool:
+def _has_own_file(manager: ServiceManager) -> bool:
     """Raises UserError if something else is in its place."""
     path = manager.path
     if not os.path.lexists(path):

@@ -32,7 +32,7 @@ _UNWRITABLE = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class Job:
+class ServeJob:
     """`pleat serve` as a service manager is to run it."""
 
     program: list[str]
@@ -68,7 +68,7 @@ def default_env_file(environ: Mapping[str, str]) -> Path:
 
 def plan_job(
     config: ConfigNames, env_file: Path, flags: Mapping[str, object], environ: Mapping[str, str]
-) -> Job:
+) -> ServeJob:
     """The job that has the settings which `pleat serve` would have here and now. Raises UserError."""
     saved = read_env_file(env_file) if env_file.exists() else {}
     typed = {name: value for name, value in flags.items() if value not in (None, "")}
@@ -105,7 +105,7 @@ def plan_job(
     elif env_file != default_env_file(environ):
         raise UserError(f"There is no {env_file}; check --env-file.")
     has_relative_path = any(isinstance(value, Path) and not value.is_absolute() for _, value in settings)
-    job = Job(
+    job = ServeJob(
         _own_program(),
         arguments,
         public | folders,
@@ -146,7 +146,7 @@ def _own_program() -> list[str]:
     return [sys.executable, "-P", "-m", "proxy"]
 
 
-def _check_writable(job: Job) -> None:
+def _check_writable(job: ServeJob) -> None:
     for text in (*job.serve_command, *job.reload_command, *job.environment.values(), str(job.folder)):
         if _UNWRITABLE.search(text):
             raise UserError(

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from proxy.errors import UserError
-from proxy.service.job import Job
-from proxy.service.manager import MARK, check_answers, run, succeeds
+from proxy.service.job import ServeJob
+from proxy.service.manager import MARK, check_answers, run_manager, succeeds
 
 _LABEL = "local.pleat"
 _LOOK_EVERY_SECONDS = 0.2
@@ -16,7 +16,7 @@ _LONGEST_STOP_SECONDS = 600
 
 
 class Launchd:
-    """The `Manager` of macOS."""
+    """The `ServiceManager` of macOS."""
 
     def __init__(self) -> None:
         self._domain = f"gui/{os.getuid()}"
@@ -28,7 +28,7 @@ class Launchd:
             "Restart": f"launchctl kickstart -k {self._target}",
         }
 
-    def render(self, job: Job) -> str:
+    def render(self, job: ServeJob) -> str:
         fields = {
             "Label": _LABEL,
             "ProgramArguments": job.serve_command,
@@ -52,8 +52,8 @@ class Launchd:
     def start(self) -> None:
         self._log.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._stop()
-        run("launchctl", "enable", self._target)
-        run("launchctl", "bootstrap", self._domain, str(self.path))
+        run_manager("launchctl", "enable", self._target)
+        run_manager("launchctl", "bootstrap", self._domain, str(self.path))
 
     def remove(self) -> None:
         self._stop()

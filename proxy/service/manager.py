@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Protocol
 
 from proxy.errors import UserError
-from proxy.service.job import Job
+from proxy.service.job import ServeJob
 from proxy.textfile import printable
 
 MARK = "Written by `pleat service`. Without this line, Pleat neither replaces nor removes the file."
 _ELSEWHERE = "You can also run `pleat serve` under a supervisor of your own."
 
 
-class Manager(Protocol):
+class ServiceManager(Protocol):
     """The user's own systemd or launchd. Its methods raise UserError."""
 
     @property
@@ -23,7 +23,7 @@ class Manager(Protocol):
     def hints(self) -> dict[str, str]:
         """Commands for the user, by what they are for. One is `Logs`."""
 
-    def render(self, job: Job) -> str:
+    def render(self, job: ServeJob) -> str:
         """The file's text, with `MARK` in a comment."""
 
     def check(self) -> None:
@@ -42,7 +42,7 @@ def succeeds(*command: str) -> bool:
     return _run(command).returncode == 0
 
 
-def run(*command: str) -> None:
+def run_manager(*command: str) -> None:
     if (done := _run(command)).returncode:
         raise UserError(f"`{' '.join(command)}` failed: {_complaint(done)}")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from proxy.errors import UserError
 from proxy.locations import config_home
-from proxy.service.job import Job
-from proxy.service.manager import MARK, check_answers, run, succeeds
+from proxy.service.job import ServeJob
+from proxy.service.manager import MARK, check_answers, run_manager, succeeds
 
 _UNIT = "pleat.service"
 _CONTROL = ("systemctl", "--user")
@@ -14,7 +14,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t", "%
 
 
 class Systemd:
-    """The `Manager` of Linux."""
+    """The `ServiceManager` of Linux."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.path = config_home(environ) / "systemd" / "user" / _UNIT
@@ -24,7 +24,7 @@ class Systemd:
             "Outlast logout": "loginctl enable-linger",
         }
 
-    def render(self, job: Job) -> str:
+    def render(self, job: ServeJob) -> str:
         lines = [
             f"# {MARK}",
             "[Unit]",
@@ -57,14 +57,14 @@ class Systemd:
         return succeeds(*_CONTROL, "is-active", _UNIT)
 
     def start(self) -> None:
-        run(*_CONTROL, "daemon-reload")
-        run(*_CONTROL, "enable", _UNIT)
-        run(*_CONTROL, "restart", _UNIT)
+        run_manager(*_CONTROL, "daemon-reload")
+        run_manager(*_CONTROL, "enable", _UNIT)
+        run_manager(*_CONTROL, "restart", _UNIT)
 
     def remove(self) -> None:
-        run(*_CONTROL, "disable", "--now", _UNIT)
+        run_manager(*_CONTROL, "disable", "--now", _UNIT)
         self.path.unlink()
-        run(*_CONTROL, "daemon-reload")
+        run_manager(*_CONTROL, "daemon-reload")
 
 
 def _quoted(text: str) -> str:
@@ -78,7 +78,7 @@ def _command_line(words: Sequence[str]) -> str:
     return " ".join(_quoted(word).replace("$", "$$") for word in words)
 
 
-def _working_directory(job: Job) -> list[str]:
+def _working_directory(job: ServeJob) -> list[str]:
     if job.folder is None:
         return []
     if "\n" in str(job.folder):

@@ -24,7 +24,7 @@ NEED_RESTART = (
 """They are built into sockets, connection pools, caches or the log."""
 
 
-class Changes(NamedTuple):
+class SettingsChanges(NamedTuple):
     """The settings to go on with, and the names of those that differ."""
 
     settings: Settings
@@ -32,11 +32,13 @@ class Changes(NamedTuple):
     need_restart: list[str]
 
 
-def changes(running: Settings, wanted: Settings) -> Changes:
+def changes(running: Settings, wanted: Settings) -> SettingsChanges:
     """The wanted settings, with the running values of those that need a restart."""
     differing = [name for name, value in wanted if _differs(value, getattr(running, name))]
     kept = {name: getattr(running, name) for name in differing if name in NEED_RESTART}
-    return Changes(wanted.model_copy(update=kept), [name for name in differing if name not in kept], [*kept])
+    return SettingsChanges(
+        wanted.model_copy(update=kept), [name for name in differing if name not in kept], [*kept]
+    )
 
 
 def _differs(first: object, other: object) -> bool:

@@ -25,7 +25,7 @@ _OPEN_REPLIES = 16
 
 
 @dataclass(slots=True)
-class _Contents:
+class _FileIndex:
     """What a file holds already, as far as it has been read."""
 
     identity: tuple[int, bytes]
@@ -58,7 +58,7 @@ class Transcriber:
 
     def __init__(self, transcripts: Transcripts) -> None:
         self._transcripts = transcripts
-        self._contents: BoundedCache[str, _Contents] = BoundedCache(2**25)
+        self._contents: BoundedCache[str, _FileIndex] = BoundedCache(2**25)
 
     def append(
         self,
@@ -89,7 +89,7 @@ class Transcriber:
             }
             write_privately(self._transcripts.metadata_path(row.conversation), jsonio.dumps(metadata) + b"\n")
 
-    def _catch_up(self, conversation: str, file: BinaryIO) -> _Contents:
+    def _catch_up(self, conversation: str, file: BinaryIO) -> _FileIndex:
         status, contents = os.fstat(file.fileno()), self._contents.get(conversation)
         start = os.pread(file.fileno(), 64, 0)
         if (
@@ -97,7 +97,7 @@ class Transcriber:
             or contents.identity != (status.st_ino, start)
             or contents.read_bytes > status.st_size
         ):
-            contents = _Contents((status.st_ino, start))
+            contents = _FileIndex((status.st_ino, start))
         file.seek(contents.read_bytes)
         for line in file:
             if not line.endswith(b"\n"):
@@ -112,7 +112,7 @@ class Transcriber:
 class _LineBuilder:
     """Makes the lines that one call adds to a file."""
 
-    def __init__(self, contents: _Contents, request: Request, headers: Mapping[str, str]) -> None:
+    def __init__(self, contents: _FileIndex, request: Request, headers: Mapping[str, str]) -> None:
         self._contents, self._request, self._headers = contents, request, recordable_headers(headers)
         self._lines: list[JsonObject] = []
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from proxy.server import serving
-from proxy.service.job import Job, default_env_file
+from proxy.service.job import ServeJob, default_env_file
 from proxy.service.systemd import Systemd
 from proxy.settings import Settings
 from proxy.settings.env_file import with_variables
@@ -68,7 +68,7 @@ def api_of(conversation):
 def add_service(environ):
     """The files that `pleat service install --save-secrets` leaves."""
     manager, env_file = Systemd(environ), default_env_file(environ)
-    job = Job(["pleat"], [], {}, None, Settings(data_dir="/data"), env_file, SECRETS, [])
+    job = ServeJob(["pleat"], [], {}, None, Settings(data_dir="/data"), env_file, SECRETS, [])
     write_privately(manager.path, manager.render(job).encode())
     write_privately(env_file, with_variables("", SECRETS).encode())
 

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from proxy import jsonio
-from proxy.agents.launcher import Changes, Command, Hookup, Launcher
+from proxy.agents.launcher import Changes, Command, LaunchConfig, Launcher
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.textfile import read_text, write_privately
@@ -35,7 +35,7 @@ class _Layer:
         return as_object(self.values.get("env"))
 
 
-def _hook_up(command: Command) -> Hookup:
+def _hook_up(command: Command) -> LaunchConfig:
     flagged, others = _take_flag(command.arguments, "--settings")
     given = _flag_layer(flagged, command.folder)
     layers = [*_file_layers(command), given]
@@ -44,7 +44,7 @@ def _hook_up(command: Command) -> Hookup:
     naming = next((layer for layer in reversed(layers) if _URL in layer.variables), None)
     own = {name: str(value) for layer in layers for name, value in layer.variables.items()}
     if naming is None:
-        return Hookup(lambda url, scratch: Changes(command.arguments, restored), own_variables=own)
+        return LaunchConfig(lambda url, scratch: Changes(command.arguments, restored), own_variables=own)
 
     def changes(url: str, scratch: Path) -> Changes:
         # In a file, since the user's own `--settings` may hold a key and others can read a command line.
@@ -55,7 +55,9 @@ def _hook_up(command: Command) -> Hookup:
     objection = ""
     if naming.of_project and not _is_trusted(command):
         objection = "Claude Code has not been told to trust this folder; run it here once without Pleat"
-    return Hookup(changes, as_text(naming.variables[_URL]), f"{_URL} in {naming.source}", objection, own)
+    return LaunchConfig(
+        changes, as_text(naming.variables[_URL]), f"{_URL} in {naming.source}", objection, own
+    )
 
 
 def _take_flag(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:

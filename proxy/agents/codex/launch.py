@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from proxy import jsonio
-from proxy.agents.launcher import Changes, Command, Hookup, Launcher
+from proxy.agents.launcher import Changes, Command, LaunchConfig, Launcher
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.textfile import read_text
@@ -16,7 +16,7 @@ from proxy.textfile import read_text
 _FLAGS = ("-c", "--config")
 
 
-def _hook_up(command: Command) -> Hookup | None:
+def _hook_up(command: Command) -> LaunchConfig | None:
     arguments = command.arguments
     # Ours follows the user's last `-c`: later flags win, and a subcommand's can replace earlier ones.
     values, flag_at = _from_file(command), 0
@@ -36,7 +36,7 @@ def _hook_up(command: Command) -> Hookup | None:
             [*arguments[:flag_at], "-c", f"{key}={jsonio.dumps_spaced(url)}", *arguments[flag_at:]]
         )
 
-    return Hookup(changes, as_text(values.get(key)), f"Codex's {key}")
+    return LaunchConfig(changes, as_text(values.get(key)), f"Codex's {key}")
 
 
 def _from_file(command: Command) -> JsonObject:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from proxy.agents.launcher import Changes, Command, Hookup, Launcher
+from proxy.agents.launcher import Changes, Command, LaunchConfig, Launcher
 
 _URL_VARIABLES = ("GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL")
 _OTHER_LOGINS = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_GCA")
@@ -11,7 +11,7 @@ _ASSIGNMENT = re.compile(r"""^\s*(?:export\s+)?(\w+)\s*=[ \t]*["']?([^\s"']*)"""
 _SAVED_LOGIN = re.compile(r'"selected(?:Auth)?Type"\s*:\s*"\w')  # its settings files may hold comments
 
 
-def _hook_up(command: Command) -> Hookup:
+def _hook_up(command: Command) -> LaunchConfig:
     home = Path(command.environment.get("GEMINI_CLI_HOME") or command.home)
     env_file = _env_file(command.folder, home)
     in_file = dict(_ASSIGNMENT.findall(_text(env_file))) if env_file else {}
@@ -29,10 +29,10 @@ def _hook_up(command: Command) -> Hookup:
         return Changes(command.arguments, variables)
 
     if not (env_file and earlier) or any(command.environment.get(name) for name in _URL_VARIABLES):
-        return Hookup(changes, own_variables=from_file)
+        return LaunchConfig(changes, own_variables=from_file)
     is_own = env_file.parent in (home, home / ".gemini")
     objection = "" if is_own else "a project's file does not choose where your key goes; export it yourself"
-    return Hookup(changes, in_file[earlier[0]], f"{earlier[0]} in {env_file}", objection, from_file)
+    return LaunchConfig(changes, in_file[earlier[0]], f"{earlier[0]} in {env_file}", objection, from_file)
 
 
 def _env_file(folder: Path, home: Path) -> Path | None:

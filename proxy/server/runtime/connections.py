@@ -48,11 +48,11 @@ async def accepting(
 
 
 class _Server(web.Server):
-    """Makes a `_Connection` for each client, and hands its requests to the shortcut or else the router."""
+    """Makes a `_ClientConnection` for each client, and hands its requests to the shortcut or else the router."""
 
     def __init__(self, router: web.Server, shortcut: Shortcut, settings: Settings) -> None:
         def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-            connection = cast(_Connection, request.protocol)
+            connection = cast(_ClientConnection, request.protocol)
             connection.silent_since, connection.handling = None, asyncio.current_task()
             return shortcut(cast(web.Request, request)) or router.request_handler(request)
 
@@ -60,12 +60,12 @@ class _Server(web.Server):
         self.settings = settings
 
     def __call__(self) -> web.RequestHandler:
-        return _Connection(self, self.settings)
+        return _ClientConnection(self, self.settings)
 
     async def finish_requests(self) -> None:
         """Give open requests the grace period. aiohttp's own shutdown stops reading their bodies."""
         await asyncio.sleep(0)  # a request that has just been read gets to its handler
-        connections = cast(list[_Connection], self.connections)
+        connections = cast(list[_ClientConnection], self.connections)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.shutdown_grace_seconds):
                 await asyncio.gather(*(connection.close_when_idle() for connection in connections))
@@ -74,7 +74,7 @@ class _Server(web.Server):
         """Time out the wait for a connection's first request. aiohttp does so only for the later ones."""
         while timeout_seconds := self.settings.client_timeout_seconds:
             now = time.monotonic()
-            for connection in cast(list[_Connection], self.connections):
+            for connection in cast(list[_ClientConnection], self.connections):
                 if connection.silent_since is not None and now - connection.silent_since > timeout_seconds:
                     log.warning("a connection sent no whole request within client_timeout_seconds")
                     connection.silent_since = None
@@ -82,7 +82,7 @@ class _Server(web.Server):
             await asyncio.sleep(_SWEEP_SECONDS)
 
 
-class _Connection(web.RequestHandler):
+class _ClientConnection(web.RequestHandler):
     """One client's connection."""
 
     def __init__(self, server: web.Server, settings: Settings) -> None:
