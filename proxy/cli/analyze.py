@@ -1,9 +1,12 @@
-"""`pleat analyze`"""
+"""`pleat analyze`: what finished runs did and cost, step by step, and the runs of one task side by side."""
 
 import asyncio
+import contextlib
 import os
+import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import click
@@ -11,21 +14,323 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from proxy.analysis.findings import finding_lines, verdict
-from proxy.analysis.runner import Analysis, AnalyzeOptions
+from proxy.activity import Loop, StepFact, actions_of, facts_of_actions, find_loops, find_skills
 from proxy.cli import output
+from proxy.cli.analyze_account import RunReviewer, reviewing
 from proxy.cli.options import STORE, UPSTREAM, json_flag, with_settings
 from proxy.errors import UserError
+from proxy.faults import contained
+from proxy.history.turn import Turn
 from proxy.jsonio import JsonObject
 from proxy.logs import log_errors_only
+from proxy.reports.figures import conversation_fields, to_json
+from proxy.reports.totals import totals
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
-from proxy.text.lines import short_paths
-from proxy.textfile import printable
+from proxy.spend.money import usd
+from proxy.store import Reader, Scope, Store, StoreUnavailable
+from proxy.store.records import CallRecord
+from proxy.text import markdown
+from proxy.text.lines import one_line, short_paths
+from proxy.textfile import printable, write_output
+from proxy.transcripts import Recorded, file_stem, load_recorded
 
+_SAID_CHARS = 400
+_COST_FIELDS = ("cost_usd", "estimated_calls", "unpriced_calls", "subscription_calls")
+_MOST_FOR_MODEL = 10
+Quote = Callable[[str], str]
+"""Sets the conversation's own text apart."""
+OnProgress = Callable[[int, int], None]
+"""Hears how many runs are finished, and of how many."""
 _FIGURES_COLUMNS = 26
 _LEAST_TEXT_COLUMNS = 16
 _MOST_LINES = 20
+
+
+def trace(recorded: Recorded, calls: Sequence[CallRecord], call_scores: Mapping[str, float]) -> JsonObject:
+    """`calls` are all the conversation's ledger rows. Each is counted once: in a turn, or beside them."""
+    actions = [action for turn in recorded.turns for action in actions_of(turn)]
+    facts = facts_of_actions(actions)
+    steps_of: dict[int, list[StepFact]] = {}
+    for step in facts.steps:
+        steps_of.setdefault(step.turn, []).append(step)
+    calls_of: dict[int, list[CallRecord]] = {}
+    for call in calls:
+        turn = recorded.call_turns.get(call.id, 0)
+        calls_of.setdefault(turn if turn < len(recorded.turns) else 0, []).append(call)
+    beside = calls_of.get(0, [])
+    return {
+        "trajectory": [
+            _turn(turn, steps_of.get(turn.number, []), calls_of.get(turn.number, []), call_scores)
+            for turn in recorded.turns[1:]
+        ],
+        "summaries": spend_of([call for call in beside if call.purpose == "summary"]),
+        "other_calls": spend_of([call for call in beside if call.purpose != "summary"]),
+        "tools": _tools(facts.steps),
+        "tool_errors": [asdict(step) for step in facts.steps if step.failed],
+        "loops": [_loop(loop, facts.steps, calls_of) for loop in find_loops(actions)],
+        "skills": [asdict(use) for use in find_skills(actions)],
+        "files_changed": facts.files_changed,
+    }
+
+
+def spend_of(calls: Sequence[CallRecord]) -> JsonObject:
+    """Under the names that reports use."""
+    return {
+        "calls": len(calls),
+        "input_tokens": sum(c.input_tokens for c in calls),
+        "cached_tokens": sum(call.cache_read_tokens for call in calls),
+        "output_tokens": sum(call.output_tokens for call in calls),
+        "cost_usd": usd(sum(call.cost_nanos or 0 for call in calls)),
+        "estimated_calls": sum(call.usage_source == "estimated" for call in calls),
+        "subscription_calls": sum(bool(call.subscription) for call in calls),
+        "unpriced_calls": sum(call.is_unpriced for call in calls),
+    }
+
+
+def _turn(
+    turn: Turn, steps: Sequence[StepFact], calls: Sequence[CallRecord], call_scores: Mapping[str, float]
+) -> JsonObject:
+    return {
+        "turn": turn.number,
+        "said": one_line(turn.prose, _SAID_CHARS),
+        "steps": [{k: v for k, v in asdict(step).items() if k != "turn"} for step in steps],
+        "cancelled_steps": len(turn.all_steps) - len(turn.steps),
+        "user_said": one_line(turn.user_text, _SAID_CHARS),
+        "call_ids": [call.id for call in calls],
+        "score": next((call_scores[call.id] for call in reversed(calls) if call.id in call_scores), None),
+    } | spend_of(calls)
+
+
+def _tools(steps: Sequence[StepFact]) -> list[JsonObject]:
+    tools: dict[str, JsonObject] = {}
+    for step in steps:
+        tally = tools.setdefault(step.tool, {"tool": step.tool, "steps": 0, "failed": 0})
+        tally["steps"] += 1
+        if step.failed:
+            tally["failed"] += 1
+    return sorted(tools.values(), key=lambda tally: -tally["steps"])
+
+
+def _loop(loop: Loop, steps: Sequence[StepFact], calls_of: Mapping[int, list[CallRecord]]) -> JsonObject:
+    first, last = steps[loop.steps[0]].turn, steps[loop.last_step].turn
+    return {
+        "kind": loop.kind,
+        "first_turn": first,
+        "last_turn": last,
+        "times": loop.times,
+        "steps": [f"{steps[at].tool} {steps[at].argument}".strip() for at in loop.steps],
+    } | spend_of([call for turn in range(first, last + 1) for call in calls_of.get(turn, [])])
+
+
+def metadata_of(reader: Reader, name: str) -> JsonObject:
+    """It needs no transcript."""
+    conversation = reader.conversation(name)
+    assert conversation  # its name came from the same reader
+    scores = reader.scores(name)
+    whole = next((score for score in scores if not score.call_id), None)
+    return conversation_fields(conversation) | {
+        "score": whole.score if whole else None,
+        "success": whole.success if whole else None,
+        "call_scores": {s.call_id: s.score for s in scores if s.call_id and s.score is not None},
+        "totals": totals(reader, Scope(conversation=name)),
+    }
+
+
+def group_by_task(reader: Reader, runs: Sequence[JsonObject]) -> list[JsonObject]:
+    """Given the runs' metadata. A group can be of one run."""
+    by_task: dict[str, list[JsonObject]] = {}
+    for run in runs:
+        if run["task"]:
+            by_task.setdefault(run["task"], []).append(run)
+    return [
+        {"task": task, "runs_left_out": max(0, len(reader.runs_of(task)) - len(alike))} | compared(alike)
+        for task, alike in by_task.items()
+    ]
+
+
+def compared(runs: Sequence[JsonObject]) -> JsonObject:
+    """A run without a score or a success flag is left out of that figure; it does not count as 0."""
+    scores = [run["score"] for run in runs if run["score"] is not None]
+    flags = [run["success"] for run in runs if run["success"] is not None]
+    spend = {name: sum(run["totals"][name] for run in runs) for name in _COST_FIELDS}
+    return {
+        "conversations": [run["conversation"] for run in runs],
+        "scored_runs": len(scores),
+        "mean_score": statistics.mean(scores) if scores else None,
+        "score_deviation": statistics.pstdev(scores) if scores else None,
+        "min_score": min(scores, default=None),
+        "max_score": max(scores, default=None),
+        "judged_runs": len(flags),
+        "successes": sum(flags),
+        **spend,
+        "mean_cost_usd": round(spend["cost_usd"] / len(runs), 9),
+    }
+
+
+def finding_lines(run: JsonObject, quote: Quote = str) -> dict[str, list[str]]:
+    return {
+        "Tool errors": [
+            f"Turn {step['turn']}: {quote(step['tool'] + ' ' + step['argument'])}: {quote(step['outcome'])}"
+            for step in run["tool_errors"]
+        ],
+        "Loops": [_loop_line(loop, quote) for loop in run["loops"]],
+        "Skills": [
+            f"Turn {use['turn']}: {use['use']} {quote(use['skill'])}"
+            + (f" ({quote(use['path'])})" if use["path"] else "")
+            for use in run["skills"]
+        ],
+        "Files changed": [quote(path) for path in run["files_changed"]],
+    }
+
+
+def verdict(run: JsonObject) -> str:
+    """What the evaluation harness said, if anything."""
+    said = [] if run["score"] is None else [f"score {run['score']:g}"]
+    return ", ".join(said + {None: [], True: ["succeeded"], False: ["failed"]}[run["success"]])
+
+
+def for_model(run: JsonObject) -> str:
+    lines = [f"It has {len(run['trajectory'])} turns. An evaluation says: {verdict(run) or 'nothing'}."]
+    for heading, found in finding_lines(run).items():
+        lines += [f"{heading} ({len(found)}):", *found[-_MOST_FOR_MODEL:]] if found else []
+    return "\n".join(lines)
+
+
+def as_markdown(run: JsonObject) -> str:
+    sections = {}
+    if run["account"]:
+        sections[f"Account by {markdown.code(run['account_model'])}"] = markdown.block(run["account"])
+    sections |= {name: markdown.bullets(found) for name, found in finding_lines(run, markdown.code).items()}
+    facts = [f"Model {markdown.code(run['model'])}", f"{len(run['trajectory'])} turns", verdict(run)]
+    lead = ", ".join(filter(None, facts)) + "."
+    return markdown.document(f"Analysis: {markdown.code(run['conversation'])}", lead, sections)
+
+
+def _loop_line(loop: JsonObject, quote: Quote) -> str:
+    steps = ", then ".join(map(quote, loop["steps"]))
+    how = "ran {} times in a row to the same effect" if loop["kind"] == "cycle" else "failed alike {} times"
+    return f"Turns {loop['first_turn']} to {loop['last_turn']}: {steps} {how.format(loop['times'])}"
+
+
+@dataclass(frozen=True, slots=True)
+class AnalyzeOptions:
+    """What the user asked `pleat analyze` for."""
+
+    typed_names: Sequence[str]
+    all_runs: bool
+    asks_model: bool
+    model: str | None
+    """None for each run's own."""
+    out: Path | None
+    parallel: int
+
+
+class Analysis:
+    def __init__(
+        self, settings: Settings, store: Store, options: AnalyzeOptions, on_progress: OnProgress
+    ) -> None:
+        self._settings, self._store, self._options, self._on_progress = settings, store, options, on_progress
+        self._failures: list[JsonObject] = []
+        self._slots = asyncio.Semaphore(options.parallel)
+        self._finished = 0
+
+    async def run(self, environ: Mapping[str, str]) -> JsonObject:
+        """Analyze the runs. An unreadable one has only its metadata. Raises UserError if none can start."""
+        with self._store.read() as reader:
+            runs = [metadata_of(reader, name) for name in self._names(reader)]
+            groups = group_by_task(reader, runs)
+        if runs and self._options.out:  # before any money is spent
+            make_folder(self._options.out)
+            write_output(self._options.out / "tasks.json", [to_json(groups, indent=True) + b"\n"])
+        self._on_progress(0, len(runs))
+        asks = self._options.asks_model and runs
+        async with (
+            reviewing(self._settings, self._store, environ) if asks else contextlib.nullcontext() as reviewer
+        ):
+            await asyncio.gather(*(self._analyze(run, reviewer, len(runs)) for run in runs))
+        spend = spend_of(reviewer.rows if reviewer else [])
+        return {"runs": runs, "tasks": groups, "failures": self._failures, "model_calls": spend}
+
+    def _names(self, reader: Reader) -> list[str]:
+        names = []
+        for typed in self._options.typed_names:
+            try:
+                names.append(reader.resolve(typed))
+            except UserError as fault:
+                self._fail(typed, str(fault))
+        if self._options.all_runs:
+            tasks = dict.fromkeys(found.task for found in map(reader.conversation, names) if found)
+            names += [name for task in tasks for name in reader.runs_of(task)]
+        return list(dict.fromkeys(names))
+
+    async def _analyze(self, run: JsonObject, reviewer: RunReviewer | None, total: int) -> None:
+        async with self._slots:
+            if failure := await self._try_to_analyze(run, reviewer):
+                self._fail(run["conversation"], failure)
+        self._finished += 1
+        self._on_progress(self._finished, total)
+
+    async def _try_to_analyze(self, run: JsonObject, reviewer: RunReviewer | None) -> str:
+        """Fill in a run. Returns what went wrong, or nothing."""
+        metadata = dict(run)
+        with contained("an analysis"):
+            try:
+                recorded, calls = await asyncio.to_thread(self._trace, run)
+                if reviewer:
+                    await self._add_account(run, reviewer, recorded, calls)
+                if self._options.out:
+                    _keep(run, metadata, self._options.out / file_stem(run["conversation"]))
+            except UserError as fault:
+                return str(fault)
+            except StoreUnavailable as fault:
+                return f"Cannot read the ledger: {fault}; try again when that is over."
+            return ""
+        return "Pleat failed to analyze this run; please report the log line above."
+
+    def _trace(self, run: JsonObject) -> tuple[Recorded, list[CallRecord]]:
+        recorded = load_recorded(self._settings, run["conversation"])
+        with self._store.read() as reader:
+            calls = reader.calls(Scope(conversation=run["conversation"]))
+        run |= trace(recorded, calls, run["call_scores"]) | {"account": None, "account_model": None}
+        main = [call for call in calls if call.id in recorded.call_turns]
+        # The conversation's latest call may have been for a title, from a smaller model.
+        run["model"] = main[-1].request_model if main else run["model"]
+        return recorded, main or calls
+
+    async def _add_account(
+        self, run: JsonObject, reviewer: RunReviewer, recorded: Recorded, calls: Sequence[CallRecord]
+    ) -> None:
+        """Add a model's account. Without one, the rest of the analysis still stands."""
+        model = self._options.model or run["model"]
+        try:
+            run["account"] = await reviewer.account(recorded, calls[-1], model, for_model(run))
+            run["account_model"] = model
+        except UserError as fault:
+            self._fail(run["conversation"], str(fault))
+
+    def _fail(self, conversation: str, error: str) -> None:
+        self._failures.append({"conversation": conversation, "error": error})
+
+
+def _keep(run: JsonObject, metadata: JsonObject, folder: Path) -> None:
+    traced = {name: value for name, value in run.items() if name not in metadata}
+    metadata = {name: run[name] for name in metadata} | {"account_model": traced.pop("account_model")}
+    del traced["account"]
+    make_folder(folder)
+    write_output(folder / "metadata.json", [to_json(metadata, indent=True) + b"\n"])
+    write_output(folder / "trajectory.json", [to_json(traced, indent=True) + b"\n"])
+    write_output(folder / "analysis.md", [as_markdown(run).encode()])
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as fault:
+        reason = "it is not a folder" if isinstance(fault, FileExistsError) else fault.strerror
+        raise UserError(f"Cannot write into {path}: {reason}; choose another --out.") from None
+    if not os.access(path, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write into {path}: it is read-only; choose another --out.")
 
 
 @click.command("analyze")

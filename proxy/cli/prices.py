@@ -1,6 +1,13 @@
-"""`pleat prices`"""
+"""`pleat prices`: replace the built-in price list with a newer one, on request only."""
+
+import asyncio
+import os
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
 
 import click
+from yarl import URL
 
 from proxy.cli import output
 from proxy.cli.options import STORE, UPSTREAM, with_settings
@@ -11,11 +18,105 @@ from proxy.spend import unpriced
 from proxy.spend.ledger import open_ledger
 from proxy.spend.money import usd
 from proxy.store import Scope
-from proxy.upstream import price_list
-from proxy.upstream.catalogue import Catalogue
+from proxy.textfile import read_text
+from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
+from proxy.upstream.client import TransportError, UpstreamClient
+from proxy.upstream.failures import describe_exception
 from proxy.upstream.prices import Prices
 
+_PATIENCE_SECONDS = 60
+_MOST_BYTES = 2**25
+_KEPT = "The prices in use are unchanged."
 _RELOAD = "Running servers take it up at `pleat reload`, or at their next start."
+
+
+def _describe_list(settings: Settings) -> str:
+    path, catalogue = settings.data_dir / REFRESHED_FILE, Catalogue(settings.data_dir)
+    built_in = f"the list built into genai-prices {version('genai-prices')}"
+    if not os.path.lexists(path):
+        return f"Prices come from {built_in}; --refresh fetches the current one."
+    catalogue.load()
+    if catalogue.ignores_refreshed:
+        return f"{path} is unreadable, so prices come from {built_in}; use --refresh or --reset."
+    return f"Prices come from {path}, refreshed on {datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d}."
+
+
+def _refresh_list(settings: Settings, source: str | None) -> int:
+    """`source` is a URL or a file. Returns the number of models. Raises UserError."""
+    if source is None:
+        from genai_prices.update_prices import DEFAULT_UPDATE_URL
+
+        source = DEFAULT_UPDATE_URL
+    if source.lower().startswith(("http://", "https://")):
+        url = _url(source)
+        shown, payload = _without_secrets(url), asyncio.run(_fetch(settings, url))
+    else:
+        shown, payload = source, read_text(Path(source).expanduser()).encode()
+    try:
+        settings.data_dir.mkdir(0o700, parents=True, exist_ok=True)
+        return Catalogue(settings.data_dir).replace(payload)
+    except ValueError:
+        raise UserError(
+            f"{shown} is not a price list that this genai-prices can read; "
+            f"check the source, or upgrade Pleat. {_KEPT}"
+        ) from None
+    except OSError as fault:
+        raise _unwritable(settings, fault) from None
+
+
+def _reset_list(settings: Settings) -> bool:
+    """Whether there was a refreshed list. Raises UserError."""
+    try:
+        (settings.data_dir / REFRESHED_FILE).unlink()
+    except FileNotFoundError:
+        return False
+    except OSError as fault:
+        raise _unwritable(settings, fault) from None
+    return True
+
+
+async def _fetch(settings: Settings, url: URL) -> bytes:
+    client, body = UpstreamClient(settings), bytearray()
+    try:
+        async with (
+            asyncio.timeout(_PATIENCE_SECONDS),
+            client.session.get(url, proxy=client.proxy_for(url), headers={"user-agent": "pleat"}) as reply,
+        ):
+            if reply.status != 200:
+                raise UserError(_not_fetched(url, f"it answers with status {reply.status}"))
+            async for chunk in reply.content.iter_any():
+                body += chunk
+                if len(body) > _MOST_BYTES:
+                    raise UserError(_not_fetched(url, "it is too large"))
+            return bytes(body)
+    except TransportError as fault:
+        raise UserError(_not_fetched(url, describe_exception(fault))) from None
+    finally:
+        await client.close()
+
+
+def _not_fetched(url: URL, cause: str) -> str:
+    fix = "try again, or download it and use --from FILE"
+    return f"Cannot fetch {_without_secrets(url)}: {cause}; {fix}. {_KEPT}"
+
+
+def _url(source: str) -> URL:
+    try:
+        if (url := URL(source)).host:
+            return url
+    except ValueError:
+        pass
+    raise UserError("--from is not a valid URL; write https://HOST/PATH, or the path of a file.")
+
+
+def _without_secrets(url: URL) -> str:
+    return str(url.with_user(None).with_query(None))
+
+
+def _unwritable(settings: Settings, fault: OSError) -> UserError:
+    return UserError(
+        f"Cannot write into {settings.data_dir}: {fault.strerror}; choose a writable folder with --data-dir."
+    )
 
 
 @click.command("prices")
@@ -42,12 +143,12 @@ def command(settings: Settings, refresh: bool, source: str | None, reset: bool, 
         raise UserError("--reset undoes a refresh; use one or the other.")
     log_errors_only(settings)
     if refreshes:
-        models = price_list.refresh(settings, source)
+        models = _refresh_list(settings, source)
         click.echo(f"Kept a price list of {output.count(models, 'model')} in {settings.data_dir}. {_RELOAD}")
-    elif reset and price_list.reset(settings):
+    elif reset and _reset_list(settings):
         click.echo(f"The built-in price list is back. {_RELOAD}")
     elif not reprice:
-        click.echo(price_list.describe(settings))
+        click.echo(_describe_list(settings))
     if reprice:
         _reprice(settings)
 

@@ -14,7 +14,7 @@ from proxy.wire import Wire
 from proxy.wire.errors import ProviderError, read_error
 from proxy.wire.large_reply import LargeReplyTap
 from proxy.wire.reply import Reply
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 
 _OPENING_BYTES = 2**22
 _WHOLE_BYTES = 2**20

@@ -20,7 +20,7 @@ from proxy.upstream.routing import Route
 from proxy.upstream.target import HOP_BY_HOP
 from proxy.wire.overflows import Overflow
 from proxy.wire.reply import Reply
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 
 _DECODED = ("gzip", "deflate", "br", "zstd")
 _USAGE_WAIT_SECONDS = 5

@@ -1,11 +1,11 @@
-"""Gather the settings from files, the environment and flags, and name whatever is wrong with them."""
+"""Gather the settings from files, the environment and flags, name their faults, and find their changes."""
 
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -29,6 +29,24 @@ _SECRET = ("admin_token", "client_keys", "database", "url", "upstream")
 
 _Layer = dict[str, tuple[Any, str]]
 """The settings of one source: by its name, each value and the words that say where it was given."""
+NEED_RESTART = (
+    "host",
+    "port",
+    "workers",
+    "data_dir",
+    "database",
+    "log_level",
+    "log_format",
+    "shutdown_grace_seconds",
+    "ca_bundle",
+    "connect_timeout_seconds",
+    "idle_timeout_seconds",
+    "download_vocabulary",
+    "max_header_bytes",
+    "cache_bytes",
+    "client_timeout_seconds",
+)
+"""They are built into sockets, connection pools, caches or the log."""
 
 
 def load_settings(
@@ -163,3 +181,25 @@ def _suggestion(name: str, known: Iterable[str], value: object) -> str:
         return f"remove the line [{name}], since these settings stand at the top of the file"
     close = get_close_matches(name, names, 1) or [known for known in names if name in known]
     return f"did you mean {close[0]}? If not, remove it" if close else "remove it, or see docs/settings.md"
+
+
+class SettingsChanges(NamedTuple):
+    """The settings to go on with, and the names of those that differ."""
+
+    settings: Settings
+    applied: list[str]
+    need_restart: list[str]
+
+
+def changes(running: Settings, wanted: Settings) -> SettingsChanges:
+    """The wanted settings, with the running values of those that need a restart."""
+    differing = [name for name, value in wanted if _differs(value, getattr(running, name))]
+    kept = {name: getattr(running, name) for name in differing if name in NEED_RESTART}
+    return SettingsChanges(
+        wanted.model_copy(update=kept), [name for name in differing if name not in kept], [*kept]
+    )
+
+
+def _differs(first: object, other: object) -> bool:
+    # The order of tables counts, since the first match wins.
+    return repr(first) != repr(other)

@@ -19,15 +19,12 @@ To inject a fault, set `provider.intercept`; returning None lets the request go 
 """
 
 from proxy.simulator import saved
-from proxy.simulator.backends import LITE_HEADER, Backend
+from proxy.simulator.backends import LITE_HEADER, Backend, Limits
 from proxy.simulator.billing import Prices, Usage
-from proxy.simulator.bodies import Tool, request_body
-from proxy.simulator.client import Answer, Client
+from proxy.simulator.client import Answer, Client, Tool, request_body
 from proxy.simulator.exchange import APIS, Api, Block, Prompt, Received, Reply
-from proxy.simulator.limits import Limits
 from proxy.simulator.provider import Rendered, Simulator
-from proxy.simulator.scripted_run import ScriptedRun, coding_run
-from proxy.simulator.scripts import SUMMARY_HEADINGS, stand_in_summary
+from proxy.simulator.scripts import SUMMARY_HEADINGS, ScriptedRun, coding_run, stand_in_summary
 
 __all__ = [
     "APIS",

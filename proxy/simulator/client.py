@@ -1,20 +1,192 @@
-"""A client that sends neutral histories in any of the formats."""
+"""A client that writes neutral histories in any of the formats, the way real clients do, and sends them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import Self
 
 import aiohttp
 
 from proxy import jsonio
-from proxy.history.message import Message
+from proxy.history.message import Message, Part, Role, ToolResult
 from proxy.jsonio import JsonObject, as_object, as_text
-from proxy.simulator import clouds
-from proxy.simulator.bodies import DEFAULT_MODELS, Tool, request_body
-from proxy.simulator.exchange import Api, Cloud, objects
+from proxy.simulator import chat, clouds, gemini, messages, responses
+from proxy.simulator.exchange import Api, Cloud, Reply, objects
 
+DEFAULT_MODELS: dict[Api, str] = {
+    "chat": "gpt-4o",
+    "responses": "gpt-4o",
+    "messages": "claude-sonnet-4-6",
+    "gemini": "gemini-3.5-flash",
+}
+_MARKER = {"cache_control": {"type": "ephemeral"}}
+_LONG_MARKER = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 _PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    """A tool that a request offers the model."""
+
+    name: str
+    description: str = ""
+    parameters: JsonObject = field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+def request_body(
+    api: Api,
+    history: Sequence[Message],
+    tools: Sequence[Tool] = (),
+    *,
+    model: str = "",
+    stream: bool = False,
+    signed: Mapping[tuple[int, str], str] | None = None,
+    long_cache: bool = False,
+) -> JsonObject:
+    """A history as a request body in one format.
+
+    Media parts are written as they are, so they must already be in the format of `api`.
+
+    `signed` holds the signatures that the provider gave, by a message's position and its reasoning.
+    Other reasoning is signed as if the provider had written it after this very history.
+    With `long_cache`, the cache markers of Messages ask for an hour.
+    """
+    if api == "gemini":
+        return _gemini_body(history, tools)
+    body: JsonObject = {"model": model or DEFAULT_MODELS[api], **({"stream": True} if stream else {})}
+    if api == "messages":
+        return body | _messages_body(history, tools, signed or {}, long_cache)
+    declared = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
+    if api == "chat":
+        body["messages"] = [item for message in history for item in _chat_items(message)]
+        declared = [{"function": tool} for tool in declared]
+    else:
+        body["input"] = [item for at, m in enumerate(history) for item in _responses_items(m, at)]
+        body["store"] = False
+    return body | ({"tools": [{"type": "function", **tool} for tool in declared]} if tools else {})
+
+
+def _role(message: Message) -> str:
+    return message.role.value if message.role in (Role.SYSTEM, Role.ASSISTANT) else "user"
+
+
+def _content(parts: Sequence[Part], text_type: str) -> str | list[JsonObject]:
+    if len(parts) <= 1 and all(isinstance(part, str) for part in parts):
+        return "".join(map(str, parts))
+    return _typed(parts, text_type)
+
+
+def _typed(parts: Sequence[Part], text_type: str) -> list[JsonObject]:
+    return [{"type": text_type, "text": p} if isinstance(p, str) else dict(p.part) for p in parts if p]
+
+
+def _output(result: ToolResult, text_type: str) -> str | list[JsonObject]:
+    return _content([result.text, *result.media], text_type)
+
+
+def _chat_items(message: Message) -> list[JsonObject]:
+    items: list[JsonObject] = [
+        {"role": "tool", "tool_call_id": result.call_id, "content": _output(result, "text")}
+        for result in message.results
+    ]
+    if message.parts or not message.results:
+        item: JsonObject = {"role": _role(message), "content": _content(message.parts, "text")}
+        if message.reasoning:
+            item["reasoning_content"] = message.reasoning
+        if message.calls:
+            item["content"] = item["content"] or None
+            item["tool_calls"] = [chat.write_call(call) for call in message.calls]
+        items.append(item)
+    return items
+
+
+def _responses_items(message: Message, at: int) -> list[JsonObject]:
+    if message.role is Role.ASSISTANT:
+        return responses.output_items(Reply(message.text, message.calls, message.reasoning), str(at))
+    items: list[JsonObject] = [
+        {"type": "function_call_output", "call_id": result.call_id, "output": _output(result, "input_text")}
+        for result in message.results
+    ]
+    if message.parts or not message.results:
+        role = "developer" if message.role is Role.SYSTEM else "user"
+        items.append({"type": "message", "role": role, "content": _typed(message.parts, "input_text")})
+    return items
+
+
+def _messages_body(
+    history: Sequence[Message], tools: Sequence[Tool], signed: Mapping[tuple[int, str], str], long_cache: bool
+) -> JsonObject:
+    leading = next((at for at, m in enumerate(history) if m.role is not Role.SYSTEM), len(history))
+    system = _typed([part for message in history[:leading] for part in message.parts], "text")
+    written = [
+        (_role(message), _messages_parts(message, signed.get((at, message.reasoning), "")))
+        for at, message in enumerate(history[leading:], leading)
+    ]
+    turns: list[JsonObject] = [
+        {"role": role, "content": [part for _, parts in group for part in parts]}
+        for role, group in groupby((pair for pair in written if pair[1]), lambda pair: pair[0])
+    ]
+    # One marker stays on the system prompt. The others move along with the last two user messages.
+    for parts in [system, *[turn["content"] for turn in turns if turn["role"] == "user"][-2:]]:
+        if parts:
+            parts[-1] |= _LONG_MARKER if long_cache else _MARKER
+    body: JsonObject = {"max_tokens": 8192, **({"system": system} if system else {}), "messages": turns}
+    if tools:
+        body["tools"] = [
+            {"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools
+        ]
+    thinking = [part for turn in turns for part in turn["content"] if part.get("type") == "thinking"]
+    if not all(part["signature"] for part in thinking):
+        made = messages.sign_missing(messages.blocks_of(body))
+        for part, signature in zip(thinking, made, strict=True):
+            part["signature"] = signature
+    return body
+
+
+def _messages_parts(message: Message, signature: str) -> list[JsonObject]:
+    if message.role is Role.ASSISTANT:
+        return messages.output_parts(Reply(message.text, message.calls, message.reasoning), signature)
+    results: list[JsonObject] = [
+        {"type": "tool_result", "tool_use_id": result.call_id, "content": _output(result, "text")}
+        | ({"is_error": True} if result.failed else {})
+        for result in message.results
+    ]
+    return results + _typed(message.parts, "text")
+
+
+def _gemini_body(history: Sequence[Message], tools: Sequence[Tool]) -> JsonObject:
+    leading = next((at for at, m in enumerate(history) if m.role is not Role.SYSTEM), len(history))
+    names: dict[str, str] = {}
+    contents: list[JsonObject] = []
+    for message in history[leading:]:
+        names |= {call.id: call.name for call in message.calls}
+        role = "model" if message.role is Role.ASSISTANT else "user"
+        parts = _gemini_parts(message, names)
+        if contents and contents[-1]["role"] == role:
+            contents[-1]["parts"] += parts
+        elif parts:
+            contents.append({"role": role, "parts": parts})
+    body: JsonObject = {"contents": contents}
+    if system := [part for message in history[:leading] for part in _gemini_parts(message, names)]:
+        body["systemInstruction"] = {"parts": system}
+    declared = [
+        {"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters} for t in tools
+    ]
+    return body | ({"tools": [{"functionDeclarations": declared}]} if tools else {})
+
+
+def _gemini_parts(message: Message, call_names: Mapping[str, str]) -> list[JsonObject]:
+    if message.role is Role.ASSISTANT:
+        return gemini.output_parts(Reply(message.text, message.calls))
+    parts: list[JsonObject] = []
+    for result in message.results:
+        response = {"error" if result.failed else "output": result.text}
+        said = {"id": result.call_id, "name": call_names.get(result.call_id, ""), "response": response}
+        parts.append(
+            {"functionResponse": said | ({"parts": [m.part for m in result.media]} if result.media else {})}
+        )
+    return parts + [{"text": p} if isinstance(p, str) else dict(p.part) for p in message.parts if p]
 
 
 @dataclass

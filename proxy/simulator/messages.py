@@ -1,14 +1,22 @@
-"""Anthropic Messages, from the provider's side."""
+"""Anthropic Messages, from the provider's side.
 
-from collections.abc import Iterator, Mapping
+A tool with `defer_loading` is no part of the prompt. Its definition appears where a reference loads it.
+
+A signature binds a thinking block to its prompt, as current Claude models do. It holds three hashes: of the
+thinking, of everything before it apart from thinking, and of the previous thinking block's signature. So
+thinking may be removed from the start or the end, but not the middle.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
+
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from proxy import jsonio
 from proxy.jsonio import JsonObject, as_object, as_text
-from proxy.simulator import exchange, signatures
+from proxy.simulator import exchange
 from proxy.simulator.billing import Usage
-from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, objects
-from proxy.simulator.messages_tools import Toolbox
+from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, digest_of, objects
 
 _MAX_MARKERS = 4
 _NO_SAMPLING_VERSION = "2026-10-21"
@@ -16,6 +24,8 @@ _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _ASSISTANT_ONLY = ("_tool_use", "_tool_result", "mcp_tool_listing", "fallback", "compaction")
 _Turn = tuple[object, list[JsonObject]]
+MODIFIED = "`thinking` or `redacted_thinking` blocks cannot be modified."
+UNBOUND = "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
 
 
 def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
@@ -41,8 +51,8 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
     drops = as_object(thinking.get("block_binding")).get("prefix_mismatch_behavior") == "drop_block"
     if drops and _BINDING_BETA not in headers.get("anthropic-beta", ""):
         prompt.faults.append("thinking.block_binding: Extra inputs are not permitted.")
-    for block, reason in list(signatures.broken(prompt.blocks)):
-        if drops and reason == signatures.UNBOUND:
+    for block, reason in list(_broken_signatures(prompt.blocks)):
+        if drops and reason == UNBOUND:
             prompt.blocks.remove(block)
         else:
             prompt.faults.append(reason)
@@ -253,7 +263,7 @@ def _server_search(names: tuple[str, ...], call_id: str) -> list[JsonObject]:
 
 
 def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
-    signature = signatures.sign(received.prompt.blocks, reply.thinking) if reply.thinking else ""
+    signature = sign(received.prompt.blocks, reply.thinking) if reply.thinking else ""
     stop_reason = "max_tokens" if reply.cut_short else "tool_use" if reply.calls else "end_turn"
     return {
         "id": f"msg_{received.number}",
@@ -308,3 +318,88 @@ def _deltas(part: JsonObject) -> list[JsonObject]:
     return deltas + (
         [{"type": "signature_delta", "signature": part["signature"]}] if kind == "thinking" else []
     )
+
+
+class Toolbox:
+    """The declared tools, and which of them the model can call, as a history is read from its start."""
+
+    def __init__(self, tools: list[JsonObject]) -> None:
+        self._defined = {as_text(tool.get("name")): tool for tool in tools}
+        deferred = [tool for tool in tools if tool.get("defer_loading")]
+        self.hidden = {as_text(tool.get("name")) for tool in deferred}
+        self.faults: list[str] = []
+        if tools and len(deferred) == len(tools):
+            self.faults.append("At least one tool must have defer_loading=false.")
+        if any(tool.get("cache_control") for tool in deferred):
+            self.faults.append("A tool cannot have both defer_loading=true and cache_control set.")
+
+    def read(self, part: JsonObject) -> list[Block]:
+        """Take in the next part of the history. Returns the definitions that it brings into the prompt."""
+        tool = as_object(part.get("tool"))
+        match part.get("type"):
+            case "tool_result":
+                content = objects(part.get("content"))
+                references = [inner for inner in content if inner.get("type") == "tool_reference"]
+                if 0 < len(references) < len(content):
+                    self.faults.append("Tool definitions cannot be mixed with other content in a result.")
+                return self._load([reference.get("tool_name") for reference in references])
+            case "tool_search_tool_result":
+                references = objects(as_object(part.get("content")).get("tool_references"))
+                return self._load([reference.get("tool_name") for reference in references])
+            case "tool_addition" if tool.get("type") == "tool_definition":
+                definition = as_object(tool.get("definition"))
+                self._defined[as_text(definition.get("name"))] = definition
+                self.hidden.discard(as_text(definition.get("name")))
+            case "tool_addition" if tool.get("type") == "tool_reference":
+                return self._load([tool.get("name")])
+            case "tool_removal" if tool.get("type") == "tool_reference":
+                self.hidden.update(self._resolved([tool.get("name")]))
+        return []
+
+    def _load(self, names: list[object]) -> list[Block]:
+        loaded = [name for name in self._resolved(names) if name in self.hidden]
+        self.hidden.difference_update(loaded)
+        return exchange.tool_blocks([self._defined[name] for name in loaded], "loaded")
+
+    def _resolved(self, names: list[object]) -> list[str]:
+        written = list(map(as_text, names))
+        unknown = [name for name in written if name not in self._defined]
+        self.faults += [f"Tool reference '{name}' not found in available tools." for name in unknown]
+        return [name for name in written if name in self._defined]
+
+
+def _thinking_in_context(blocks: Sequence[Block]) -> Iterator[tuple[Block, list[str]]]:
+    """Each thinking block, with the three hashes that a signature made in its place would hold."""
+    prefix = xxh3_64(b"".join(sorted(block.digest() for block in blocks if block.kind == "tool")))
+    previous = ""
+    for block in blocks:
+        if block.kind == "thinking":
+            yield block, [digest_of(block.text).hex()[:16], prefix.hexdigest(), previous]
+            previous = xxh3_64_hexdigest(digest_of(block.label))
+        elif block.kind != "tool":
+            prefix.update(block.digest())
+
+
+def sign_missing(blocks: Sequence[Block]) -> list[str]:
+    """Sign the thinking blocks that have no signature. Returns all signatures, in order."""
+    signatures = []
+    for block, hashes in _thinking_in_context(blocks):
+        block.label = block.label or "-".join(hashes)
+        signatures.append(block.label)
+    return signatures
+
+
+def sign(blocks: Sequence[Block], thinking: str) -> str:
+    return sign_missing([*blocks, Block("assistant", "thinking", thinking)])[-1]
+
+
+def _broken_signatures(blocks: Sequence[Block]) -> Iterator[tuple[Block, str]]:
+    """The thinking blocks that do not verify, each with the reason."""
+    if not any(block.kind == "thinking" for block in blocks):
+        return
+    for block, (text, prefix, previous) in _thinking_in_context(blocks):
+        signed = block.label.split("-")
+        if len(signed) != 3 or signed[0] != text:
+            yield block, MODIFIED
+        elif signed[1] != prefix or (previous and signed[2] != previous):
+            yield block, UNBOUND

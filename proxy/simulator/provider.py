@@ -15,11 +15,9 @@ from aiohttp import web
 from proxy import jsonio
 from proxy.jsonio import JsonObject
 from proxy.simulator import chat, clouds, gemini, messages, responses, scripts
-from proxy.simulator.backends import Backend, cache_lifetime_seconds, with_settings
-from proxy.simulator.billing import Prices, Usage, rough_count
-from proxy.simulator.cache import Prefixes, PromptCache
+from proxy.simulator.backends import Backend, Limits, cache_lifetime_seconds, with_settings
+from proxy.simulator.billing import Prefixes, Prices, PromptCache, Usage, rough_count
 from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, Route, digest_of, input_ends
-from proxy.simulator.limits import Limits
 
 Script = Callable[[Received], Reply | Awaitable[Reply]]
 Intercept = Callable[[web.Request, Received], Awaitable[web.StreamResponse | None]]

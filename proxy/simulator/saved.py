@@ -4,7 +4,7 @@ from itertools import chain
 from typing import Any
 
 from proxy.jsonio import JsonObject, as_object, as_text
-from proxy.simulator.bodies import Tool
+from proxy.simulator.client import Tool
 from proxy.simulator.exchange import Api, canonical, objects
 
 _ROLE_NAMES = {"human": "user", "ai": "assistant"}

@@ -11,8 +11,8 @@ from proxy.history.entry import Entry
 from proxy.history.history import History
 from proxy.history.message import Media, Message, Part, Role
 from proxy.jsonio import JsonObject
+from proxy.wire.framing import Framing
 from proxy.wire.reply import Reply
-from proxy.wire.streams.framing import Framing
 from proxy.wire.vendor import Vendor
 
 

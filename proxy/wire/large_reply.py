@@ -8,7 +8,7 @@ from proxy import jsonio
 from proxy.jsonio import JsonObject
 from proxy.wire.base import Wire
 from proxy.wire.reply import Reply
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 
 _END_BYTES = 2**16
 _KEY = re.compile(r'\s*[{,]\s*(?="[^"\\]*"\s*:)"([^"]*)"\s*:\s*')

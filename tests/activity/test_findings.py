@@ -5,7 +5,7 @@ import json
 import pytest
 
 from proxy.activity import actions_of, find_loops, find_skills
-from proxy.checkup.checks import upstreams_in_use
+from proxy.cli.check import upstreams_in_use
 from proxy.errors import UserError
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.model_calls.endpoints import EndpointResolver

@@ -16,7 +16,7 @@ import pytest
 from proxy.history.message import ToolCall
 from proxy.settings import Settings
 from proxy.simulator import Reply, Simulator
-from proxy.simulator.signatures import UNBOUND
+from proxy.simulator.messages import UNBOUND
 from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from tests.agents.claude_harness import ClaudeCode, long_steps

@@ -5,11 +5,10 @@ import json
 import shutil
 from pathlib import Path
 
+from proxy.cli.serve import with_variables
+from proxy.cli.service import ServeJob, Systemd, default_env_file
 from proxy.server import serving
-from proxy.service.job import ServeJob, default_env_file
-from proxy.service.systemd import Systemd
 from proxy.settings import Settings
-from proxy.settings.env_file import with_variables
 from proxy.simulator import APIS, Client, Simulator, coding_run
 from proxy.store import open_store
 from proxy.store.journal import Journal

@@ -10,20 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from proxy.checkup.checks import check
-from proxy.handoff import load_handoff
+from proxy.cli.check import check
+from proxy.cli.handoff import load_handoff
+from proxy.cli.serve import read_env_file
+from proxy.cli.service import MARK, Systemd, default_env_file
 from proxy.reports import status_file
-from proxy.service.job import default_env_file
-from proxy.service.manager import MARK
-from proxy.service.systemd import Systemd
 from proxy.settings import Settings
-from proxy.settings.env_file import read_env_file
 from proxy.simulator import coding_run
 from proxy.spend.money import dollars, usd
 from proxy.store import DAY_MS, Scope, Sums, migrations, open_store
 from proxy.store.database import Lock
 from proxy.store.records import Stop
-from proxy.transcripts.reading import FORMAT, Transcripts
+from proxy.transcripts import FORMAT, Transcripts
 from tests.formats.make import GROUPS, SECRETS, SETTINGS, api_of, make
 from tests.reports.test_commands import document
 

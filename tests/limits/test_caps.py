@@ -7,7 +7,7 @@ from aiohttp import web
 
 from proxy.history.message import Message, Role
 from proxy.simulator import APIS, Limits, Reply, coding_run
-from proxy.simulator.limits import images_in
+from proxy.simulator.backends import images_in
 from proxy.upstream import limits
 from proxy.wire.overflows import LimitKind
 from tests.support.histories import agent_run, play, prose, user

@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from proxy.simulator.limits import images_in
+from proxy.simulator.backends import images_in
 from tests.support.histories import agent_run, play, user
 from tests.support.screenshots import take_screenshots
 

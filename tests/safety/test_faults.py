@@ -15,8 +15,7 @@ OWN_WORK = (
     *("proxy.text", "proxy.conversations", "proxy.sizing", "proxy.call", "proxy.upstream.prices"),
     *("proxy.upstream.catalogue", "proxy.upstream.windows", "proxy.server.usage", "proxy.server.followups"),
     *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.base"),
-    *("proxy.wire.formats", "proxy.wire.content", "proxy.wire.streams.tap", "proxy.wire.streams.framing"),
-    "proxy.wire.streams.sse",
+    *("proxy.wire.formats", "proxy.wire.content", "proxy.wire.stream_tap", "proxy.wire.framing"),
 )
 # A call cannot be admitted, named or relayed without these few lines.
 INDISPENSABLE = (

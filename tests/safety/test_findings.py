@@ -6,14 +6,14 @@ import pytest
 
 from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.transcripts.reading import parse_transcript
+from proxy.transcripts import parse_transcript
 from proxy.wire.base import Item
 from proxy.wire.errors import ProviderError, read_error
 from proxy.wire.formats.chat import CHAT
 from proxy.wire.formats.messages import MESSAGES
 from proxy.wire.formats.responses import RESPONSES
 from proxy.wire.reader import RequestReader
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 from tests.support.histories import agent_run
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5}}\n\n'

@@ -13,14 +13,14 @@ from proxy.errors import UserError
 from proxy.history.estimate import estimate_tokens
 from proxy.settings import Settings
 from proxy.textfile import decode_text
-from proxy.transcripts.reading import parse_transcript
+from proxy.transcripts import parse_transcript
 from proxy.wire import WIRES, Wire
 from proxy.wire.errors import read_error
 from proxy.wire.listings import listed_window, loads_on_demand
 from proxy.wire.reader import OverLimit, RequestReader
 from proxy.wire.request import Request
 from proxy.wire.spans import Unreadable, model_named_in
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 
 _SETTINGS = [Settings(flatten_tool_calls=way, keep_turns=2) for way in ("completed", "all", "none")]
 _SUMMARY = "## Task\nMove the shop to exact amounts.\n## Next steps\nRun the tests. " * 4

@@ -15,8 +15,7 @@ from typing import Any
 import proxy
 from proxy.settings import Settings
 from proxy.simulator import APIS, Client, Simulator, coding_run, request_body
-from proxy.transcripts.reading import Transcripts
-from proxy.transcripts.writing import Transcriber
+from proxy.transcripts import Transcriber, Transcripts
 from proxy.wire import WIRES
 from proxy.wire.reader import RequestReader
 
@@ -117,7 +116,7 @@ def words() -> list[str]:
     found = set()
     for path in (
         *root.glob("wire/**/*.py"),
-        *root.glob("transcripts/*.py"),
+        root / "transcripts.py",
         *root.glob("activity/*.py"),
     ):
         for node in ast.walk(ast.parse(path.read_text())):

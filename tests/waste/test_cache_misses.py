@@ -6,7 +6,7 @@ import pytest
 
 from proxy.history.message import Message, Role, ToolResult
 from proxy.simulator import Backend, Tool
-from proxy.simulator.cache import PromptCache
+from proxy.simulator.billing import PromptCache
 from tests.support.histories import prose
 from tests.support.waste import RULES, TOOLS, api, history, send
 

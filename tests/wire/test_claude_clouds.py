@@ -10,7 +10,7 @@ from proxy.simulator import Tool, clouds
 from proxy.upstream.routing import parse_route
 from proxy.wire.formats.claude_clouds import BEDROCK
 from proxy.wire.reply import Usage
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 from tests.support.histories import assistant, prose, user
 
 MODEL = "global.anthropic.claude-sonnet-4-5-20250929-v1:0"

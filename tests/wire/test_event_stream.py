@@ -8,7 +8,7 @@ from botocore.eventstream import EventStreamBuffer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.wire.streams.event_stream import EVENT_STREAM
+from proxy.wire.framing import EVENT_STREAM
 
 
 def sized(kind, value):

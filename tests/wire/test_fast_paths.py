@@ -12,7 +12,7 @@ from proxy.settings import Settings
 from proxy.wire import WIRES
 from proxy.wire.formats.chat import CHAT
 from proxy.wire.reader import RequestReader
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 from tests.support.histories import TOOLS, agent_run, assistant, system, tool_turn, user
 
 NEW = st.sampled_from(

@@ -13,11 +13,11 @@ from proxy.trial.logs import read_logs
 from proxy.upstream.routing import parse_route
 from proxy.wire import WIRES, error_wire
 from proxy.wire.errors import read_error
+from proxy.wire.framing import JSON_ARRAY
 from proxy.wire.overflows import Overflow
 from proxy.wire.reader import RequestReader
 from proxy.wire.reply import Usage
-from proxy.wire.streams.json_array import JSON_ARRAY
-from proxy.wire.streams.tap import StreamTap
+from proxy.wire.stream_tap import StreamTap
 from tests.support.histories import prose
 
 GEMINI = WIRES["gemini"]

@@ -48,7 +48,7 @@ async def accepting(
 
 
 class _Server(web.Server):
-    """Makes a `_ClientConnection` for each client, and hands its requests to the shortcut or else the router."""
+    """Makes each client's connection, and hands its requests to the shortcut or else the router."""
 
     def __init__(self, router: web.Server, shortcut: Shortcut, settings: Settings) -> None:
         def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:

@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote
 from proxy.jsonio import JsonObject
 from proxy.wire.base import PathInfo, RequestData
 from proxy.wire.formats.messages import ANTHROPIC, Messages
+from proxy.wire.framing import EVENT_STREAM
 from proxy.wire.reply import Reply
-from proxy.wire.streams.event_stream import EVENT_STREAM
 from proxy.wire.vendor import Vendor, vertex_origin
 
 AWS = Vendor(

@@ -16,9 +16,9 @@ from proxy.history.message import Media, Message, Part, Role, ToolCall, ToolResu
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData, Wire
 from proxy.wire.content import text_of
+from proxy.wire.framing import EVENTS_OR_ARRAY
 from proxy.wire.media import blob_media
 from proxy.wire.reply import Reply, Usage
-from proxy.wire.streams.json_array import EVENTS_OR_ARRAY
 from proxy.wire.vendor import Vendor, vertex_origin
 
 _VERSION = r"/v1(?:alpha|beta)\d*"

@@ -11,8 +11,8 @@ from proxy.history.message import Media, Message, Part, Role
 from proxy.jsonio import JsonObject, as_count, as_list, as_object
 from proxy.wire.base import PathInfo, RequestData, Wire
 from proxy.wire.content import read_part, text_of, unmarked
+from proxy.wire.framing import SSE
 from proxy.wire.reply import NANOS_PER_USD
-from proxy.wire.streams.sse import SSE
 
 # A call is known by its whole path after one of these: /threads/ID/messages is another API altogether.
 _GATEWAY_PREFIX = re.compile(r"^/openai(/v1|/deployments/[^/]+)?|^/(api|anthropic)/v1")

@@ -8,11 +8,9 @@ from proxy.wire.formats.gemini import GEMINI
 from proxy.wire.formats.messages import MESSAGES
 from proxy.wire.formats.openai import openai_reply
 from proxy.wire.formats.responses import RESPONSES
+from proxy.wire.framing import EVENT_STREAM, Framing, ServerSentEvents
 from proxy.wire.objects import bare_id
 from proxy.wire.reply import Reply, Usage
-from proxy.wire.streams.event_stream import EVENT_STREAM
-from proxy.wire.streams.framing import Framing
-from proxy.wire.streams.sse import ServerSentEvents
 
 # Their usage is a running total, and they are billed for their time as well.
 _SESSIONS = ("session", "agent.session")

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from proxy.simulator import APIS, Reply, coding_run
-from proxy.transcripts.reading import Transcripts
+from proxy.transcripts import Transcripts
 from tests.support.proxy import eventually
 
 

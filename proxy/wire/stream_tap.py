@@ -9,8 +9,8 @@ from itertools import islice
 
 from proxy.jsonio import JsonObject
 from proxy.wire.base import UsageEvent, Wire
+from proxy.wire.framing import Framing
 from proxy.wire.reply import Reply
-from proxy.wire.streams.framing import Framing
 
 _END_BYTES = 2**14
 """About this much of each end is kept: some seventy events, which take under a millisecond to parse."""

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from proxy.simulator import APIS, Reply, coding_run
-from proxy.transcripts.reading import Transcripts
+from proxy.transcripts import Transcripts
 
 TODOS = [
     {"content": "Round with Decimal", "status": "completed"},

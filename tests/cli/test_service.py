@@ -17,11 +17,11 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
+from proxy.cli.serve import read_env_file, with_variables
 from proxy.errors import UserError
 from proxy.history.message import Message, Role
-from proxy.settings.env_file import read_env_file, with_variables
 from proxy.simulator import Client
-from tests.service import stand_in
+from tests.cli import service_manager as stand_in
 
 ODD = 'it\'s 100%h "$HOME" ${x} <a&b> \\ é;'
 HELLO = [Message(Role.USER, ("Hello",))]
@@ -239,7 +239,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(manager, home, m
 
 
 def test_a_service_that_does_not_come_up_points_to_its_log(home, monkeypatch, unused_tcp_port):
-    monkeypatch.setattr("proxy.service.installing._START_SECONDS", 0.3)
+    monkeypatch.setattr("proxy.cli.service._START_SECONDS", 0.3)
     script(home / "pleat", "/bin/sh", "-c", "exit 1")
     told = service("systemd", "install", NOWHERE, f"--port={unused_tcp_port}", status=1).stderr
     assert "does not answer" in told and "journalctl --user -u pleat" in told

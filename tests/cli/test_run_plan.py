@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from proxy.cli.run import prepare_launch
 from proxy.errors import UserError
-from proxy.launch.plan import prepare_launch
 from proxy.settings import Settings
 from proxy.upstream.routing import ANTHROPIC_URL, base_urls
 

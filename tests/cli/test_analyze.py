@@ -10,7 +10,7 @@ from aiohttp import web
 
 from proxy.history.message import Message, Role
 from proxy.simulator import APIS, Reply, ScriptedRun, Simulator, coding_run
-from proxy.transcripts.reading import Transcripts
+from proxy.transcripts import Transcripts
 
 FAILING = ("bash", {"command": "pytest tests"}, "FAILED tests/test_tax.py - AssertionError: 5 != 6")
 STEPS = [

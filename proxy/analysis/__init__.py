@@ -1,1 +1,0 @@
-"""`pleat analyze`: what a finished run did, and what that cost."""

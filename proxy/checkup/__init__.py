@@ -1,1 +1,0 @@
-"""`pleat check`: would the proxy work with these settings?"""

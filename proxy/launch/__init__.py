@@ -1,1 +1,0 @@
-"""`pleat run`: one command behind a proxy of its own."""

@@ -1,1 +1,0 @@
-"""`pleat service`: keep `pleat serve` running under the user's own systemd or launchd."""
