@@ -47,7 +47,9 @@ _LEAST_TEXT_COLUMNS = 16
 _MOST_LINES = 20
 
 
-def trace(recorded: Recorded, calls: Sequence[CallRecord], call_scores: Mapping[str, float]) -> JsonObject:
+def _trajectory_of(
+    recorded: Recorded, calls: Sequence[CallRecord], call_scores: Mapping[str, float]
+) -> JsonObject:
     """`calls` are all the conversation's ledger rows. Each is counted once: in a turn, or beside them."""
     actions = [action for turn in recorded.turns for action in actions_of(turn)]
     facts = facts_of_actions(actions)
@@ -64,8 +66,8 @@ def trace(recorded: Recorded, calls: Sequence[CallRecord], call_scores: Mapping[
             _turn(turn, steps_of.get(turn.number, []), calls_of.get(turn.number, []), call_scores)
             for turn in recorded.turns[1:]
         ],
-        "summaries": spend_of([call for call in beside if call.purpose == "summary"]),
-        "other_calls": spend_of([call for call in beside if call.purpose != "summary"]),
+        "summaries": _spend_of([call for call in beside if call.purpose == "summary"]),
+        "other_calls": _spend_of([call for call in beside if call.purpose != "summary"]),
         "tools": _tools(facts.steps),
         "tool_errors": [asdict(step) for step in facts.steps if step.failed],
         "loops": [_loop(loop, facts.steps, calls_of) for loop in find_loops(actions)],
@@ -74,7 +76,7 @@ def trace(recorded: Recorded, calls: Sequence[CallRecord], call_scores: Mapping[
     }
 
 
-def spend_of(calls: Sequence[CallRecord]) -> JsonObject:
+def _spend_of(calls: Sequence[CallRecord]) -> JsonObject:
     """Under the names that reports use."""
     return {
         "calls": len(calls),
@@ -99,7 +101,7 @@ def _turn(
         "user_said": one_line(turn.user_text, _SAID_CHARS),
         "call_ids": [call.id for call in calls],
         "score": next((call_scores[call.id] for call in reversed(calls) if call.id in call_scores), None),
-    } | spend_of(calls)
+    } | _spend_of(calls)
 
 
 def _tools(steps: Sequence[StepFact]) -> list[JsonObject]:
@@ -120,10 +122,10 @@ def _loop(loop: Loop, steps: Sequence[StepFact], calls_of: Mapping[int, list[Cal
         "last_turn": last,
         "times": loop.times,
         "steps": [f"{steps[at].tool} {steps[at].argument}".strip() for at in loop.steps],
-    } | spend_of([call for turn in range(first, last + 1) for call in calls_of.get(turn, [])])
+    } | _spend_of([call for turn in range(first, last + 1) for call in calls_of.get(turn, [])])
 
 
-def metadata_of(reader: Reader, name: str) -> JsonObject:
+def _metadata_of(reader: Reader, name: str) -> JsonObject:
     """It needs no transcript."""
     conversation = reader.conversation(name)
     assert conversation  # its name came from the same reader
@@ -137,19 +139,19 @@ def metadata_of(reader: Reader, name: str) -> JsonObject:
     }
 
 
-def group_by_task(reader: Reader, runs: Sequence[JsonObject]) -> list[JsonObject]:
+def _group_by_task(reader: Reader, runs: Sequence[JsonObject]) -> list[JsonObject]:
     """Given the runs' metadata. A group can be of one run."""
     by_task: dict[str, list[JsonObject]] = {}
     for run in runs:
         if run["task"]:
             by_task.setdefault(run["task"], []).append(run)
     return [
-        {"task": task, "runs_left_out": max(0, len(reader.runs_of(task)) - len(alike))} | compared(alike)
+        {"task": task, "runs_left_out": max(0, len(reader.runs_of(task)) - len(alike))} | _compared(alike)
         for task, alike in by_task.items()
     ]
 
 
-def compared(runs: Sequence[JsonObject]) -> JsonObject:
+def _compared(runs: Sequence[JsonObject]) -> JsonObject:
     """A run without a score or a success flag is left out of that figure; it does not count as 0."""
     scores = [run["score"] for run in runs if run["score"] is not None]
     flags = [run["success"] for run in runs if run["success"] is not None]
@@ -168,7 +170,7 @@ def compared(runs: Sequence[JsonObject]) -> JsonObject:
     }
 
 
-def finding_lines(run: JsonObject, quote: Quote = str) -> dict[str, list[str]]:
+def _finding_lines(run: JsonObject, quote: Quote = str) -> dict[str, list[str]]:
     return {
         "Tool errors": [
             f"Turn {step['turn']}: {quote(step['tool'] + ' ' + step['argument'])}: {quote(step['outcome'])}"
@@ -184,25 +186,25 @@ def finding_lines(run: JsonObject, quote: Quote = str) -> dict[str, list[str]]:
     }
 
 
-def verdict(run: JsonObject) -> str:
+def _verdict(run: JsonObject) -> str:
     """What the evaluation harness said, if anything."""
     said = [] if run["score"] is None else [f"score {run['score']:g}"]
     return ", ".join(said + {None: [], True: ["succeeded"], False: ["failed"]}[run["success"]])
 
 
-def for_model(run: JsonObject) -> str:
-    lines = [f"It has {len(run['trajectory'])} turns. An evaluation says: {verdict(run) or 'nothing'}."]
-    for heading, found in finding_lines(run).items():
+def _findings_for_model(run: JsonObject) -> str:
+    lines = [f"It has {len(run['trajectory'])} turns. An evaluation says: {_verdict(run) or 'nothing'}."]
+    for heading, found in _finding_lines(run).items():
         lines += [f"{heading} ({len(found)}):", *found[-_MOST_FOR_MODEL:]] if found else []
     return "\n".join(lines)
 
 
-def as_markdown(run: JsonObject) -> str:
+def _as_markdown(run: JsonObject) -> str:
     sections = {}
     if run["account"]:
         sections[f"Account by {markdown.code(run['account_model'])}"] = markdown.block(run["account"])
-    sections |= {name: markdown.bullets(found) for name, found in finding_lines(run, markdown.code).items()}
-    facts = [f"Model {markdown.code(run['model'])}", f"{len(run['trajectory'])} turns", verdict(run)]
+    sections |= {name: markdown.bullets(found) for name, found in _finding_lines(run, markdown.code).items()}
+    facts = [f"Model {markdown.code(run['model'])}", f"{len(run['trajectory'])} turns", _verdict(run)]
     lead = ", ".join(filter(None, facts)) + "."
     return markdown.document(f"Analysis: {markdown.code(run['conversation'])}", lead, sections)
 
@@ -238,10 +240,10 @@ class Analysis:
     async def run(self, environ: Mapping[str, str]) -> JsonObject:
         """Analyze the runs. An unreadable one has only its metadata. Raises UserError if none can start."""
         with self._store.read() as reader:
-            runs = [metadata_of(reader, name) for name in self._names(reader)]
-            groups = group_by_task(reader, runs)
+            runs = [_metadata_of(reader, name) for name in self._names(reader)]
+            groups = _group_by_task(reader, runs)
         if runs and self._options.out:  # before any money is spent
-            make_folder(self._options.out)
+            _make_folder(self._options.out)
             write_output(self._options.out / "tasks.json", [to_json(groups, indent=True) + b"\n"])
         self._on_progress(0, len(runs))
         asks = self._options.asks_model and runs
@@ -249,7 +251,7 @@ class Analysis:
             reviewing(self._settings, self._store, environ) if asks else contextlib.nullcontext() as reviewer
         ):
             await asyncio.gather(*(self._analyze(run, reviewer, len(runs)) for run in runs))
-        spend = spend_of(reviewer.rows if reviewer else [])
+        spend = _spend_of(reviewer.rows if reviewer else [])
         return {"runs": runs, "tasks": groups, "failures": self._failures, "model_calls": spend}
 
     def _names(self, reader: Reader) -> list[str]:
@@ -292,7 +294,7 @@ class Analysis:
         recorded = load_recorded(self._settings, run["conversation"])
         with self._store.read() as reader:
             calls = reader.calls(Scope(conversation=run["conversation"]))
-        run |= trace(recorded, calls, run["call_scores"]) | {"account": None, "account_model": None}
+        run |= _trajectory_of(recorded, calls, run["call_scores"]) | {"account": None, "account_model": None}
         main = [call for call in calls if call.id in recorded.call_turns]
         # The conversation's latest call may have been for a title, from a smaller model.
         run["model"] = main[-1].request_model if main else run["model"]
@@ -304,7 +306,7 @@ class Analysis:
         """Add a model's account. Without one, the rest of the analysis still stands."""
         model = self._options.model or run["model"]
         try:
-            run["account"] = await reviewer.account(recorded, calls[-1], model, for_model(run))
+            run["account"] = await reviewer.account(recorded, calls[-1], model, _findings_for_model(run))
             run["account_model"] = model
         except UserError as fault:
             self._fail(run["conversation"], str(fault))
@@ -317,13 +319,13 @@ def _keep(run: JsonObject, metadata: JsonObject, folder: Path) -> None:
     traced = {name: value for name, value in run.items() if name not in metadata}
     metadata = {name: run[name] for name in metadata} | {"account_model": traced.pop("account_model")}
     del traced["account"]
-    make_folder(folder)
+    _make_folder(folder)
     write_output(folder / "metadata.json", [to_json(metadata, indent=True) + b"\n"])
     write_output(folder / "trajectory.json", [to_json(traced, indent=True) + b"\n"])
-    write_output(folder / "analysis.md", [as_markdown(run).encode()])
+    write_output(folder / "analysis.md", [_as_markdown(run).encode()])
 
 
-def make_folder(path: Path) -> None:
+def _make_folder(path: Path) -> None:
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as fault:
@@ -407,12 +409,12 @@ def _print(console: Console, result: JsonObject, out: Path | None) -> None:
 
 def _print_run(console: Console, run: JsonObject, *, with_steps: bool) -> None:
     facts = [run["model"], run["tag"] and f"tag {run['tag']}", output.count(len(run["trajectory"]), "turn")]
-    facts += [output.cost(run["totals"]), verdict(run)]
+    facts += [output.cost(run["totals"]), _verdict(run)]
     console.print(output.one_line(run["conversation"]), style="bold")
     console.print(output.one_line(", ".join(filter(None, facts))), style="dim")
     if with_steps:
         _print_steps(console, run)
-    for heading, lines in finding_lines(run).items():
+    for heading, lines in _finding_lines(run).items():
         console.print(f"\n{heading}: {len(lines) or 'none'}", style="bold", end="\n" if lines else "")
         for line in lines[:_MOST_LINES]:
             console.print(f"  {output.one_line(line)}")

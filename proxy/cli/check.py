@@ -189,7 +189,7 @@ def _is_no_api(page: _ProbeReply) -> bool:
     return page.status in _NO_SUCH_ROUTE or (page.status == 200 and page.served is None)
 
 
-def window_findings(
+def _window_findings(
     settings: Settings, model: str, upstream: Upstream, window: Limit | None
 ) -> list[CheckResult]:
     for_model = settings.for_model(model, upstream.name)
@@ -213,7 +213,7 @@ def window_findings(
     ]
 
 
-def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Prices) -> CheckResult:
+def _price_finding(settings: Settings, model: str, upstream: Upstream, prices: Prices) -> CheckResult:
     price, for_model = prices.likely(upstream.name, model, now_ms()), settings.for_model(model, upstream.name)
     if price and price.stand_in:
         rates = f"The stand-in: {_rates(price.base)} for a million tokens."
@@ -237,7 +237,7 @@ def price_finding(settings: Settings, model: str, upstream: Upstream, prices: Pr
     return CheckResult("Prices", "ok", f"{_rates(price.base)} for a million tokens, from {source}.{tiers}")
 
 
-def tokenizer_finding(settings: Settings) -> CheckResult:
+def _tokenizer_finding(settings: Settings) -> CheckResult:
     """Which tokenizer counts. It never downloads one, since that would write into the data folder."""
     variable = "TIKTOKEN_CACHE_DIR"
     folder = Path(os.environ.get(variable) or settings.data_dir / "tiktoken")
@@ -286,7 +286,7 @@ async def check(settings: Settings, model: str | None, environ: Mapping[str, str
         remote = await _upstreams(settings, resolver, client, model)
     finally:
         await client.close()
-    return [*of_settings, *storage, *remote, tokenizer_finding(settings)]
+    return [*of_settings, *storage, *remote, _tokenizer_finding(settings)]
 
 
 def _settings(settings: Settings, resolver: EndpointResolver) -> Iterator[CheckResult]:
@@ -381,10 +381,10 @@ async def _model(
     windows = Windows(settings, client, catalogue)
     if asks_server and (probe := windows.discover(endpoint.target, model, for_model, "")):
         await probe
-    found = window_findings(
+    found = _window_findings(
         settings, model, endpoint.upstream, windows.find(endpoint.target, model, for_model, "", 0)
     )
-    found.append(price_finding(settings, model, endpoint.upstream, Prices(settings, catalogue)))
+    found.append(_price_finding(settings, model, endpoint.upstream, Prices(settings, catalogue)))
     if catalogue.ignores_refreshed:
         path = settings.data_dir / REFRESHED_FILE
         text = f"{path} is unreadable and is not used; run `pleat prices --refresh` or `--reset`."

@@ -20,10 +20,10 @@ from proxy.spend.stops import described, lifted_by, resume_command
 from proxy.store import Scope, Store
 from proxy.store.records import Stop, StopKind
 
-_WAIT_SECONDS = 30
+_RELOAD_WAIT_SECONDS = 30
 
 
-def subject_flags(all_help: str) -> Command:
+def _subject_flags(all_help: str) -> Command:
     """The argument and the flags that say whose calls are meant."""
 
     def decorate(command: Command) -> Command:
@@ -41,15 +41,15 @@ def subject_flags(all_help: str) -> Command:
 
 @click.command("stop")
 @with_settings(*STORE)
-@subject_flags("Every call.")
+@_subject_flags("Every call.")
 def stop(settings: Settings, **named: Any) -> None:
     """Refuse the calls of a conversation, a tag, a caller or everyone.
 
     The start of a conversation's name will do, or last. With no argument, it lists what is stopped.
     The server itself keeps running.
     """
-    target = chosen(**named)
-    with servers_ledger(settings) as store:
+    target = _chosen(**named)
+    with _servers_ledger(settings) as store:
         if target:
             per, subject = target
             with store.read() as reader:
@@ -61,27 +61,27 @@ def stop(settings: Settings, **named: Any) -> None:
                 click.echo(
                     f"No call has had that {per} yet; `pleat report --by {per}` lists the names.", err=True
                 )
-        print_stops(store)
+        _print_stops(store)
 
 
 @click.command("resume")
 @with_settings(*STORE)
-@subject_flags("Lift every stop.")
+@_subject_flags("Lift every stop.")
 def resume(settings: Settings, **named: Any) -> None:
     """Let through again what `pleat stop` has stopped."""
-    if not (target := chosen(**named)):
+    if not (target := _chosen(**named)):
         raise UserError(
             "Say what to resume: a conversation, --tag, --caller or --all. `pleat stop` lists them."
         )
     per, subject = target
-    with servers_ledger(settings) as store:
+    with _servers_ledger(settings) as store:
         subject = _conversation_meant(store, subject) if per == "conversation" else subject
         store.lift_stops(lifted := lifted_by(per, subject, store.stops()))
         for stop in lifted:
             click.echo(f"Lifted the stop on {described(stop.per, stop.subject)}.")
         if not lifted and per != "total":
             click.echo(f"There is no stop on {described(per, subject)}.")
-        print_stops(store)
+        _print_stops(store)
 
 
 def _conversation_meant(store: Store, typed: str) -> str:
@@ -92,7 +92,7 @@ def _conversation_meant(store: Store, typed: str) -> str:
         return reader.resolve(typed)
 
 
-def chosen(
+def _chosen(
     conversation: str | None, tag: tuple[str, ...], caller: tuple[str, ...], everything: bool
 ) -> tuple[StopKind, str] | None:
     """The one subject that the arguments name, if any. Raises UserError."""
@@ -110,7 +110,7 @@ def chosen(
 
 
 @contextmanager
-def servers_ledger(settings: Settings) -> Iterator[Store]:
+def _servers_ledger(settings: Settings) -> Iterator[Store]:
     """The ledger, which must exist: a stop in a new one would reach no server."""
     with open_ledger(settings) as store:
         if not store.exists:
@@ -121,7 +121,7 @@ def servers_ledger(settings: Settings) -> Iterator[Store]:
         yield store
 
 
-def print_stops(store: Store) -> None:
+def _print_stops(store: Store) -> None:
     stops = store.stops()
     click.echo("In force:" if stops else "Nothing is stopped.")
     for stop in stops:
@@ -138,7 +138,7 @@ def reload(config: ConfigNames, data_dir: str | None) -> None:
     each one that uses this data folder.
     """
     folder = find_store(config, data_dir, None).data_dir
-    results = ask_to_reload(folder, _WAIT_SECONDS)
+    results = ask_to_reload(folder, _RELOAD_WAIT_SECONDS)
     if not results:
         load_settings(config, {"data_dir": data_dir})  # a bad file may be what hides the folder
         raise UserError(
@@ -152,7 +152,7 @@ def reload(config: ConfigNames, data_dir: str | None) -> None:
 
 def _told(result: ReloadResult | None) -> str:
     if result is None:
-        return f"Error: A server did not answer in {_WAIT_SECONDS} seconds; see its log."
+        return f"Error: A server did not answer in {_RELOAD_WAIT_SECONDS} seconds; see its log."
     if result.error:
         return f"Error: {result.origin}: {result.error}"
     changes = f"Applied: {', '.join(result.applied)}." if result.applied else "There was nothing to apply."

@@ -49,14 +49,14 @@ from proxy.upstream.routing import base_urls, serving_vendor, vendor_upstream_na
 from proxy.wire.registry import VENDORS
 
 # By the setting that each stands for. LiteLLM and LangChain read the second of the first two pairs.
-VARIABLES = {
+_VARIABLES = {
     "upstream": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
     "anthropic_upstream": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
     "gemini_upstream": ("GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL"),
     "bedrock_upstream": ("ANTHROPIC_BEDROCK_BASE_URL",),
     "vertex_upstream": ("ANTHROPIC_VERTEX_BASE_URL",),
 }
-WITH_VERSION = ("upstream", "vertex_upstream")
+_WITH_VERSION = ("upstream", "vertex_upstream")
 """The settings whose variables end in `/v1`."""
 _ON_VERTEX = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_CLOUD_PROJECT")
 _UNSIGNED = ("AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_SKIP_BEDROCK_AUTH")
@@ -77,24 +77,24 @@ _LOOK_EVERY_SECONDS = 0.05
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
-def variables_to_set(environment: Mapping[str, str], flagged: Collection[str]) -> dict[str, tuple[str, ...]]:
+def _variables_to_set(environment: Mapping[str, str], flagged: Collection[str]) -> dict[str, tuple[str, ...]]:
     """By their settings, the variables that can point at Pleat without breaking a call that worked."""
-    chosen = dict(VARIABLES)
+    chosen = dict(_VARIABLES)
     # Google's two lead to different services, so a server that is named in one gets no calls of the other.
-    if named := tuple(name for name in VARIABLES["gemini_upstream"] if environment.get(name)):
+    if named := tuple(name for name in _VARIABLES["gemini_upstream"] if environment.get(name)):
         chosen["gemini_upstream"] = named
     elif not any(map(environment.get, _ON_VERTEX)):
         # With a base URL for Vertex, Google's SDK no longer looks up the project by itself.
-        chosen["gemini_upstream"] = VARIABLES["gemini_upstream"][:1]
+        chosen["gemini_upstream"] = _VARIABLES["gemini_upstream"][:1]
     # AWS's signatures cover the URL and the body, so a signed call cannot pass through a proxy.
     unsigned = any(map(environment.get, _UNSIGNED))
-    located = environment.get(VARIABLES["bedrock_upstream"][0]) or _bedrock_origin(environment)
+    located = environment.get(_VARIABLES["bedrock_upstream"][0]) or _bedrock_origin(environment)
     if "bedrock_upstream" not in flagged and not (unsigned and located):
         chosen["bedrock_upstream"] = ()
     return chosen
 
 
-def with_upstreams(given: Settings, urls: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
+def _with_upstreams(given: Settings, urls: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
     """The settings with these upstreams, each of which gets only the calls that its variable took before."""
     changes: dict[str, object] = {}
     for vendor in VENDORS.values():
@@ -153,7 +153,7 @@ class LaunchPlan:
         changes: dict[str, object] = {"host": "127.0.0.1", "port": 0, "workers": 1}
         changes["shutdown_grace_seconds"] = min(given.shutdown_grace_seconds, _SHUTDOWN_SECONDS)
         urls = {name: url for name, url in self.earlier_urls.items() if name not in chained}
-        return with_upstreams(given, urls, self.agent_environment).model_copy(update=changes)
+        return _with_upstreams(given, urls, self.agent_environment).model_copy(update=changes)
 
     def pointed_at(
         self, origin: str, tag: str, chained: Collection[str], scratch: Path
@@ -163,7 +163,7 @@ class LaunchPlan:
         Files that the command needs for that are written to `scratch`.
         """
         urls = dict.fromkeys(self.variables, f"{origin}/t/{tag}")
-        urls |= {name: f"{urls[name]}/v1" for name in WITH_VERSION}
+        urls |= {name: f"{urls[name]}/v1" for name in _WITH_VERSION}
         urls |= {name: _tagged(self.earlier_urls[name], tag) for name in chained}
         environment = {
             **self.command.environment,
@@ -197,8 +197,8 @@ def prepare_launch(
     command, launcher = Command(words[at + 1 :], environment, folder, on_terminal), _launcher_of(words[at])
     launch_config = launcher.hook_up(command) if launcher else None
     seen = {**environment, **launch_config.own_variables} if launch_config else environment
-    flagged = {*flagged, *(name for name in VARIABLES if environment.get(f"PLEAT_{name.upper()}"))}
-    urls, to_set = {}, variables_to_set(seen, flagged)
+    flagged = {*flagged, *(name for name in _VARIABLES if environment.get(f"PLEAT_{name.upper()}"))}
+    urls, to_set = {}, _variables_to_set(seen, flagged)
     for name, variables in to_set.items():
         if name in flagged:
             continue
@@ -239,8 +239,8 @@ def _tagged(url: str, tag: str) -> str:
 
 
 @contextmanager
-def signals_held() -> Iterator[None]:
-    """Keep signals for `run_to_end`. Enter before any thread starts, since threads inherit the mask."""
+def _signals_held() -> Iterator[None]:
+    """Keep signals for `_run_to_end`. Enter before any thread starts, since threads inherit the mask."""
     # Without a handler, some systems discard SIGCHLD even while it is blocked.
     handler = signal.signal(signal.SIGCHLD, lambda *_: None)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
@@ -253,12 +253,12 @@ def signals_held() -> Iterator[None]:
         signal.signal(signal.SIGCHLD, handler)
 
 
-def take_ending_signal() -> bool:
+def _take_ending_signal() -> bool:
     """Whether a signal to end is being held. Each one counts once."""
     return bool(signal.sigpending() & _ENDING and signal.sigwait(_ENDING))
 
 
-def run_to_end(command: Sequence[str], environment: Mapping[str, str], open_files: tuple[int, int]) -> int:
+def _run_to_end(command: Sequence[str], environment: Mapping[str, str], open_files: tuple[int, int]) -> int:
     """Run the command with these limits of open files, and return its exit status as a shell gives it.
 
     Blocks. Raises OSError if the command cannot be started.
@@ -317,7 +317,9 @@ class RunResult:
     """The origins of those that the command's base URLs already led to."""
 
 
-def run(words: Sequence[str], given: Settings, flagged: Collection[str], tag: str | None = None) -> RunResult:
+def _run(
+    words: Sequence[str], given: Settings, flagged: Collection[str], tag: str | None = None
+) -> RunResult:
     """Run the command to its end. Without a tag, its calls get one that is new. Raises UserError."""
     if tag is None:
         tag = time.strftime("run-%m%d-%H%M-") + secrets.token_hex(3)
@@ -325,7 +327,7 @@ def run(words: Sequence[str], given: Settings, flagged: Collection[str], tag: st
         raise UserError("A tag has 1 to 128 printable characters, and more than dots; choose another --tag.")
     plan = prepare_launch(words, dict(os.environ), flagged, Path.cwd(), on_terminal=os.isatty(1))
     finished = RunResult(tag, now_ms(), given.data_dir / _LOG_FILE, plan.hint)
-    with signals_held(), tempfile.TemporaryDirectory(prefix="pleat-run-") as scratch:
+    with _signals_held(), tempfile.TemporaryDirectory(prefix="pleat-run-") as scratch:
         # The log stays open until the process ends, since reading the ledger may still write to it.
         configure_logging(given, _open_log(finished.log_path))
         open_files = set_up_process()
@@ -334,7 +336,7 @@ def run(words: Sequence[str], given: Settings, flagged: Collection[str], tag: st
     return finished
 
 
-def run_totals(settings: Settings, finished: RunResult) -> JsonObject:
+def _run_totals(settings: Settings, finished: RunResult) -> JsonObject:
     """The totals, `unpriced_models` and `notices` of the calls that have had the run's tag since it began."""
     scope = Scope(finished.started_ms, tag=finished.tag)
     with open_ledger(settings) as store, store.read() as reader:
@@ -355,7 +357,7 @@ async def _supervise(
         async with serving_on(sock, settings) as services:
             words, environment = plan.pointed_at(origin, quote(finished.tag, safe=""), chained, scratch)
             try:
-                finished.status = await asyncio.to_thread(run_to_end, words, environment, open_files)
+                finished.status = await asyncio.to_thread(_run_to_end, words, environment, open_files)
             except OSError as fault:
                 finished.status = _NOT_FOUND if isinstance(fault, FileNotFoundError) else _NOT_EXECUTABLE
                 finished.start_failure = f"Cannot run {words[0]}: {fault.strerror}; check its name and PATH."
@@ -377,7 +379,7 @@ async def _cancel_on_signals(task: asyncio.Task[None] | None) -> None:
     """End whatever the proxy waits for on its way out. Signals are held, so no handler would see one."""
     while task:
         await asyncio.sleep(_LOOK_EVERY_SECONDS)
-        if take_ending_signal():
+        if _take_ending_signal():
             task.cancel()
 
 
@@ -425,7 +427,7 @@ def command(settings: Settings, tag: str | None, words: Sequence[str]) -> None:
     The exit status is the agent's.
     """
     flags = click.get_current_context().params
-    finished = run(words, settings, [name for name in UPSTREAM if flags[name]], tag)
+    finished = _run(words, settings, [name for name in UPSTREAM if flags[name]], tag)
     with suppress(OSError):  # the terminal may be gone
         for line in _closing_lines(finished, settings):
             click.echo(f"pleat: {output.one_line(line)}", err=True)
@@ -439,7 +441,7 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
     for origin in finished.other_pleats:
         yield f"A base URL already led to the Pleat at {origin}; its settings and ledger apply there."
     try:
-        totals = run_totals(settings, finished)
+        totals = _run_totals(settings, finished)
     except UserError as fault:
         yield str(fault)
         return

@@ -95,7 +95,7 @@ def default_env_file(environ: Mapping[str, str]) -> Path:
     return config_home(environ) / "pleat" / "service.env"
 
 
-def plan_job(
+def _plan_job(
     config: ConfigNames, env_file: Path, flags: Mapping[str, object], environ: Mapping[str, str]
 ) -> ServeJob:
     """The job that has the settings which `pleat serve` would have here and now. Raises UserError."""
@@ -210,16 +210,16 @@ class ServiceManager(Protocol):
         """Stop the service, wait for its end, and delete its file."""
 
 
-def succeeds(*command: str) -> bool:
+def _succeeds(*command: str) -> bool:
     return _run(command).returncode == 0
 
 
-def run_manager(*command: str) -> None:
+def _run_manager(*command: str) -> None:
     if (done := _run(command)).returncode:
         raise UserError(f"`{' '.join(command)}` failed: {_complaint(done)}")
 
 
-def check_answers(name: str, command: tuple[str, ...], advice: str) -> None:
+def _check_answers(name: str, command: tuple[str, ...], advice: str) -> None:
     if (done := _run(command)).returncode:
         raise UserError(f"No {name} of this user's answers: {_complaint(done)}\n{advice} {_ELSEWHERE}")
 
@@ -275,20 +275,20 @@ class Systemd:
 
     def check(self) -> None:
         advice = "Containers have none, nor does a shell from su or sudo; log in as the user."
-        check_answers("systemd", (*_CONTROL, "show-environment"), advice)
+        _check_answers("systemd", (*_CONTROL, "show-environment"), advice)
 
     def is_running(self) -> bool:
-        return succeeds(*_CONTROL, "is-active", _UNIT)
+        return _succeeds(*_CONTROL, "is-active", _UNIT)
 
     def start(self) -> None:
-        run_manager(*_CONTROL, "daemon-reload")
-        run_manager(*_CONTROL, "enable", _UNIT)
-        run_manager(*_CONTROL, "restart", _UNIT)
+        _run_manager(*_CONTROL, "daemon-reload")
+        _run_manager(*_CONTROL, "enable", _UNIT)
+        _run_manager(*_CONTROL, "restart", _UNIT)
 
     def remove(self) -> None:
-        run_manager(*_CONTROL, "disable", "--now", _UNIT)
+        _run_manager(*_CONTROL, "disable", "--now", _UNIT)
         self.path.unlink()
-        run_manager(*_CONTROL, "daemon-reload")
+        _run_manager(*_CONTROL, "daemon-reload")
 
 
 def _quoted(text: str) -> str:
@@ -340,16 +340,16 @@ class Launchd:
         return plistlib.dumps(fields).decode().replace("<plist", f"<!-- {MARK} -->\n<plist", 1)
 
     def check(self) -> None:
-        check_answers("launchd", ("launchctl", "print", self._domain), "Log in at the Mac's screen first.")
+        _check_answers("launchd", ("launchctl", "print", self._domain), "Log in at the Mac's screen first.")
 
     def is_running(self) -> bool:
-        return succeeds("launchctl", "print", self._target)
+        return _succeeds("launchctl", "print", self._target)
 
     def start(self) -> None:
         self._log.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._stop()
-        run_manager("launchctl", "enable", self._target)
-        run_manager("launchctl", "bootstrap", self._domain, str(self.path))
+        _run_manager("launchctl", "enable", self._target)
+        _run_manager("launchctl", "bootstrap", self._domain, str(self.path))
 
     def remove(self) -> None:
         self._stop()
@@ -359,7 +359,7 @@ class Launchd:
         """`bootout` returns while calls are still ending, and until they have, the job cannot be loaded."""
         if not self.is_running():
             return
-        succeeds("launchctl", "bootout", self._target)  # it also fails for a stop that is under way
+        _succeeds("launchctl", "bootout", self._target)  # it also fails for a stop that is under way
         deadline = time.monotonic() + _LONGEST_STOP_SECONDS
         while self.is_running():
             if time.monotonic() > deadline:
@@ -367,7 +367,7 @@ class Launchd:
             time.sleep(_LOOK_EVERY_SECONDS)
 
 
-def install(manager: ServiceManager, job: ServeJob, *, save_secrets: bool) -> str:
+def _install(manager: ServiceManager, job: ServeJob, *, save_secrets: bool) -> str:
     """Write the file, start the service, and return its origin once it answers. Raises UserError.
 
     All that can be checked beforehand is, so that a refusal changes nothing.
@@ -393,7 +393,7 @@ def install(manager: ServiceManager, job: ServeJob, *, save_secrets: bool) -> st
     return origin
 
 
-def remove(manager: ServiceManager) -> bool:
+def _uninstall(manager: ServiceManager) -> bool:
     """Stop and remove the service. Says whether there was one. Raises UserError."""
     with _file_errors():
         if not _has_own_file(manager):
@@ -406,7 +406,7 @@ def remove(manager: ServiceManager) -> bool:
     return True
 
 
-def what_is_lacking(job: ServeJob) -> str:
+def _what_is_lacking(job: ServeJob) -> str:
     """How the variables in `job.lacking` can reach the service."""
     can_save = set(job.lacking) <= set(job.secrets)
     return (
@@ -418,7 +418,7 @@ def what_is_lacking(job: ServeJob) -> str:
 
 def _check_keys(job: ServeJob, saving: Mapping[str, str]) -> None:
     if not set(job.lacking) <= set(saving):
-        raise UserError(what_is_lacking(job))
+        raise UserError(_what_is_lacking(job))
     saved = read_env_file(job.env_file) if job.env_file.exists() else {}
     check_keys_are_guarded(job.settings, Router(job.settings, {**saved, **saving}))
 
@@ -489,14 +489,14 @@ def command(
     secrets_file = env_file.expanduser().absolute() if env_file else default_env_file(os.environ)
     if action == "remove":
         return _remove(manager, secrets_file)
-    job = plan_job(config, secrets_file, flags, os.environ)
+    job = _plan_job(config, secrets_file, flags, os.environ)
     if action == "print":
         click.echo(manager.render(job).encode(), nl=False)
         click.echo(f"With `install`, Pleat saves this as {manager.path} and starts it.", err=True)
         if job.lacking:
-            click.echo(what_is_lacking(job), err=True)
+            click.echo(_what_is_lacking(job), err=True)
         return None
-    origin = install(manager, job, save_secrets=save_secrets)
+    origin = _install(manager, job, save_secrets=save_secrets)
     if save_secrets and job.secrets:
         click.echo(f"Saved {', '.join(sorted(job.secrets))} in {job.env_file}.")
     elif job.secrets:
@@ -506,7 +506,7 @@ def command(
 
 
 def _remove(manager: ServiceManager, secrets_file: Path) -> None:
-    if not remove(manager):
+    if not _uninstall(manager):
         return click.echo(f"No service is installed at {manager.path}.")
     kept = f"The ledger stays, and so does {secrets_file}." if secrets_file.exists() else "The ledger stays."
     return click.echo(f"Stopped the service and removed {manager.path}. {kept}")

@@ -41,16 +41,17 @@ from proxy.settings import Settings
 from proxy.settings.load import changes
 from proxy.upstream.routing import DEFAULT, Router, base_urls, is_loopback
 
+if TYPE_CHECKING:
+    from proxy.server.services import Services
+
 log = structlog.get_logger()
 
 Apply = Callable[[Settings], str]
 """Hands settings to whatever serves the calls. Returns what went wrong, if anything did."""
+
 _REFUSED_TO_START = 3
 _APPLY_SECONDS = 20
 _RESTART_PAUSE_SECONDS = 0.5
-if TYPE_CHECKING:
-    from proxy.server.services import Services
-
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A thread that counts or digests must hand the interpreter back to the event loop quickly.
 _SWITCH_SECONDS = 0.0001
@@ -102,10 +103,6 @@ class Supervisor:
     """Brings a number and settings. The worker sends the number back once they are in force."""
 
 
-Run = Callable[[Settings, socket.socket, bool, Supervisor], None]
-"""Serves one socket until it is told to stop. The flag says whether to print the greeting."""
-
-
 @dataclass(frozen=True)
 class _Worker:
     process: BaseProcess
@@ -115,8 +112,8 @@ class _Worker:
 class Workers:
     """Keeps a worker on each socket. One that dies is replaced, and the next gets its waiting connections."""
 
-    def __init__(self, reloader: Reloader, sockets: list[socket.socket], run: Run) -> None:
-        self._reloader, self._sockets, self._run = reloader, sockets, run
+    def __init__(self, reloader: Reloader, sockets: list[socket.socket]) -> None:
+        self._reloader, self._sockets = reloader, sockets
         self._workers: list[_Worker] = []
         self._reloads = 0
 
@@ -167,9 +164,7 @@ class Workers:
         assert parent
         try:
             greets = first_start and not number
-            self._run(
-                self._reloader.settings, self._sockets[number], greets, Supervisor(parent.sentinel, pipe)
-            )
+            _run(self._reloader.settings, self._sockets[number], greets, Supervisor(parent.sentinel, pipe))
         except UserError as fault:
             print(f"Error: {fault}", file=sys.stderr)
             sys.exit(_REFUSED_TO_START if first_start else 1)
@@ -210,7 +205,7 @@ def serve(reloader: Reloader, sockets: list[socket.socket]) -> None:
         return
     with tempfile.TemporaryDirectory(prefix="pleat-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        Workers(reloader, sockets, _run).supervise()
+        Workers(reloader, sockets).supervise()
 
 
 def loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
