@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 
 from proxy.history.entry import Entry
@@ -40,12 +41,10 @@ class Tokenizer:
         folder = Path(os.environ.get(_CACHE_VARIABLE) or data_dir / "tiktoken")
         if not download and not _holds_vocabulary(folder):
             raise VocabularyMissing(f"{folder} has no copy of it, and download_vocabulary is off")
-        import tiktoken
-
         borrowed = not os.environ.get(_CACHE_VARIABLE)
         os.environ[_CACHE_VARIABLE] = str(folder)
         try:
-            self._encode = tiktoken.get_encoding(VOCABULARY).encode_ordinary
+            self._encode = _encoder()
         except (OSError, ValueError) as fault:
             raise VocabularyMissing(
                 f"it could not be fetched into {folder}: {type(fault).__name__}"
@@ -74,6 +73,17 @@ class Tokenizer:
             if (text := entry.uncounted) is not None:
                 entry.tokens = entry.overhead_tokens + self.count(text)
                 entry.uncounted = None
+
+
+@cache
+def _encoder() -> Callable[[str], list[int]]:
+    from tiktoken import Encoding
+    from tiktoken_ext.openai_public import o200k_base
+
+    definition = o200k_base()
+    encoding = Encoding(**definition)
+    definition["mergeable_ranks"].clear()  # the encoder has its own copy, and this one takes 21 MB
+    return encoding.encode_ordinary
 
 
 def _holds_vocabulary(folder: Path) -> bool:

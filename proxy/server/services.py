@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -184,6 +185,8 @@ async def _in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None
 def _spare_from_collections() -> None:
     """Hide what has loaded from the garbage collector, which would walk it with all calls paused."""
     gc.freeze()
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep what loading has freed
 
 
 def _in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:

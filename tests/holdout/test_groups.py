@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from proxy.errors import UserError
-from proxy.reload_mail import ask_to_reload
 from proxy.server.holdout import drawn
+from proxy.server.runtime.sockets import ask_to_reload
 from proxy.settings import Settings, load_settings
 from proxy.simulator import Client, coding_run
 from tests.support.histories import TOOLS, agent_run, compactions, growing, play, tool_turn
