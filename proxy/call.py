@@ -2,7 +2,7 @@
 
 import math
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from proxy.compaction import CompactMode, Sizes
 from proxy.config import Config
@@ -23,8 +23,8 @@ class Call(Struct, frozen=True):
     target: Target
     labels: Labels
     config: Config
-    thread: Thread = field(default_factory=Thread)
-    facts: ModelFacts = field(default_factory=ModelFacts)
+    thread: Thread
+    facts: ModelFacts
     mode: CompactMode = "auto"
     cache: CacheOutlook = CacheOutlook()
     is_first: bool = False
@@ -44,6 +44,11 @@ class Call(Struct, frozen=True):
     @property
     def settings(self) -> Settings:
         return self.config.settings
+
+    @property
+    def model(self) -> str:
+        """The model's name, exactly as the body or the path has it."""
+        return self.request.model or self.labels.request_model
 
     @property
     def model_settings(self) -> ModelSettings:

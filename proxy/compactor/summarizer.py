@@ -15,13 +15,10 @@ from proxy.compaction import SummaryTask, Written, instruction, why_no_summary, 
 from proxy.history.counting import Count
 from proxy.history.message import Role
 from proxy.model_calls import Completion, Model, ModelClient, Transcript
+from proxy.model_calls.endpoints import destination_for
 from proxy.text.lines import label
 from proxy.upstream.failures import Failure
-from proxy.upstream.target import Target, internal_target
 from proxy.wire import SUMMARIZER_WIRE
-from proxy.wire.headers import CREDENTIALS, key_in
-from proxy.wire.logins import subscription_of
-from proxy.wire.request import Request
 
 
 class Summarizer:
@@ -61,7 +58,7 @@ class Summarizer:
 
     def _model(self, call: Call, covered_tokens: int = 0) -> Model:
         name = _summarizer_name(call)
-        target, like = _destination(call)
+        target, like = destination_for(call, name)
         plan = call.labels.subscription if target.upstream == call.target.upstream and like else ""
         labels = replace(call.labels, purpose="summary", request_model=label(name), subscription=plan)
 
@@ -128,10 +125,6 @@ def _prompt_end(task: SummaryTask) -> int:
     return end
 
 
-def _requested_model(call: Call) -> str:
-    return call.request.model or call.labels.request_model
-
-
 def _summarizer_name(call: Call) -> str:
     """The model that the settings name, or the call's. A visit to a dearer one leaves it to the usual."""
     chosen, usual = call.settings.summarizer, call.cache.other_model
@@ -139,26 +132,4 @@ def _summarizer_name(call: Call) -> str:
         return chosen
     usual_price = usual and call.config.prices.likely(call.labels.upstream, usual, call.labels.at_ms)
     is_dearer = usual_price and call.price and call.price.base.input > usual_price.base.input
-    return usual if is_dearer else _requested_model(call)
-
-
-def _destination(call: Call) -> tuple[Target, Request | None]:
-    """Where a call's summary is written and, on the client's own server, the request to start from."""
-    name, router, own, wire = _summarizer_name(call), call.config.router, call.target, call.request.wire
-    is_same = name == _requested_model(call)
-    url = own.url if is_same else wire.url_for_model(own.url, name)
-    other = router.summarizer or (None if is_same else router.serving(name))
-    if other and (login := subscription_of(own.headers)) and not login.allows_own_calls:
-        # Neither the client's token nor its headers and fields may go with a call that it did not make.
-        spoken = wire if other.base_url == own.upstream.base_url else SUMMARIZER_WIRE
-        return internal_target(other, spoken, name), None
-    if other is None or other == own.upstream:
-        return Target(own.upstream, url, own.headers), call.request
-    table = call.settings.upstreams.get(other.name)
-    shared = table and table.forward_credential and not own.upstream.key
-    key = next((key_in(own.headers[n]) for n in CREDENTIALS if n in own.headers), None) if shared else None
-    if other.base_url != own.upstream.base_url:
-        return internal_target(other, SUMMARIZER_WIRE, name, key), None
-    return internal_target(other, wire, name, key).with_settings(
-        own.without_credential().headers
-    ), call.request
+    return usual if is_dearer else call.model

@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from proxy.call import Call
 from proxy.conversations.trail import ID_CHARS
 from proxy.hashing import encoded, short_hash
 from proxy.settings import Settings
@@ -13,6 +12,7 @@ from proxy.spend.labels import Labels
 from proxy.spend.write_queue import WriteQueue
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import ObjectRecord
+from proxy.wire.request import Request
 
 _FLUSH_SECONDS = 2
 
@@ -41,16 +41,15 @@ class ProviderObjects:
             callers.setdefault(record.key, set()).add(record.caller)
         return list(callers.values())
 
-    async def continued(self, call: Call) -> Call:
-        """The call with the size of the stored history that it continues, and in that one's conversation."""
-        labels, stored_id = call.labels, call.request.wire.stored_history(call.request)
-        if not stored_id:
-            return call if stored_id is None else replace(call, stored_tokens=None)
+    async def continued(self, request: Request, labels: Labels) -> tuple[Labels, int | None]:
+        """The labels in the conversation of the stored history that a request continues, and its tokens."""
+        if not (stored_id := request.wire.stored_history(request)):
+            return labels, 0 if stored_id is None else None
         records = await self._find([stored_id]) or []
         known = next((record for record in records if record.caller == labels.caller), None)
         name = labels.conversation or (known and known.conversation)
         labels = replace(labels, conversation=name or _key(labels.caller + stored_id)[:ID_CHARS])
-        return replace(call, labels=labels, stored_tokens=known.tokens if known and known.tokens else None)
+        return labels, known.tokens if known and known.tokens else None
 
     async def _find(self, ids: Collection[str]) -> list[ObjectRecord] | None:
         await self._flush()  # a client goes on from a reply sooner than its record is written

@@ -1,15 +1,19 @@
-"""Choose the upstream, format and key for a command's calls to a model, where no client brings them."""
+"""Choose the upstream, format and key for Pleat's own calls: on a client's behalf, or for a command."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from proxy.call import Call
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.upstream.routing import Router, Upstream, configured_url, is_loopback, vendor_upstream_name
 from proxy.upstream.target import Target, internal_target
-from proxy.wire import Wire
+from proxy.wire import SUMMARIZER_WIRE, Wire
+from proxy.wire.headers import CREDENTIALS, key_in
+from proxy.wire.logins import subscription_of
 from proxy.wire.registry import DEFAULT_VENDOR, VENDORS, main_wire, model_vendor, server_vendor
+from proxy.wire.request import Request
 from proxy.wire.vendor import Vendor
 
 
@@ -161,3 +165,25 @@ def _host(url: str) -> str:
         return urlsplit(url.strip()).hostname or url.strip()
     except ValueError:
         return url
+
+
+def destination_for(call: Call, name: str) -> tuple[Target, Request | None]:
+    """Where to ask a model on a client's behalf and, on that client's server, the request to start from."""
+    router, own, wire = call.config.router, call.target, call.request.wire
+    is_same = name == call.model
+    url = own.url if is_same else wire.url_for_model(own.url, name)
+    other = router.summarizer or (None if is_same else router.serving(name))
+    if other and (login := subscription_of(own.headers)) and not login.allows_own_calls:
+        # Neither the client's token nor its headers and fields may go with a call that it did not make.
+        spoken = wire if other.base_url == own.upstream.base_url else SUMMARIZER_WIRE
+        return internal_target(other, spoken, name), None
+    if other is None or other == own.upstream:
+        return Target(own.upstream, url, own.headers), call.request
+    table = call.settings.upstreams.get(other.name)
+    shared = table and table.forward_credential and not own.upstream.key
+    key = next((key_in(own.headers[n]) for n in CREDENTIALS if n in own.headers), None) if shared else None
+    if other.base_url != own.upstream.base_url:
+        return internal_target(other, SUMMARIZER_WIRE, name, key), None
+    return internal_target(other, wire, name, key).with_settings(
+        own.without_credential().headers
+    ), call.request

@@ -25,7 +25,8 @@ from proxy.server.refusal import Refusal, over_limit
 from proxy.server.relay import relay
 from proxy.server.services import Services
 from proxy.spend.labels import Labels
-from proxy.upstream.prompt_cache import CacheOutlook
+from proxy.threads import Thread
+from proxy.upstream.model_facts import ModelFacts
 from proxy.upstream.target import Target
 from proxy.wire.billing import reply_size_in_body
 from proxy.wire.reader import OverLimit
@@ -73,12 +74,12 @@ async def _prepare(
     """What to forward, and the account that it is booked to."""
     if isinstance(request, Unread):
         return request, CallAccount(services, inbound.config, labels, inbound.started)
-    call = Call(
-        request, target, labels, inbound.config, mode=compact_mode(inbound), wait_until=heartbeat.wait_until
-    )
+    stored_tokens: int | None = 0
     with contained("finding the stored history"):
-        call = await services.objects.continued(call)
-    call, placement = await _place(services, _follow(services, call))
+        labels, stored_tokens = await services.objects.continued(request, labels)
+    call = _follow(services, inbound, request, target, labels)
+    call = replace(call, stored_tokens=stored_tokens, wait_until=heartbeat.wait_until)
+    call, placement = await _place(services, call)
     if inbound.config.settings.add_cache_markers:
         call = await _add_markers(services, inbound, call, is_first=bool(placement and placement.start))
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
@@ -113,18 +114,21 @@ def _read(services: Services, inbound: Inbound, body: bytes) -> Request:
     return request
 
 
-def _follow(services: Services, call: Call, *, keeps: bool = True) -> Call:
-    """Give the call what is known of its model, its thread and its cache. Fallback: nothing is known."""
-    request, labels = call.request, call.labels
+def _follow(services: Services, inbound: Inbound, request: Request, target: Target, labels: Labels) -> Call:
+    """The call, with what is known of its model, its thread and its cache. Fallback: nothing is known."""
+    config, mode = inbound.config, compact_mode(inbound)
     with contained("finding the thread"):
-        facts = services.models.facts(call.target, labels.request_model, labels.caller)
-        thread, cache = services.threads.follow(request, labels.conversation, keeps=keeps), CacheOutlook()
-        if trail := thread.cache:
-            stated_seconds = request.wire.cache_lifetime_seconds(request, writes_billed=trail.writes_billed)
-            lifetime_seconds = stated_seconds or call.settings.cache_lifetime_seconds
-            cache = trail.outlook(labels.at_ms, labels.upstream, labels.request_model, lifetime_seconds)
-        return replace(call, thread=thread, facts=facts, cache=cache)
-    return call
+        facts = services.models.facts(target, labels.request_model, labels.caller)
+        thread = services.threads.follow(request, labels.conversation, keeps=not inbound.route.counts_tokens)
+        call = Call(request, target, labels, config, thread, facts, mode)
+        if not (trail := thread.cache):
+            return call
+        stated_seconds = request.wire.cache_lifetime_seconds(request, writes_billed=trail.writes_billed)
+        lifetime_seconds = stated_seconds or config.settings.cache_lifetime_seconds
+        return replace(
+            call, cache=trail.outlook(labels.at_ms, labels.upstream, labels.request_model, lifetime_seconds)
+        )
+    return Call(request, target, labels, config, Thread(), ModelFacts(), mode)
 
 
 async def _place(services: Services, call: Call) -> tuple[Call, Placement | None]:
@@ -183,10 +187,9 @@ async def _count_tokens(
     labels: Labels,
 ) -> web.StreamResponse:
     """Have the provider count what would be forwarded. Fallback: it counts the original."""
-    mode = compact_mode(inbound)
     if isinstance(request, Request) and not labels.shadow:
+        call = _follow(services, inbound, request, target, labels)
         with contained("compaction"):
-            call = _follow(services, Call(request, target, labels, inbound.config, mode=mode), keeps=False)
             if name := labels.conversation or call.thread.conversation:
                 call = replace(call, labels=replace(labels, conversation=name))
                 call = await in_group(

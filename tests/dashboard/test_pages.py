@@ -37,7 +37,7 @@ async def pleat(browser, tmp_path_factory):
     async with running(tmp_path_factory.mktemp("pleat"), **SETTINGS) as served:
         run = coding_run(turns=30, seed=1)
         run.messages[1] = Message(Role.USER, (f"Fix the tests. {WORDS}",))
-        run.messages[2] = replace(run.messages[2], parts=(WORDS,))
+        run.messages[:] = [replace(m, parts=(WORDS,)) if m.calls else m for m in run.messages]
         served.provider.script = run.script
         for history in run.histories():
             assert (await served.call(history, run.tools, conversation=NAME, tag=TAG)).status == 200
