@@ -6,7 +6,7 @@ from pathlib import Path
 
 from proxy import jsonio
 from proxy.agents.agent import Agent
-from proxy.agents.launcher import Changes, Command, Hookup, Launcher
+from proxy.agents.launcher import Changes, Command, LaunchConfig, Launcher
 from proxy.agents.sessions import Helper, Sessions
 from proxy.errors import UserError
 from proxy.history.sources import MODE, Place, Rule, Source
@@ -58,7 +58,7 @@ _SESSIONS = Sessions(
 _FLAGS = ("-c", "--config")
 
 
-def _hook_up(command: Command) -> Hookup | None:
+def _hook_up(command: Command) -> LaunchConfig | None:
     arguments = command.arguments
     # Ours follows the user's last `-c`: later flags win, and a subcommand's can replace earlier ones.
     values, flag_at = _from_file(command), 0
@@ -78,7 +78,7 @@ def _hook_up(command: Command) -> Hookup | None:
             [*arguments[:flag_at], "-c", f"{key}={jsonio.dumps_spaced(url)}", *arguments[flag_at:]]
         )
 
-    return Hookup(changes, as_text(values.get(key)), f"Codex's {key}")
+    return LaunchConfig(changes, as_text(values.get(key)), f"Codex's {key}")
 
 
 def _from_file(command: Command) -> JsonObject:
