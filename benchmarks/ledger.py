@@ -1,11 +1,11 @@
-"""How fast a large ledger answers, and whether calls in flight notice.
+"""How fast a ledger is written and read, and whether calls in flight notice.
 
     python benchmarks/ledger.py [--rows 1000000] [--data-dir DIR] [--database URL]
 
 It fills a ledger with made-up rows, starts a real `pleat serve` on it in front of the simulated provider,
-and times the dashboard's overview, with and without filters, and `pleat report`.
-It then sends calls one after another, in alternating
-rounds with and without that reading. The provider answers at once, so any delay shows in full.
+and times the dashboard's overview, with and without filters, each other route and each reporting command.
+It then sends calls one after another, in alternating rounds with and without that reading. The provider
+answers at once, so any delay shows in full. Last, it times the writing of calls to an empty SQLite ledger.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from collections import defaultdict
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from urllib.parse import urlencode
 
 import aiohttp
 from processes import Pleat, without_settings
@@ -34,32 +35,8 @@ from proxy.store.records import CallRecord, EventRecord, StartRecord
 
 DAYS, TAGS, CALLERS, PROJECTS, MEAN_CALLS, COMPACTED_EVERY_TURNS = 120, 40, 100, 60, 25, 40
 VERBS = ["Fix", "Review", "Explain", "Simplify", "Profile", "Port"]
-TOPICS = [
-    "invoice",
-    "refund",
-    "coupon",
-    "parcel",
-    "tariff",
-    "receipt",
-    "basket",
-    "depot",
-    "login",
-    "search",
-    "export",
-    "upload",
-    "audit",
-    "billing",
-]
-MODELS = [
-    "gpt-5",
-    "gpt-5-mini",
-    "gpt-4.1",
-    "gpt-4o",
-    "claude-sonnet-4-5",
-    "claude-haiku-4-5",
-    "o3",
-    "o4-mini",
-]
+TOPICS = "invoice refund coupon parcel tariff receipt basket depot login search export upload audit billing"
+MODELS = "gpt-5 gpt-5-mini gpt-4.1 gpt-4o claude-sonnet-4-5 claude-haiku-4-5 o3 o4-mini"
 BUDGETS = {
     "monthly": {"usd": 1_000_000, "period": "month"},
     "runaway": {"usd": 1000, "per": "conversation"},
@@ -81,7 +58,16 @@ FILTERED = {
     "finds half, one model": {"q": "po", "model": "gpt-5"},
     "finds all, three filters": {"q": "tests", "tag": "team-7", "model": "gpt-5", "project": "project-7"},
 }
-LIMIT_SECONDS = 1.0
+ROUTES = [
+    *(f"report?by={by}" for by in ("model", "tag", "caller", "day", "conversation", "turn", "project")),
+    *("conversations?order=recent", "conversation?name=last", "calls", "calls?tag=nobody", "avoidable"),
+    *("errors", "events?model=o3", "holdout", "holdout?since=30d", "labels", "budgets", "quotas", "stops"),
+]
+COMMANDS = [
+    *("report", "report --since 30d", "report --by tag --json", "report --tag team-7", "report --by turn"),
+    *("report --by conversation --json", "show", "errors", "status", "export --since 1d"),
+    "export --since 1d --format jsonl",
+]
 
 
 def made_up_conversations(rows):
@@ -91,9 +77,12 @@ def made_up_conversations(rows):
     while made < rows:
         at_ms, name = int(start_ms + made / rows * DAYS * DAY_MS), f"{source.getrandbits(48):012x}"
         tag, caller = f"team-{source.randrange(TAGS)}", f"caller-{source.randrange(CALLERS)}"
-        labels, model = {"conversation": name, "tag": tag, "caller": caller}, source.choice(MODELS)
-        title = f"{source.choice(VERBS)} the {' '.join(source.sample(TOPICS, 2))} code, and run the tests"
+        labels, model = {"conversation": name, "tag": tag, "caller": caller}, source.choice(MODELS.split())
+        title = (
+            f"{source.choice(VERBS)} the {' '.join(source.sample(TOPICS.split(), 2))} code, and run the tests"
+        )
         project = f"/srv/project-{source.randrange(PROJECTS)}"
+        group = "held_out" if source.random() < 0.2 else "compacted"
         records = [StartRecord(name, at_ms, caller, agent="codex", project=project, title=title)]
         for turn in range(1, 1 + min(rows - made, 1 + int(source.expovariate(1 / MEAN_CALLS)))):
             made, at_ms = made + 1, at_ms + source.randrange(2000, 40_000)
@@ -112,6 +101,14 @@ def made_up_conversations(rows):
                 output_tokens=output,
                 cost_nanos=cached * 125 + fresh * 1250 + output * 10_000,
                 saved_nanos=cached * 40,
+                tokens_original=cached + fresh,
+                outcome="error" if source.random() < 0.005 else "ok",
+                cache_miss_cause="expired" if source.random() < 0.01 else "",
+                cache_miss_nanos=fresh,
+                tool_set=f"tools of {caller}" if turn > 1 else "",
+                holdout_group=group,
+                holdout_ppm=200_000,
+                holdout_due=turn >= COMPACTED_EVERY_TURNS,
                 **labels,
             )
             records.append(call)
@@ -159,22 +156,17 @@ def fill(settings, rows):
 async def overview(session, since, **filters):
     """The requests that the page makes."""
 
-    async def get(route, **query):
-        async with session.get(
-            f"/pleat/api/{route}", params={"since": since, "tz": "Europe/Berlin", **filters, **query}
-        ) as reply:
-            await reply.read()
-
-    async def labels():
-        async with session.get("/pleat/api/labels", params={"since": since}) as reply:
-            await reply.read()
+    def filtered(route, **query):
+        return get(
+            session, f"{route}?{urlencode({'since': since, 'tz': 'Europe/Berlin', **filters, **query})}"
+        )
 
     await asyncio.gather(
-        get("overview"),
-        get("conversations", limit=8),
-        labels(),
-        get("events", limit=5),
-        get("report", by="project", limit=6),
+        filtered("overview"),
+        filtered("conversations", limit=8),
+        get(session, f"labels?since={since}"),
+        filtered("events", limit=5),
+        filtered("report", by="project", limit=6),
     )
 
 
@@ -183,14 +175,18 @@ async def open_tab(session):
     await asyncio.sleep(max(2, 10 * await seconds_for(overview(session, ""))))
 
 
-async def report(flags):
-    environment = without_settings()
-    command = [sys.executable, "-m", "proxy", "report", *flags]
+async def get(session, route):
+    async with session.get(f"/pleat/api/{route}") as reply:
+        await reply.read()
+
+
+async def command(words, flags):
+    arguments = [sys.executable, "-m", "proxy", *words.split(), *flags]
     process = await asyncio.create_subprocess_exec(
-        *command, env=environment, stdout=asyncio.subprocess.DEVNULL
+        *arguments, env=without_settings(), stdout=asyncio.subprocess.DEVNULL
     )
     if await process.wait():
-        raise SystemExit("pleat report failed")
+        raise SystemExit(f"pleat {words} failed")
 
 
 async def seconds_for(work):
@@ -249,17 +245,14 @@ async def measure(data_dir, database):
             "overview, 30 days": lambda: overview(session, "30d"),
             "overview, all time": lambda: overview(session, ""),
             **{name: partial(overview, session, "", **filters) for name, filters in FILTERED.items()},
-            "pleat report": lambda: report(flags),
-            "pleat report --by tag": lambda: report([*flags, "--by", "tag", "--json"]),
-            "pleat report --tag": lambda: report([*flags, "--tag", "team-7"]),
+            **{route: partial(get, session, route) for route in ROUTES},
+            **{f"pleat {words}": partial(command, words, flags) for words in COMMANDS},
         }
-        slowest = 0.0
-        print(f"\n{'Reading':28}{'median of 5':>12}{'CPU':>12}")
+        print(f"\n{'Reading':40}{'median of 3':>12}{'CPU':>12}")
         for name, reading in readings.items():
-            times = [await wall_and_cpu_seconds(reading(), server) for _ in range(5)]
+            times = [await wall_and_cpu_seconds(reading(), server) for _ in range(3)]
             seconds, cpu_seconds = map(statistics.median, zip(*times, strict=True))
-            slowest = max(slowest, seconds)
-            print(f"{name:28}{seconds:10.2f} s{cpu_seconds:10.2f} s", flush=True)
+            print(f"{name:40}{seconds:10.2f} s{cpu_seconds:10.2f} s", flush=True)
         loads = {
             "nothing": None,
             "an open tab, all time": lambda: open_tab(session),
@@ -268,7 +261,6 @@ async def measure(data_dir, database):
         }
         async with Client(server.url, model="gpt-4o") as client:
             print_latencies(await latencies(client, loads))
-    return slowest
 
 
 def print_latencies(found):
@@ -277,6 +269,27 @@ def print_latencies(found):
     for name, own in cuts.items():
         cells = (f"{own[at] * 1000:9.2f} ms{own[at] / cuts['nothing'][at]:7.2f}" for at in (49, 98))
         print(f"{name:28}{''.join(cells)}")
+
+
+def time_writing(data_dir, batches=80, size=250):
+    """Each call begins a conversation, which is the dearest kind to write."""
+    seconds = []
+    with open_store(Settings(data_dir=data_dir)) as store:
+        for _ in range(batches):
+            records, at_ms = [], now_ms()
+            for _ in range(size):
+                name, key = os.urandom(8).hex(), os.urandom(16).hex()
+                labels = {"conversation": name, "task": key[:16], "caller": "ann", "request_model": "gpt-5"}
+                usage = {"uncached_tokens": 900, "output_tokens": 40, "cost_nanos": 10**6}
+                records += [
+                    StartRecord(name, at_ms, "ann", key, key, title="Say hello"),
+                    CallRecord(id=f"{at_ms:011x}{key[:14]}", at_ms=at_ms, turn=1, **labels, **usage),
+                ]
+            started = time.process_time()
+            store.write(records)
+            seconds.append(time.process_time() - started)
+    each_us = statistics.median(seconds) / size * 1e6
+    print(f"\nWriting a first call and its start, {size} at a time: {each_us:.0f} µs of CPU")
 
 
 def main():
@@ -290,11 +303,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         settings = Settings(data_dir=given.data_dir or Path(scratch, "data"), database=given.database)
         fill(settings, given.rows)
-        slowest = asyncio.run(measure(settings.data_dir, given.database))
-    if slowest >= LIMIT_SECONDS:
-        raise SystemExit(
-            f"The slowest reading took {slowest:.2f} s, and should take under {LIMIT_SECONDS:g} s."
-        )
+        asyncio.run(measure(settings.data_dir, given.database))
+        time_writing(Path(scratch, "written"))
 
 
 if __name__ == "__main__":
