@@ -37,7 +37,7 @@ class Filters(NamedTuple):
     def scope(self, reader: Reader) -> Scope:
         """Raises UserError."""
         if self.conversation is None:
-            return reader.with_matches(self.rest)
+            return self.rest
         return self.rest._replace(conversation=reader.resolve(self.conversation))
 
 

@@ -56,7 +56,7 @@ def command(
         limit = _USUAL_ROWS if not by else ALL if as_json else _TABLE_ROWS
     groupings = by or _USUAL
     with open_ledger(settings) as store, store.read() as reader:
-        scope = reader.sifted(filters.scope(reader))
+        scope = filters.scope(reader)
         found = report(reader, scope, groupings, limit or ALL)
         found["notices"] = notices(reader, scope)
         found["quotas"] = quota_states(reader, now_ms())

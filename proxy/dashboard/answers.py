@@ -20,20 +20,20 @@ from proxy.reports.quotas import quota_states
 from proxy.settings import Settings
 from proxy.spend.money import usd
 from proxy.spend.unpriced import no_price_notice
-from proxy.store import Per, Reader, Scope, Store
+from proxy.store import Grouping, Reader, Scope, Store
 from proxy.upstream.routing import serving_vendor
 from proxy.wire.registry import VENDORS
 
 Answer = Callable[[Store, Query], JsonObject]
 _OVERVIEW_ROWS = 6
 _GROUPINGS: tuple[reports.By, ...] = ("model", "tag", "caller", "day", "conversation", "turn", "project")
-_LABELS_OF_CALLS: tuple[Per, ...] = ("tag", "model", "caller")
+_LABELS_OF_CALLS: tuple[Grouping, ...] = ("tag", "model", "caller")
 _MOST_LABELS = 200
 
 
 def overview(store: Store, query: Query) -> JsonObject:
     with store.read() as reader:
-        scope, zone = reader.sifted(query.scope), query.zone
+        scope, zone = query.scope, query.zone
         found = reports.report(reader, scope, ("model", "tag", "caller"), _OVERVIEW_ROWS, zone)
         models = [row["model"] for row in found["by_model"]]
         unpriced = reader.unpriced_models(scope) if found["totals"]["unpriced_calls"] else {}
@@ -79,9 +79,7 @@ def _titled(reader: Reader, items: list[JsonObject], names: list[str] | None = N
 def report(store: Store, query: Query) -> JsonObject:
     by = query.choice("by", _GROUPINGS)
     with store.read() as reader:
-        return query.page(
-            partial(reports.rows_by, reader, by, reader.with_matches(query.scope), zone=query.zone)
-        )
+        return query.page(partial(reports.rows_by, reader, by, query.scope, zone=query.zone))
 
 
 def conversations(store: Store, query: Query) -> JsonObject:
@@ -100,7 +98,7 @@ def conversations(store: Store, query: Query) -> JsonObject:
         ]
 
     with store.read() as reader:
-        scope = reader.with_matches(query.scope)
+        scope = query.scope
         return query.page(fetch)
 
 
@@ -108,7 +106,9 @@ def _described(reader: Reader, row: JsonObject, scope: Scope) -> JsonObject:
     name = row["conversation"]
     found = reader.conversation(name)  # calls with no history, such as embeddings, have none
     compactions = reader.compactions(scope.within(name))
-    subagents, nanos = reader.subagents(scope.within(name)) if found else (0, 0)
+    threads = reader.sums("thread", scope.within(name), names=["cost_nanos"]) if found else {}
+    costs = [sums.cost_nanos for thread, sums in threads.items() if thread.startswith("subagent")]
+    subagents, nanos = len(costs), sum(costs)
     counts = {"compactions": compactions, "subagents": subagents, "subagents_usd": usd(nanos)}
     return row | (conversation_fields(found) if found else {}) | counts
 
@@ -139,7 +139,7 @@ def avoidable(store: Store, query: Query) -> JsonObject:
 
 def holdout(store: Store, query: Query) -> JsonObject:
     with store.read() as reader:
-        scope, is_on = reader.with_matches(query.scope), query.settings.holdout_share > 0
+        scope, is_on = query.scope, query.settings.holdout_share > 0
         return {"holdout": holdout_report(reader, scope, query.now_ms, is_on=is_on)}
 
 

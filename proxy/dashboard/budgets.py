@@ -1,6 +1,6 @@
 """How much of each budget is spent, and by whom."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from itertools import islice
 from typing import NamedTuple
@@ -10,10 +10,10 @@ from proxy.reports.periods import MINUTE_MS
 from proxy.settings import Budget
 from proxy.spend.budget_scope import budget_period_start_ms, covers
 from proxy.spend.money import usd
-from proxy.store import FOREVER_MS, Reader, Scope
+from proxy.store import ALL, FOREVER_MS, Reader, Scope
 
 _LIVE_MS = 10 * MINUTE_MS
-_FIRST_PAGE = 200
+_SPARE_SPENDERS = 200  # a conversation can move up once its erased calls are added
 _MOST_BLOCKED = 5
 
 
@@ -64,9 +64,13 @@ def _spenders(reader: Reader, budget: Budget, scope: Scope, now_ms: int, most_id
     spent = reader.spent_by(budget.per, scope.since_ms, calling)
     live = [_Spender(subject, usd(nanos), True) for subject, nanos in spent.items()]
     live.sort(key=lambda one: (_urgency(budget, one), -one.spent_usd, one.subject))
+    most = ALL if budget.only else len(live) + most_idle + _SPARE_SPENDERS
+    highest = reader.spenders(
+        budget.per, scope.since_ms, most, calling_in=scope if scope.is_filtered else None
+    )
     idle = (
         _Spender(subject, usd(nanos), False)
-        for subject, nanos in _by_spend(reader, budget, scope)
+        for subject, nanos in highest
         if subject not in spent and covers(budget, subject)
     )
     return [*live, *islice(idle, most_idle)]
@@ -77,20 +81,6 @@ def _urgency(budget: Budget, spender: _Spender) -> int:
     if spender.spent_usd >= budget.usd:
         return 1
     return 0 if 2 * spender.spent_usd >= budget.usd else 2
-
-
-def _by_spend(reader: Reader, budget: Budget, scope: Scope) -> Iterator[tuple[str, int]]:
-    """The first page is filtered afterwards, since that is cheap however many subjects pass the filters."""
-    chosen = None if scope == Scope(scope.since_ms) else scope
-    if chosen and chosen.has_few_matches:
-        yield from reader.spenders(budget.per, scope.since_ms, calling_in=chosen)
-        return
-    first = dict(reader.spenders(budget.per, scope.since_ms, _FIRST_PAGE))
-    calling = reader.sums(budget.per, chosen, list(first)) if chosen else first
-    yield from (spender for spender in first.items() if spender[0] in calling)
-    if len(first) == _FIRST_PAGE:
-        every = reader.spenders(budget.per, scope.since_ms, calling_in=chosen)
-        yield from (spender for spender in every if spender[0] not in first)
 
 
 def _states(reader: Reader, budget: Budget, spenders: list[_Spender]) -> list[JsonObject]:

@@ -96,15 +96,16 @@ def _known(nanos: int, sums: Sums) -> int | None:
 
 
 def _cache_misses(reader: Reader, scope: Scope) -> Iterator[Finding]:
-    for cause, sums in reader.sums("miss_cause", scope).items():
+    for cause, sums in reader.sums("miss_cause", scope, list(_MISSES)).items():
         nanos = _known(sums.cache_miss_nanos, sums)
-        if cause in _MISSES and nanos != 0 and (latest := reader.latest_miss(scope, cause)):
+        if nanos != 0 and (latest := reader.latest_miss(scope, cause)):
             title, remedy = _MISSES[cause]
             yield Finding("cache_miss", cause, nanos, sums.calls, title, latest.cache_miss, remedy, latest)
 
 
 def _unused_tools(reader: Reader, scope: Scope) -> Iterator[Finding]:
-    sets = [item for item in reader.sums("tool_set", scope).items() if item[1].calls >= _LEAST_TOOL_CALLS]
+    used = reader.sums("tool_set", scope, names=["calls", "unpriced_calls", "tool_schema_nanos"])
+    sets = [(name, sums) for name, sums in used.items() if name and sums.calls >= _LEAST_TOOL_CALLS]
     for tool_set, sums in sorted(sets, key=lambda item: -item[1].tool_schema_nanos)[:_MOST_TOOL_SETS]:
         # Each process lists what it has not seen called, so a tool is unused only if it is in every list.
         lists: list[dict[str, float]] = list(map(jsonio.loads, reader.unused_tool_lists(tool_set)))
@@ -157,10 +158,10 @@ def _forgetting(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]
 
 
 def _unpriced_models(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
-    models = reader.unpriced_models(scope) if totals.unpriced_calls else {}
+    if not totals.unpriced_calls:
+        return
+    models = reader.unpriced_models(scope)
     for model, sums in reader.sums("model", scope, list(models)).items():
-        if model not in models:
-            continue
         stand_in, remedy = models[model], price_remedy(model)
         detail = f"about ${usd(sums.stand_in_nanos):,.2f} at the prices of {stand_in}"
         yield Finding(

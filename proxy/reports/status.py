@@ -51,7 +51,11 @@ def _budgets(
             subjects = [
                 subject for subject, _ in reader.spenders(budget.per, today.since_ms, _FIRST_SPENDERS)
             ]
-        spent = [reader.spent_nanos(budget.per, who, since_ms) for who in subjects if covers(budget, who)]
+        spent = [
+            reader.spent_by(budget.per, since_ms, [who]).get(who, 0)
+            for who in subjects
+            if covers(budget, who)
+        ]
         spent_usd = usd(max(spent, default=0))
         share = round(float(spent_usd / budget.usd), 6) if budget.usd else 1.0
         if spent:

@@ -13,7 +13,7 @@ from proxy.reports.avoidable import avoidable_costs
 from proxy.reports.figures import checkpoint_fields, conversation_fields, sums_fields
 from proxy.reports.filters import filter_fields
 from proxy.reports.periods import iso, local, step_edges
-from proxy.store import ALL, DAY_MS, FOREVER_MS, Grouping, Reader, Scope, Sums
+from proxy.store import ALL, DAY_MS, FOREVER_MS, Assignment, Grouping, Reader, Scope, Sums
 
 By = Literal["turn", "conversation", "model", "day", "tag", "caller", "project"]
 
@@ -92,8 +92,8 @@ def _turns(reader: Reader, scope: Scope) -> Iterator[JsonObject]:
     names = [*reader.recent(scope), ""] if scope.conversation is None else [scope.conversation]
     for name in names:
         listed = name not in ("", scope.conversation)
-        for turn, sums in reader.turns(
-            scope.within(name) if listed else scope._replace(conversation=name)
+        for turn, sums in reader.sums(
+            "turn", scope.within(name) if listed else scope._replace(conversation=name)
         ).items():
             yield {"conversation": name, "turn": turn} | sums_fields(sums)
 
@@ -104,10 +104,13 @@ def conversation_report(reader: Reader, name: str) -> JsonObject:
     if found is None:
         raise UserError(f"There is no conversation {name!r}; it may have been forgotten.")
     return conversation_fields(found) | {
-        "holdout_group": reader.holdout_of(name).group,
+        "holdout_group": (reader.holdout_of(name) or Assignment()).group,
         "totals": totals(reader, Scope(conversation=name)),
         "avoidable": avoidable_costs(reader, Scope(conversation=name)),
-        "threads": [{"thread": one} | sums_fields(sums) for one, sums in reader.threads(name).items()],
+        "threads": [
+            {"thread": one} | sums_fields(sums)
+            for one, sums in reader.sums("thread", Scope(conversation=name)).items()
+        ],
         "checkpoints": [checkpoint_fields(checkpoint) for checkpoint in reader.checkpoints(name)],
         "scores": [asdict(score) for score in reader.scores(name)],
     }

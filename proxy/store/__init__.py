@@ -4,19 +4,17 @@ Other packages use these names and three modules: `records` (what is stored), `g
 event loop) and `journal` (records that wait for the database).
 """
 
-from proxy.store.claims import Cap
-from proxy.store.conversations import Link
 from proxy.store.copying import adopt_secret, copy_records
 from proxy.store.database import StoreUnavailable, storable
 from proxy.store.erasures import Erasure
 from proxy.store.forgetting import Forgotten
-from proxy.store.holdouts import Assignment, Compared, Sample, SizeSums
+from proxy.store.holdouts import Compared, Sample, SizeSums
 from proxy.store.opening import inspect_store, open_store
-from proxy.store.reader import ALL, Conversation, Reader
-from proxy.store.rollups import Grouping, Per, Sums
+from proxy.store.reader import ALL, Assignment, Conversation, Reader
+from proxy.store.rollups import Grouping, Sums
 from proxy.store.scope import DAY_MS, FOREVER_MS, QUARTER_MS, Scope
 from proxy.store.sqlite import SQLITE_FILE
-from proxy.store.store import Store
+from proxy.store.store import Cap, Link, Store
 
 __all__ = [
     "ALL",
@@ -32,7 +30,6 @@ __all__ = [
     "Forgotten",
     "Grouping",
     "Link",
-    "Per",
     "Reader",
     "Sample",
     "Scope",

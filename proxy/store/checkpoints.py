@@ -2,7 +2,6 @@
 
 A row has the columns that look-ups need, the small fields as JSON (`facts`), the long ones as MessagePack
 (`body`), and a checksum of all of these. A checkpoint's `details` are JSON in a column with its own checksum.
-That way a process of format 1 which is still running can go on reading and adding rows.
 """
 
 from typing import Any, TypeVar
@@ -12,9 +11,7 @@ import xxhash
 
 from proxy import jsonio
 from proxy.compaction import CheckpointDetails, CheckpointRecord, Prefix, SummaryRecord
-from proxy.store import format1
 from proxy.store.database import Row, Session, marks
-from proxy.store.records import Anchor, RefusalRecord
 
 Checksummed = TypeVar("Checksummed", CheckpointRecord, SummaryRecord)
 TABLES: dict[type, str] = {CheckpointRecord: "checkpoints", SummaryRecord: "summaries"}
@@ -22,29 +19,10 @@ _LONG_TEXT = ("text", "summary", "digest")
 _LONG_BYTES = ("layout", "result_hashes")
 _COLUMNS = "id, root, key, conversation, length, generation, at_ms, compacts, facts, body, checksum"
 _DETAILS_COLUMNS = "details, details_checksum"
-_REFUSAL_COLUMNS = "id, at_ms, conversation, root, key, length"
-_ANCHORS = """(
-    SELECT * FROM (
-        SELECT 'checkpoint' AS kind, id, key, length, generation FROM checkpoints
-        WHERE root = ? AND length <= ? ORDER BY length DESC LIMIT ?
-    ) AS longest
-    UNION ALL SELECT 'summary', id, key, length, generation FROM summaries WHERE root = ? AND length <= ?
-    UNION ALL SELECT 'refusal', id, key, length, 0 FROM refusals WHERE root = ? AND length <= ?
-) AS anchors"""
 
 
 class Damaged(Exception):
     """A row does not match its checksum."""
-
-
-def anchors(session: Session, root: str, max_length: int, most_checkpoints: int) -> list[Anchor]:
-    """The checkpoints, summaries and refusals of one root that cover at most `max_length` messages."""
-    rows = session.select(
-        "kind, CAST(id AS TEXT), CAST(key AS TEXT), CAST(length AS BIGINT), CAST(generation AS BIGINT)",
-        _ANCHORS,
-        [root, max_length, most_checkpoints, *[root, max_length] * 2],
-    )
-    return [Anchor(kind, id_, Prefix(root, key, length), gen) for kind, id_, key, length, gen in rows]
 
 
 def load(session: Session, kind: type[Checksummed], record_id: str) -> Checksummed | None:
@@ -57,7 +35,10 @@ def load(session: Session, kind: type[Checksummed], record_id: str) -> Checksumm
         raise Damaged
     record = _decode(kind, content[-2], msgspec.msgpack.decode(content[-1]))
     if isinstance(record, CheckpointRecord):
-        record.details = _decode_details(record, *rows[0][-2:])
+        details, details_checksum = rows[0][-2:]
+        if details_checksum != checksum([record.id, details]):
+            raise Damaged
+        record.details = msgspec.convert(jsonio.loads(details), CheckpointDetails)
     return record
 
 
@@ -70,18 +51,6 @@ def add(session: Session, record: Checksummed) -> Checksummed | None:
         if stored := load_or_delete(session, type(record), record.id):
             return stored
     return None
-
-
-def add_refusal(session: Session, record: RefusalRecord) -> bool:
-    """Insert the record. Returns whether it is new."""
-    row = [record.id, record.at_ms, record.conversation, *msgspec.structs.astuple(record.prefix)]
-    insert = f"INSERT INTO refusals ({_REFUSAL_COLUMNS}) VALUES ({marks(len(row))}) ON CONFLICT DO NOTHING"
-    return bool(session.run(insert, row))
-
-
-def refusals(session: Session) -> list[RefusalRecord]:
-    rows = session.rows(f"SELECT {_REFUSAL_COLUMNS} FROM refusals")
-    return [RefusalRecord(id_, at_ms, name, Prefix(*prefix)) for id_, at_ms, name, *prefix in rows]
 
 
 def load_or_delete(session: Session, kind: type[Checksummed], record_id: str) -> Checksummed | None:
@@ -105,16 +74,6 @@ def encode_details(checkpoint_id: str, details: CheckpointDetails) -> Row:
     """The values of the columns `details` and `details_checksum`."""
     data = jsonio.dumps(msgspec.to_builtins(details))
     return [data, checksum([checkpoint_id, data])]
-
-
-def _decode_details(
-    record: CheckpointRecord, data: bytes | None, stored_checksum: bytes | None
-) -> CheckpointDetails:
-    if data is None and stored_checksum is None:  # added after the migration, by a process of format 1
-        return format1.read_details(record.text, record.digest)
-    if data is None or stored_checksum != checksum([record.id, data]):
-        raise Damaged
-    return msgspec.convert(jsonio.loads(data), CheckpointDetails)
 
 
 def _columns(kind: type) -> str:

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 
-from proxy.store import checkpoints, conversations, erasures, forgetting, objects
+from proxy.store import erasures, forgetting, tables
 from proxy.store.database import Lock
+from proxy.store.reader import Reader
 from proxy.store.records import Record
 from proxy.store.scope import Scope
 from proxy.store.store import Store
@@ -45,39 +46,27 @@ def copy_records(source: Store, target: Store, on_progress: Callable[[int], None
     _copy_carried_spend(source, target)
     # After the records, since a conversation that goes on keeps some that are older than an erasure.
     with source.database.reading() as session:
-        noted = erasures.all_erasures(session)
+        noted = erasures.erasures_after(session, 0)
     for erasure in noted:
         forgetting.note(target.database, erasure)
     for stop in source.stops():
         target.add_stop(stop)
-    with source.read() as reader:
-        quotas = reader.quotas()
-    target.write(quotas)
     return Copied(new, seen - new.total())
 
 
 def _copy_carried_spend(source: Store, target: Store) -> None:
-    columns = "per, subject, month_ms, last_ms, nanos"
+    columns = ("per", "subject", "month_ms", "last_ms", "nanos")
     with source.database.reading() as session:
-        rows = session.select(columns, "carried_spend")
+        rows = session.select(", ".join(columns), "carried_spend")
     with target.database.writing(Lock.LEDGER, 10) as session:
-        for row in rows:
-            session.run(
-                f"INSERT INTO carried_spend ({columns}) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", row
-            )
+        session.insert("carried_spend", columns, rows, "ON CONFLICT DO NOTHING")
 
 
 def _rows(source: Store) -> Iterator[Record]:
-    with source.database.reading() as session:
-        ties = [*conversations.all_records(session), *objects.all_records(session)]
-        scored = session.rows("SELECT DISTINCT conversation FROM scores")
-        refusals = checkpoints.refusals(session)
-    yield from refusals
-    yield from ties
-    with source.read() as reader:
-        yield from reader.each_call(Scope())
-        yield from reader.events(Scope())
-        yield from chain.from_iterable(reader.scores(row[0]) for row in scored)
+    with source.database.snapshot() as session:
+        for table in tables.PLAIN_TABLES.values():
+            yield from table.load(session)
+        yield from Reader(session).each_call(Scope())
 
 
 def _checkpoints(source: Store) -> Iterator[Record]:

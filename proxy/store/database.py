@@ -1,13 +1,18 @@
 """What the two databases have in common, so that the SQL above them is written once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 from typing import Any, Generic, TypeVar
 
+from proxy import jsonio
+
 Row = Sequence[Any]
 Values = Sequence[object]
+Sql = tuple[str, list[object]]
+"""A piece of SQL, and the values of its marks."""
+JSON_ITEMS = "SELECT value FROM json_each(?)"
 
 
 class StoreUnavailable(Exception):
@@ -41,19 +46,11 @@ class Session(ABC):
     def rows(self, sql: str, values: Values = ()) -> list[Row]: ...
 
     @abstractmethod
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
-        """Add many rows, none of which may exist yet."""
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row], on_conflict: str = "") -> None:
+        """Add many rows, in their order. Without an `ON CONFLICT` clause, none may exist yet."""
 
     @abstractmethod
     def has_table(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def keep(self, query: str, values: Values) -> tuple[str, list[object]]:
-        """A table of a query's rows, and the values of its marks, to read often until the snapshot ends."""
-
-    @abstractmethod
-    def keep_names(self, query: str, values: Values) -> tuple[str, list[object], int]:
-        """Like `keep` for one column of text: a query to put after `IN`, its values, and how many it has."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -147,6 +144,23 @@ class Pool(Generic[S]):
 def marks(count: int) -> str:
     """The placeholders for so many values."""
     return ", ".join("?" * count)
+
+
+def among(column: str, texts: Iterable[str]) -> Sql:
+    """The condition that a column has one of these texts. It is the same statement for any number of them."""
+    return f"{column} IN ({JSON_ITEMS})", [jsonio.dumps(list(texts)).decode()]
+
+
+def all_of(conditions: Iterable[Sql]) -> Sql:
+    return joined(" AND ", list(conditions) or [("true", [])])
+
+
+def joined(separator: str, parts: Sequence[Sql]) -> Sql:
+    return separator.join(sql for sql, _ in parts), [value for _, values in parts for value in values]
+
+
+def when(condition: str, value: str = "1") -> str:
+    return f"CASE WHEN {condition} THEN {value} ELSE 0 END"
 
 
 def storable(text: str) -> str:

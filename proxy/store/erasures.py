@@ -4,6 +4,7 @@ An erasure outlasts the command that made it, since work that began before it ca
 `at_ms` is the time at which its call arrived, so that tells such work from later use.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeVar, cast
 
@@ -19,7 +20,6 @@ R = TypeVar("R", bound=Record)
 _KEPT = """id caller tag upstream api request_model response_model service_tier region compaction error_class
     cost_omits stand_in_model job subscription tool_set""".split()  # noqa: SIM905
 _BLANKS = {field.name: "" for field in fields(CallRecord) if field.type is str and field.name not in _KEPT}
-_SUBJECTS_PER_QUERY = 500
 
 
 class Erasure(NamedTuple):
@@ -44,27 +44,27 @@ def add(session: Session, erasure: Erasure) -> None:
     )
 
 
-def all_erasures(session: Session) -> list[Erasure]:
-    return _select(session, "true", [])
+def erasures_after(session: Session, at_ms: int) -> list[Erasure]:
+    """The erasures that can cover a record of this time, or a later one. For recent work there are none."""
+    rows = session.rows(f"SELECT {_COLUMNS} FROM erasures WHERE before_ms > ?", [at_ms])
+    return [Erasure(per, subject, before_ms, bool(spend)) for per, subject, before_ms, spend in rows]
 
 
 def covering(session: Session, records: Sequence[Record]) -> list[list[Erasure]]:
     """For each record, the erasures that it falls under."""
-    names = [alias(getattr(record, "conversation", "")) for record in records]
-    subjects = list({"", *names})
-    stored: dict[tuple[str, str], list[Erasure]] = {}
-    for start in range(0, len(subjects), _SUBJECTS_PER_QUERY):
-        some = subjects[start : start + _SUBJECTS_PER_QUERY]
-        for erasure in _select(session, f"subject IN ({marks(len(some))})", some):
-            stored.setdefault((erasure.per, erasure.subject), []).append(erasure)
+    by_subject = defaultdict(list)
+    for erasure in erasures_after(session, min(record.at_ms for record in records)):
+        by_subject[erasure.per, erasure.subject].append(erasure)
+    if not by_subject:
+        return [[]] * len(records)
     return [
         [
             erasure
-            for key in (("total", ""), ("conversation", name))
-            for erasure in stored.get(key, ())
+            for key in (("total", ""), ("conversation", alias(getattr(record, "conversation", ""))))
+            for erasure in by_subject.get(key, ())
             if record.at_ms < erasure.before_ms
         ]
-        for record, name in zip(records, names, strict=True)
+        for record in records
     ]
 
 
@@ -72,10 +72,10 @@ def remains(session: Session, records: Sequence[R]) -> list[R]:
     """What the erasures leave of these records. Each write asks this, within its transaction."""
     left: list[Record] = []
     for record, erasures in zip(records, covering(session, records), strict=True):
-        if isinstance(record, CallRecord):
+        # A batch's cost is booked late, with the labels of a row that may be erased by then.
+        if isinstance(record, CallRecord) and (erasures or is_alias(record.conversation)):
             if not any(erasure.spend for erasure in erasures):
-                # A batch's cost is booked late, with the labels of a row that may be erased by then.
-                left.append(erased(record) if erasures or is_alias(record.conversation) else record)
+                left.append(erased(record))
         elif not erasures:
             left.append(record)
         elif isinstance(record, ObjectRecord):  # it must still have an owner
@@ -95,8 +95,3 @@ def erased(call: CallRecord) -> CallRecord:
         holdout_ppm=0,
         holdout_due=False,
     )
-
-
-def _select(session: Session, which: str, values: Sequence[object]) -> list[Erasure]:
-    rows = session.rows(f"SELECT {_COLUMNS} FROM erasures WHERE {which}", values)
-    return [Erasure(per, subject, before_ms, bool(spend)) for per, subject, before_ms, spend in rows]

@@ -5,27 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from proxy.store import calls, erasures, holdouts, rollups
+from proxy.store import erasures, rollups, tables
 from proxy.store.aliases import alias
-from proxy.store.database import Database, Lock, Session, marks
+from proxy.store.database import Database, Lock, Session, Sql, among
 from proxy.store.erasures import Erasure
-from proxy.store.scope import Condition
 
 _CALLS_PER_BATCH = 500
 _ROWS_PER_BATCH = 100
 _WAIT_SECONDS = 10
 _KEYS = {
-    "runs": "root",
-    "checkpoints": "id",
-    "summaries": "id",
-    "refusals": "id",
-    "events": "id",
-    "scores": "conversation, call_id",
-    "starts": "conversation",
-    "names": "name, caller",
-    "objects": "key, caller",
-    "holds": "id",
-    "quotas": "caller, plan, window_minutes",
+    **{table.name: ", ".join(table.key) for table in tables.PLAIN_TABLES.values()},
+    **dict.fromkeys(("checkpoints", "summaries", "holds"), "id"),
     "carried_spend": "per, subject, month_ms",
 }
 
@@ -63,7 +53,7 @@ def forget(database: Database, erasure: Erasure) -> Forgotten:
     return Forgotten(count, checkpoints, database.scrub() if count or checkpoints or others else True)
 
 
-def _selection(erasure: Erasure) -> Condition:
+def _selection(erasure: Erasure) -> Sql:
     """The rows that an erasure covers, in any table with a conversation and a time."""
     if erasure.per == "total":
         return "at_ms < ?", [erasure.before_ms]
@@ -77,14 +67,10 @@ def _selection(erasure: Erasure) -> Condition:
 def _of_subject(database: Database, erasure: Erasure) -> int:
     """Erase what only the forgetting of a conversation selects. Returns how many rows that changed."""
     (which, values), name = _selection(erasure), erasure.subject
-    roots = " UNION ".join(
-        f"SELECT root FROM {table} WHERE {which}" for table in ("checkpoints", "summaries")
-    )
     count = sum(_delete(database, table, which, values) for table in ("starts", "names"))
     if name != alias(name):
         count += _update(database, "holds", "conversation = ?", "conversation = ?", [alias(name), name])
     if erasure.spend:
-        count += _delete(database, "runs", f"root IN ({roots})", values * 2)
         count += _delete(database, "carried_spend", "per = 'conversation' AND subject = ?", [alias(name)])
     return count
 
@@ -107,19 +93,19 @@ def _erase_calls(erasure: Erasure, session: Session) -> int:
     """Take a batch of rows out of the ledger and its sums, and put back what the erasure leaves of them."""
     which, values = _selection(erasure)
     which += "" if erasure.spend else " AND NOT erased"
-    rows, _ = calls.load(session, f"{which} ORDER BY at_ms, seq LIMIT {_CALLS_PER_BATCH}", values)
+    rows, _ = tables.load_calls(session, f"{which} ORDER BY at_ms, seq LIMIT {_CALLS_PER_BATCH}", values)
     if not rows:
         return 0
-    ids, names = [row.id for row in rows], list({row.conversation for row in rows})
-    batch, touched = f"id IN ({marks(len(ids))})", f"name IN ({marks(len(names))})"
-    rollups.subtract(session, batch, ids)
-    session.run(f"DELETE FROM calls WHERE {batch}", ids)
-    holdouts.forget(session, names)
+    batch = among("id", (row.id for row in rows))
+    rollups.subtract(session, batch)
+    session.run(f"DELETE FROM calls WHERE {batch[0]}", batch[1])
+    touched, names = among("name", {row.conversation for row in rows})
     left = "FROM calls WHERE conversation = conversations.name"
     session.run(f"DELETE FROM conversations WHERE {touched} AND NOT EXISTS (SELECT 1 {left})", names)
-    session.run(f"UPDATE conversations SET first_ms = (SELECT min(at_ms) {left}) WHERE {touched}", names)
+    change = f"has_lost_calls = true, first_ms = (SELECT min(at_ms) {left})"
+    session.run(f"UPDATE conversations SET {change} WHERE {touched}", names)
     if not erasure.spend:
-        calls.add_calls(session, [erasures.erased(row) for row in rows])
+        tables.add_calls(session, [erasures.erased(row) for row in rows])
     return len(rows)
 
 

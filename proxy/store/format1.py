@@ -1,12 +1,17 @@
-"""Recover the details of a checkpoint in format 1, which stored only its prose.
+"""What records of format 1 lack: a checkpoint stored only its prose, and a run no conversation.
 
 The wording below is that format's, and stays as it is whatever newer checkpoints say.
 """
 
+import hashlib
 import re
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from proxy.activity import Facts, StepFact, Todo, TodoState
-from proxy.compaction import CheckpointDetails, DigestItems, QuotedWords
+from proxy.compaction import CheckpointDetails, CheckpointRecord, DigestItems, QuotedWords
+from proxy.store.records import Record, RunRecord
 
 _INTRODUCTION = "[Pleat: the conversation began as above."
 _FENCED = re.compile(r"<(record-[0-9a-f]{8})>.*?</\1>", re.DOTALL)
@@ -29,6 +34,20 @@ _HEADINGS = (_STEPS, _FILES_READ, _FILES_CHANGED, _TODOS, _ERRORS, _LAST_SUCCESS
 _STEP = re.compile(r"- turn (\d{1,9})(?: \(\d{1,9} times\))?: (\S+) ?(.*)")
 _TODO = re.compile(r"- \[([ >x])\] (.+)")
 _FAILED = "FAILED: "
+
+
+def completed(records: Iterable[Record]) -> Iterator[Record]:
+    """The checkpoints and runs among these records, with what they lack."""
+    for record in records:
+        if isinstance(record, CheckpointRecord):
+            yield replace(record, details=read_details(record.text, record.digest))
+        elif isinstance(record, RunRecord):
+            yield replace(record, conversation=conversation_of(record.opening, record.ordinal))
+
+
+def conversation_of(opening: str, ordinal: int) -> str:
+    """The name that format 1 gave to a run's conversation."""
+    return (hashlib.sha256(f"{opening}/{ordinal}".encode()).hexdigest() if ordinal else opening)[:16]
 
 
 def read_details(text: str, digest: str) -> CheckpointDetails:

@@ -19,9 +19,7 @@ import msgspec
 import structlog
 
 from proxy import jsonio
-from proxy.compaction import CheckpointRecord
 from proxy.settings import Settings
-from proxy.store import format1
 from proxy.store.records import Record
 
 _SEGMENT_BYTES = 2**22
@@ -170,18 +168,9 @@ def _decode(data: bytes) -> tuple[list[Record], bool]:
     records: list[Record] = []
     lines = data.split(b"\n")[:-1]
     for line in lines:
-        with contextlib.suppress(ValueError):
-            records.append(_decode_line(line))
+        try:
+            records.append(_DECODER.decode(line))
+        except ValueError:  # the quick decoder refuses lone surrogates
+            with contextlib.suppress(ValueError):
+                records.append(msgspec.convert(jsonio.loads(line), Record))
     return records, len(records) == len(lines)
-
-
-def _decode_line(line: bytes) -> Record:
-    record: Record
-    try:
-        record = _DECODER.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        record = msgspec.convert(jsonio.loads(line), Record)
-    # Quotes inside a JSON string are escaped, so only the key can match.
-    if isinstance(record, CheckpointRecord) and b'"details":' not in line:
-        record.details = format1.read_details(record.text, record.digest)
-    return record

@@ -1,4 +1,7 @@
-"""The stored format. A released migration is never edited; a change is a new one at the end."""
+"""The stored format. The tables that a released step makes never change; a change is a new step at the end.
+
+No step need change or fill a table of sums: those are built from the calls after the last step.
+"""
 
 import secrets
 import time
@@ -7,7 +10,7 @@ from collections.abc import Callable
 import msgspec
 
 from proxy.errors import UserError
-from proxy.store import checkpoints, format1
+from proxy.store import checkpoints, format1, rollups
 from proxy.store.aliases import alias
 from proxy.store.database import Database, Lock, Session
 
@@ -109,23 +112,8 @@ def first_tables(session: Session) -> None:
 
 
 def checkpoint_details(session: Session) -> None:
-    """Give each checkpoint its details as data. Its other columns and their checksum stay as they are."""
     for column in ("details", "details_checksum"):
         session.define(f"ALTER TABLE checkpoints ADD COLUMN {column} BLOB")
-    columns = "id, root, key, conversation, length, generation, at_ms, compacts, facts, body, checksum"
-    for (checkpoint_id,) in session.rows("SELECT id FROM checkpoints"):
-        for *content, checksum in session.rows(
-            f"SELECT {columns} FROM checkpoints WHERE id = ?", [checkpoint_id]
-        ):
-            if checksum != checkpoints.checksum(content):
-                continue  # It stays damaged, and is dropped when it is next loaded.
-            body = msgspec.msgpack.decode(content[-1])
-            text, digest = (body[name].decode(errors="surrogatepass") for name in ("text", "digest"))
-            details = checkpoints.encode_details(checkpoint_id, format1.read_details(text, digest))
-            session.run(
-                "UPDATE checkpoints SET details = ?, details_checksum = ? WHERE id = ?",
-                [*details, checkpoint_id],
-            )
 
 
 def costs_of_every_kind(session: Session) -> None:
@@ -230,54 +218,7 @@ def avoidable_costs(session: Session) -> None:
 
 
 def sums_for_filters(session: Session) -> None:
-    """Sum the calls by quarter of an hour and by all their labels together."""
-    forwarded = "purpose = 'client' AND outcome <> 'refused'"
-    shows_signs = (
-        "purpose = 'client' AND (outcome NOT IN ('error', 'incomplete', 'refused') OR unfoldings > 0)"
-    )
-    forgets = f"files_reread + edits_failed > 0 AND {shows_signs}"
-    plain = """saved_nanos shadow_saved_nanos uncached_nanos cache_read_nanos cache_write_nanos output_nanos
-        stand_in_nanos uncached_tokens cache_read_tokens cache_write_tokens output_tokens reasoning_tokens
-        cache_miss_nanos tool_schema_nanos"""
-    # For each sum, the rows that count and what each adds.
-    measures = {name: ("true", name) for name in plain.split()} | {
-        "cost_nanos": ("true", "coalesce(cost_nanos, 0)"),
-        "summary_nanos": ("purpose = 'summary'", "coalesce(cost_nanos, 0)"),
-        "calls": ("purpose = 'client'", "1"),
-        "summary_calls": ("purpose = 'summary'", "1"),
-        "analysis_calls": ("purpose = 'analysis'", "1"),
-        "attempts": ("purpose = 'attempt'", "1"),
-        "extras": ("purpose = 'extra'", "1"),
-        "errors": ("purpose = 'client' AND outcome IN ('error', 'incomplete')", "1"),
-        "refused": ("purpose = 'client' AND outcome = 'refused'", "1"),
-        "estimated_calls": ("usage_source = 'estimated'", "1"),
-        "unpriced_calls": ("(cost_nanos IS NULL AND cost_source <> 'none') OR cost_omits <> ''", "1"),
-        "subscription_calls": ("subscription <> ''", "1"),
-        "loop_calls": ("in_loop", "1"),
-        "loop_nanos": ("in_loop", "coalesce(cost_nanos, 0)"),
-        "forgetting_calls": (forgets, "1"),
-        "forgetting_nanos": (forgets, "coalesce(cost_nanos, 0)"),
-        **{name: (forwarded, name) for name in ("tokens_original", "tokens_forwarded")},
-        **{name: (shows_signs, name) for name in ("files_reread", "edits_failed", "unfoldings")},
-    }
-    session.define(
-        f"""CREATE TABLE slices (
-            start_ms INTEGER NOT NULL, {_text("conversation model tag caller miss_cause tool_set")},
-            {_integers(" ".join(measures))},
-            PRIMARY KEY (start_ms, conversation, model, tag, caller, miss_cause, tool_set)
-        ) WITHOUT ROWID"""
-    )
-    sums = (f"sum(CASE WHEN {counts} THEN {adds} ELSE 0 END)" for counts, adds in measures.values())
-    add_day = f"""INSERT INTO slices SELECT at_ms / 900000 * 900000, conversation,
-            coalesce(nullif(request_model, ''), response_model), tag, caller, cache_miss_cause, tool_set,
-            {", ".join(sums)}
-        FROM calls WHERE at_ms >= ? AND at_ms < ? GROUP BY 1, 2, 3, 4, 5, 6, 7"""
-    # A day at a time, since PostgreSQL gives each statement only seconds.
-    day_ms, until_ms = 86_400_000, 0
-    while (next_ms := session.value("SELECT min(at_ms) FROM calls WHERE at_ms >= ?", [until_ms])) is not None:
-        until_ms = (next_ms // day_ms + 1) * day_ms
-        session.run(add_day, [until_ms - day_ms, until_ms])
-    session.define("CREATE INDEX slices_by_conversation ON slices (conversation, start_ms)")
+    """This step added `slices`, which `rollups.rebuild` makes."""
 
 
 def holdout_groups(session: Session) -> None:
@@ -311,34 +252,53 @@ def holdout_groups(session: Session) -> None:
         session.define(statement)
 
 
-def provider_objects(session: Session) -> None:
-    """Add the objects that providers keep, and what tells apart first calls with the same messages."""
-    for name in ("audience", "system"):
-        session.define(f"ALTER TABLE starts ADD COLUMN {name} TEXT NOT NULL DEFAULT ''")
-    session.define(
+def objects_and_erasures(session: Session) -> None:
+    """Add providers' objects and erasures, index the hold-out, and fill in what format 1 lacked."""
+    for statement in (
+        "ALTER TABLE starts ADD COLUMN audience TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE starts ADD COLUMN system TEXT NOT NULL DEFAULT ''",
         f"""CREATE TABLE objects (
             {_text("key caller conversation")}, {_integers("at_ms tokens")}, PRIMARY KEY (key, caller)
-        ) WITHOUT ROWID"""
-    )
-    session.define("CREATE INDEX objects_by_conversation ON objects (conversation)")
-
-
-def erased_rows(session: Session) -> None:
-    """Let rows outlive their text. `carried_spend` gets no more rows, and loses its conversations' names."""
-    for statement in (
+        ) WITHOUT ROWID""",
+        "CREATE INDEX objects_by_conversation ON objects (conversation)",
         "ALTER TABLE calls ADD COLUMN erased BOOLEAN NOT NULL DEFAULT false",
         "CREATE INDEX calls_not_erased ON calls (at_ms, seq) WHERE NOT erased",
         f"""CREATE TABLE erasures (
             {_text("per subject")}, before_ms INTEGER NOT NULL, spend BOOLEAN NOT NULL,
             PRIMARY KEY (subject, per, spend)
         ) WITHOUT ROWID""",
+        "CREATE INDEX erasures_by_time ON erasures (before_ms)",
+        "CREATE INDEX calls_in_holdout ON calls (conversation, holdout_due, seq) WHERE holdout_group <> ''",
+        "ALTER TABLE conversations ADD COLUMN has_lost_calls BOOLEAN NOT NULL DEFAULT false",
+        """UPDATE conversations SET has_lost_calls = true
+            WHERE name IN (SELECT conversation FROM holdouts WHERE cut)""",
+        "DROP TABLE holdouts",
+        "DROP TABLE holdout_sizes",
     ):
         session.define(statement)
+    # `carried_spend` gets no more rows, and loses its conversations' names.
     for (name,) in session.rows("SELECT DISTINCT subject FROM carried_spend WHERE per = 'conversation'"):
         session.run(
             "UPDATE carried_spend SET subject = ? WHERE per = 'conversation' AND subject = ?",
             [alias(name), name],
         )
+    for root, *run in session.rows("SELECT root, opening, ordinal FROM runs WHERE conversation = ''"):
+        session.run("UPDATE runs SET conversation = ? WHERE root = ?", [format1.conversation_of(*run), root])
+    for (checkpoint_id,) in session.rows("SELECT id FROM checkpoints WHERE details IS NULL"):
+        _fill_in_details(session, checkpoint_id)
+
+
+def _fill_in_details(session: Session, checkpoint_id: str) -> None:
+    columns = "id, root, key, conversation, length, generation, at_ms, compacts, facts, body, checksum"
+    *content, checksum = session.rows(f"SELECT {columns} FROM checkpoints WHERE id = ?", [checkpoint_id])[0]
+    if checksum != checkpoints.checksum(content):
+        return  # It stays damaged, and is dropped when it is next loaded.
+    body = msgspec.msgpack.decode(content[-1])
+    text, digest = (body[name].decode(errors="surrogatepass") for name in ("text", "digest"))
+    details = checkpoints.encode_details(checkpoint_id, format1.read_details(text, digest))
+    session.run(
+        "UPDATE checkpoints SET details = ?, details_checksum = ? WHERE id = ?", [*details, checkpoint_id]
+    )
 
 
 MIGRATIONS: list[Callable[[Session], None]] = [
@@ -353,8 +313,7 @@ MIGRATIONS: list[Callable[[Session], None]] = [
     avoidable_costs,
     sums_for_filters,
     holdout_groups,
-    provider_objects,
-    erased_rows,
+    objects_and_erasures,
 ]
 
 
@@ -379,6 +338,8 @@ def migrate(database: Database) -> None:
             migration(session)
             applied = [version, migration.__name__, time.time_ns() // 10**6]
             session.run("INSERT INTO pleat_migrations VALUES (?, ?, ?)", applied)
+        if done < len(MIGRATIONS):
+            rollups.rebuild(session)
 
 
 def _version(session: Session, location: str) -> int:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.store import migrations, rollups, sqlite
+from proxy.store import format1, migrations, sqlite
 from proxy.store.database import Database, StoreUnavailable
-from proxy.store.scope import Scope
+from proxy.store.journal import Journal
+from proxy.store.scope import DAY_MS
 from proxy.store.store import Store
 
 
@@ -44,6 +45,8 @@ def open_store(settings: Settings, *, create: bool = True) -> Store:
                         database = database.copy_in_memory()
                     unless_opened.callback(database.close)
                 migrations.migrate(database)
+            if version == 1:  # stored now, these win over their incomplete forms when the journal is drained
+                Store(database).write(list(format1.completed(Journal(settings).waiting())))
         except StoreUnavailable as fault:
             raise _unopened(location, fault, settings) from None
         unless_opened.pop_all()
@@ -61,8 +64,8 @@ def inspect_store(settings: Settings) -> StoreFacts:
             if not (version := migrations.stored_version(database)):
                 return StoreFacts(location)
             with database.reading() as session:
-                table, values = rollups.source("total", Scope(), names=["calls"])
-                calls = session.value(f"SELECT coalesce(sum(calls), 0) FROM {table}", values)
+                days = f"rollups WHERE per = 'total' AND span_ms = {DAY_MS}"
+                calls = session.value(f"SELECT coalesce(sum(calls), 0) FROM {days}")
     except StoreUnavailable as fault:
         raise _unopened(location, fault, settings) from None
     return StoreFacts(location, True, version < len(migrations.MIGRATIONS), calls)

@@ -15,9 +15,18 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import TupleRow
 from psycopg.types.numeric import IntLoader
 
-from proxy import jsonio
 from proxy.errors import UserError
-from proxy.store.database import Database, Lock, Pool, Row, Session, StoreUnavailable, Values
+from proxy.store.database import (
+    JSON_ITEMS,
+    Database,
+    Lock,
+    Pool,
+    Row,
+    Session,
+    StoreUnavailable,
+    Values,
+    marks,
+)
 
 T = TypeVar("T")
 _STATEMENT_SECONDS = 10
@@ -76,6 +85,7 @@ def _until(deadline: float, exchange: PQGen[T]) -> PQGen[T]:
 
 
 def _translated(sql: str) -> str:
+    sql = sql.replace(JSON_ITEMS, "SELECT json_array_elements_text(?)")
     return sql.replace("?", "%s").replace(" LIKE ", " ILIKE ")
 
 
@@ -93,8 +103,13 @@ class PostgresSession(Session):
     def rows(self, sql: str, values: Values = ()) -> list[Row]:
         return list(self.connection.execute(_translated(sql), values or None).fetchall())
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
-        with self.connection.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row], on_conflict: str = "") -> None:
+        cursor, target = self.connection.cursor(), f"{table} ({', '.join(columns)})"
+        if on_conflict:
+            sql = f"INSERT INTO {target} VALUES ({marks(len(columns))}) {on_conflict}"
+            cursor.executemany(_translated(sql), rows)
+            return
+        with cursor.copy(f"COPY {target} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)
 
@@ -107,14 +122,6 @@ class PostgresSession(Session):
         # A query, unlike to_regclass, sees a table that was made while this transaction waited.
         sql = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY (current_schemas(false))"
         return bool(self.value(sql, [name]))
-
-    def keep(self, query: str, values: Values) -> tuple[str, list[object]]:
-        # A read-only transaction can make no table, so the query is repeated.
-        return f"({query}) AS kept", list(values)
-
-    def keep_names(self, query: str, values: Values) -> tuple[str, list[object], int]:
-        names = {row[0]: 0 for row in self.rows(query, values)}
-        return "SELECT key FROM json_each(?)", [jsonio.dumps(names).decode()], len(names)
 
     def usable(self) -> bool:
         if self.connection.info.transaction_status != TransactionStatus.IDLE:

@@ -5,14 +5,14 @@ from itertools import groupby
 from math import gcd
 from typing import Any, NamedTuple
 
-from proxy import jsonio
 from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
-from proxy.store import calls, checkpoints, conversations, holdouts, narrowing, quotas, rollups
+from proxy.store import checkpoints, holdouts, rollups, tables
 from proxy.store.aliases import ALIAS_LIKE, alias
-from proxy.store.database import Session, marks, storable
-from proxy.store.records import CallRecord, EventKind, EventRecord, QuotaRecord, ScoreRecord
-from proxy.store.rollups import HAS_ROWS, MEASURES, NAMES, Grouping, Per, Sums
+from proxy.store.database import Session, Values, among, storable
+from proxy.store.holdouts import Sample
+from proxy.store.records import CallRecord, EventKind, EventRecord, HoldoutGroup, QuotaRecord, ScoreRecord
+from proxy.store.rollups import NAMES, Grouping, Sums, summed
 from proxy.store.scope import DAY_MS, FOREVER_MS, MODEL, QUARTER_MS, Scope
 
 ALL = 2**62
@@ -22,11 +22,11 @@ _FAILED = "outcome IN ('error', 'incomplete')"  # as in the index calls_failed
 _TOOL_LISTS = 200
 
 
-def _sums(names: Sequence[str]) -> str:
-    return ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in names)
+class Assignment(NamedTuple):
+    """A conversation's group, and the share in millionths that was held out when it began."""
 
-
-_SUMS = _sums(NAMES)
+    group: HoldoutGroup = ""
+    share_ppm: int = 0
 
 
 class Description(NamedTuple):
@@ -60,74 +60,27 @@ class Reader:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def with_matches(self, scope: Scope) -> Scope:
-        """The same scope, with its project and search looked up once for all the questions that follow."""
-        return narrowing.with_matches(self._session, scope)
-
-    def sifted(self, scope: Scope) -> Scope:
-        """The same scope, with all its filters applied once. That pays for a whole report."""
-        return narrowing.sifted(self._session, scope)
-
     def totals(self, scope: Scope) -> Sums:
-        table, values = rollups.source("total", scope)
-        return Sums(*self._session.rows(f"SELECT {_SUMS} FROM {table}", values)[0])
+        table, values = rollups.source(scope, ["total"])
+        return Sums(*self._session.rows(f"SELECT {summed()} FROM {table}", values)[0])
 
-    def costliest(
-        self, per: Grouping, scope: Scope, limit: int = ALL, offset: int = 0
-    ) -> list[tuple[str, int]]:
-        """Subjects and their cost, highest first."""
-        table, values = rollups.source(per, scope, names=["cost_nanos"])
-        top = f"""(SELECT subject, sum(cost_nanos) AS cost FROM {table} GROUP BY subject HAVING {HAS_ROWS}
-            ORDER BY cost DESC, subject LIMIT ? OFFSET ?) AS top"""
-        rows = self._session.select("subject, cost", top, [*values, limit, offset])
-        return sorted(((row[0], row[1]) for row in rows), key=lambda row: (-row[1], row[0]))
-
-    def spenders(
-        self, per: Per, since_ms: int, limit: int = ALL, offset: int = 0, *, calling_in: Scope | None = None
-    ) -> list[tuple[str, int]]:
-        """Subjects and what they have taken from their budgets, highest first: all, or those with a call."""
-        table, values = rollups.spending(per, since_ms)
-        if calling_in is not None:
-            callers, chosen = rollups.source(per, calling_in, names=["calls"])
-            table += f" WHERE subject IN (SELECT subject FROM {callers} GROUP BY subject HAVING {HAS_ROWS})"
-            values += chosen
-        top = f"""(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject
-            ORDER BY spent DESC, subject LIMIT ? OFFSET ?) AS top"""
-        spent = {
-            row[0]: row[1] for row in self._session.select("subject, spent", top, [*values, limit, offset])
-        }
-        if per == "conversation":  # SQL cannot tell which alias is whose
-            spent = self.spent_by(per, since_ms, list(spent))
-        return sorted(spent.items(), key=lambda row: (-row[1], row[0]))
-
-    def spent_by(self, per: Per, since_ms: int, subjects: Sequence[str]) -> dict[str, int]:
-        """What each of these has taken from its budgets. One without a call since then is left out."""
-        found: dict[str, int] = {}
-        for at in range(0, len(subjects), _PAGE_ROWS):
-            table, values = rollups.spending(per, since_ms, subjects[at : at + _PAGE_ROWS])
-            sums = f"(SELECT subject, sum(nanos) AS spent FROM {table} GROUP BY subject) AS sums"
-            found |= {row[0]: row[1] for row in self._session.select("subject, spent", sums, values)}
-        if per != "conversation":
-            return found
-        parts = {name: [found[one] for one in {name, alias(name)} if one in found] for name in subjects}
-        return {name: sum(nanos) for name, nanos in parts.items() if nanos}
-
-    def sums(self, per: Grouping, scope: Scope, subjects: Sequence[str] | None = None) -> dict[str, Sums]:
-        """The sums of each subject: of all, or of those given."""
-        if subjects is not None and not 0 < len(subjects) <= _PAGE_ROWS:
-            return self.sums(per, scope) if subjects else {}
-        table, values = rollups.source(per, scope, subjects=subjects)
-        groups = f"(SELECT subject, {_SUMS} FROM {table} GROUP BY subject HAVING {HAS_ROWS}) AS sums"
-        rows = self._session.select(f"subject, {', '.join(NAMES)}", groups, values)
-        return {row[0]: Sums(*row[1:]) for row in rows}
-
-    def series(
-        self, per: Per, scope: Scope, edges: Sequence[int], names: Sequence[str] = NAMES
-    ) -> dict[tuple[str, int], Sums]:
-        """The sums between each edge and the next, by subject and step number, where there are any.
+    def sums(
+        self, per: Grouping, scope: Scope, subjects: Sequence[str] | None = None, names: Sequence[str] = NAMES
+    ) -> dict[Any, Sums]:
+        """The sums of each subject that has a call: of all, or at least of those given.
 
         Only the measures in `names` are filled in.
         """
+        wanted = subjects if subjects is not None and len(subjects) <= _PAGE_ROWS else None
+        table, values = rollups.source(scope, [per], names, subjects=wanted)
+        groups = f"(SELECT {per}, {summed(names)} FROM {table} GROUP BY 1) AS groups"
+        rows = self._session.select(f"{per}, {', '.join(names)}", groups, values)
+        return {row[0]: _sums(names, row[1:]) for row in sorted(rows, key=lambda row: row[0])}
+
+    def series(
+        self, per: Grouping, scope: Scope, edges: Sequence[int], names: Sequence[str] = NAMES
+    ) -> dict[tuple[str, int], Sums]:
+        """The sums between each edge and the next, by subject and step number, where there are any."""
         found: dict[tuple[str, int], Sums] = {}
         # One query serves a stretch of equal steps. A change of the clocks starts another.
         for step_ms, stretch in groupby(range(len(edges) - 1), lambda at: edges[at + 1] - edges[at]):
@@ -137,73 +90,85 @@ class Reader:
                 since_ms=max(start_ms, scope.since_ms), until_ms=min(end_ms, scope.until_ms)
             )
             spans_ms = [span_ms for span_ms in (DAY_MS, QUARTER_MS) if gcd(start_ms, step_ms) % span_ms == 0]
-            table, values = rollups.source(per, part, names=names, spans_ms=spans_ms)
-            groups = f"""(SELECT subject, (start_ms - ?) / ? AS step, {_sums(names)}
-                FROM {table} GROUP BY 1, 2 HAVING {HAS_ROWS}) AS steps"""
+            table, values = rollups.source(part, [per], names, spans_ms=spans_ms)
+            groups = f"""(SELECT {per}, (start_ms - ?) / ? AS step, {summed(names)}
+                FROM {table} GROUP BY 1, 2) AS steps"""
             rows = self._session.select(
-                f"subject, step, {', '.join(names)}", groups, [start_ms, step_ms, *values]
+                f"{per}, step, {', '.join(names)}", groups, [start_ms, step_ms, *values]
             )
-            found |= {(row[0], steps[row[1]]): Sums(**dict(zip(names, row[2:], strict=True))) for row in rows}
+            found |= {(row[0], steps[row[1]]): _sums(names, row[2:]) for row in rows}
         return found
 
-    def turns(self, scope: Scope) -> dict[int, Sums]:
-        return self._sums_by("turn", scope)
+    def costliest(
+        self, per: Grouping, scope: Scope, limit: int = ALL, offset: int = 0
+    ) -> list[tuple[str, int]]:
+        """Subjects and their cost, highest first."""
+        table, values = rollups.source(scope, [per], ["cost_nanos"])
+        return self._highest(per, "cost_nanos", table, values, limit, offset)
 
-    def threads(self, conversation: str) -> dict[str, Sums]:
-        """The sums of a conversation's main thread, of each sub-agent and of each kind of side call."""
-        return self._sums_by("thread", Scope(conversation=conversation))
+    def spenders(
+        self, per: Grouping, since_ms: int, limit: int = ALL, *, calling_in: Scope | None = None
+    ) -> list[tuple[str, int]]:
+        """Subjects and what they have taken from their budgets, highest first: all, or those with a call."""
+        table, values = rollups.spending(per, since_ms)
+        if calling_in is not None:
+            callers, chosen = rollups.source(calling_in, [per], ["calls"])
+            table, values = f"{table} WHERE subject IN (SELECT {per} FROM {callers})", values + chosen
+        found = self._highest("subject", "nanos", table, values, limit)
+        if per == "conversation":  # SQL cannot tell which alias is whose
+            found = list(self.spent_by(per, since_ms, [name for name, _ in found]).items())
+        return sorted(found, key=_by_amount)
 
-    def subagents(self, scope: Scope) -> tuple[int, int]:
-        """How many sub-agents of one conversation have called, and what they cost."""
-        which, values = scope.condition()
-        sql = f"""SELECT count(DISTINCT thread), coalesce(sum(cost_nanos), 0) FROM calls
-            WHERE {which} AND substr(thread, 1, 8) = 'subagent'"""
-        count, cost_nanos = self._session.rows(sql, values)[0]
-        return count, cost_nanos
+    def spent_by(self, per: Grouping, since_ms: int, subjects: Sequence[str]) -> dict[str, int]:
+        """What each of these has taken from its budgets. One without a call since then is left out."""
+        found = dict(self._highest("subject", "nanos", *rollups.spending(per, since_ms, subjects)))
+        if per != "conversation":
+            return found
+        parts = {name: [found[part] for part in {name, alias(name)} if part in found] for name in subjects}
+        return {name: sum(nanos) for name, nanos in parts.items() if nanos}
 
-    def _sums_by(self, column: str, scope: Scope) -> dict[Any, Sums]:
-        which, values = scope.condition()
-        measures = ", ".join(f"sum({MEASURES[name]}) AS {name}" for name in NAMES)
-        groups = f"(SELECT {column}, {measures} FROM calls WHERE {which} GROUP BY {column}) AS sums"
-        rows = self._session.select(f"{column}, {', '.join(NAMES)}", groups, values)
-        return {row[0]: Sums(*row[1:]) for row in sorted(map(tuple, rows))}
+    def _highest(
+        self, subject: str, amount: str, table: str, values: Values, limit: int = ALL, offset: int = 0
+    ) -> list[tuple[str, int]]:
+        top = f"""(SELECT {subject}, sum({amount}) AS amount FROM {table} GROUP BY 1
+            ORDER BY 2 DESC, 1 LIMIT ? OFFSET ?) AS top"""
+        rows = self._session.select(f"{subject}, amount", top, [*values, limit, offset])
+        return sorted(((row[0], row[1]) for row in rows), key=_by_amount)
 
     def extent(self, scope: Scope) -> tuple[int, int] | None:
         """The times of the first and the last call."""
         if scope.is_filtered:  # Without the slices, a filter that few calls pass would read them all.
-            table, values = rollups.source("total", scope, names=["calls"], spans_ms=[QUARTER_MS])
-            busy = f"(SELECT start_ms FROM {table} GROUP BY start_ms HAVING {HAS_ROWS}) AS busy"
+            table, values = rollups.source(scope, ["total"], ["calls"])
             first_ms, last_ms = self._session.rows(
-                f"SELECT min(start_ms), max(start_ms) FROM {busy}", values
+                f"SELECT min(start_ms), max(start_ms) FROM {table}", values
             )[0]
             if first_ms is None:
                 return None
             scope = scope._replace(since_ms=first_ms, until_ms=min(scope.until_ms, last_ms + QUARTER_MS))
-        which, values = scope.condition()
+        which, values = scope.of_calls()
         ends = ", ".join(f"(SELECT {end}(at_ms) FROM calls WHERE {which})" for end in ("min", "max"))
         first_ms, last_ms = self._session.rows(f"SELECT {ends}", values * 2)[0]
         return None if first_ms is None else (first_ms, last_ms)
 
     def compactions(self, scope: Scope) -> int:
         """How many compactions there were. Recalls do not count, nor what shadow mode would have done."""
-        which, values = scope.checkpoint_condition()
+        which, values = scope.of_table("checkpoints")
         return int(
             self._session.value(f"SELECT coalesce(sum(compacts), 0) FROM checkpoints WHERE {which}", values)
         )
 
     def calls(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[CallRecord]:
         """A page of calls, oldest first."""
-        which, values = scope.condition()
+        which, values = scope.of_calls()
         return self._calls(f"{which} ORDER BY at_ms, seq LIMIT ? OFFSET ?", [*values, limit, offset])[0]
 
     def unpriced_models(self, scope: Scope) -> dict[str, str]:
         """The models whose usage was booked without a price, each with its latest stand-in, if any."""
-        which, values = scope.condition()
+        which, values = scope.of_calls()
         latest = f"""SELECT stand_in_model FROM calls WHERE {_LACKS_PRICE} AND {MODEL} = ? AND {which}
             ORDER BY at_ms DESC LIMIT 1"""
-        table, period = rollups.source("model", scope, names=["unpriced_calls"])
-        lacking = f"SELECT DISTINCT subject FROM {table} WHERE unpriced_calls > 0 ORDER BY subject"
-        suspects = [row[0] for row in self._session.rows(lacking, period)]
+        sums = self.sums("model", scope, names=["unpriced_calls"])
+        suspects = [model for model in sums if sums[model].unpriced_calls]
         found = {model: self._session.value(latest, [model, *values]) for model in suspects if model}
         return {model: stand_in for model, stand_in in found.items() if stand_in is not None}
 
@@ -211,7 +176,7 @@ class Reader:
         self, scope: Scope, limit: int, offset: int = 0, *, own: bool = False
     ) -> list[CallRecord]:
         """A page of the clients' calls that failed, or with `own` of all that did, latest first."""
-        which, values = scope.condition()
+        which, values = scope.of_calls()
         which += f" AND {_FAILED}" + ("" if own else " AND purpose = 'client'")
         rest = f"{which} ORDER BY at_ms DESC, seq DESC LIMIT ? OFFSET ?"
         return self._calls(rest, [*values, limit, offset])[0][::-1]
@@ -230,7 +195,7 @@ class Reader:
         return self._latest(scope, rollups.FORGETS)
 
     def _latest(self, scope: Scope, condition: str, *wanted: object) -> CallRecord | None:
-        which, values = scope.condition()
+        which, values = scope.of_calls()
         found = self._calls(f"{which} AND {condition} ORDER BY at_ms DESC LIMIT 1", [*values, *wanted])[0]
         return found[0] if found else None
 
@@ -256,7 +221,7 @@ class Reader:
         """All calls, oldest first, with one page in memory at a time."""
         after = [0, -1]
         while True:
-            which, values = scope._replace(since_ms=max(scope.since_ms, after[0])).condition()
+            which, values = scope._replace(since_ms=max(scope.since_ms, after[0])).of_calls()
             rest = f"{which} AND (at_ms > ? OR seq > ?) ORDER BY at_ms, seq LIMIT {_PAGE_ROWS}"
             page, last_seq = self._calls(rest, [*values, *after])
             yield from page
@@ -268,15 +233,15 @@ class Reader:
         return next(iter(self._calls("id = ?", [storable(call_id)])[0]), None)
 
     def _calls(self, rest: str, values: Sequence[object]) -> tuple[list[CallRecord], int]:
-        return calls.load(self._session, rest, values)
+        return tables.load_calls(self._session, rest, values)
 
     def knows(self, name: str) -> bool:
         """Whether a conversation has exactly this name. It may be erased, or have no row yet."""
         name = storable(name)
-        begun = (
-            "SELECT 1 FROM names WHERE conversation = ? UNION ALL SELECT 1 FROM starts WHERE conversation = ?"
-        )
-        return conversations.exists(self._session, name) or bool(self._session.value(begun, [name, name]))
+        sql = """SELECT 1 FROM names WHERE conversation = ?
+            UNION ALL SELECT 1 FROM starts WHERE conversation = ?
+            UNION ALL SELECT 1 FROM conversations WHERE name IN (?, ?)"""
+        return bool(self._session.value(sql, [name, name, name, alias(name)]))
 
     def resolve(self, name: str) -> str:
         """The conversation meant by a name, the start of one, or `last`. Raises UserError."""
@@ -305,9 +270,9 @@ class Reader:
     def recent(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[str]:
         """The conversations with a call in the scope, the one whose call in the period is latest first."""
         which, values = "last_ms >= ? AND first_ms < ?", list[object]([scope.since_ms, scope.until_ms])
-        if scope.is_filtered or scope.conversation is not None:
-            table, chosen = rollups.source("conversation", scope, names=["calls"])
-            which, values = f"{which} AND name IN (SELECT subject FROM {table})", [*values, *chosen]
+        if scope.is_filtered:
+            table, chosen = rollups.source(scope, ["conversation"], ["calls"])
+            which, values = f"{which} AND name IN (SELECT conversation FROM {table})", [*values, *chosen]
         latest, ends = "last_ms", []
         if scope.until_ms < FOREVER_MS:
             in_period = "SELECT max(at_ms) FROM calls WHERE conversation = name AND at_ms < ?"
@@ -343,13 +308,10 @@ class Reader:
         return Conversation(*rows[0]) if rows else None
 
     def descriptions(self, conversations: Sequence[str]) -> dict[str, Description]:
-        found = dict.fromkeys(conversations, Description())
-        for at in range(0, len(conversations), _PAGE_ROWS):
-            some = conversations[at : at + _PAGE_ROWS]
-            which = f"starts WHERE conversation IN ({marks(len(some))})"
-            rows = self._session.select(f"conversation, {', '.join(Description._fields)}", which, some)
-            found |= {row[0]: Description(*row[1:]) for row in rows}
-        return found
+        which, values = among("conversation", conversations)
+        columns = ", ".join(("conversation", *Description._fields))
+        rows = self._session.select(columns, f"starts WHERE {which}", values)
+        return dict.fromkeys(conversations, Description()) | {row[0]: Description(*row[1:]) for row in rows}
 
     def checkpoints(self, conversation: str) -> list[CheckpointRecord]:
         """A conversation's checkpoints, oldest first.
@@ -361,37 +323,31 @@ class Reader:
         return [record for record in found if record]
 
     def scores(self, conversation: str) -> list[ScoreRecord]:
-        sql = (
-            "SELECT at_ms, call_id, score, success FROM scores WHERE conversation = ? ORDER BY at_ms, call_id"
-        )
-        return [
-            ScoreRecord(
-                at_ms=at_ms,
-                conversation=conversation,
-                call_id=call_id,
-                score=score,
-                success=None if success is None else bool(success),
-            )
-            for at_ms, call_id, score, success in self._session.rows(sql, [conversation])
-        ]
+        return tables.SCORES.load(self._session, "conversation = ? ORDER BY at_ms, call_id", [conversation])
 
     def has_holdout(self) -> bool:
         """Whether any conversation has a group."""
-        return holdouts.is_used(self._session)
+        sql = "SELECT min(conversation) FROM calls WHERE holdout_group <> ''"
+        return self._session.value(sql) is not None
 
-    def holdout_of(self, conversation: str) -> holdouts.Assignment:
-        return holdouts.assignment(self._session, conversation) or holdouts.Assignment()
+    def holdout_of(self, conversation: str) -> Assignment | None:
+        """A conversation's group, which is that of its first call.
 
-    def holdout_sample(self, scope: Scope) -> holdouts.Sample:
-        return holdouts.sample(self._session, scope)
+        None until it has a call with a history.
+        """
+        rows = self._session.rows(
+            f"""SELECT holdout_group, holdout_ppm FROM calls WHERE seq = ({holdouts.FIRST_CALL.format("?")})
+            UNION ALL SELECT '', 0 WHERE EXISTS (SELECT 1 FROM calls WHERE conversation = ? AND turn > 0)""",
+            [conversation] * 2,
+        )
+        return max((Assignment(*row) for row in rows), default=None)
+
+    def holdout_sample(self, scope: Scope) -> Sample:
+        return holdouts.sample(self._session, scope) if self.has_holdout() else Sample([])
 
     def quotas(self) -> list[QuotaRecord]:
         """The last reading of each caller's quotas, latest first. Some may have been reset since."""
-        return quotas.quotas(self._session)
-
-    def spent_nanos(self, per: Per, subject: str, since_ms: int) -> int:
-        """What one subject has taken from its budgets."""
-        return int(self._session.value(*rollups.spent(per, subject, since_ms)))
+        return tables.QUOTAS.load(self._session, "true ORDER BY at_ms DESC, caller, plan, window_minutes")
 
     def has_event(self, kind: EventKind, since_ms: int) -> bool:
         sql = "SELECT 1 FROM events WHERE at_ms >= ? AND kind = ? LIMIT 1"
@@ -399,13 +355,16 @@ class Reader:
 
     def events(self, scope: Scope, limit: int = ALL, offset: int = 0, kind: str = "") -> list[EventRecord]:
         """A page of events, newest first: all, or those of one kind."""
-        which, values = scope.event_condition()
+        which, values = scope.of_table("events", "tag", "caller")
         if kind:
             which, values = f"{which} AND kind = ?", [*values, kind]
-        names = EventRecord.__struct_fields__
-        sql = f"""SELECT {", ".join(names)} FROM events WHERE {which}
-            ORDER BY at_ms DESC, id DESC LIMIT ? OFFSET ?"""
-        rows = [
-            dict(zip(names, row, strict=True)) for row in self._session.rows(sql, [*values, limit, offset])
-        ]
-        return [EventRecord(**row | {"detail": jsonio.loads(row["detail"])}) for row in rows]
+        rest = f"{which} ORDER BY at_ms DESC, id DESC LIMIT ? OFFSET ?"
+        return tables.EVENTS.load(self._session, rest, [*values, limit, offset])
+
+
+def _sums(names: Sequence[str], amounts: Sequence[int]) -> Sums:
+    return Sums(*amounts) if names is NAMES else Sums(**dict(zip(names, amounts, strict=True)))
+
+
+def _by_amount(row: tuple[str, int]) -> tuple[int, str]:
+    return -row[1], row[0]

@@ -209,7 +209,6 @@ class RunRecord(Struct, frozen=True, tag="run"):
     ordinal: int
     at_ms: int
     conversation: str = ""
-    """Empty in older records, whose conversation follows from the opening and the ordinal."""
 
 
 class StartRecord(Struct, frozen=True, omit_defaults=True, tag="start"):

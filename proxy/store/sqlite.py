@@ -36,7 +36,6 @@ class SqliteSession(Session):
             uri, uri=True, timeout=wait_seconds, isolation_level=None, check_same_thread=False
         )
         self._wait_seconds, self.generation = wait_seconds, generation
-        self._kept = 0
         try:
             for pragma in (*_PRAGMAS, f"journal_size_limit = {16 * 2**20}"):
                 self.rows(f"PRAGMA {pragma}")
@@ -55,35 +54,16 @@ class SqliteSession(Session):
         found: list[Row] = jsonio.loads(packed)
         return found
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row], on_conflict: str = "") -> None:
         start, done = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ", 0
         for size in _ROWS_PER_INSERT:
             while len(rows) - done >= size:
-                sql = start + ", ".join([f"({marks(len(columns))})"] * size)
+                sql = start + ", ".join([f"({marks(len(columns))})"] * size) + f" {on_conflict}"
                 self.run(sql, list(chain.from_iterable(rows[done : done + size])))
                 done += size
 
     def has_table(self, name: str) -> bool:
         return bool(self.value("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
-
-    def keep(self, query: str, values: Values) -> tuple[str, list[object]]:
-        table = self._next_kept()
-        self.run(f"CREATE TABLE {table} AS {query}", values)
-        return table, []
-
-    def keep_names(self, query: str, values: Values) -> tuple[str, list[object], int]:
-        table = self._next_kept()
-        self.run(f"CREATE TABLE {table} (name TEXT PRIMARY KEY) WITHOUT ROWID")
-        return f"SELECT name FROM {table}", [], self.run(f"INSERT OR IGNORE INTO {table} {query}", values)
-
-    def _next_kept(self) -> str:
-        self._kept += 1
-        return f"temp.kept_{self._kept}"
-
-    def end_snapshot(self) -> None:
-        """Roll back, which also drops the tables that were kept."""
-        self.connection.rollback()
-        self._kept = 0
 
     def wait_at_most(self, seconds: float) -> None:
         if seconds != self._wait_seconds:
@@ -138,7 +118,7 @@ class Sqlite(Database):
             try:
                 yield session
             finally:
-                session.end_snapshot()
+                session.connection.rollback()
 
     @contextmanager
     def writing(self, lock: Lock, wait_seconds: float, subject: str = "") -> Iterator[Session]:

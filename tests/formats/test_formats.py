@@ -21,11 +21,11 @@ from proxy.settings.env_file import read_env_file
 from proxy.simulator import coding_run
 from proxy.spend.money import dollars, usd
 from proxy.store import DAY_MS, Scope, Sums, migrations, open_store
-from proxy.store.database import Lock
 from proxy.store.records import Stop
 from proxy.transcripts.reading import FORMAT, Transcripts
 from tests.formats.make import GROUPS, SECRETS, SETTINGS, api_of, make
 from tests.reports.test_commands import document
+from tests.support.ledger import in_format
 
 VERSIONS = sorted(int(path.name.partition(".")[0]) for path in Path(__file__).parent.glob("*.tar.gz"))
 ARCHIVES = [f"{version}.tar.gz" for version in VERSIONS]
@@ -105,20 +105,17 @@ def rows_of(path, table):
         return [column[0] for column in found.description], found.fetchall()
 
 
-def as_released_in_postgres(settings, path, monkeypatch):
-    """The same tables in PostgreSQL, made by the migrations that the release had."""
-    version = len(rows_of(path, "pleat_migrations")[1])
-    with monkeypatch.context() as patch:
-        patch.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:version])
-        with open_store(settings) as store, store.database.writing(Lock.SCHEMA, 5) as session:
-            tables = {name for kind, name, *_ in rows_of(path, "sqlite_master")[1] if kind == "table"}
-            for table in tables - {"pleat_migrations", "secrets"}:
-                session.insert(table, *rows_of(path, table))
+def as_released_in_postgres(settings, path):
+    """The same tables in PostgreSQL, but for `slices`, which the migration drops unread."""
+    with in_format(len(rows_of(path, "pleat_migrations")[1]), settings) as session:
+        tables = {name for kind, name, *_ in rows_of(path, "sqlite_master")[1] if kind == "table"}
+        for table in tables - {"pleat_migrations", "secrets", "slices"}:
+            session.insert(table, *rows_of(path, table))
 
 
 @pytest.mark.parametrize("folder", ARCHIVES, indirect=True)
 async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
-    folder, store_settings, provider, tmp_path, monkeypatch
+    folder, store_settings, provider, tmp_path
 ):
     settings, released = (
         store_settings.model_copy(update={"upstream": provider.url}),
@@ -126,7 +123,7 @@ async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
     )
     shutil.copy(tmp_path / "data" / "pleat.db", released)
     if settings.database:
-        as_released_in_postgres(settings, released, monkeypatch)
+        as_released_in_postgres(settings, released)
 
     calls = sum("client" in row for row in rows_of(released, "calls")[1])
     is_older = len(rows_of(released, "pleat_migrations")[1]) < len(migrations.MIGRATIONS)

@@ -5,6 +5,7 @@ import io
 import json
 from collections import Counter
 from decimal import Decimal
+from operator import attrgetter
 
 import pytest
 from msgspec.structs import replace
@@ -12,11 +13,11 @@ from msgspec.structs import replace
 from proxy.settings import Settings
 from proxy.simulator import Prices
 from proxy.store import DAY_MS, Assignment, Erasure, Scope, open_store
-from proxy.store.records import ScoreRecord, StartRecord
+from proxy.store.records import CallRecord, ScoreRecord, StartRecord
 from tests.holdout.test_groups import NAMES, named
 from tests.reports.test_commands import document, pleat
 from tests.support.histories import TOOLS, agent_run, growing, tool_turn
-from tests.support.ledger import NOON_MS, call
+from tests.support.ledger import NOON_MS, call, in_format
 
 
 def by_name(holdout):
@@ -166,7 +167,21 @@ def test_a_conversation_that_has_lost_its_start_keeps_its_group_but_is_not_compa
     store.forget(Erasure("conversation", "later"))
     store.forget(Erasure("total", "", NOON_MS + 2 * DAY_MS))
     with store.database.reading() as session:
-        assert not session.rows("SELECT 1 FROM holdouts UNION ALL SELECT 1 FROM holdout_sizes")
+        assert not session.rows("SELECT 1 FROM holdout_sums")
+
+
+def test_a_conversation_that_lost_its_start_in_an_earlier_release_is_not_compared(store_settings):
+    with in_format(11, store_settings) as session:
+        columns = [name for name in CallRecord.__struct_fields__ if name != "erased"]
+        rows = [record for record in both_groups(1) if isinstance(record, CallRecord)]
+        session.insert(
+            "calls", ["seq", *columns], [(seq, *attrgetter(*columns)(row)) for seq, row in enumerate(rows)]
+        )
+        for name, is_cut in (("held_out-0", True), ("compacted-0", False)):
+            session.run("INSERT INTO conversations VALUES (?, '', 0, ?)", [name, NOON_MS])
+            session.run("INSERT INTO holdouts (conversation, cut) VALUES (?, ?)", [name, is_cut])
+    with open_store(store_settings) as store:
+        assert [whole.group for whole in sample(store).compared] == ["compacted"]
 
 
 def test_the_groups_survive_a_copy(tmp_path, postgres):

@@ -4,11 +4,12 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
-from proxy.store import DAY_MS, QUARTER_MS, Erasure, Scope, migrations
+from proxy.store import DAY_MS, QUARTER_MS, Erasure, Scope, Sums, rollups
 from proxy.store.database import Lock
 from proxy.store.records import EventRecord, StartRecord
-from proxy.store.rollups import NAMES
+from tests.store.test_forgetting import contents
 from tests.support.ledger import NOON_MS, call, checkpoint
 
 PROJECTS = {"alpha": "/src/shop", "beta": "/old/shop", "gamma": "/src/workshop", "delta": "", "": ""}
@@ -61,13 +62,12 @@ def check(store, calls, source):
             if scope.since_ms <= row.at_ms < scope.until_ms and wanted.items() <= labels_of(row).items()
         ]
         with store.read() as reader:
-            scope = source.choice([scope, reader.with_matches(scope), reader.sifted(scope)])
             assert {row.id for row in reader.each_call(scope)} == {row.id for row in inside}
             assert reader.totals(scope).calls == sum(row.purpose == "client" for row in inside)
             assert reader.extent(scope) == ((inside[0].at_ms, inside[-1].at_ms) if inside else None)
             assert set(reader.recent(scope)) == {row.conversation for row in inside} - {""}
             missed = sum(row.purpose == "client" for row in inside if row.cache_miss_cause)
-            assert sum(sums.calls for sums in reader.sums("miss_cause", scope).values()) == missed
+            assert reader.sums("miss_cause", scope).get("system", Sums()).calls == missed
             for per in ("conversation", "tag", "caller", "model", "project"):
                 expected = Counter()
                 for row in inside:
@@ -90,67 +90,20 @@ def test_figures_equal_the_rows_through_writing_and_forgetting(store):
     check(store, left, source)
 
 
-@pytest.mark.parametrize(("most_pass", "few_matches"), [(False, 0), (True, 0), (False, 100)])
-def test_a_sifted_scope_answers_as_the_plain_one(store, monkeypatch, most_pass, few_matches):
-    """Whichever way a ledger's size makes it go, and also for other periods than the one that was sifted."""
-    monkeypatch.setattr("proxy.store.scope._FEW_MATCHES", few_matches)
-    monkeypatch.setattr("proxy.store.narrowing._most_slices_pass", lambda *_: most_pass)
-    monkeypatch.setattr("proxy.store.narrowing._finds_most", lambda *_: most_pass)
-    source = random.Random(3)
-    store.write([StartRecord(name, NOON_MS, "ann", project=path) for name, path in PROJECTS.items() if path])
-    store.write(
-        [
-            *some_calls(source),
-            call(conversation="delta", tag="only", request_model="rare", at_ms=NOON_MS + 8 * QUARTER_MS),
-        ]
-    )
-    edges = range(NOON_MS // DAY_MS * DAY_MS - DAY_MS, NOON_MS + 5 * DAY_MS, DAY_MS)
-
-    def answers(reader, scope):
-        groupings = ("model", "conversation", "project", "miss_cause")
-        return [
-            [(reader.costliest(per, scope), reader.sums(per, scope)) for per in groupings],
-            reader.sums("tag", scope, ["a", "only"]),
-            reader.sums("conversation", scope, ["alpha", "delta"]),
-            reader.series("model", scope, edges),
-            [reader.spenders(per, 0, calling_in=scope) for per in ("model", "conversation")],
-            (reader.totals(scope), reader.extent(scope), reader.recent(scope)),
-        ]
-
-    for filters in [{"search": "shop"}, {"search": "zebra"}, {"tag": "a"}, {"project": "", "model": "big"}]:
-        with store.read() as reader:
-            plain = Scope(NOON_MS + 7, NOON_MS + 2 * DAY_MS + 7, **filters)
-            sifted = reader.sifted(plain)
-            for moved in ({}, {"since_ms": source.choice([0, NOON_MS + DAY_MS])}):
-                expected = answers(reader, plain._replace(**moved))
-                assert answers(reader, sifted._replace(**moved)) == expected, (filters, moved)
-
-
-@pytest.mark.parametrize(("tag", "passing"), [("rare", True), ("usual", False)])
-def test_the_fewer_slices_are_kept_and_only_for_their_snapshot(store, tag, passing):
-    for rounds in (1, 2):
-        store.write(
-            [call(at_ms=NOON_MS + at * QUARTER_MS, tag="usual" if at % 10 else "rare") for at in range(300)]
-        )
-        with store.read() as reader:
-            scope = reader.sifted(Scope(tag=tag))
-            assert scope.sifted.passing == passing
-            assert reader.totals(scope).calls == rounds * (30 if passing else 270)
-
-
-def test_the_migration_sums_older_rows_as_new_ones_are(store):
-    store.write(some_calls(random.Random(2)))
-    query = f"SELECT start_ms, conversation, model, tag, caller, {', '.join(NAMES)} FROM slices"
+def test_sums_that_are_built_anew_equal_those_that_were_kept_up(store, monkeypatch):
+    monkeypatch.setattr(rollups, "_CALLS_PER_REBUILD_STEP", 70)
+    calls = [replace(row, holdout_group="compacted") for row in some_calls(random.Random(2))]
+    store.write(calls)
+    store.set_costs([replace(row, cost_nanos=10**12) for row in calls[:99] if row.cost_nanos])
+    store.forget(Erasure("conversation", "beta"))
+    kept = contents(store)
     with store.database.writing(Lock.SCHEMA, 5) as session:
-        written = sorted(map(tuple, session.rows(query)))
-        session.run("DROP TABLE slices")
-        migrations.sums_for_filters(session)
-        assert sorted(map(tuple, session.rows(query))) == written != []
+        rollups.rebuild(session)
+    assert contents(store) == kept
+    assert all(kept[table] for table in ("slices", "rollups", "holdout_sums"))
 
 
-@pytest.mark.parametrize("by_the_others", [False, True])
-def test_conversations_are_found_by_words_and_projects(store, monkeypatch, by_the_others):
-    monkeypatch.setattr("proxy.store.narrowing._finds_most", lambda *_: by_the_others)
+def test_conversations_are_found_by_words_and_projects(store):
     described = {
         "0add00000404": {"title": "Fix the Straße's 100% CPU", "project": "/src/shop"},
         "review-404": {"title": "修复登录 a_b", "project": "C:\\work\\shop", "agent": "codex"},
@@ -178,21 +131,7 @@ def test_conversations_are_found_by_words_and_projects(store, monkeypatch, by_th
             ({"search": "CODEX", "project": "shop"}, {second}),
             ({"search": "e", "project": ""}, {"Older"}),
         ]:
-            for scope in (
-                Scope(**filters),
-                reader.with_matches(Scope(**filters)),
-                reader.sifted(Scope(**filters)),
-            ):
-                assert set(reader.recent(scope)) == expected, filters
-
-
-@pytest.mark.parametrize(("search", "found"), [("fix", 9), ("port", 1)])
-def test_the_fewer_conversations_are_kept(store, search, found):
-    store.write([StartRecord(f"c{n}", NOON_MS, "ann", title="Fix" if n else "Port") for n in range(10)])
-    store.write([call(conversation=name) for name in ("", "undescribed", *(f"c{n}" for n in range(10)))])
-    with store.read() as reader:
-        scope = reader.with_matches(Scope(search=search))
-        assert scope.matches.size <= 3 and reader.totals(scope).calls == found
+            assert set(reader.recent(Scope(**filters))) == expected, filters
 
 
 @pytest.mark.parametrize(("model", "count"), [("big", 1), ("small", 0)])

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from proxy.compaction import Prefix
 from proxy.settings import Settings
-from proxy.store import Cap, Erasure, Scope, copy_records, erasures, migrations, open_store
+from proxy.store import Cap, Erasure, Scope, copy_records, erasures, open_store
 from proxy.store.aliases import alias
-from proxy.store.database import Lock
 from proxy.store.records import (
     EventRecord,
     NameRecord,
@@ -21,7 +20,7 @@ from proxy.store.records import (
     StartRecord,
 )
 from tests.reports.test_commands import document, pleat
-from tests.support.ledger import call, checkpoint, summary
+from tests.support.ledger import call, checkpoint, in_format, summary
 
 BOTH = [Erasure("conversation", "doomed"), Erasure("total", "", 2)]
 TEXTS = ("task", "thread", "exchange", "error_message", "cache_miss", "unused_tools", "checkpoint_id")
@@ -174,13 +173,11 @@ def test_a_copy_has_the_spend_and_the_erasures(store, tmp_path):
     assert store.forget(BOTH[0]).calls == 0
 
 
-def test_what_an_earlier_release_carried_over_still_counts(store_settings, monkeypatch):
+def test_what_an_earlier_release_carried_over_still_counts(store_settings):
     carried = [("total", ""), ("tag", "ci"), ("caller", "ann"), ("conversation", "doomed")]
-    with monkeypatch.context() as patch:
-        patch.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:11])
-        with open_store(store_settings) as store, store.database.writing(Lock.SCHEMA, 5) as session:
-            for key in carried:
-                session.run("INSERT INTO carried_spend VALUES (?, ?, 0, 1, 7)", key)
+    with in_format(11, store_settings) as session:
+        for key in carried:
+            session.run("INSERT INTO carried_spend VALUES (?, ?, 0, 1, 7)", key)
     with open_store(store_settings) as store:
         for erasure in BOTH:
             store.forget(erasure)

@@ -1,4 +1,4 @@
-"""Checkpoints of format 1 gain their details, wherever they come from."""
+"""The upgrade gives format 1's checkpoints their details, and its runs their conversations."""
 
 import sqlite3
 import tarfile
@@ -11,11 +11,13 @@ import pytest
 from proxy import jsonio
 from proxy.activity import StepFact, Todo, TodoState
 from proxy.compaction import CheckpointDetails, QuotedWords
+from proxy.history.entry import short_hash
 from proxy.settings import Settings
-from proxy.store import checkpoints, migrations, open_store
+from proxy.spend.ledger import open_ledger
+from proxy.store import open_store
 from proxy.store.format1 import read_details
 from proxy.store.journal import Journal
-from tests.support.ledger import checkpoint
+from tests.support.ledger import checkpoint, in_format
 
 TEXT = """Fix the tax. \ud83d
 
@@ -71,18 +73,16 @@ def released_rows(tmp_path):
         return [column[0] for column in cursor.description], cursor.fetchall()
 
 
+@pytest.mark.parametrize("version", [1, 11])  # a process of format 1 could add rows to the later one
 def test_the_migration_fills_in_sound_rows_and_leaves_damage_to_be_noticed(
-    store_settings, released_rows, monkeypatch
+    store_settings, released_rows, version
 ):
     columns, rows = released_rows
     damaged, *sound = [row[0] for row in rows]
-    with monkeypatch.context() as patch:
-        patch.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:1])
-        with open_store(store_settings) as old, old.database.reading() as session:
-            session.insert("checkpoints", columns, rows)
-            session.run("UPDATE checkpoints SET body = ? WHERE id = ?", [b"x", damaged])
+    with in_format(version, store_settings) as session:
+        session.insert("checkpoints", columns, rows)
+        session.run("UPDATE checkpoints SET body = ? WHERE id = ?", [b"x", damaged])
     with open_store(store_settings) as store:
-        monkeypatch.delattr(checkpoints, "format1")  # so that the details can only come from the migration
         assert store.checkpoint(damaged) is None
         assert sound
         for record in map(store.checkpoint, sound):
@@ -92,23 +92,35 @@ def test_the_migration_fills_in_sound_rows_and_leaves_damage_to_be_noticed(
             assert set(session.rows(f"SELECT {', '.join(columns)} FROM checkpoints")) == set(rows[1:])
 
 
-def test_a_row_that_an_older_process_adds_after_the_migration_is_read(store, released_rows):
-    columns, rows = released_rows
-    with store.database.reading() as session:
-        session.insert("checkpoints", columns, rows[-1:])
-    assert store.checkpoint(rows[-1][0]).details.digest.facts.last_success
+@pytest.mark.parametrize("version", [1, 11])
+def test_the_migration_names_the_conversation_of_each_run(store_settings, version):
+    opening = "0123456789abcdef" * 2
+    with in_format(version, store_settings) as session:
+        runs = [("first", opening, 0, 1), ("third", opening, 2, 1)]
+        session.insert("runs", ["root", "opening", "ordinal", "at_ms"], runs)
+    with open_store(store_settings) as store:
+        assert store.run_of("first").conversation == opening[:16]
+        assert store.run_of("third").conversation == short_hash(f"{opening}/2".encode()).hex()[:16]
 
 
-@pytest.mark.parametrize("text", [TEXT, TEXT.replace("\ud83d", '"details":')], ids=["surrogate", "plain"])
-def test_checkpoints_of_either_format_leave_the_journal_with_their_details(store, tmp_path, text):
-    old = msgspec.to_builtins(checkpoint(id="old", text=text, digest=DIGEST))
+def test_the_upgrade_completes_what_waits_in_the_journal(tmp_path):
+    settings, old = Settings(data_dir=tmp_path), msgspec.to_builtins(checkpoint(text=TEXT, digest=DIGEST))
     del old["details"]
+    run = {"type": "run", "root": "root", "opening": "opening", "ordinal": 0, "at_ms": 1}
     (tmp_path / "journal").mkdir()
-    (tmp_path / "journal" / "1.jsonl").write_bytes(jsonio.dumps(old) + b"\n")
-    new = checkpoint(id="new", text=text, details=CheckpointDetails(QuotedWords("Another \0 \ud83d task")))
+    (tmp_path / "journal" / "1.jsonl").write_bytes(jsonio.dumps(old) + b"\n" + jsonio.dumps(run) + b"\n")
+    with in_format(1, settings):
+        pass
+    with open_ledger(settings) as store:
+        assert store.checkpoint("checkpoint-1").details == read_details(TEXT, DIGEST)
+        assert store.run_of("root").conversation == "opening"
+    assert not list((tmp_path / "journal").iterdir())
+
+
+def test_a_checkpoint_leaves_the_journal_with_its_details(store, tmp_path):
+    new = checkpoint(text=TEXT, details=CheckpointDetails(QuotedWords("Another \0 \ud83d task")))
     journal = Journal(Settings(data_dir=tmp_path))
     journal.append(new)
     journal.seal()
     journal.drain(store.write)
-    assert store.checkpoint("old").details == read_details(text, DIGEST)
-    assert store.checkpoint("new") == new
+    assert store.checkpoint(new.id) == new

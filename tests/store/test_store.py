@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.compaction import Prefix
 from proxy.store import Cap, open_store
@@ -110,6 +111,17 @@ def test_each_start_goes_to_one_run_and_each_name_to_one_caller(store, store_set
     names = race(store_settings, claim)
     assert (names.count("main"), len(set(names))) == (1, 6)
     assert [claim(store, at) for at in range(6)] == names
+
+
+def test_nobody_can_take_the_generated_name_of_another_callers_conversation(store):
+    store.write([call(conversation="0123abcd", caller="ann")])
+    assert store.claim_name(NameRecord("0123abcd", "bo", "0123abcd", 5), ["0123abcd", "other"]) == "other"
+
+
+def test_the_starts_of_one_batch_fill_one_another_in(store):
+    first = StartRecord("alpha", 1, "ann", "question", agent="codex")
+    assert store.write([first, StartRecord("alpha", 2, "ann", agent="pi", title="Fix")]) == [first]
+    assert store.open_starts(["question"]) == [(replace(first, title="Fix"), "")]
 
 
 def test_one_job_runs_until_its_lease_ends(store, store_settings):

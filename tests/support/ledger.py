@@ -1,12 +1,14 @@
 """Records with every required field filled in, and a store on each database."""
 
 import itertools
+from contextlib import closing, contextmanager
 
 import pytest
 
 from proxy.compaction import CheckpointRecord, Prefix, SummaryRecord
 from proxy.settings import Settings
-from proxy.store import open_store
+from proxy.store import migrations, open_store, opening
+from proxy.store.database import Lock
 from proxy.store.records import CallRecord
 
 NOON_MS = 1_750_075_200_000  # 2025-06-16 12:00 UTC
@@ -59,6 +61,18 @@ def summary(**fields):
         "prefix": Prefix("root", "short", 12),
     }
     return SummaryRecord(**usual | {"result_hashes": b"", "text": "a summary"} | fields)
+
+
+@contextmanager
+def in_format(version, settings):
+    """A session on an empty database that has had only so many migrations."""
+    database = opening._connect(settings, create=True)
+    with closing(database), database.writing(Lock.SCHEMA, 5) as session:
+        session.define("CREATE TABLE pleat_migrations (version INTEGER, name TEXT, applied_ms INTEGER)")
+        for number, step in enumerate(migrations.MIGRATIONS[:version], 1):
+            step(session)
+            session.run("INSERT INTO pleat_migrations VALUES (?, '', 0)", [number])
+        yield session
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
