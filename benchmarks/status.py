@@ -28,11 +28,9 @@ def _timed(*arguments: str) -> tuple[float, float]:
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, time.monotonic() - started
 
 
-def _compare(case: str, data_dir: Path, *, saved: bool = True) -> None:
+def _compare(case: str, data_dir: Path) -> None:
     bare, status = [], []
     for _ in range(_RUNS):
-        if not saved:
-            (data_dir / "status.json").unlink()
         bare.append(_timed("-c", "pass")[0])
         status.append(_timed("-m", "proxy", "status", "--data-dir", str(data_dir)))
     cpu, clock = map(median, zip(*status, strict=True))
@@ -52,7 +50,6 @@ async def main(data_dir: Path) -> None:
         pleat.process.terminate()
         await pleat.process.wait()
     _compare("After it has stopped", data_dir)
-    _compare("With no saved figures", data_dir, saved=False)
 
 
 if __name__ == "__main__":

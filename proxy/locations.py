@@ -1,6 +1,6 @@
 """Which files hold the settings, and where they put the ledger, found without validating them.
 
-`pleat status` has no time to validate, and `pleat reload` must find a server whose file is bad.
+`pleat reload` must find a server whose file is bad.
 """
 
 import contextlib

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from proxy.jsonio import JsonObject
-from proxy.reports.figures import conversation_fields
+from proxy.reports.figures import fields_of
 from proxy.reports.totals import totals
 from proxy.store import Reader, Scope
 
@@ -17,11 +17,11 @@ def metadata_of(reader: Reader, name: str) -> JsonObject:
     assert conversation  # its name came from the same reader
     scores = reader.scores(name)
     whole = next((score for score in scores if not score.call_id), None)
-    return conversation_fields(conversation) | {
+    return fields_of(conversation) | {
         "score": whole.score if whole else None,
         "success": whole.success if whole else None,
         "call_scores": {s.call_id: s.score for s in scores if s.call_id and s.score is not None},
-        "totals": totals(reader, Scope(conversation=name)),
+        "totals": fields_of(totals(reader, Scope(conversation=name))),
     }
 
 

@@ -5,8 +5,8 @@ import click
 from proxy.cli import output
 from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, json_flag, with_settings
-from proxy.jsonio import JsonObject
 from proxy.reports.failures import failed_calls
+from proxy.reports.figures import LedgerRow
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.store import ALL
@@ -35,11 +35,11 @@ def command(
     if as_json:
         return output.print_json({"items": found[:limit], "truncated": len(found) > limit})
     console = output.console()
-    for call in found[:limit]:
-        console.print(output.one_line(_heading(call)), style="bold")
-        if call["error_message"]:
-            console.print(f"  {output.one_line(call['error_message'])}")
-        console.print(f"  Advice: {call['advice']}\n")
+    for failed in found[:limit]:
+        console.print(output.one_line(_heading(failed.row)), style="bold")
+        if message := failed.row.call.error_message:
+            console.print(f"  {output.one_line(message)}")
+        console.print(f"  Advice: {failed.advice}\n")
     if not found:
         console.print("No call failed.")
     elif len(found) > limit:
@@ -47,13 +47,14 @@ def command(
     return None
 
 
-def _heading(call: JsonObject) -> str:
+def _heading(row: LedgerRow) -> str:
+    call = row.call
     parts = [
-        call["time"][:19].replace("T", " "),
-        f"{call['error_class'] or call['outcome']} {call['status'] or ''}".strip(),
-        f"upstream {call['upstream']}",
-        call["request_model"],
-        call["conversation"] and f"conversation {call['conversation']}",
-        call["purpose"] != "client" and f"{call['purpose']} call",
+        row.time[:19].replace("T", " "),
+        f"{call.error_class or call.outcome} {call.status or ''}".strip(),
+        f"upstream {call.upstream}",
+        call.request_model,
+        call.conversation and f"conversation {call.conversation}",
+        "" if call.purpose == "client" else f"{call.purpose} call",
     ]
     return ", ".join(filter(None, parts))

@@ -81,7 +81,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def loaded(config: ConfigNames, **arguments: Any) -> Any:
-            from proxy.settings import load_settings  # slow, and `pleat status` does without
+            from proxy.settings import load_settings  # slow, and `pleat reload` does without
 
             flags = {name: arguments.pop(name) for name in names}
             return command(settings=load_settings(config, flags), **arguments)

@@ -3,23 +3,26 @@
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from proxy.jsonio import JsonObject
-from proxy.reports.figures import to_json
+from proxy.reports.avoidable import AvoidableCost
+from proxy.reports.figures import fields_of, to_json
+from proxy.reports.totals import Totals
 from proxy.spend import money
-from proxy.store import Store
+from proxy.store import Store, Sums
 from proxy.textfile import printable, write_output
 
 _PIPED_COLUMNS = 200
 _SHOWN_FINDINGS = 6
+_MOST_FITTED_ROWS = 300  # Rich takes about half a millisecond for each
 dollars, cost = money.dollars, money.marked_cost
 
 
@@ -66,6 +69,15 @@ def warn_if_missing(store: Store) -> None:
         )
 
 
+def amount(nanos: int | None, of_nanos: int = 0) -> str:
+    """Money as text, as finely as the total that it is a part of."""
+    return dollars(None if nanos is None else money.usd(nanos), money.usd(of_nanos))
+
+
+def cost_of(sums: Sums, of_nanos: int = 0) -> str:
+    return cost(fields_of(sums), money.usd(of_nanos))
+
+
 def subscription_note(sums: JsonObject) -> str:
     """What the mark `*` on these sums' cost means. Empty if there is none."""
     calls = sums["subscription_calls"]
@@ -94,56 +106,76 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
         else:
             drawn.add_column(heading, overflow="fold")
     for row in rows:
-        drawn.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else one_line(str(cell))) for cell in row))
+        drawn.add_row(*(Text(_cell(value)) for value in row))
     return drawn
 
 
-def print_avoidable(console: Console, findings: Sequence[JsonObject], spent: Decimal) -> None:
+def _cell(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else one_line(str(value))
+
+
+def print_table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a table after an empty line. A long one is not fitted to the terminal's width."""
+    if len(rows) <= _MOST_FITTED_ROWS:
+        console.print("", table(headings, rows))
+        return
+    lines = [[heading.removeprefix(">") for heading in headings], *([*map(_cell, row)] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    console.print()
+    for line in lines:
+        cells = []
+        for heading, width, text in zip(headings, widths, line, strict=True):
+            padding = " " * (width - cell_len(text))
+            cells.append(padding + text if heading.startswith(">") else text + padding)
+        console.file.write("  ".join(cells).rstrip() + "\n")
+
+
+def print_avoidable(console: Console, findings: Sequence[AvoidableCost], spent_nanos: int) -> None:
     """The largest avoidable costs, each with its remedy."""
     if not findings:
         return
     drawn = Table.grid(padding=(0, 2))
     drawn.add_column(justify="right", no_wrap=True)
     drawn.add_column(overflow="fold")
-    for one in findings[:_SHOWN_FINDINGS]:
-        example = f", as in {one['conversation']}" if one["conversation"] else ""
-        heading = one_line(f"{one['title']} ({count(one['calls'], 'call')}{example})")
-        drawn.add_row(Text(dollars(one["cost_usd"], spent), "bold"), Text(heading, "bold"))
-        drawn.add_row("", Text(one_line(one["detail"]), "dim"))
-        drawn.add_row("", Text(one_line(one["remedy"])))
+    for finding in findings[:_SHOWN_FINDINGS]:
+        example = f", as in {finding.conversation}" if finding.conversation else ""
+        heading = one_line(f"{finding.title} ({count(finding.calls, 'call')}{example})")
+        drawn.add_row(Text(amount(finding.cost_nanos, spent_nanos), "bold"), Text(heading, "bold"))
+        drawn.add_row("", Text(one_line(finding.detail), "dim"))
+        drawn.add_row("", Text(one_line(finding.remedy)))
     console.print("\nAvoidable costs", style="bold")
     console.print(drawn)
     if len(findings) > _SHOWN_FINDINGS:
         console.print("For the rest: --json", style="dim")
 
 
-def totals_table(totals: JsonObject) -> Table:
-    spent, compactions = totals["cost_usd"], count(totals["compactions"], "compaction")
-    others = {"errors": "failed", "refused": "refused by a budget or a stop"}
-    purposes = {"summary_calls": "for summaries", "analysis_calls": "for analyses", "attempts": "sent again"}
-    calls = [
-        f"{totals['calls']:,}",
-        *(f"{totals[name]:,} {what}" for name, what in others.items() if totals[name]),
-    ]
+def totals_table(totals: Totals) -> Table:
+    sums, spent = totals.sums, totals.sums.cost_nanos
+    others = {"failed": sums.errors, "refused by a budget or a stop": sums.refused}
+    own = {
+        "for summaries": sums.summary_calls,
+        "for analyses": sums.analysis_calls,
+        "sent again": sums.attempts,
+    }
     lines = {
-        "Cost": f"{cost(totals)}, of which summaries {dollars(totals['summary_usd'], spent)}",
-        "Net savings": f"{dollars(totals['saved_usd'], spent)} from {compactions}",
-        "Shadow mode": totals["shadow_saved_usd"]
-        and f"would have saved {dollars(totals['shadow_saved_usd'], spent)}",
-        "Calls": ", ".join(calls),
-        "Pleat's calls": ", ".join(
-            f"{totals[name]:,} {what}" for name, what in purposes.items() if totals[name]
+        "Cost": f"{cost_of(sums)}, of which summaries {amount(sums.summary_nanos, spent)}",
+        "Net savings": f"{amount(sums.saved_nanos, spent)} from {count(totals.compactions, 'compaction')}",
+        "Shadow mode": sums.shadow_saved_nanos
+        and f"would have saved {amount(sums.shadow_saved_nanos, spent)}",
+        "Calls": ", ".join(
+            [f"{sums.calls:,}", *(f"{calls:,} {what}" for what, calls in others.items() if calls)]
         ),
-        "Input": f"{count(totals['input_tokens'], 'token')}, {percent(totals['cache_hit_rate'] or 0)} cached",
-        "Output": count(totals["output_tokens"], "token"),
-        "~ Estimated": totals["estimated_calls"]
-        and f"{count(totals['estimated_calls'], 'call')} whose usage the provider did not report",
-        "+ Unpriced": totals["unpriced_calls"]
-        and f"{count(totals['unpriced_calls'], 'call')} not wholly in the cost; see `pleat check MODEL`",
-        "* On a plan": subscription_note(totals),
+        "Pleat's calls": ", ".join(f"{calls:,} {what}" for what, calls in own.items() if calls),
+        "Input": f"{count(sums.input_tokens, 'token')}, {percent(sums.cache_hit_rate or 0)} cached",
+        "Output": count(sums.output_tokens, "token"),
+        "~ Estimated": sums.estimated_calls
+        and f"{count(sums.estimated_calls, 'call')} whose usage the provider did not report",
+        "+ Unpriced": sums.unpriced_calls
+        and f"{count(sums.unpriced_calls, 'call')} not wholly in the cost; see `pleat check MODEL`",
+        "* On a plan": subscription_note(fields_of(sums)),
     }
     drawn = Table.grid(padding=(0, 2))
     for name, text in lines.items():
         if text:
-            drawn.add_row(Text(name, "bold"), Text(text))
+            drawn.add_row(Text(name, "bold"), Text(str(text)))
     return drawn

@@ -3,18 +3,17 @@
 from typing import get_args
 
 import click
+from msgspec import Struct, structs
 from rich.console import Console
-from rich.table import Table
 
 from proxy.cli import output
 from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, json_flag, with_settings
-from proxy.jsonio import JsonObject
-from proxy.reports.holdout import holdout_report
-from proxy.reports.notices import notices
+from proxy.reports.figures import Inline
+from proxy.reports.holdout import HoldoutReport, holdout_report
 from proxy.reports.periods import local, now_ms
-from proxy.reports.quotas import quota_states
-from proxy.reports.totals import By, report
+from proxy.reports.status import QuotaState, quota_states
+from proxy.reports.totals import By, Report, notices, report
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.store import ALL
@@ -22,13 +21,15 @@ from proxy.store import ALL
 _USUAL: tuple[By, ...] = ("model", "day", "conversation")
 _USUAL_ROWS = 10
 _TABLE_ROWS = 50
-_HOLDOUT_COLUMNS = {
-    "": "title",
-    ">Held out": "held_out",
-    ">Compacted": "compacted",
-    "With compaction": "finding",
-    "Likely range": "range",
-}
+
+
+class FullReport(Struct):
+    """All that the command prints."""
+
+    report: Inline[Report]
+    notices: list[str]
+    quotas: list[QuotaState]
+    holdout: HoldoutReport | None
 
 
 @click.command("report")
@@ -57,10 +58,12 @@ def command(
     groupings = by or _USUAL
     with open_ledger(settings) as store, store.read() as reader:
         scope = filters.scope(reader)
-        found = report(reader, scope, groupings, limit or ALL)
-        found["notices"] = notices(reader, scope)
-        found["quotas"] = quota_states(reader, now_ms())
-        found["holdout"] = holdout_report(reader, scope, now_ms(), is_on=settings.holdout_share > 0)
+        found = FullReport(
+            report(reader, scope, groupings, limit or ALL),
+            notices(reader, scope),
+            quota_states(reader, now_ms()),
+            holdout_report(reader, scope, now_ms(), is_on=settings.holdout_share > 0),
+        )
     output.warn_if_missing(store)
     if as_json:
         output.print_json(found)
@@ -68,78 +71,75 @@ def command(
         _print_tables(found, groupings)
 
 
-def _print_tables(found: JsonObject, groupings: tuple[By, ...]) -> None:
-    console = output.console()
-    ends = [f"{end} {found[end][:16].replace('T', ' ')}" for end in ("since", "until") if found[end]]
-    chosen = [f"{name} {value}" for name, value in found["filters"].items()]
+def _print_tables(full: FullReport, groupings: tuple[By, ...]) -> None:
+    console, found = output.console(), full.report
+    times = {"since": found.since, "until": found.until}
+    ends = [f"{end} {time[:16].replace('T', ' ')}" for end, time in times.items() if time]
+    chosen = [f"{name} {value}" for name, value in found.filters.items()]
     console.print(
         output.one_line(", ".join([" ".join(ends).capitalize() or "All time", *chosen])), style="dim"
     )
-    console.print(output.totals_table(found["totals"]))
-    for notice in found["notices"]:
+    console.print(output.totals_table(found.totals))
+    for notice in full.notices:
         console.print(output.one_line(notice))
-    if found["quotas"]:
-        console.print("", _quota_table(found["quotas"]))
-    if found["totals"]["errors"]:
+    if full.quotas:
+        _print_quotas(console, full.quotas)
+    if found.totals.sums.errors:
         console.print("For the failed calls: pleat errors", style="dim")
-    if found["holdout"]:
-        _print_holdout(console, found["holdout"])
-    output.print_avoidable(console, found["avoidable"], found["totals"]["cost_usd"])
+    if full.holdout:
+        _print_holdout(console, full.holdout)
+    output.print_avoidable(console, found.avoidable, found.totals.sums.cost_nanos)
     for by in dict.fromkeys(groupings):
-        if rows := found[f"by_{by}"]:
-            console.print("", _table(by, rows, found["totals"]))
-        if by in found["truncated"]:
+        if found.rows(by):
+            _print_rows(console, found, by)
+        if by in found.truncated:
             console.print(f"For the rest: --by {by} --limit 0", style="dim")
 
 
-def _print_holdout(console: Console, holdout: JsonObject) -> None:
-    counts = holdout["conversations"]
+def _print_holdout(console: Console, holdout: HoldoutReport) -> None:
     console.print("\nHold-out", style="bold")
-    console.print(holdout["headline"])
-    if holdout["verdict"] != "too_early":
-        rows = [[one["words"][name] for name in _HOLDOUT_COLUMNS.values()] for one in holdout["measures"]]
-        sizes = ["Long conversations", counts["held_out"], counts["compacted"], "", ""]
-        console.print(output.table(list(_HOLDOUT_COLUMNS), [sizes, *rows]))
-    for note in holdout["notes"]:
+    console.print(holdout.headline)
+    if holdout.verdict != "too_early":
+        headings = ["", ">Held out", ">Compacted", "With compaction", "Likely range"]
+        sizes = [
+            "Long conversations",
+            holdout.conversations.held_out,
+            holdout.conversations.compacted,
+            "",
+            "",
+        ]
+        console.print(
+            output.table(headings, [sizes, *(structs.astuple(row.words) for row in holdout.measures)])
+        )
+    for note in holdout.notes:
         console.print(note, style="dim")
 
 
-def _quota_table(quotas: list[JsonObject]) -> Table:
-    def when(at_ms: int | None) -> str:
-        return f"{local(at_ms):%Y-%m-%d %H:%M}" if at_ms else "unknown"
-
-    return output.table(
-        ["Plan", "Window", ">Used", "Resets", "As of", "Caller"],
-        (
-            [
-                quota["plan"],
-                quota["window"],
-                output.percent(quota["used_share"]),
-                when(quota["resets_at_ms"]),
-                when(quota["at_ms"]),
-                quota["caller"],
-            ]
-            for quota in quotas
-        ),
-    )
+def _print_quotas(console: Console, quotas: list[QuotaState]) -> None:
+    rows = []
+    for quota in quotas:
+        times = (
+            f"{local(ms):%Y-%m-%d %H:%M}" if ms else "unknown" for ms in (quota.resets_at_ms, quota.at_ms)
+        )
+        rows.append([quota.plan, quota.window, output.percent(quota.used_share), *times, quota.caller])
+    output.print_table(console, ["Plan", "Window", ">Used", "Resets", "As of", "Caller"], rows)
 
 
-def _table(by: By, rows: list[JsonObject], totals: JsonObject) -> Table:
-    shadow, spent = totals["shadow_saved_usd"], totals["cost_usd"]
-    labels = ["conversation", "turn"] if by == "turn" else [by]
-    savings = {">Saved": "saved_usd"} | ({">Would save": "shadow_saved_usd"} if shadow else {})
-    return output.table(
-        [*map(str.capitalize, labels), ">Calls", ">Input", ">Cached", ">Output", ">Cost", *savings],
-        (
-            [
-                *("(none)" if row[label] == "" else row[label] for label in labels),
-                row["calls"],
-                row["input_tokens"],
-                output.percent(row["cache_hit_rate"]),
-                row["output_tokens"],
-                output.cost(row, spent),
-                *(output.dollars(row[name], spent) for name in savings.values()),
-            ]
-            for row in rows
-        ),
-    )
+def _print_rows(console: Console, found: Report, by: By) -> None:
+    has_shadow, spent = bool(found.totals.sums.shadow_saved_nanos), found.totals.sums.cost_nanos
+    labels = map(str.capitalize, found.rows(by)[0].labels)
+    headings = [*labels, ">Calls", ">Input", ">Cached", ">Output", ">Cost", ">Saved"]
+    rows = [
+        [
+            *("(none)" if label == "" else label for label in row.labels.values()),
+            row.sums.calls,
+            row.sums.input_tokens,
+            output.percent(row.sums.cache_hit_rate),
+            row.sums.output_tokens,
+            output.cost_of(row.sums, spent),
+            output.amount(row.sums.saved_nanos, spent),
+            *([output.amount(row.sums.shadow_saved_nanos, spent)] if has_shadow else []),
+        ]
+        for row in found.rows(by)
+    ]
+    output.print_table(console, [*headings, ">Would save"] if has_shadow else headings, rows)

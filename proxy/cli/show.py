@@ -1,26 +1,27 @@
 """`pleat show`: one conversation's calls, checkpoints and messages."""
 
+from collections.abc import Iterator
+
 import click
+from msgspec.structs import astuple
 from rich.console import Console
 
 from proxy.cli import output
 from proxy.cli.options import STORE, json_flag, with_settings
-from proxy.jsonio import JsonObject
-from proxy.reports.breakdown import checkpoint_text, inspect
+from proxy.compaction import CheckpointRecord
+from proxy.reports.conversation import Breakdown, breakdown, checkpoint_text
+from proxy.reports.figures import LedgerRow, unfolded_by
 from proxy.reports.periods import local
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
+from proxy.store import Conversation, Sums
+from proxy.store.records import CallRecord
 from proxy.textfile import printable
 
 _MAIN = ("main", "")
 _GROUPS = {
     "held_out": "Hold-out: held out, so compacted only to fit the window",
     "compacted": "Hold-out: in the group that is compacted as usual",
-}
-_SIGNS = {
-    "files_reread": "folded files read again",
-    "edits_failed": "failed edits of folded files",
-    "unfoldings": "unfoldings",
 }
 
 
@@ -38,128 +39,136 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
         if checkpoint is not None:
             text = checkpoint_text(store, conversation, checkpoint)
             return output.print_json({"text": text}) if as_json else click.echo(printable(text))
-        found = inspect(store, settings.data_dir, conversation)
+        found = breakdown(store, settings.data_dir, conversation)
     if as_json:
         return output.print_json(found)
-    console = output.console()
-    labels = [
-        f"{name} {found[name]}" for name in ("agent", "project", "model", "tag", "caller") if found[name]
-    ]
-    period = " to ".join(f"{local(found[end]):%Y-%m-%d %H:%M:%S}" for end in ("first_ms", "last_ms"))
-    console.print(output.one_line(found["conversation"]), style="bold")
-    if found["title"]:
-        console.print(output.one_line(found["title"]))
-    console.print(output.one_line(", ".join([period, *labels])), style="dim")
-    if found["holdout_group"]:
-        console.print(_GROUPS[found["holdout_group"]])
-    console.print(output.totals_table(found["totals"]))
-    for notice in found["notices"]:
+    console, report = output.console(), found.report
+    _print_heading(console, report.conversation)
+    if report.holdout_group:
+        console.print(_GROUPS[report.holdout_group])
+    console.print(output.totals_table(report.totals))
+    for notice in found.notices:
         console.print(output.one_line(notice))
-    _print_threads(console, found["threads"])
-    if found["checkpoints"]:
-        console.print(_signs_of_forgetting(found["totals"]))
-    output.print_avoidable(console, found["avoidable"], found["totals"]["cost_usd"])
-    _print_calls(console, found["calls"], found["checkpoints"])
-    _print_checkpoints(console, found["checkpoints"])
+    if any(row.labels["thread"] not in _MAIN for row in report.threads):
+        rows = [
+            [row.labels["thread"] or "(none)", row.sums.calls, output.cost_of(row.sums)]
+            for row in report.threads
+        ]
+        output.print_table(console, ["Thread", ">Calls", ">Cost"], rows)
+    if report.checkpoints:
+        console.print(_signs_of_forgetting(report.totals.sums))
+    output.print_avoidable(console, report.avoidable, report.totals.sums.cost_nanos)
+    _print_calls(console, found.calls, report.checkpoints)
+    _print_checkpoints(console, report.checkpoints)
     return _print_history(console, found)
 
 
-def _print_threads(console: Console, threads: list[JsonObject]) -> None:
-    if any(one["thread"] not in _MAIN for one in threads):
-        rows = ([one["thread"] or "(none)", one["calls"], output.cost(one)] for one in threads)
-        console.print("", output.table(["Thread", ">Calls", ">Cost"], rows))
+def _print_heading(console: Console, found: Conversation) -> None:
+    labels = {name: getattr(found, name) for name in ("agent", "project", "model", "tag", "caller")}
+    period = " to ".join(f"{local(at_ms):%Y-%m-%d %H:%M:%S}" for at_ms in (found.first_ms, found.last_ms))
+    console.print(output.one_line(found.name), style="bold")
+    if found.title:
+        console.print(output.one_line(found.title))
+    facts = [period, *(f"{name} {value}" for name, value in labels.items() if value)]
+    console.print(output.one_line(", ".join(facts)), style="dim")
 
 
-def _signs_of_forgetting(totals: JsonObject) -> str:
-    signs = [f"{what} {totals[name]:,}" for name, what in _SIGNS.items() if totals[name]]
+def _signs_of_forgetting(sums: Sums) -> str:
+    counts = {
+        "folded files read again": sums.files_reread,
+        "failed edits of folded files": sums.edits_failed,
+        "unfoldings": sums.unfoldings,
+    }
+    signs = [f"{what} {count:,}" for what, count in counts.items() if count]
     return f"\nSigns of forgetting: {', '.join(signs) or 'none'}"
 
 
-def _print_calls(console: Console, calls: list[JsonObject], checkpoints: list[JsonObject]) -> None:
-    made: dict[str, dict[str, None]] = {}
+def _print_calls(console: Console, calls: list[LedgerRow], checkpoints: list[CheckpointRecord]) -> None:
+    made: dict[str, list[str]] = {}
     for found in checkpoints:
-        made.setdefault(found["call_id"], {})["unfolded" if found["method"] == "recall" else "compacted"] = (
-            None
-        )
-    rows = (
+        made.setdefault(found.call_id, []).append("unfolded" if found.method == "recall" else "compacted")
+    rows = [
         [
-            call["time"][11:19],
-            call["turn"],
-            call["tokens_original"],
-            call["tokens_forwarded"],
-            sum(call[f"{kind}_tokens"] for kind in ("uncached", "cache_read", "cache_write")),
-            call["cache_read_tokens"],
-            call["output_tokens"],
-            "-" if call["cost_source"] == "none" else _cost(call),
-            _remark(call, ", ".join(made.get(call["id"], ()))),
+            row.time[11:19],
+            row.call.turn,
+            row.call.tokens_original,
+            row.call.tokens_forwarded,
+            row.call.input_tokens,
+            row.call.cache_read_tokens,
+            row.call.output_tokens,
+            _cost(row.call),
+            _remark(row.call, ", ".join(dict.fromkeys(made.get(row.id, ())))),
         ]
-        for call in calls
-    )
+        for row in calls
+    ]
     headings = ["Time", ">Turn", ">Original", ">Sent", ">Input", ">Cached", ">Output", ">Cost", "Note"]
-    console.print("", output.table(headings, rows))
+    output.print_table(console, headings, rows)
 
 
-def _cost(call: JsonObject) -> str:
-    estimated = call["usage_source"] == "estimated" and call["cost_usd"] is not None
-    marks = "+" * bool(call["cost_omits"] and call["cost_usd"] is not None) + "*" * bool(call["subscription"])
-    return "~" * estimated + output.dollars(call["cost_usd"]) + marks
+def _cost(call: CallRecord) -> str:
+    if call.cost_source == "none":
+        return "-"
+    is_priced = call.cost_nanos is not None
+    estimated = "~" if is_priced and call.usage_source == "estimated" else ""
+    partial = "+" if is_priced and call.cost_omits else ""
+    return f"{estimated}{output.amount(call.cost_nanos)}{partial}{'*' if call.subscription else ''}"
 
 
-def _what_was_done(call: JsonObject, made: str) -> str:
+def _what_was_done(call: CallRecord, made: str) -> str:
     """`made` names the checkpoints that the call made, which the provider may still have refused."""
-    if call["purpose"] != "client":
-        return f"({call['purpose']} call)"
-    if call["shadow"]:
-        return "shadow" if call["turn"] else ""
-    if not call["checkpoint_id"]:
+    if call.purpose != "client":
+        return f"({call.purpose} call)"
+    if call.shadow:
+        return "shadow" if call.turn else ""
+    if not call.checkpoint_id:
         return ""
     return made or "reused"
 
 
-def _remark(call: JsonObject, made: str) -> str:
+def _remark(call: CallRecord, made: str) -> str:
     """What was done, and what went wrong. The reason for a compaction is long, so only `--json` has it."""
     remarks = [what] if (what := _what_was_done(call, made)) else []
-    if call["thread"] not in _MAIN:
-        remarks.insert(0, call["thread"])
-    if call["cache_miss_cause"] not in ("", "compaction"):
-        remarks.append(f"cache miss: {call['cache_miss']}")
-    if call["in_loop"]:
+    if call.thread not in _MAIN:
+        remarks.insert(0, call.thread)
+    if call.cache_miss_cause not in ("", "compaction"):
+        remarks.append(f"cache miss: {call.cache_miss}")
+    if call.in_loop:
         remarks.append("in a loop")
-    if call["outcome"] != "ok":
-        cause = f"{call['error_class']} {call['status'] or ''}".strip()
-        remarks.append(f"{call['outcome']} ({cause})" if cause else call["outcome"])
+    if call.outcome != "ok":
+        cause = f"{call.error_class} {call.status or ''}".strip()
+        remarks.append(f"{call.outcome} ({cause})" if cause else call.outcome)
     return ", ".join(remarks)
 
 
-def _print_checkpoints(console: Console, checkpoints: list[JsonObject]) -> None:
+def _print_checkpoints(console: Console, checkpoints: list[CheckpointRecord]) -> None:
     rows = [
         [
             number,
-            found["turn"],
-            found["method"].replace("recall", "unfolded") + " (shadow)" * found["shadow"],
-            f"{found['messages_before']:,} > {found['messages_after']:,}",
-            f"{found['tokens_before']:,} > {found['tokens_after']:,}",
-            "; ".join(found["topics"] or map(_unfolded, found["recalled"])),
+            found.turn,
+            found.method.replace("recall", "unfolded") + (" (shadow)" if found.shadow else ""),
+            f"{found.messages_before:,} > {found.messages_after:,}",
+            f"{found.tokens_before:,} > {found.tokens_after:,}",
+            "; ".join(found.topics or _unfolded(found)),
         ]
         for number, found in enumerate(checkpoints, 1)
     ]
     if rows:
-        headings = [">Checkpoint", ">Turn", "Method", ">Messages", ">Tokens", "About"]
-        console.print("", output.table(headings, rows))
+        output.print_table(console, [">Checkpoint", ">Turn", "Method", ">Messages", ">Tokens", "About"], rows)
         console.print("For the text that the model was given: --checkpoint N", style="dim")
 
 
-def _unfolded(item: JsonObject) -> str:
-    score = "" if item["score"] is None else f" (score {item['score']:.2f})"
-    return f"{item['trigger']}: {item.get('source')}{score}"
+def _unfolded(checkpoint: CheckpointRecord) -> Iterator[str]:
+    for item in unfolded_by(checkpoint):
+        score = "" if item["score"] is None else f" (score {item['score']:.2f})"
+        yield f"{item['trigger']}: {item.get('source')}{score}"
 
 
-def _print_history(console: Console, found: JsonObject) -> None:
-    if found["messages"] is not None:
-        rows = ([row["number"], row["role"], row["tokens"], row["preview"]] for row in found["messages"])
-        console.print("", output.table([">Message", "Role", ">~Tokens", "Starts with"], rows))
+def _print_history(console: Console, found: Breakdown) -> None:
+    if found.messages is not None:
+        rows = [[row.number, row.role, row.tokens, row.preview] for row in found.messages]
+        output.print_table(console, [">Message", "Role", ">~Tokens", "Starts with"], rows)
         return
     headings = [">Turn", ">System", ">Tool schemas", ">Tool results", ">Dialogue"]
     console.print("\nNo transcript was kept (set transcripts = true for one), so here are the tokens that")
     console.print("each request added, from the ledger.")
-    console.print(output.table(headings, (list(row.values()) for row in found["growth"])))
+    output.print_table(console, headings, list(map(astuple, found.growth)))

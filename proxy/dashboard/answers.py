@@ -1,57 +1,122 @@
 """What each GET of the API answers. These run off the event loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Generic, TypeVar
 
-from msgspec.structs import asdict
+from msgspec import Struct
 
-from proxy.dashboard import stopping
-from proxy.dashboard.budgets import budget_states
-from proxy.dashboard.query import NotFound, Query
-from proxy.dashboard.timeline import timeline
+from proxy.compaction import CheckpointRecord
+from proxy.dashboard.budgets import BudgetState, budget_states
+from proxy.dashboard.query import ApiPage, NotFound, Query
+from proxy.dashboard.timeline import Timeline, timeline
 from proxy.errors import UserError
-from proxy.jsonio import JsonObject
 from proxy.reports import totals as reports
-from proxy.reports.avoidable import avoidable_costs
-from proxy.reports.failures import failed_calls
-from proxy.reports.figures import call_fields, checkpoint_fields, conversation_fields
-from proxy.reports.holdout import holdout_report
-from proxy.reports.quotas import quota_states
+from proxy.reports.avoidable import AvoidableCost, avoidable_costs
+from proxy.reports.conversation import ConversationReport, conversation_report
+from proxy.reports.failures import FailedCall, failed_calls
+from proxy.reports.figures import Inline, LedgerRow
+from proxy.reports.holdout import HoldoutReport, holdout_report
+from proxy.reports.status import QuotaState, quota_states
+from proxy.reports.totals import Report, ReportRow
 from proxy.settings import Settings
-from proxy.spend.money import usd
 from proxy.spend.unpriced import no_price_notice
-from proxy.store import Grouping, Reader, Scope, Store
+from proxy.store import Conversation, Grouping, Reader, Scope, Store
+from proxy.store.records import EventRecord, Stop
 from proxy.upstream.routing import serving_vendor
 from proxy.wire.registry import VENDORS
 
-Answer = Callable[[Store, Query], JsonObject]
+T = TypeVar("T")
+Answer = Callable[[Store, Query], Struct]
 _OVERVIEW_ROWS = 6
 _GROUPINGS: tuple[reports.By, ...] = ("model", "tag", "caller", "day", "conversation", "turn", "project")
-_LABELS_OF_CALLS: tuple[Grouping, ...] = ("tag", "model", "caller")
 _MOST_LABELS = 200
 
 
-def overview(store: Store, query: Query) -> JsonObject:
+class Titled(Struct, Generic[T]):
+    """An item with the title of its conversation."""
+
+    item: Inline[T]
+    title: str
+
+
+class UnpricedModel(Struct):
+    """A model whose calls were booked without a price."""
+
+    model: str
+    stand_in_model: str
+    notice: str
+
+
+class Overview(Struct):
+    """The figures of the first page."""
+
+    report: Inline[Report]
+    timeline: Timeline | None
+    budgets: list[BudgetState]
+    unpriced_models: list[UnpricedModel]
+    quotas: list[QuotaState]
+    stops: list[Titled[Stop]]
+    empty: bool
+    client_key: dict[str, str | None]
+    shadow: bool
+    has_holdout: bool
+    now_ms: int
+
+
+class ListedConversation(Struct):
+    """A conversation's row in a list."""
+
+    row: Inline[ReportRow]
+    conversation: Inline[Conversation | None]
+    """None for the calls that have no history, such as embeddings."""
+    compactions: int
+    subagents: int
+    subagents_nanos: int
+
+
+class ConversationAnswer(Struct):
+    report: Inline[ConversationReport]
+    now_ms: int
+
+
+class HoldoutAnswer(Struct):
+    holdout: HoldoutReport | None
+
+
+class CheckpointAnswer(Struct):
+    checkpoint: Inline[CheckpointRecord]
+    text: str
+    summary: str
+    digest: str
+
+
+class FilterChoices(Struct):
+    tag: list[str]
+    model: list[str]
+    caller: list[str]
+    project: list[str]
+
+
+def overview(store: Store, query: Query) -> Overview:
+    scope, zone, in_force = query.scope, query.zone, store.stops()
     with store.read() as reader:
-        scope, zone = query.scope, query.zone
         found = reports.report(reader, scope, ("model", "tag", "caller"), _OVERVIEW_ROWS, zone)
-        models = [row["model"] for row in found["by_model"]]
-        unpriced = reader.unpriced_models(scope) if found["totals"]["unpriced_calls"] else {}
-        return found | {
-            "timeline": timeline(reader, scope, found["totals"]["calls"], models, query.now_ms, zone),
-            "budgets": _budgets(reader, scope, query),
-            "unpriced_models": [
-                {"model": model, "stand_in_model": stand_in, "notice": no_price_notice(model, stand_in)}
-                for model, stand_in in unpriced.items()
-            ],
-            "quotas": quota_states(reader, query.now_ms),
-            "stops": _titled_stops(reader, stopping.listing(store)["items"]),
-            "empty": reader.extent(Scope()) is None,
-            "client_key": _where_client_keys_go(query.settings),
-            "shadow": query.settings.shadow,
-            "has_holdout": query.settings.holdout_share > 0 or reader.has_holdout(),
-            "now_ms": query.now_ms,
-        }
+        sums, models = found.totals.sums, [str(row.labels["model"]) for row in found.rows("model")]
+        unpriced = reader.unpriced_models(scope) if sums.unpriced_calls else {}
+        return Overview(
+            report=found,
+            timeline=timeline(reader, scope, sums.calls, models, query.now_ms, zone),
+            budgets=_budgets(reader, query),
+            unpriced_models=[UnpricedModel(*pair, no_price_notice(*pair)) for pair in unpriced.items()],
+            quotas=quota_states(reader, query.now_ms),
+            stops=_titled(reader, in_force, lambda stop: stop.subject if stop.per == "conversation" else ""),
+            empty=reader.extent(Scope()) is None,
+            client_key=_where_client_keys_go(query.settings),
+            shadow=query.settings.shadow,
+            has_holdout=query.settings.holdout_share > 0 or reader.has_holdout(),
+            now_ms=query.now_ms,
+        )
 
 
 def _where_client_keys_go(settings: Settings) -> dict[str, str | None]:
@@ -64,129 +129,118 @@ def _where_client_keys_go(settings: Settings) -> dict[str, str | None]:
     return places
 
 
-def _titled_stops(reader: Reader, stops: list[JsonObject]) -> list[JsonObject]:
-    names = [stop["subject"] if stop["per"] == "conversation" else "" for stop in stops]
-    return _titled(reader, stops, names)
+def _titled(reader: Reader, items: Sequence[T], conversation_of: Callable[[T], str]) -> list[Titled[T]]:
+    described = reader.descriptions(list(map(conversation_of, items)))
+    return [Titled(item, described[conversation_of(item)].title) for item in items]
 
 
-def _titled(reader: Reader, items: list[JsonObject], names: list[str] | None = None) -> list[JsonObject]:
-    """The items with the titles of their conversations."""
-    names = [item["conversation"] for item in items] if names is None else names
-    described = reader.descriptions(names)
-    return [item | {"title": described[name].title} for item, name in zip(items, names, strict=True)]
-
-
-def report(store: Store, query: Query) -> JsonObject:
+def report(store: Store, query: Query) -> ApiPage[ReportRow]:
     by = query.choice("by", _GROUPINGS)
     with store.read() as reader:
         return query.page(partial(reports.rows_by, reader, by, query.scope, zone=query.zone))
 
 
-def conversations(store: Store, query: Query) -> JsonObject:
-    order = query.choice("order", ("cost", "recent"))
+def conversations(store: Store, query: Query) -> ApiPage[ListedConversation]:
+    order, scope = query.choice("order", ("cost", "recent")), query.scope
 
-    def fetch(limit: int, offset: int) -> list[JsonObject]:
+    def fetch(limit: int, offset: int) -> list[ListedConversation]:
         if task := query.text("task"):
             names = reader.runs_of(task, limit, offset)
         elif order == "recent":
             names = reader.recent(scope, limit, offset)
         else:
             names = [name for name, _ in reader.costliest("conversation", scope, limit, offset)]
-        return [
-            _described(reader, row, scope)
-            for row in reports.subject_rows(reader, "conversation", scope, names)
-        ]
+        return list(map(listed, names, reports.subject_rows(reader, "conversation", scope, names)))
+
+    def listed(name: str, row: ReportRow) -> ListedConversation:
+        found, own = reader.conversation(name), scope.within(name)
+        threads = reader.sums("thread", own, names=["cost_nanos"]) if found else {}
+        costs = [sums.cost_nanos for thread, sums in threads.items() if thread.startswith("subagent")]
+        return ListedConversation(row, found, reader.compactions(own), len(costs), sum(costs))
 
     with store.read() as reader:
-        scope = query.scope
         return query.page(fetch)
 
 
-def _described(reader: Reader, row: JsonObject, scope: Scope) -> JsonObject:
-    name = row["conversation"]
-    found = reader.conversation(name)  # calls with no history, such as embeddings, have none
-    compactions = reader.compactions(scope.within(name))
-    threads = reader.sums("thread", scope.within(name), names=["cost_nanos"]) if found else {}
-    costs = [sums.cost_nanos for thread, sums in threads.items() if thread.startswith("subagent")]
-    subagents, nanos = len(costs), sum(costs)
-    counts = {"compactions": compactions, "subagents": subagents, "subagents_usd": usd(nanos)}
-    return row | (conversation_fields(found) if found else {}) | counts
-
-
-def conversation(store: Store, query: Query) -> JsonObject:
+def conversation(store: Store, query: Query) -> ConversationAnswer:
     typed, match = query.required("name"), query.choice("match", ("start", "exact"))
     with store.read() as reader:
         try:
-            found = reports.conversation_report(reader, typed if match == "exact" else reader.resolve(typed))
+            name = typed if match == "exact" else reader.resolve(typed)
+            return ConversationAnswer(conversation_report(reader, name), query.now_ms)
         except UserError as fault:
             raise NotFound(str(fault)) from None
-        return found | {"now_ms": query.now_ms}
 
 
-def calls(store: Store, query: Query) -> JsonObject:
-    zone = query.zone
+def calls(store: Store, query: Query) -> ApiPage[LedgerRow]:
+    scope, zone = query.scope, query.zone
     with store.read() as reader:
-        return query.page(
-            lambda *page: [call_fields(call, zone) for call in reader.calls(query.scope, *page)]
-        )
+        return query.page(lambda *page: [LedgerRow.of(call, zone) for call in reader.calls(scope, *page)])
 
 
-def avoidable(store: Store, query: Query) -> JsonObject:
+def avoidable(store: Store, query: Query) -> ApiPage[AvoidableCost]:
     with store.read() as reader:
         found = avoidable_costs(reader, query.scope)
     return query.page(lambda limit, offset: found[offset : offset + limit])
 
 
-def holdout(store: Store, query: Query) -> JsonObject:
+def holdout(store: Store, query: Query) -> HoldoutAnswer:
+    is_on = query.settings.holdout_share > 0
     with store.read() as reader:
-        scope, is_on = query.scope, query.settings.holdout_share > 0
-        return {"holdout": holdout_report(reader, scope, query.now_ms, is_on=is_on)}
+        return HoldoutAnswer(holdout_report(reader, query.scope, query.now_ms, is_on=is_on))
 
 
-def errors(store: Store, query: Query) -> JsonObject:
+def errors(store: Store, query: Query) -> ApiPage[Titled[FailedCall]]:
     own = query.choice("calls", ("clients", "all")) == "all"
+
+    def fetch(limit: int, offset: int) -> list[Titled[FailedCall]]:
+        found = failed_calls(reader, query.scope, limit, offset, own=own, zone=query.zone)
+        return _titled(reader, found, lambda failed: failed.row.call.conversation)
+
     with store.read() as reader:
-        fetch = partial(failed_calls, reader, query.scope, own=own, zone=query.zone)
-        return query.page(lambda *page: _titled(reader, fetch(*page)))
+        return query.page(fetch)
 
 
-def checkpoint(store: Store, query: Query) -> JsonObject:
+def checkpoint(store: Store, query: Query) -> CheckpointAnswer:
     found = store.checkpoint(query.required("id"))
     if found is None:
         raise NotFound("There is no such checkpoint; it may have been forgotten, or dropped as damaged.")
-    return checkpoint_fields(found) | {"text": found.text, "summary": found.summary, "digest": found.digest}
+    return CheckpointAnswer(found, found.text, found.summary, found.digest)
 
 
-def events(store: Store, query: Query) -> JsonObject:
+def events(store: Store, query: Query) -> ApiPage[Titled[EventRecord]]:
+    def fetch(limit: int, offset: int) -> list[Titled[EventRecord]]:
+        return _titled(reader, reader.events(query.scope, limit, offset), lambda event: event.conversation)
+
     with store.read() as reader:
-        return query.page(lambda *page: _titled(reader, list(map(asdict, reader.events(query.scope, *page)))))
+        return query.page(fetch)
 
 
-def budgets(store: Store, query: Query) -> JsonObject:
+def budgets(store: Store, query: Query) -> ApiPage[BudgetState]:
     with store.read() as reader:
-        return {"items": _budgets(reader, query.scope, query), "next_offset": None}
+        return ApiPage(_budgets(reader, query))
 
 
-def _budgets(reader: Reader, scope: Scope, query: Query) -> list[JsonObject]:
-    return budget_states(reader, query.settings.budgets, query.now_ms, scope, query.budget_subjects)
+def _budgets(reader: Reader, query: Query) -> list[BudgetState]:
+    return budget_states(reader, query.settings.budgets, query.now_ms, query.scope, query.budget_subjects)
 
 
-def labels(store: Store, query: Query) -> JsonObject:
-    scope = query.scope
+def labels(store: Store, query: Query) -> FilterChoices:
+    def costliest(per: Grouping) -> list[str]:
+        return [subject for subject, _ in reader.costliest(per, query.scope, _MOST_LABELS)]
+
     with store.read() as reader:
-        return {
-            per: [subject for subject, _ in reader.costliest(per, scope, _MOST_LABELS)]
-            for per in _LABELS_OF_CALLS
-        } | {"project": reader.projects(_MOST_LABELS)}
+        projects = reader.projects(_MOST_LABELS)
+        return FilterChoices(costliest("tag"), costliest("model"), costliest("caller"), projects)
 
 
-def quotas(store: Store, query: Query) -> JsonObject:
+def quotas(store: Store, query: Query) -> ApiPage[QuotaState]:
     with store.read() as reader:
-        return {"items": quota_states(reader, query.now_ms), "next_offset": None}
+        return ApiPage(quota_states(reader, query.now_ms))
 
 
-def stops(store: Store, query: Query) -> JsonObject:
-    return stopping.listing(store)
+def stops(store: Store, query: Query) -> ApiPage[Stop]:
+    return ApiPage(store.stops())
 
 
 ROUTES: dict[str, Answer] = {

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import tzinfo
-from typing import TypeVar
+from typing import Generic, TypeVar
 from zoneinfo import ZoneInfo
 
+from msgspec import Struct
+
 from proxy.errors import UserError
-from proxy.jsonio import JsonObject
 from proxy.reports.filters import filtered
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings
 from proxy.store import Scope, storable
 
+T = TypeVar("T")
 Choice = TypeVar("Choice", bound=str)
 _BUDGET_SUBJECTS = 3
 _PAGE_ROWS = 50
@@ -20,6 +22,13 @@ _MAX_PAGE_ROWS = 1000
 
 class NotFound(UserError):
     """What the request names does not exist. It is answered with 404."""
+
+
+class ApiPage(Struct, Generic[T]):
+    """Some items of a list, and the `offset` of the next ones if there are more."""
+
+    items: Sequence[T]
+    next_offset: int | None = None
 
 
 class Query:
@@ -65,12 +74,12 @@ class Query:
     def budget_subjects(self) -> int:
         return self._number("subjects", _BUDGET_SUBJECTS, range(1, _MAX_PAGE_ROWS + 1))
 
-    def page(self, fetch: Callable[[int, int], Sequence[object]]) -> JsonObject:
+    def page(self, fetch: Callable[[int, int], Sequence[T]]) -> ApiPage[T]:
         """The page that `limit` and `offset` ask for. `fetch` takes those two."""
         limit = self._number("limit", _PAGE_ROWS, range(1, _MAX_PAGE_ROWS + 1))
         offset = self._number("offset", 0, range(10**12))
         items = fetch(limit + 1, offset)
-        return {"items": items[:limit], "next_offset": offset + limit if len(items) > limit else None}
+        return ApiPage(items[:limit], offset + limit if len(items) > limit else None)
 
     def _number(self, name: str, default: int, allowed: range) -> int:
         text = self.text(name) or str(default)

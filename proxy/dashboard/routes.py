@@ -9,13 +9,12 @@ from typing import TypeVar
 from aiohttp import web
 
 from proxy.dashboard import answers, public, scores, stopping
-from proxy.dashboard.query import NotFound, Query
+from proxy.dashboard.query import ApiPage, NotFound, Query
 from proxy.errors import UserError
-from proxy.jsonio import JsonObject
-from proxy.reports.figures import to_json
+from proxy.reports.figures import fields_of, to_json
 from proxy.settings import Settings
 from proxy.store import Store, StoreUnavailable
-from proxy.store.records import StopKind
+from proxy.store.records import Stop, StopKind
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -81,14 +80,16 @@ class _Api:
             query = Query(request.query, self._settings())
             if self._has_token(request):
                 return _json(await self._run(lambda: to_json(answer(self._store, query))))
-            body = await self._run(lambda: to_json(public.open_part(answer(self._store, query), shape)))
+            body = await self._run(
+                lambda: to_json(public.open_part(fields_of(answer(self._store, query)), shape))
+            )
             response = _json(body)
             response.headers[WITHHELD_HEADER] = "text"
             return response
 
         return get
 
-    def switch(self, change: Callable[[Store, StopKind, str], JsonObject]) -> Handler:
+    def switch(self, change: Callable[[Store, StopKind, str], ApiPage[Stop]]) -> Handler:
         async def post(request: web.Request) -> web.Response:
             if stopping.is_from_another_site(request.headers):
                 return _error(403, "Another site's page may not stop or resume calls.")

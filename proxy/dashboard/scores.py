@@ -4,7 +4,7 @@ import msgspec
 
 from proxy.dashboard.query import NotFound
 from proxy.errors import UserError
-from proxy.jsonio import JsonObject, TypedDecoder
+from proxy.jsonio import TypedDecoder
 from proxy.reports.periods import now_ms
 from proxy.store import Store
 from proxy.store.records import ScoreRecord
@@ -33,7 +33,7 @@ def parse(body: bytes) -> Score:
     return score
 
 
-def attach(store: Store, score: Score) -> JsonObject:
+def attach(store: Store, score: Score) -> ScoreRecord:
     """Store a score, or raise UserError. Names must be whole, so that it never lands on the wrong run."""
     with store.read() as reader:
         if score.call_id:
@@ -51,4 +51,4 @@ def attach(store: Store, score: Score) -> JsonObject:
         at_ms=now_ms(), conversation=conversation, call_id=call_id, score=score.score, success=score.success
     )
     store.write([record])
-    return msgspec.structs.asdict(record)
+    return record

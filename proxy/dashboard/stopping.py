@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
-from msgspec.structs import asdict
-
 from proxy import jsonio
+from proxy.dashboard.query import ApiPage
 from proxy.errors import UserError
-from proxy.jsonio import JsonObject
 from proxy.reports.periods import now_ms
 from proxy.spend.labels import label
 from proxy.spend.stops import lifted_by
@@ -36,15 +34,11 @@ def parse(body: bytes) -> tuple[StopKind, str]:
     raise UserError('Send one of {"conversation": NAME}, {"tag": NAME}, {"caller": NAME} and {"all": true}.')
 
 
-def listing(store: Store) -> JsonObject:
-    return {"items": [asdict(stop) for stop in store.stops()], "next_offset": None}
-
-
-def stop(store: Store, per: StopKind, subject: str) -> JsonObject:
+def stop(store: Store, per: StopKind, subject: str) -> ApiPage[Stop]:
     store.add_stop(Stop(per, subject, now_ms()))
-    return listing(store)
+    return ApiPage(store.stops())
 
 
-def resume(store: Store, per: StopKind, subject: str) -> JsonObject:
+def resume(store: Store, per: StopKind, subject: str) -> ApiPage[Stop]:
     store.lift_stops(lifted_by(per, subject, store.stops()))
-    return listing(store)
+    return ApiPage(store.stops())

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import tzinfo
+from decimal import Decimal
 
-from proxy.jsonio import JsonObject
+from msgspec import Struct
+
 from proxy.reports.periods import HOUR_MS, MINUTE_MS, step_edges
 from proxy.spend.money import usd
 from proxy.store import DAY_MS, QUARTER_MS, Reader, Scope, Sums
@@ -14,9 +16,28 @@ _STEPS_MS = (QUARTER_MS, HOUR_MS, 3 * HOUR_MS, DAY_MS, 7 * DAY_MS, 28 * DAY_MS)
 _MOST_CALLS_FOR_FINE_STEPS = 20_000  # these are read row by row
 
 
+class ModelSeries(Struct):
+    """One model's cost in each step."""
+
+    model: str
+    cost_usd: list[Decimal]
+
+
+class Timeline(Struct):
+    """The bounds of some steps, and the figures of each."""
+
+    step_ms: int
+    edges_ms: list[int]
+    cost_usd: list[Decimal]
+    saved_usd: list[Decimal]
+    calls: list[int]
+    errors: list[int]
+    models: list[ModelSeries]
+
+
 def timeline(
     reader: Reader, scope: Scope, calls: int, models: Sequence[str], now_ms: int, zone: tzinfo | None
-) -> JsonObject | None:
+) -> Timeline | None:
     """Spend in each step of a period that has so many calls.
 
     None for a period without calls. It leaves out the time before the ledger began.
@@ -37,18 +58,15 @@ def timeline(
     for (_, step), sums in by_model.items():
         by_step[step].append(sums)
     totals = list(map(Sums.together, by_step))
-    return {
-        "step_ms": step_ms,
-        "edges_ms": edges,
-        "cost_usd": [usd(sums.cost_nanos) for sums in totals],
-        "saved_usd": [usd(sums.saved_nanos) for sums in totals],
-        "calls": [sums.calls for sums in totals],
-        "errors": [sums.errors for sums in totals],
-        "models": [
-            {
-                "model": model,
-                "cost_usd": [usd(by_model.get((model, step), nothing).cost_nanos) for step in steps],
-            }
+    return Timeline(
+        step_ms=step_ms,
+        edges_ms=edges,
+        cost_usd=[usd(sums.cost_nanos) for sums in totals],
+        saved_usd=[usd(sums.saved_nanos) for sums in totals],
+        calls=[sums.calls for sums in totals],
+        errors=[sums.errors for sums in totals],
+        models=[
+            ModelSeries(model, [usd(by_model.get((model, step), nothing).cost_nanos) for step in steps])
             for model in models
         ],
-    }
+    )

@@ -21,9 +21,9 @@ from proxy.jsonio import JsonObject, as_object
 from proxy.launch import child
 from proxy.launch.plan import Launch, prepare_launch
 from proxy.logs import configure_logging
-from proxy.reports.figures import sums_fields
-from proxy.reports.notices import notices
+from proxy.reports.figures import fields_of
 from proxy.reports.periods import now_ms
+from proxy.reports.totals import notices
 from proxy.server.app import serving_on
 from proxy.server.runtime.process import run_loop, set_up_process
 from proxy.server.runtime.sockets import listen, origin_of
@@ -76,7 +76,7 @@ def run_totals(settings: Settings, finished: RunResult) -> JsonObject:
     """The totals, `unpriced_models` and `notices` of the calls that have had the run's tag since it began."""
     scope = Scope(finished.started_ms, tag=finished.tag)
     with open_ledger(settings) as store, store.read() as reader:
-        return sums_fields(reader.totals(scope)) | {
+        return fields_of(reader.totals(scope)) | {
             "unpriced_models": reader.unpriced_models(scope),
             "notices": notices(reader, scope),
         }

@@ -1,10 +1,11 @@
 """A period's avoidable costs, each with its remedy. `docs/avoidable-costs.md` says how they are reckoned."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from proxy import jsonio
-from proxy.jsonio import JsonObject
 from proxy.spend.money import usd
 from proxy.spend.unpriced import price_remedy
 from proxy.store import Reader, Scope, Sums
@@ -52,22 +53,24 @@ _MISSES = {
 }
 
 
-class Finding(NamedTuple):
-    """One avoidable cost."""
+class AvoidableCost(Struct):
+    """One finding."""
 
     kind: Literal["cache_miss", "unused_tools", "loop", "forgetting", "unpriced_model"]
     subject: str
     """A miss's cause, a set of tools or a model. Empty for the other kinds."""
-    nanos: int | None
+    cost_nanos: int | None
     """None where the price is unknown."""
     calls: int
     title: str
     detail: str
     remedy: str
-    example: CallRecord | None = None
+    # The latest example, if there is one.
+    conversation: str = ""
+    call_id: str = ""
 
 
-def avoidable_costs(reader: Reader, scope: Scope, totals: Sums | None = None) -> list[JsonObject]:
+def avoidable_costs(reader: Reader, scope: Scope, totals: Sums | None = None) -> list[AvoidableCost]:
     """The findings, costliest first. Those without a price come last. `totals` are the scope's, if known."""
     totals = totals or reader.totals(scope)
     found = [
@@ -77,44 +80,41 @@ def avoidable_costs(reader: Reader, scope: Scope, totals: Sums | None = None) ->
         *_forgetting(reader, scope, totals),
         *_unpriced_models(reader, scope, totals),
     ]
-    found.sort(key=lambda one: (-(one.nanos or 0), -one.calls))
-    return list(map(_fields, found))
+    return sorted(found, key=lambda finding: (-(finding.cost_nanos or 0), -finding.calls))
 
 
-def _fields(finding: Finding) -> JsonObject:
-    fields = finding._asdict()
-    nanos, example = fields.pop("nanos"), fields.pop("example")
-    return fields | {
-        "cost_usd": None if nanos is None else usd(nanos),
-        "conversation": example.conversation if example else "",
-        "call_id": example.id if example else "",
-    }
+def _example(call: CallRecord | None) -> tuple[str, str]:
+    return (call.conversation, call.id) if call else ("", "")
 
 
 def _known(nanos: int, sums: Sums) -> int | None:
     return None if sums.unpriced_calls and not nanos else nanos
 
 
-def _cache_misses(reader: Reader, scope: Scope) -> Iterator[Finding]:
+def _cache_misses(reader: Reader, scope: Scope) -> Iterator[AvoidableCost]:
     for cause, sums in reader.sums("miss_cause", scope, list(_MISSES)).items():
         nanos = _known(sums.cache_miss_nanos, sums)
         if nanos != 0 and (latest := reader.latest_miss(scope, cause)):
             title, remedy = _MISSES[cause]
-            yield Finding("cache_miss", cause, nanos, sums.calls, title, latest.cache_miss, remedy, latest)
+            yield AvoidableCost(
+                "cache_miss", cause, nanos, sums.calls, title, latest.cache_miss, remedy, *_example(latest)
+            )
 
 
-def _unused_tools(reader: Reader, scope: Scope) -> Iterator[Finding]:
+def _unused_tools(reader: Reader, scope: Scope) -> Iterator[AvoidableCost]:
     used = reader.sums("tool_set", scope, names=["calls", "unpriced_calls", "tool_schema_nanos"])
     sets = [(name, sums) for name, sums in used.items() if name and sums.calls >= _LEAST_TOOL_CALLS]
     for tool_set, sums in sorted(sets, key=lambda item: -item[1].tool_schema_nanos)[:_MOST_TOOL_SETS]:
         # Each process lists what it has not seen called, so a tool is unused only if it is in every list.
         lists: list[dict[str, float]] = list(map(jsonio.loads, reader.unused_tool_lists(tool_set)))
-        unused = {name: share for name, share in (lists or [{}])[0].items() if all(name in o for o in lists)}
+        unused = {
+            name: share for name, share in (lists or [{}])[0].items() if all(name in other for other in lists)
+        }
         if not unused:
             continue
         names, share = sorted(unused, key=lambda name: -unused[name]), sum(unused.values())
         rest = f" and {len(names) - _NAMED_TOOLS} more" if len(names) > _NAMED_TOOLS else ""
-        yield Finding(
+        yield AvoidableCost(
             "unused_tools",
             tool_set,
             _known(round(sums.tool_schema_nanos * share), sums),
@@ -123,13 +123,13 @@ def _unused_tools(reader: Reader, scope: Scope) -> Iterator[Finding]:
             f"{', '.join(names[:_NAMED_TOOLS])}{rest}: {share:.0%} of the definitions",
             "Remove them from the client, or turn off the MCP server that brings them. Where the provider "
             "can search for tools, set defer_loading on them.",
-            reader.latest_with_tools(scope, tool_set),
+            *_example(reader.latest_with_tools(scope, tool_set)),
         )
 
 
-def _loops(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
+def _loops(reader: Reader, scope: Scope, totals: Sums) -> Iterator[AvoidableCost]:
     if totals.loop_calls:
-        yield Finding(
+        yield AvoidableCost(
             "loop",
             "",
             _known(totals.loop_nanos, totals),
@@ -138,13 +138,13 @@ def _loops(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
             "the same tool calls, with the same results, again and again",
             "End it with `pleat stop CONVERSATION`. A webhook hears of the next one at once, and a budget "
             'with per = "conversation" caps it.',
-            reader.latest_in_loop(scope),
+            *_example(reader.latest_in_loop(scope)),
         )
 
 
-def _forgetting(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
+def _forgetting(reader: Reader, scope: Scope, totals: Sums) -> Iterator[AvoidableCost]:
     if totals.forgetting_calls:
-        yield Finding(
+        yield AvoidableCost(
             "forgetting",
             "",
             _known(totals.forgetting_nanos, totals),
@@ -153,18 +153,18 @@ def _forgetting(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]
             f"folded files read again: {totals.files_reread:,}; failed edits of one: {totals.edits_failed:,}",
             "Compact later and keep more: raise saving_floor_tokens and keep_share, as `--config careful` "
             "does. Weigh this against the net savings.",
-            reader.latest_forgetting(scope),
+            *_example(reader.latest_forgetting(scope)),
         )
 
 
-def _unpriced_models(reader: Reader, scope: Scope, totals: Sums) -> Iterator[Finding]:
+def _unpriced_models(reader: Reader, scope: Scope, totals: Sums) -> Iterator[AvoidableCost]:
     if not totals.unpriced_calls:
         return
     models = reader.unpriced_models(scope)
     for model, sums in reader.sums("model", scope, list(models)).items():
         stand_in, remedy = models[model], price_remedy(model)
         detail = f"about ${usd(sums.stand_in_nanos):,.2f} at the prices of {stand_in}"
-        yield Finding(
+        yield AvoidableCost(
             "unpriced_model",
             model,
             None,

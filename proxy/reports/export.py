@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from functools import lru_cache
 
-from proxy.reports.figures import call_fields, to_json
+from proxy.reports.figures import LedgerRow, fields_of, to_json
 from proxy.spend.money import plain_number
 from proxy.store.records import CallRecord
 
@@ -16,7 +16,7 @@ _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+\-@＝＋－＠])|^(?=[
 
 
 def as_jsonl(calls: Iterable[CallRecord]) -> Iterator[bytes]:
-    return (to_json(call_fields(call)) + b"\n" for call in calls)
+    return (to_json(LedgerRow.of(call)) + b"\n" for call in calls)
 
 
 def as_csv(calls: Iterable[CallRecord]) -> Iterator[bytes]:
@@ -30,9 +30,10 @@ def as_csv(calls: Iterable[CallRecord]) -> Iterator[bytes]:
         writer.writerow(cells)
         return line.getvalue().encode()
 
-    yield written(call_fields(CallRecord(id="", at_ms=0)))
+    yield written(fields_of(LedgerRow.of(CallRecord(id="", at_ms=0))))
     for call in calls:
-        yield written([cell if type(cell) is int else _cell(cell) for cell in call_fields(call).values()])
+        cells = fields_of(LedgerRow.of(call)).values()
+        yield written([cell if type(cell) is int else _cell(cell) for cell in cells])
 
 
 @lru_cache(maxsize=4096)  # most cells repeat

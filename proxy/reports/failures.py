@@ -1,11 +1,19 @@
-"""The calls that failed, each with what the provider said and what to do about it."""
+"""The calls that failed. They are apart from the other reports, since their advice loads the HTTP client."""
 
 from datetime import tzinfo
 
-from proxy.jsonio import JsonObject
-from proxy.reports.figures import call_fields
+from msgspec import Struct
+
+from proxy.reports.figures import Inline, LedgerRow
 from proxy.store import Reader, Scope
 from proxy.upstream.failures import advice_for
+
+
+class FailedCall(Struct):
+    """A call that failed, and what to do about it."""
+
+    row: Inline[LedgerRow]
+    advice: str
 
 
 def failed_calls(
@@ -16,9 +24,9 @@ def failed_calls(
     *,
     own: bool = False,
     zone: tzinfo | None = None,
-) -> list[JsonObject]:
+) -> list[FailedCall]:
     """The rows that `errors` counts, latest first. With `own`, Pleat's own calls and resent attempts too."""
     return [
-        call_fields(call, zone) | {"advice": advice_for(call.error_class, call.status)}
+        FailedCall(LedgerRow.of(call, zone), advice_for(call.error_class, call.status))
         for call in reader.failed_calls(scope, limit, offset, own=own)
     ]

@@ -1,72 +1,109 @@
-"""The public form of the ledger's figures, shared by reports, exports and the API. Dollars are exact."""
+"""The public form of reports and ledger rows, which commands, exports and the API share.
+
+A report is a Struct, and its JSON has the same fields, except that:
+
+- a field `NAME_nanos` becomes `NAME_usd`, in exact dollars;
+- the fields of an `Inline` one stand in its place;
+- sums, calls and checkpoints gain and lose the few fields that are named here.
+"""
 
 from datetime import tzinfo
 from functools import cache
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from msgspec import Struct
-from msgspec.structs import asdict, astuple
+from msgspec import Struct, structs
 
 from proxy.compaction import CheckpointRecord
 from proxy.jsonio import JsonObject, dumps_decimals
 from proxy.reports.periods import iso
 from proxy.spend.money import plain_number, usd
-from proxy.store import Conversation, Sums
+from proxy.store import Sums
 from proxy.store.records import CallRecord
 
-_UNPUBLISHED = ("prefix", "result_hashes", "layout", "text", "summary", "digest", "details")
+T = TypeVar("T")
+Inline = Annotated[T, "inline"]
+_UNPUBLISHED: dict[type, tuple[str, ...]] = {
+    CallRecord: ("exchange", "unused_tools"),
+    CheckpointRecord: ("prefix", "result_hashes", "layout", "text", "summary", "digest", "details"),
+}
+
+
+class LedgerRow(Struct):
+    """A call with its local time."""
+
+    id: str
+    time: str
+    call: Inline[CallRecord]
+
+    @classmethod
+    def of(cls, call: CallRecord, zone: tzinfo | None = None) -> "LedgerRow":
+        return cls(call.id, iso(call.at_ms, zone), call)
+
+
+class _PublicNames(NamedTuple):
+    """The names of a Struct's fields, and of those that need more than copying."""
+
+    every: list[str]
+    money: list[str]
+    nested: list[str]
+    inline: list[str]
 
 
 @cache
-def _public_names(kind: type[Struct]) -> tuple[list[str], list[str]]:
-    """The names of all fields, and of those that hold money."""
-    names = [name.replace("_nanos", "_usd") for name in kind.__struct_fields__]
-    return names, [name for name in names if name.endswith("_usd")]
+def _public_names(kind: type[Struct]) -> _PublicNames:
+    types = {field.encode_name.replace("_nanos", "_usd"): field.type for field in structs.fields(kind)}
+    money = [name.replace("_nanos", "_usd") for name in kind.__struct_fields__ if name.endswith("_nanos")]
+    flat = [*money, *_UNPUBLISHED.get(kind, ())]
+    nested = [name for name in types if name not in flat and types[name] not in (int, str, bool)]
+    inline = [name for name in nested if "inline" in getattr(types[name], "__metadata__", ())]
+    return _PublicNames(list(types), money, nested, inline)
 
 
-def _in_dollars(record: Struct) -> JsonObject:
-    names, money = _public_names(type(record))
-    fields = dict(zip(names, astuple(record), strict=True))
-    for name in money:
+def fields_of(record: Struct) -> JsonObject:
+    """A Struct's public fields, as plain values and Decimals."""
+    names = _public_names(type(record))
+    fields = dict(zip(names.every, structs.astuple(record), strict=True))
+    for name in _UNPUBLISHED.get(type(record), ()):
+        del fields[name]
+    for name in names.money:
         if fields[name] is not None:
             fields[name] = usd(fields[name])
+    for name in names.nested:
+        fields[name] = _public(fields[name])
+    if names.inline:
+        parts, fields = fields, {}
+        for name, value in parts.items():
+            fields |= (value or {}) if name in names.inline else {name: value}
+    if isinstance(record, Sums):
+        fields["input_tokens"] = record.input_tokens
+        fields["cached_tokens"] = fields.pop("cache_read_tokens")
+        fields["cache_hit_rate"] = record.cache_hit_rate
+    elif isinstance(record, CheckpointRecord):
+        fields["ratio"] = (
+            round(record.tokens_after / record.tokens_before, 4) if record.tokens_before else None
+        )
+        fields["recalled"] = unfolded_by(record)
     return fields
 
 
-def sums_fields(sums: Sums) -> JsonObject:
-    fields = _in_dollars(sums)
-    fields["input_tokens"] = sums.input_tokens
-    fields["cached_tokens"] = fields.pop("cache_read_tokens")
-    fields["cache_hit_rate"] = (
-        round(sums.cache_read_tokens / sums.input_tokens, 4) if sums.input_tokens else None
-    )
-    return fields
+def _public(value: object) -> Any:
+    if isinstance(value, Struct):
+        return fields_of(value)
+    if isinstance(value, list | tuple):
+        return [_public(item) for item in value]
+    return {name: _public(item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
-def call_fields(call: CallRecord, zone: tzinfo | None = None) -> JsonObject:
-    fields = {"id": call.id, "time": iso(call.at_ms, zone)} | _in_dollars(call)
-    del fields["exchange"], fields["unused_tools"]
-    return fields
-
-
-def conversation_fields(conversation: Conversation) -> JsonObject:
-    fields = conversation._asdict()
-    return {"conversation": fields.pop("name")} | fields
-
-
-def checkpoint_fields(checkpoint: CheckpointRecord) -> JsonObject:
-    """A checkpoint's public fields, without its texts."""
-    fields = {name: value for name, value in asdict(checkpoint).items() if name not in _UNPUBLISHED}
-    ratio = round(checkpoint.tokens_after / checkpoint.tokens_before, 4) if checkpoint.tokens_before else None
-    return fields | {"ratio": ratio, "recalled": [_unfolded(item) for item in checkpoint.recalled]}
-
-
-def _unfolded(item: JsonObject) -> JsonObject:
-    """One thing that an unfolding brought back. Only a passage, which a search has ranked, has a score."""
-    trigger, score = item.get("trigger", "recall"), item.get("score")
-    is_passage = trigger == "recall" or (trigger == "request" and score not in (0, 1))
-    return item | {"trigger": trigger, "score": score if is_passage else None}
+def unfolded_by(checkpoint: CheckpointRecord) -> list[JsonObject]:
+    """The things that an unfolding brought back. Only a passage, which a search has ranked, has a score."""
+    items = []
+    for item in checkpoint.recalled:
+        trigger, score = item.get("trigger", "recall"), item.get("score")
+        is_passage = trigger == "recall" or (trigger == "request" and score not in (0, 1))
+        items.append(item | {"trigger": trigger, "score": score if is_passage else None})
+    return items
 
 
 def to_json(document: object, *, indent: bool = False) -> bytes:
-    """A public document as JSON, with its dollars as exact numbers."""
-    return dumps_decimals(document, plain_number, indent=indent)
+    """A document as JSON, with its Structs in their public form and its dollars as exact numbers."""
+    return dumps_decimals(_public(document), plain_number, indent=indent)

@@ -17,7 +17,6 @@ from proxy.config import Config
 from proxy.conversations import Conversations, ProviderObjects, Warnings
 from proxy.faults import contained
 from proxy.history.counting import Tokenizer, VocabularyMissing
-from proxy.locations import StoreLocation
 from proxy.model_calls import ModelClient, ModelSender
 from proxy.reports import status_file
 from proxy.retention import forget_expired
@@ -162,9 +161,7 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
                 await services.follow_ups.close()
                 services.counter.close()
                 await accounting.close()
-                if await watch.save_status() is not None:
-                    location = StoreLocation(settings.data_dir, settings.database)
-                    last_steps.callback(status_file.confirm, location)
+                last_steps.callback(status_file.discard, settings)
                 seconds = min(_FINISHING_SECONDS, settings.shutdown_grace_seconds)
                 await accounting.events.finish_posting(seconds)
 

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 
 from proxy.faults import contained
-from proxy.locations import StoreLocation
 from proxy.reports import status_file
-from proxy.reports.status import status_json
+from proxy.reports.status import status_output
 from proxy.settings import Settings
 from proxy.spend.accounting import Accounting
 from proxy.spend.rate import raise_if_spending_fast
@@ -49,8 +48,7 @@ class LedgerWatch:
 
         def save(store: Store) -> float:
             started = time.thread_time()
-            status = status_json(store, settings.budgets, now_ms)
-            status_file.save(StoreLocation(settings.data_dir, settings.database), status)
+            status_file.save(settings, status_output(store, settings.budgets, now_ms))
             return time.thread_time() - started
 
         with contained("saving the status"), contextlib.suppress(StoreUnavailable):

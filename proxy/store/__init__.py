@@ -10,7 +10,7 @@ from proxy.store.erasures import Erasure
 from proxy.store.forgetting import Forgotten
 from proxy.store.holdouts import Compared, Sample, SizeSums
 from proxy.store.opening import inspect_store, open_store
-from proxy.store.reader import ALL, Assignment, Conversation, Reader
+from proxy.store.reader import ALL, Assignment, Conversation, Description, Reader
 from proxy.store.rollups import Grouping, Sums
 from proxy.store.scope import DAY_MS, FOREVER_MS, QUARTER_MS, Scope
 from proxy.store.sqlite import SQLITE_FILE
@@ -26,6 +26,7 @@ __all__ = [
     "Cap",
     "Compared",
     "Conversation",
+    "Description",
     "Erasure",
     "Forgotten",
     "Grouping",

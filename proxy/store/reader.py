@@ -5,6 +5,8 @@ from itertools import groupby
 from math import gcd
 from typing import Any, NamedTuple
 
+from msgspec import Struct, field
+
 from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
 from proxy.store import checkpoints, holdouts, rollups, tables
@@ -29,7 +31,7 @@ class Assignment(NamedTuple):
     share_ppm: int = 0
 
 
-class Description(NamedTuple):
+class Description(Struct, frozen=True):
     """What a person knows a conversation by. Each is empty where it is unknown."""
 
     title: str = ""
@@ -37,10 +39,10 @@ class Description(NamedTuple):
     project: str = ""
 
 
-class Conversation(NamedTuple):
+class Conversation(Struct, frozen=True):
     """A conversation's labels and times."""
 
-    name: str
+    name: str = field(name="conversation")
     task: str
     first_ms: int
     last_ms: int
@@ -298,7 +300,7 @@ class Reader:
         latest = "SELECT seq FROM calls WHERE conversation = name {} ORDER BY at_ms DESC, seq DESC LIMIT 1"
         own = "name, conversations.task, first_ms, last_ms"
         on_main = "AND purpose = 'client' AND thread IN ('', 'main')"
-        described = ", ".join(f"coalesce({name}, '')" for name in Description._fields)
+        described = ", ".join(f"coalesce({name}, '')" for name in Description.__struct_fields__)
         rows = self._session.select(
             f"{own}, {described}, {MODEL}, tag, calls.caller, turn",
             f"""conversations LEFT JOIN starts ON starts.conversation = name, calls WHERE name = ?
@@ -309,7 +311,7 @@ class Reader:
 
     def descriptions(self, conversations: Sequence[str]) -> dict[str, Description]:
         which, values = among("conversation", conversations)
-        columns = ", ".join(("conversation", *Description._fields))
+        columns = ", ".join(("conversation", *Description.__struct_fields__))
         rows = self._session.select(columns, f"starts WHERE {which}", values)
         return dict.fromkeys(conversations, Description()) | {row[0]: Description(*row[1:]) for row in rows}
 

@@ -69,6 +69,10 @@ class Sums(msgspec.Struct, gc=False):
     def input_tokens(self) -> int:
         return self.uncached_tokens + self.cache_read_tokens + self.cache_write_tokens
 
+    @property
+    def cache_hit_rate(self) -> float | None:
+        return round(self.cache_read_tokens / self.input_tokens, 4) if self.input_tokens else None
+
     @classmethod
     def together(cls, parts: Iterable["Sums"]) -> "Sums":
         return cls(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))

@@ -3,6 +3,7 @@
 import pytest
 
 from proxy.conversations.description import title_from
+from proxy.reports.figures import fields_of
 from proxy.settings import Settings
 from proxy.store import Erasure, copy_records, open_store
 from proxy.store.records import StartRecord
@@ -76,7 +77,7 @@ def test_they_are_copied_and_the_title_goes_with_the_first_calls(store, tmp_path
 
     def described():
         with store.read() as reader:
-            return reader.descriptions(["alpha"])["alpha"]._asdict()
+            return fields_of(reader.descriptions(["alpha"])["alpha"])
 
     assert described() == DESCRIBED
     store.forget(Erasure("total", "", 5))

@@ -6,20 +6,20 @@ import sqlite3
 import tarfile
 from collections import Counter, defaultdict
 from contextlib import closing
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
 from proxy.checkup.checks import check
 from proxy.handoff import load_handoff
-from proxy.reports import status_file
 from proxy.service.job import default_env_file
 from proxy.service.manager import MARK
 from proxy.service.systemd import Systemd
 from proxy.settings import Settings
 from proxy.settings.env_file import read_env_file
 from proxy.simulator import coding_run
-from proxy.spend.money import dollars, usd
+from proxy.spend.money import usd
 from proxy.store import DAY_MS, Scope, Sums, migrations, open_store
 from proxy.store.records import Stop
 from proxy.transcripts.reading import FORMAT, Transcripts
@@ -66,9 +66,8 @@ async def test_a_stored_folder_carries_on(start_proxy, provider, tmp_path):
 @pytest.mark.parametrize("folder", ARCHIVES[1:], indirect=True)
 async def test_all_that_came_after_the_first_release_is_read_back(folder, start_proxy, tmp_path):
     settings = Settings(data_dir=tmp_path / "data")
-    saved = status_file.parse((settings.data_dir / "status.json").read_bytes())["status"]
+    saved = json.loads((settings.data_dir / "status.json").read_bytes(), parse_float=Decimal)["status"]
     report = document(settings, "report")
-    assert status_file.line(saved, 0).startswith(f"{dollars(saved['cost_usd'])} today | saved ")
     assert saved["cost_usd"] == report["totals"]["cost_usd"] - usd(5)  # the journal's row is of another day
     assert document(settings, "status")["stops"] == 1
     assert [report["holdout"]["conversations"][group] for group in ("held_out", "compacted")] == [1, 3]

@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from proxy.reports.figures import fields_of
 from proxy.reports.holdout.document import comparison
 from proxy.store import Compared, Sample, SizeSums
 from tests.holdout.simulation import WORLDS, trials
@@ -40,7 +41,7 @@ def group(name, count, usd, share_ppm=500_000, **fields):
 
 
 def compare(*groups):
-    found = comparison(Sample([one for some in groups for one in some]), 10**12)
+    found = fields_of(comparison(Sample([one for some in groups for one in some]), 10**12))
     return found | {one["name"]: one for one in found["measures"]}
 
 

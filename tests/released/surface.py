@@ -276,11 +276,12 @@ def add_outputs(surface, folder, upstream):
         return CliRunner().invoke(main, arguments, env={"OPENAI_API_KEY": KEY}, catch_exceptions=False)
 
     transcript = folder / "data" / "transcripts" / f"{RUN}.jsonl"
+    (folder / "budget.toml").write_text("budgets.all.usd = 1")
     commands = {
         "report": [word for by in GROUPINGS for word in ("--by", by)],
         "show": [RUN],
         "errors": [],
-        "status": [],
+        "status": ["--config", str(folder / "budget.toml")],
         "check": ["--upstream", upstream, "gpt-4o"],
         "analyze": ["--upstream", upstream, "--out", str(folder / "out"), "--all-runs", RUN],
         "replay": ["--threshold", "3000", "--summarizer", "none", str(transcript)],

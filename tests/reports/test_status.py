@@ -10,11 +10,12 @@ from aiohttp import web
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.locations import StoreLocation, find_store
+from proxy.locations import find_store
 from proxy.reports import status_file
-from proxy.reports.quotas import quota_states
-from proxy.reports.status import status_json
-from proxy.settings import Budget, load_settings
+from proxy.reports.status import quota_states, status_output
+from proxy.settings import Budget, Settings, load_settings
+from proxy.store import open_store
+from proxy.store.journal import Journal
 from proxy.store.records import QuotaRecord
 from proxy.wire.quotas import Quota, read_quotas
 from tests.support.ledger import NOON_MS, call
@@ -55,7 +56,7 @@ def test_the_latest_reading_holds_until_its_reset(store):
     resets_ms = NOON_MS + HOUR_MS
     store.write([QuotaRecord("me", "claude", 300, ppm, resets_ms, NOON_MS + ppm) for ppm in (1, 3, 2)])
     with store.read() as reader:
-        assert [state["used_share"] for state in quota_states(reader, NOON_MS)] == [3e-6]
+        assert [state.used_share for state in quota_states(reader, NOON_MS)] == [3e-6]
         assert quota_states(reader, resets_ms) == []
 
 
@@ -92,8 +93,7 @@ async def test_a_quota_reaches_the_api_the_report_and_the_status(start_proxy, ai
 @pytest.mark.parametrize(("cents", "shown"), [(29, "29%"), (57, "57%"), (99.9, "99%"), (100, "100%")])
 def test_a_share_is_rounded_down(store, cents, shown):
     store.write([call(cost_nanos=int(cents * DOLLAR / 100))])
-    status = status_file.parse(status_json(store, {"all": Budget(usd=1)}, NOON_MS + 9))
-    assert f"budget all {shown} of" in status_file.line(status, NOON_MS)
+    assert f"budget all {shown} of" in status_output(store, {"all": Budget(usd=1)}, NOON_MS + 9).line
 
 
 def test_the_nearest_budget_is_that_of_a_live_subject(store):
@@ -109,34 +109,43 @@ def test_the_nearest_budget_is_that_of_a_live_subject(store):
         "all": Budget(usd=100),
         "ci": Budget(usd=1, per="tag", only="ci"),
     }
-    status = status_file.parse(status_json(store, budgets, NOON_MS + 9))
-    assert status_file.line(status, NOON_MS) == "$13.00 today | saved $0.00 | budget run 40% of $5.00"
+    line = status_output(store, budgets, NOON_MS + 9).line
+    assert line == "$13.00 today | saved $0.00 | budget run 40% of $5.00"
 
 
-async def test_the_status_follows_the_ledger_and_loads_nothing_slow(start_proxy):
+async def test_beside_a_server_the_status_has_its_budgets_and_loads_nothing_slow(start_proxy):
     proxy = await start_proxy(budgets={"daily": {"usd": 1, "period": "day"}})
     data_dir = proxy.settings.data_dir
     await proxy.chat(HELLO, {"x-pleat-conversation": "secret-name"})
     await eventually(lambda: json.loads(pleat(data_dir, "status", "--json"))["calls"] == 1)
-    await proxy.chat(HELLO, {"x-pleat-conversation": "secret-name"})
-    await proxy.stop()
-    totals = json.loads(pleat(data_dir, "report", "--json"))["totals"]
-    assert json.loads(pleat(data_dir, "status", "--json"))["cost_usd"] == totals["cost_usd"] > 0
     assert "secret-name" not in (data_dir / "status.json").read_text()
 
     script = f"""import sys
 from proxy.cli import main
 main(["status", "--data-dir", {str(data_dir)!r}], standalone_mode=False)
-assert not {{"pydantic", "structlog", "rich", "msgspec", "aiohttp", "sqlite3"}} & set(sys.modules)"""
+assert not {{"structlog", "rich", "aiohttp", "sqlite3"}} & set(sys.modules)"""
     line = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert line.count("\n") == 1 and "budget daily 0% of $1.00" in line
+    assert status_file.load(proxy.settings, int(time.time() * 1000) + 60_000) is None
 
-    location, now_ms = StoreLocation(data_dir, None), int(time.time() * 1000)
-    assert status_file.saved(location, now_ms + 25 * HOUR_MS) is None
-    pleat(data_dir, "forget", "secret-name")
-    assert pleat(data_dir, "status").startswith(line.partition("|")[0])
-    pleat(data_dir, "forget", "secret-name", "--spend")
+
+async def test_once_the_server_has_stopped_the_status_is_read_from_the_ledger(start_proxy):
+    proxy = await start_proxy()
+    data_dir = proxy.settings.data_dir
+    await eventually((data_dir / "status.json").exists)
+    await proxy.chat(HELLO, {"x-pleat-conversation": "mine"})
+    await proxy.stop()
+    totals = json.loads(pleat(data_dir, "report", "--json"))["totals"]
+    assert json.loads(pleat(data_dir, "status", "--json"))["cost_usd"] == totals["cost_usd"] > 0
+    pleat(data_dir, "forget", "mine", "--spend")
     assert pleat(data_dir, "status").startswith("$0.00 today")
+
+
+def test_the_status_counts_the_rows_that_a_crash_left_in_the_journal(tmp_path):
+    settings = Settings(data_dir=tmp_path)
+    open_store(settings).close()
+    Journal(settings).append(call(at_ms=int(time.time() * 1000), cost_nanos=2 * DOLLAR))
+    assert pleat(tmp_path, "status").startswith("$2.00 today")
 
 
 def test_without_a_ledger_the_status_is_zero_and_makes_none(tmp_path):

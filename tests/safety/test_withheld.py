@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+import msgspec
 import pytest
 from msgspec import structs
 
@@ -137,7 +138,8 @@ async def test_stops_and_resumes_need_the_token_and_scores_do_not(proxy):
 
 async def test_what_is_added_later_is_withheld(start_proxy, monkeypatch):
     def newer(store, query):
-        return {"items": [{"per": "tag", "count": 3, "a": MARK, "b": [MARK], "c": {MARK: 1}}], "d": MARK}
+        item = {"per": "tag", "count": 3, "a": MARK, "b": [MARK], "c": {MARK: 1}}
+        return msgspec.defstruct("Newer", ["items", "d"])([item], MARK)
 
     monkeypatch.setitem(answers.ROUTES, "stops", newer)
     monkeypatch.setitem(answers.ROUTES, "newer", newer)

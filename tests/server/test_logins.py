@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from proxy.cli import output
-from proxy.reports.figures import sums_fields
+from proxy.reports.figures import fields_of
 from proxy.simulator import Simulator, coding_run
 from proxy.store import Scope
 from proxy.wire.logins import CHATGPT
@@ -41,7 +41,7 @@ async def test_on_a_claude_login_pleat_compacts_without_a_call_of_its_own(start_
         ("claude", f"login-{Path.home().name}", rows[0].conversation)
     }
     assert 0 < len(proxy.checkpoints()) < sum(bool(row.checkpoint_id) for row in rows)
-    totals = sums_fields(proxy.read(lambda reader: reader.totals(Scope())))
+    totals = fields_of(proxy.read(lambda reader: reader.totals(Scope())))
     assert output.cost(totals).endswith("*") and "22 calls on a subscription" in output.subscription_note(
         totals
     )

@@ -135,7 +135,7 @@ async def test_a_budget_holds_after_retention_has_erased_its_rows(start_proxy, c
                 limit=10,
             )
         )
-        assert float(shown[0]["subjects"][0]["spent_usd"]) == pytest.approx(month_usd, abs=1e-4)
+        assert float(shown[0].subjects[0].spent_usd) == pytest.approx(month_usd, abs=1e-4)
         assert await statuses(proxy, 1, x_pleat_tag="old") == [429]
         assert await statuses(proxy, 1, x_pleat_tag="new") == [status]
 

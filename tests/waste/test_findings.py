@@ -82,16 +82,14 @@ def test_findings_are_ranked_and_follow_the_scope(store):
 
     def ranked(scope):
         with store.read() as reader:
-            return [
-                (f["kind"], f["cost_usd"] and f["cost_usd"] * 10**9) for f in avoidable_costs(reader, scope)
-            ]
+            return [(f.kind, f.cost_nanos) for f in avoidable_costs(reader, scope)]
 
     kinds = ["forgetting", "cache_miss", "unused_tools", "loop", "unpriced_model"]
     assert ranked(Scope()) == list(zip(kinds, [900, 800, 200, 100, None], strict=True))
     assert ranked(Scope(NOON_MS + 1)) == ranked(Scope(conversation="beta")) == [("cache_miss", 300)]
     with store.read() as reader:
-        assert [row["status"] for row in failed_calls(reader, Scope(), 9)] == [401]
-        assert [row["status"] for row in failed_calls(reader, Scope(), 9, own=True)] == [500, 401]
+        assert [failed.row.call.status for failed in failed_calls(reader, Scope(), 9)] == [401]
+        assert [failed.row.call.status for failed in failed_calls(reader, Scope(), 9, own=True)] == [500, 401]
 
 
 @pytest.mark.parametrize(
