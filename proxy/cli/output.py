@@ -89,7 +89,7 @@ def percent(share: float | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -84,7 +84,7 @@ def _moment(text: str, today: date) -> datetime:
 def _days(text: str, today: date) -> Days | None:
     if day := _day(text, today):
         return day, day + timedelta(1)
-    back = text.startswith("last ")
+    back = 1 if text.startswith("last ") else 0
     unit = text.removeprefix("last " if back else "this ")
     if unit == "week":
         monday = today - timedelta(today.weekday() + 7 * back)
@@ -101,10 +101,10 @@ def _days(text: str, today: date) -> Days | None:
 
 def _day(text: str, today: date) -> date | None:
     if text in ("today", "yesterday"):
-        return today - timedelta(text == "yesterday")
+        return today if text == "today" else today - timedelta(1)
     for number, name in enumerate(_WEEKDAYS):
         if text.removeprefix("last ") in (name, name[:3]):
-            return today - timedelta((today.weekday() - number) % 7 or 7 * text.startswith("last "))
+            return today - timedelta((today.weekday() - number) % 7 or (7 if text.startswith("last ") else 0))
     if re.fullmatch(r"\d{8}", text):
         return date.fromisoformat(text)
     return _dated(re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", text), _DAY_FORMATS, today)

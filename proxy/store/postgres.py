@@ -57,7 +57,7 @@ _TYPES = {
 }
 
 
-class _Connection(psycopg.Connection[TupleRow]):
+class _TimedConnection(psycopg.Connection[TupleRow]):
     """A connection that gives up on a frozen server, which keeps the socket open and never times out."""
 
     patience_seconds = _STATEMENT_SECONDS + _SLACK_SECONDS
@@ -93,7 +93,7 @@ class PostgresSession(Session):
     """A connection to PostgreSQL."""
 
     def __init__(self, parameters: dict[str, str]) -> None:
-        self.connection = _Connection.connect(make_conninfo(**parameters), autocommit=True)
+        self.connection = _TimedConnection.connect(make_conninfo(**parameters), autocommit=True)
         self.connection.adapters.register_loader("numeric", IntLoader)  # we only ever sum integers
         self.connection.execute(_SESSION_SETTINGS)
 

@@ -224,7 +224,7 @@ def source(
     by: Sequence[Grouping],
     names: Sequence[str] = NAMES,
     *,
-    subjects: Iterable[str] | None = None,
+    subjects: Sequence[str] | None = None,
     spans_ms: Sequence[int] = (DAY_MS, QUARTER_MS),
 ) -> Sql:
     """A table of `start_ms`, the groupings and the named measures, whose rows add up to the scope.
@@ -238,7 +238,8 @@ def source(
         spans_ms = ()
     elif not is_rolled_up:
         spans_ms = [span_ms for span_ms in spans_ms if span_ms == QUARTER_MS]
-    subjects = [""] if per == "total" else None if subjects is None else list(subjects)
+    if per == "total":
+        subjects = [""]  # it leads to the period's rows in the key of `rollups`
     parts: list[Sql] = []
     for span_ms, *period in list(_split(scope.since_ms, scope.until_ms, spans_ms)) or [(0, 0, 0)]:
         if span_ms and is_rolled_up:

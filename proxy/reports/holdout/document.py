@@ -71,11 +71,11 @@ def holdout_report(reader: Reader, scope: Scope, now_ms: int, *, is_on: bool) ->
 def comparison(sample: Sample, now_ms: int) -> HoldoutReport:
     groups = Groups(sample.compared)
     # While one group is empty nothing is matched, but the other's size is still worth knowing.
-    is_one_sided = len({one.group for one in sample.compared}) == 1
-    sizes = Counter(one.group for one in (sample.compared if is_one_sided else groups.both))
+    is_one_sided = len({run.group for run in sample.compared}) == 1
+    sizes = Counter(run.group for run in (sample.compared if is_one_sided else groups.both))
     held, compacted = sizes["held_out"], sizes["compacted"]
     found = {measure.name: measure for measure in measures(groups)}
-    last_calls_ms = (max(one.last_answered_ms, one.last_failed_ms) for one in groups.both)
+    last_calls_ms = (max(run.last_answered_ms, run.last_failed_ms) for run in groups.both)
     counts = GroupCounts(
         held_out=held,
         compacted=compacted,
@@ -118,7 +118,7 @@ def _row(measure: Measure) -> MeasureRow:
 
 def _of_those_left_out(sample: Sample, counts: GroupCounts) -> Iterator[str]:
     if sample.short:
-        spent_nanos = sample.short_nanos + sum(one.cost_nanos for one in sample.compared)
+        spent_nanos = sample.short_nanos + sum(run.cost_nanos for run in sample.compared)
         part = f", with {sample.short_nanos / spent_nanos:.0%} of the spend" if spent_nanos else ""
         yield f"Left out as too short to be compacted: {counted(sample.short, 'conversation')}{part}."
     if counts.unmatched:
@@ -135,10 +135,10 @@ def _of_those_compared(groups: Groups, counts: GroupCounts) -> Iterator[str]:
     )
     if counts.running:
         yield f"Still running, and counted so far: {counted(counts.running, 'conversation')}."
-    if unpriced := sum(one.unpriced_calls for one in groups.both):
+    if unpriced := sum(run.unpriced_calls for run in groups.both):
         remedy = "see pleat check MODEL" if groups.lacks_prices() else "the ranges allow for that"
         yield f"Without a known price: {counted(unpriced, 'call')}; {remedy}."
-    if estimated := sum(one.estimated_calls for one in groups.both):
+    if estimated := sum(run.estimated_calls for run in groups.both):
         yield f"With estimated usage or a stand-in price: {counted(estimated, 'call')}."
-    if on_plans := sum(one.subscription_calls for one in groups.both):
+    if on_plans := sum(run.subscription_calls for run in groups.both):
         yield f"On a subscription, and counted at list prices: {counted(on_plans, 'call')}."

@@ -55,7 +55,7 @@ def relative_change(
     before, after, pooled = map(_group, (held, compacted, _pooled(held, uncompacted or compacted)))
     if not (before and before.rate and after and after.rate and pooled):
         return None
-    variance = max(one.variance / one.rate**2 for one in (before, after, pooled))
+    variance = max(group.variance / group.rate**2 for group in (before, after, pooled))
     return _around_ratio(before.rate, after.rate, _margin(before, after, variance))
 
 
@@ -64,9 +64,11 @@ def absolute_change(held: Sequence[Point], compacted: Sequence[Point], *, counts
     before, after, pooled = map(_group, (held, compacted, _pooled(held, compacted)))
     if not (before and after and pooled):
         return None
-    margin = _margin(before, after, max(one.variance for one in (before, after, pooled)))
+    margin = _margin(before, after, max(group.variance for group in (before, after, pooled)))
     if counts:
-        margin = math.hypot(margin, *(_Z / sum([base for _, base, _ in one]) for one in (held, compacted)))
+        margin = math.hypot(
+            margin, *(_Z / sum([base for _, base, _ in group]) for group in (held, compacted))
+        )
     difference = after.rate - before.rate
     return Estimate(before.rate, after.rate, difference - margin, difference + margin)
 
@@ -108,7 +110,7 @@ def like_for_like(held: Sequence[Classes], compacted: Sequence[Classes]) -> Esti
     squares = [pull * pull for pull in (*held_pulls, *compacted_pulls)]
     variance = sum(squares)
     # Where a few conversations make most of the variance, it is known only as well as from so few.
-    freedom = 3 * variance**2 / sum([one * one for one in squares]) if variance else math.inf
+    freedom = 3 * variance**2 / sum([square * square for square in squares]) if variance else math.inf
     freedom = min(freedom, len(held) - 1, len(compacted) - 1)
     return _around_ratio(expected, billed, _student(_Z_OF_LIKE_CALLS, freedom) * math.sqrt(variance))
 

@@ -38,7 +38,7 @@ KINDS = {
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def change(measure: Measure) -> float | None:
@@ -93,9 +93,9 @@ def _amount(measure: Measure, amount: float) -> str:
     if unit == "share":
         return f"{min(100, 100 * size):.1f} points {'lower' if amount < 0 else 'higher'}"
     if amount >= 1:
-        return f"{1 + amount:,.{int(amount < 9)}f} times as {'much' if unit == 'usd' else 'many'}"
+        return f"{1 + amount:,.{1 if amount < 9 else 0}f} times as {'much' if unit == 'usd' else 'many'}"
     less = "less" if unit == "usd" else "fewer"
-    return f"{size:,.{int(size < 0.01)}%} {less if amount < 0 else 'more'}"
+    return f"{size:,.{1 if size < 0.01 else 0}%} {less if amount < 0 else 'more'}"
 
 
 def _short(number: float) -> str:
@@ -109,7 +109,7 @@ def headline(found: Mapping[str, Measure], held: int, compacted: int) -> str:
             f"Too early to tell. {held:,} held-out and {compacted:,} compacted conversations have grown long "
             f"enough to compare, and a first estimate takes {LEAST_CONVERSATIONS} of each."
         )
-    harms = [KINDS[name].harm for name, one in found.items() if is_better(one) is False and KINDS[name].harm]
+    harms = [KINDS[name].harm for name, row in found.items() if is_better(row) is False and KINDS[name].harm]
     harmed = f" The compacted conversations {' and '.join(harms)}." if harms else ""
     return _of_costs(found["cost"], found["call_cost"]) + harmed
 
