@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import click
 
 from proxy.cli.options import Command
-from proxy.reports.filters import filtered
-from proxy.reports.periods import now_ms, parse_period
+from proxy.reports.periods import filtered, now_ms, parse_period
 from proxy.store import Reader, Scope
 
 _FLAGS = {

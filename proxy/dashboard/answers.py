@@ -1,15 +1,16 @@
 """What each GET of the API answers. These run off the event loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import tzinfo
+from decimal import Decimal
 from functools import partial
 from typing import Generic, TypeVar
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
 from proxy.compaction import CheckpointRecord
 from proxy.dashboard.budgets import BudgetState, budget_states
-from proxy.dashboard.query import ApiPage, NotFound, Query
-from proxy.dashboard.timeline import Timeline, timeline
 from proxy.errors import UserError
 from proxy.reports import totals as reports
 from proxy.reports.avoidable import AvoidableCost, avoidable_costs
@@ -17,20 +18,156 @@ from proxy.reports.conversation import ConversationReport, conversation_report
 from proxy.reports.failures import FailedCall, failed_calls
 from proxy.reports.figures import Inline, LedgerRow
 from proxy.reports.holdout import HoldoutReport, holdout_report
+from proxy.reports.periods import HOUR_MS, MINUTE_MS, filtered, now_ms, parse_period, step_edges
 from proxy.reports.status import QuotaState, quota_states
 from proxy.reports.totals import Report, ReportRow
 from proxy.settings import Settings
+from proxy.spend.money import usd
 from proxy.spend.unpriced import no_price_notice
-from proxy.store import Conversation, Grouping, Reader, Scope, Store
+from proxy.store import DAY_MS, QUARTER_MS, Conversation, Grouping, Reader, Scope, Store, Sums, storable
 from proxy.store.records import EventRecord, Stop
 from proxy.upstream.routing import serving_vendor
 from proxy.wire.registry import VENDORS
 
 T = TypeVar("T")
-Answer = Callable[[Store, Query], Struct]
+Choice = TypeVar("Choice", bound=str)
+_BUDGET_SUBJECTS = 3
+_PAGE_ROWS = 50
+_MAX_PAGE_ROWS = 1000
+_MOST_STEPS = 100
+_FINE_STEPS_MS = (1000, 5000, 15_000, MINUTE_MS, 5 * MINUTE_MS)
+_STEPS_MS = (QUARTER_MS, HOUR_MS, 3 * HOUR_MS, DAY_MS, 7 * DAY_MS, 28 * DAY_MS)
+_MOST_CALLS_FOR_FINE_STEPS = 20_000  # these are read row by row
 _OVERVIEW_ROWS = 6
 _GROUPINGS: tuple[reports.By, ...] = ("model", "tag", "caller", "day", "conversation", "turn", "project")
 _MOST_LABELS = 200
+
+
+class NotFound(UserError):
+    """What the request names does not exist. It is answered with 404."""
+
+
+class ApiPage(Struct, Generic[T]):
+    """Some items of a list, and the `offset` of the next ones if there are more."""
+
+    items: Sequence[T]
+    next_offset: int | None = None
+
+
+class Query:
+    """A request's parameters. Its methods raise UserError for one that will not do."""
+
+    def __init__(self, parameters: Mapping[str, str], settings: Settings) -> None:
+        self._parameters = parameters
+        self.settings = settings
+        self.now_ms = now_ms()
+
+    def text(self, name: str) -> str | None:
+        return storable(self._parameters.get(name, "")) or None
+
+    def required(self, name: str) -> str:
+        if text := self.text(name):
+            return text
+        raise UserError(f"The parameter {name} is required; add it to the query.")
+
+    def choice(self, name: str, choices: Sequence[Choice]) -> Choice:
+        """A parameter that is one of `choices`. The first is the default."""
+        given = (self.text(name) or choices[0]).lower()
+        for choice in choices:
+            if choice == given:
+                return choice
+        raise UserError(f"The parameter {name} is one of {', '.join(choices)}.")
+
+    @property
+    def zone(self) -> tzinfo | None:
+        """The time zone in `tz`. None, the server's, where this machine does not know the browser's."""
+        try:
+            return ZoneInfo(self.text("tz") or "")
+        except (KeyError, ValueError, OSError):
+            return None
+
+    @property
+    def scope(self) -> Scope:
+        period = parse_period(self.text("since"), self.text("until"), self.now_ms, self.zone)
+        return filtered(
+            period._replace(conversation=self.text("conversation")), self._parameters, self.text("q")
+        )
+
+    @property
+    def budget_subjects(self) -> int:
+        return self._number("subjects", _BUDGET_SUBJECTS, range(1, _MAX_PAGE_ROWS + 1))
+
+    def page(self, fetch: Callable[[int, int], Sequence[T]]) -> ApiPage[T]:
+        """The page that `limit` and `offset` ask for. `fetch` takes those two."""
+        limit = self._number("limit", _PAGE_ROWS, range(1, _MAX_PAGE_ROWS + 1))
+        offset = self._number("offset", 0, range(10**12))
+        items = fetch(limit + 1, offset)
+        return ApiPage(items[:limit], offset + limit if len(items) > limit else None)
+
+    def _number(self, name: str, default: int, allowed: range) -> int:
+        text = self.text(name) or str(default)
+        if not (text.isdecimal() and len(text) < 20 and int(text) in allowed):
+            raise UserError(f"The parameter {name} is a whole number from {allowed[0]} to {allowed[-1]}.")
+        return int(text)
+
+
+class ModelSeries(Struct):
+    """One model's cost in each step."""
+
+    model: str
+    cost_usd: list[Decimal]
+
+
+class Timeline(Struct):
+    """The bounds of some steps, and the figures of each."""
+
+    step_ms: int
+    edges_ms: list[int]
+    cost_usd: list[Decimal]
+    saved_usd: list[Decimal]
+    calls: list[int]
+    errors: list[int]
+    models: list[ModelSeries]
+
+
+def timeline(
+    reader: Reader, scope: Scope, calls: int, models: Sequence[str], now_ms: int, zone: tzinfo | None
+) -> Timeline | None:
+    """Spend in each step of a period that has so many calls.
+
+    None for a period without calls. It leaves out the time before the ledger began.
+    """
+    ledger, extent = reader.extent(Scope()), reader.extent(scope)
+    if not ledger or not extent:
+        return None
+    first_ms = max(scope.since_ms, ledger[0])
+    # An idle present is shown, as long as it does not squeeze all that happened into a corner.
+    last_ms = max(extent[1], min(scope.until_ms - 1, now_ms, 2 * extent[1] - first_ms))
+    fine = _FINE_STEPS_MS if calls <= _MOST_CALLS_FOR_FINE_STEPS else ()
+    fitting = (step_ms for step_ms in (*fine, *_STEPS_MS) if last_ms - first_ms <= step_ms * _MOST_STEPS)
+    step_ms = next(fitting, _STEPS_MS[-1])
+    edges = step_edges(first_ms, last_ms, step_ms, zone)
+    by_model = reader.series("model", scope, edges, names=("cost_nanos", "saved_nanos", "calls", "errors"))
+    steps, nothing = range(len(edges) - 1), Sums()
+    by_step: list[list[Sums]] = [[] for _ in steps]
+    for (_, step), sums in by_model.items():
+        by_step[step].append(sums)
+    totals = list(map(Sums.together, by_step))
+    return Timeline(
+        step_ms=step_ms,
+        edges_ms=edges,
+        cost_usd=[usd(sums.cost_nanos) for sums in totals],
+        saved_usd=[usd(sums.saved_nanos) for sums in totals],
+        calls=[sums.calls for sums in totals],
+        errors=[sums.errors for sums in totals],
+        models=[
+            ModelSeries(model, [usd(by_model.get((model, step), nothing).cost_nanos) for step in steps])
+            for model in models
+        ],
+    )
+
+
+Answer = Callable[[Store, Query], Struct]
 
 
 class Titled(Struct, Generic[T]):

@@ -1,20 +1,26 @@
 """Mount the page and the API. Who may reach them is decided by the server; `public.py` says what is open."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 
-from proxy.dashboard import answers, public, scores, stopping
-from proxy.dashboard.query import ApiPage, NotFound, Query
+from proxy import jsonio
+from proxy.dashboard import answers, public
+from proxy.dashboard.answers import ApiPage, NotFound, Query
 from proxy.errors import UserError
+from proxy.jsonio import TypedDecoder
 from proxy.reports.figures import fields_of, to_json
+from proxy.reports.periods import now_ms
 from proxy.settings import Settings
+from proxy.spend.labels import label
+from proxy.spend.stops import lifted_by
 from proxy.store import Store, StoreUnavailable
-from proxy.store.records import Stop, StopKind
+from proxy.store.records import ScoreRecord, Stop, StopKind
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -36,6 +42,8 @@ _HEADERS = {
 _MAX_BODY_BYTES = 16 * 1024
 # A harness scores a call the moment that it ends, which is just before its row is written.
 _ROW_WAITS_SECONDS = (0.05, 0.15, 0.3, 0.5, 1.0)
+_NAMED: tuple[StopKind, ...] = ("conversation", "tag", "caller")
+_EXAMPLE = '{"conversation": "NAME", "score": 0.8, "success": true} or {"call_id": "ID", "score": 0.8}'
 
 
 def add_routes(
@@ -54,8 +62,8 @@ def add_routes(
             f"/pleat/api/{name}", _with_json_errors(api.getter(answer, public.ANSWERS.get(name)))
         )
     app.router.add_post("/pleat/api/scores", _with_json_errors(api.post_score))
-    app.router.add_post("/pleat/api/stop", _with_json_errors(api.switch(stopping.stop)))
-    app.router.add_post("/pleat/api/resume", _with_json_errors(api.switch(stopping.resume)))
+    app.router.add_post("/pleat/api/stop", _with_json_errors(api.switch(_stop)))
+    app.router.add_post("/pleat/api/resume", _with_json_errors(api.switch(_resume)))
     app.router.add_route("*", "/pleat/{rest:.*}", _with_json_errors(_no_such_route))
 
 
@@ -91,14 +99,14 @@ class _Api:
 
     def switch(self, change: Callable[[Store, StopKind, str], ApiPage[Stop]]) -> Handler:
         async def post(request: web.Request) -> web.Response:
-            if stopping.is_from_another_site(request.headers):
+            if _is_from_another_site(request.headers):
                 return _error(403, "Another site's page may not stop or resume calls.")
             # A browser sends this type to another origin only after a preflight, which Pleat never grants.
             if request.content_type != "application/json":
                 return _error(415, "Send the body with 'Content-Type: application/json'.")
             if (body := await _small_body(request)) is None:
                 return _error(413, f"The body is at most {_MAX_BODY_BYTES} bytes; name one subject.")
-            per, subject = stopping.parse(body)
+            per, subject = _parse_subject(body)
             return _json(to_json(await self._run(lambda: change(self._store, per, subject))))
 
         return post
@@ -106,11 +114,11 @@ class _Api:
     async def post_score(self, request: web.Request) -> web.Response:
         if (body := await _small_body(request)) is None:
             return _error(413, f"A score is at most {_MAX_BODY_BYTES} bytes; send one at a time.")
-        score = scores.parse(body)
+        score = _parse_score(body)
         waits = list(_ROW_WAITS_SECONDS)
         while True:
             try:
-                return _json(to_json(await self._run(lambda: scores.attach(self._store, score))))
+                return _json(to_json(await self._run(lambda: _attach_score(self._store, score))))
             except NotFound:
                 if not waits:
                     raise
@@ -166,3 +174,75 @@ async def _no_such_route(request: web.Request) -> web.Response:
         "No such route. The dashboard is at /pleat/, "
         f"and /pleat/api/ has GET {known} and POST scores, stop, resume."
     )
+
+
+def _is_from_another_site(headers: Mapping[str, str]) -> bool:
+    """Whether a browser says that another origin's page made the request. No page can forge this header."""
+    return headers.get("sec-fetch-site", "same-origin") != "same-origin"
+
+
+def _parse_subject(body: bytes) -> tuple[StopKind, str]:
+    """What a request's body names. Raises UserError."""
+    try:
+        fields = jsonio.as_object(jsonio.loads(body))
+    except ValueError:
+        fields = {}
+    if len(fields) == 1:
+        if fields.get("all") is True:
+            return "total", ""
+        for per in _NAMED:
+            if isinstance(subject := fields.get(per), str) and subject:
+                return per, label(subject)
+    raise UserError('Send one of {"conversation": NAME}, {"tag": NAME}, {"caller": NAME} and {"all": true}.')
+
+
+def _stop(store: Store, per: StopKind, subject: str) -> ApiPage[Stop]:
+    store.add_stop(Stop(per, subject, now_ms()))
+    return ApiPage(store.stops())
+
+
+def _resume(store: Store, per: StopKind, subject: str) -> ApiPage[Stop]:
+    store.lift_stops(lifted_by(per, subject, store.stops()))
+    return ApiPage(store.stops())
+
+
+class Score(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of a posted score."""
+
+    conversation: str | None = None
+    call_id: str | None = None
+    score: float | None = None
+    success: bool | None = None
+
+
+def _parse_score(body: bytes) -> Score:
+    try:
+        score = TypedDecoder(Score).decode(body.decode("utf-8-sig"))
+    except (msgspec.DecodeError, UnicodeError) as fault:
+        raise UserError(f"{fault}; send {_EXAMPLE}.") from None
+    if not (score.conversation or score.call_id):
+        raise UserError(f"Name a conversation or a call_id; send {_EXAMPLE}.")
+    if score.score is None and score.success is None:
+        raise UserError(f"Give a score or a success flag; send {_EXAMPLE}.")
+    return score
+
+
+def _attach_score(store: Store, score: Score) -> ScoreRecord:
+    """Store a score, or raise UserError. Names must be whole, so that it never lands on the wrong run."""
+    with store.read() as reader:
+        if score.call_id:
+            call = reader.call(score.call_id)
+            if call is None:
+                raise NotFound("There is no such call; send the x-pleat-call-id header of its reply.")
+            if score.conversation and score.conversation != call.conversation:
+                raise UserError(f"That call belongs to {call.conversation!r}; leave the conversation out.")
+            conversation, call_id = call.conversation, call.id
+        elif found := reader.conversation(score.conversation or ""):
+            conversation, call_id = found.name, ""
+        else:
+            raise NotFound("There is no such conversation; send the x-pleat-conversation header of a reply.")
+    record = ScoreRecord(
+        at_ms=now_ms(), conversation=conversation, call_id=call_id, score=score.score, success=score.success
+    )
+    store.write([record])
+    return record

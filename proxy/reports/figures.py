@@ -1,4 +1,4 @@
-"""The public form of reports and ledger rows, which commands, exports and the API share.
+"""The public form of reports and ledger rows, as JSON for commands and the API, and as exports.
 
 A report is a Struct, and its JSON has the same fields, except that:
 
@@ -7,8 +7,13 @@ A report is a Struct, and its JSON has the same fields, except that:
 - sums, calls and checkpoints gain and lose the few fields that are named here.
 """
 
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
 from datetime import tzinfo
-from functools import cache
+from decimal import Decimal
+from functools import cache, lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import Struct, structs
@@ -26,6 +31,8 @@ _UNPUBLISHED: dict[type, tuple[str, ...]] = {
     CallRecord: ("exchange", "unused_tools"),
     CheckpointRecord: ("prefix", "result_hashes", "layout", "text", "summary", "digest", "details"),
 }
+# A spreadsheet may split a cell at a semicolon, tab or line end, and runs whatever starts like a formula.
+_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+\-@＝＋－＠])|^(?=[\t\r\n])""")
 
 
 class LedgerRow(Struct):
@@ -107,3 +114,35 @@ def unfolded_by(checkpoint: CheckpointRecord) -> list[JsonObject]:
 def to_json(document: object, *, indent: bool = False) -> bytes:
     """A document as JSON, with its Structs in their public form and its dollars as exact numbers."""
     return dumps_decimals(_public(document), plain_number, indent=indent)
+
+
+def as_jsonl(calls: Iterable[CallRecord]) -> Iterator[bytes]:
+    return (to_json(LedgerRow.of(call)) + b"\n" for call in calls)
+
+
+def as_csv(calls: Iterable[CallRecord]) -> Iterator[bytes]:
+    """A header and a line for each call. A price that is unknown is an empty cell, never 0."""
+    line = io.StringIO()
+    writer = csv.writer(line)
+
+    def written(cells: Iterable[object]) -> bytes:
+        line.seek(0)
+        line.truncate()
+        writer.writerow(cells)
+        return line.getvalue().encode()
+
+    yield written(fields_of(LedgerRow.of(CallRecord(id="", at_ms=0))))
+    for call in calls:
+        cells = fields_of(LedgerRow.of(call)).values()
+        yield written([cell if type(cell) is int else _cell(cell) for cell in cells])
+
+
+@lru_cache(maxsize=4096)  # most cells repeat
+def _as_text(text: str) -> str:
+    return _FORMULA.sub("'", text)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return _as_text(value)
+    return plain_number(value) if isinstance(value, Decimal) else value

@@ -1,11 +1,12 @@
-"""Times as people type them, and the days and hours of their time zone. A zone of None is the local one."""
+"""Periods and filters as people type them, and the steps of a time zone. A zone of None is the local one."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 
 from proxy.errors import UserError
-from proxy.store import DAY_MS, FOREVER_MS, Scope
+from proxy.store import DAY_MS, FOREVER_MS, Scope, storable
 
 MINUTE_MS = 60_000
 HOUR_MS = 60 * MINUTE_MS
@@ -27,6 +28,10 @@ _MONTH_FORMATS = ("%Y-%m", "%Y/%m", "%b %Y", "%B %Y")
 
 Days = tuple[date, date]
 """The first day, and the day after the last."""
+LABELS = ("tag", "model", "caller", "project")
+_NO_LABEL = "(none)"
+_MOST_SEARCH_WORDS = 20
+_MOST_SEARCH_CHARS = 500
 
 
 def parse_period(since: str | None, until: str | None, now_ms: int, zone: tzinfo | None = None) -> Scope:
@@ -155,3 +160,26 @@ def step_edges(first_ms: int, last_ms: int, step_ms: int, zone: tzinfo | None = 
         return edges
     start_ms = first_ms - (first_ms - midnight_ms(day, zone)) % step_ms
     return list(range(start_ms, last_ms + step_ms + 1, step_ms))
+
+
+def filtered(scope: Scope, typed: Mapping[str, str | None], search: str | None) -> Scope:
+    """The scope with the filters that were typed for any of `LABELS`, and a search. Raises UserError."""
+    search = storable(search or "").strip()
+    if len(search) > _MOST_SEARCH_CHARS or len(search.split()) > _MOST_SEARCH_WORDS:
+        raise UserError(
+            f"A search has at most {_MOST_SEARCH_WORDS} words and {_MOST_SEARCH_CHARS} characters."
+        )
+    tag, model, caller, project = (_label(typed.get(name)) for name in LABELS)
+    return scope._replace(tag=tag, model=model, caller=caller, project=project, search=search or None)
+
+
+def _label(typed: str | None) -> str | None:
+    if not typed:
+        return None
+    return "" if typed == _NO_LABEL else storable(typed)
+
+
+def filter_fields(scope: Scope) -> dict[str, str]:
+    """The filters in force, as they are typed."""
+    values = {name: getattr(scope, name) for name in (*LABELS, "search")}
+    return {name: value or _NO_LABEL for name, value in values.items() if value is not None}

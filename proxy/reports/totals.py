@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from proxy.reports.avoidable import AvoidableCost, avoidable_costs
 from proxy.reports.figures import Inline
-from proxy.reports.filters import filter_fields
-from proxy.reports.periods import iso, local, step_edges
+from proxy.reports.periods import filter_fields, iso, local, step_edges
 from proxy.store import ALL, DAY_MS, FOREVER_MS, Description, Grouping, Reader, Scope, Sums
 
 By = Literal["turn", "conversation", "model", "day", "tag", "caller", "project"]

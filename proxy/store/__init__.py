@@ -6,8 +6,7 @@ event loop) and `journal` (records that wait for the database).
 
 from proxy.store.copying import adopt_secret, copy_records
 from proxy.store.database import StoreUnavailable, storable
-from proxy.store.erasures import Erasure
-from proxy.store.forgetting import Forgotten
+from proxy.store.forgetting import Erasure, Forgotten
 from proxy.store.holdouts import Compared, Sample, SizeSums
 from proxy.store.opening import inspect_store, open_store
 from proxy.store.reader import ALL, Assignment, Conversation, Description, Reader

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from proxy.store import erasures, forgetting, tables
+from proxy.store import forgetting, tables
 from proxy.store.database import Lock
 from proxy.store.reader import Reader
 from proxy.store.records import Record
@@ -46,7 +46,7 @@ def copy_records(source: Store, target: Store, on_progress: Callable[[int], None
     _copy_carried_spend(source, target)
     # After the records, since a conversation that goes on keeps some that are older than an erasure.
     with source.database.reading() as session:
-        noted = erasures.erasures_after(session, 0)
+        noted = forgetting.erasures_after(session, 0)
     for erasure in noted:
         forgetting.note(target.database, erasure)
     for stop in source.stops():

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from proxy.store import Store, StoreUnavailable
-from proxy.store.reopening import Reopener
+from proxy.store.opening import Reopener
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 2.0

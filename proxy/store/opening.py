@@ -1,15 +1,21 @@
-"""Open the database that the settings name, and explain whatever stands in the way."""
+"""Opening the database that the settings name, and opening it again if its file is deleted."""
 
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
+import structlog
+
 from proxy.errors import UserError
 from proxy.settings import Settings
-from proxy.store import format1, migrations, sqlite
-from proxy.store.database import Database, StoreUnavailable
+from proxy.store import migrations, sqlite
+from proxy.store.database import Database, Lock, StoreUnavailable
 from proxy.store.journal import Journal
 from proxy.store.scope import DAY_MS
+from proxy.store.sqlite import Sqlite
 from proxy.store.store import Store
+
+_WAIT_SECONDS = 2.0
+log = structlog.get_logger()
 
 
 class StoreFacts(NamedTuple):
@@ -46,7 +52,7 @@ def open_store(settings: Settings, *, create: bool = True) -> Store:
                     unless_opened.callback(database.close)
                 migrations.migrate(database)
             if version == 1:  # stored now, these win over their incomplete forms when the journal is drained
-                Store(database).write(list(format1.completed(Journal(settings).waiting())))
+                Store(database).write(list(migrations.completed_format1(Journal(settings).waiting())))
         except StoreUnavailable as fault:
             raise _unopened(location, fault, settings) from None
         unless_opened.pop_all()
@@ -113,3 +119,30 @@ def _advice(fault: str, settings: Settings) -> str:
     if "locked" in fault:
         return "close the program that is writing to it"
     return "check the data folder's permissions and free space, or choose another with --data-dir"
+
+
+class Reopener:
+    """Opens the file again. Connections to a deleted one keep working, and all that they write is lost."""
+
+    def __init__(self, store: Store) -> None:
+        self._database = store.database if isinstance(store.database, Sqlite) else None
+        self._secret = store.secret() if self._database else b""
+        self._unfinished = False
+
+    def reopen_if_gone(self) -> None:
+        """Raises StoreUnavailable or OSError if the file is gone and cannot be made again."""
+        database = self._database
+        if database is None or not (self._unfinished or database.is_gone()):
+            return
+        self._unfinished = True
+        database.reconnect()
+        is_new = not migrations.stored_version(database)
+        migrations.migrate(database)
+        if is_new:  # callers keep the names that this process has given them
+            with database.writing(Lock.SCHEMA, _WAIT_SECONDS) as session:
+                session.run("UPDATE secrets SET value = ? WHERE name = 'caller'", [self._secret])
+        self._unfinished = False
+        log.error(
+            "the database file was deleted or replaced, and its rows with it; new rows go to the new file",
+            file=database.location,
+        )

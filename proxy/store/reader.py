@@ -10,10 +10,18 @@ from msgspec import Struct, field
 from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
 from proxy.store import checkpoints, holdouts, rollups, tables
-from proxy.store.aliases import ALIAS_LIKE, alias
 from proxy.store.database import Session, Values, among, storable
 from proxy.store.holdouts import Sample
-from proxy.store.records import CallRecord, EventKind, EventRecord, HoldoutGroup, QuotaRecord, ScoreRecord
+from proxy.store.records import (
+    ALIAS_LIKE,
+    CallRecord,
+    EventKind,
+    EventRecord,
+    HoldoutGroup,
+    QuotaRecord,
+    ScoreRecord,
+    alias,
+)
 from proxy.store.rollups import NAMES, Grouping, Sums, summed
 from proxy.store.scope import DAY_MS, FOREVER_MS, MODEL, QUARTER_MS, Scope
 

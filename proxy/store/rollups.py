@@ -16,8 +16,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from proxy.store import holdouts
-from proxy.store.aliases import alias
 from proxy.store.database import Session, Sql, all_of, among, joined, when
+from proxy.store.records import alias
 from proxy.store.scope import DAY_MS, LABELS, QUARTER_MS, Scope
 
 Grouping = Literal[

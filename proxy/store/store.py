@@ -8,12 +8,10 @@ from typing import Any, Literal, NamedTuple
 from msgspec.structs import replace
 
 from proxy.compaction import CheckpointRecord, Prefix, SummaryRecord
-from proxy.store import checkpoints, erasures, forgetting, rollups, tables
-from proxy.store.aliases import alias, is_alias
+from proxy.store import checkpoints, forgetting, rollups, tables
 from proxy.store.checkpoints import Checksummed
 from proxy.store.database import Database, Lock, Session, StoreUnavailable, among
-from proxy.store.erasures import Erasure
-from proxy.store.forgetting import Forgotten
+from proxy.store.forgetting import Erasure, Forgotten
 from proxy.store.reader import Assignment, Reader
 from proxy.store.records import (
     Anchor,
@@ -26,6 +24,8 @@ from proxy.store.records import (
     RunRecord,
     StartRecord,
     Stop,
+    alias,
+    is_alias,
 )
 
 _LEDGER_WAIT_SECONDS = 2.0
@@ -67,7 +67,7 @@ class Store:
     """Reads and writes Pleat's records.
 
     Every method raises StoreUnavailable when the database fails, and has then changed nothing.
-    Of a record that an erasure covers, every method stores only what `erasures.remains` leaves.
+    Of a record that an erasure covers, every method stores only what `forgetting.remains` leaves.
     """
 
     def __init__(self, database: Database, *, exists: bool = True) -> None:
@@ -106,7 +106,7 @@ class Store:
             booked, ids = among("id", (record.id for record in records if isinstance(record, CallRecord)))
             session.run(f"DELETE FROM holds WHERE {booked}", ids)
             by_kind: defaultdict[type, list[Any]] = defaultdict(list)
-            for record in erasures.remains(session, records):
+            for record in forgetting.remains(session, records):
                 by_kind[type(record)].append(record)
             new: list[Record] = []
             for kind, batch in by_kind.items():
@@ -148,18 +148,18 @@ class Store:
     def add_checkpoint(self, record: CheckpointRecord) -> CheckpointRecord:
         """Store a checkpoint, and return the one that now has its id: an earlier one wins."""
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
-            if not erasures.remains(session, [record]):
+            if not forgetting.remains(session, [record]):
                 return record
             return checkpoints.add(session, record) or record
 
     def add_summary(self, record: SummaryRecord) -> None:
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
-            if erasures.remains(session, [record]):
+            if forgetting.remains(session, [record]):
                 checkpoints.add(session, record)
 
     def add_refusal(self, record: RefusalRecord) -> None:
         with self.database.writing(Lock.CHECKPOINTS, _CALL_WAIT_SECONDS, record.id) as session:
-            tables.REFUSALS.add(session, erasures.remains(session, [record]))
+            tables.REFUSALS.add(session, forgetting.remains(session, [record]))
 
     def _load(self, kind: type[Checksummed], record_id: str) -> Checksummed | None:
         with suppress(checkpoints.Damaged), self.database.reading() as session:
@@ -230,7 +230,7 @@ class Store:
     def add_starts(self, starts: Sequence[StartRecord]) -> None:
         """Store starts, or fill in what the stored ones lack."""
         with self.database.writing(Lock.RUNS, _CALL_WAIT_SECONDS, starts[0].conversation) as session:
-            tables.STARTS.add(session, erasures.remains(session, starts))
+            tables.STARTS.add(session, forgetting.remains(session, starts))
 
     def claim_start(self, run: RunRecord, starts: Sequence[StartRecord], *, again: bool = False) -> str:
         """The conversation of a run: the stored one, else the first of the starts that nothing has continued.
@@ -244,8 +244,8 @@ class Store:
             for start in starts:
                 if session.value("SELECT continued FROM starts WHERE conversation = ?", [start.conversation]):
                     continue
-                tables.STARTS.add(session, erasures.remains(session, [replace(start, continued=True)]))
-                if kept := erasures.remains(session, [replace(run, conversation=start.conversation)]):
+                tables.STARTS.add(session, forgetting.remains(session, [replace(start, continued=True)]))
+                if kept := forgetting.remains(session, [replace(run, conversation=start.conversation)]):
                     session.run("DELETE FROM runs WHERE root = ?", [run.root])
                     tables.RUNS.add(session, kept)
                 return start.conversation
@@ -265,7 +265,7 @@ class Store:
                 return stored
             free = (name for name in spellings[:-1] if _may_take(session, name, wanted.caller))
             record = replace(wanted, conversation=next(free, spellings[-1]))
-            tables.NAMES.add(session, erasures.remains(session, [record]))
+            tables.NAMES.add(session, forgetting.remains(session, [record]))
             return record.conversation
 
     def objects(self, keys: Sequence[str]) -> list[ObjectRecord]:
@@ -355,7 +355,7 @@ class Store:
     def is_forgotten(self, record: Record) -> bool:
         """Whether an erasure covers a record, and so the files that would be written for it."""
         with self.database.reading() as session:
-            return any(erasures.covering(session, [record]))
+            return any(forgetting.covering(session, [record]))
 
 
 def _named(session: Session, name: str, caller: str) -> str | None:

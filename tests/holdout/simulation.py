@@ -10,7 +10,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from proxy.reports.holdout.measures import Groups, measures
+from proxy.reports.holdout import Groups, measures
 from proxy.store import Compared, SizeSums
 
 DUE_TOKENS = 60_000

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.reports.figures import fields_of
-from proxy.reports.holdout.document import comparison
+from proxy.reports.holdout import comparison
 from proxy.store import Compared, Sample, SizeSums
 from tests.holdout.simulation import WORLDS, trials
 

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from proxy.compaction import Prefix
 from proxy.settings import Settings
-from proxy.store import Cap, Erasure, Scope, copy_records, erasures, open_store
-from proxy.store.aliases import alias
+from proxy.store import Cap, Erasure, Scope, copy_records, forgetting, open_store
 from proxy.store.records import (
     EventRecord,
     NameRecord,
@@ -18,6 +17,7 @@ from proxy.store.records import (
     RunRecord,
     ScoreRecord,
     StartRecord,
+    alias,
 )
 from tests.reports.test_commands import document, pleat
 from tests.support.ledger import call, checkpoint, in_format, summary
@@ -111,17 +111,17 @@ def test_later_work_is_stored_as_usual(store, erasure):
 
 
 def test_a_write_that_has_missed_an_erasure_ends_before_the_erasing_begins(store, monkeypatch):
-    remains, forgetting = erasures.remains, threading.Thread(target=store.forget, args=BOTH[:1])
+    remains, eraser = forgetting.remains, threading.Thread(target=store.forget, args=BOTH[:1])
 
     def overtaken(session, records):
         left = remains(session, records)
-        forgetting.start()
-        forgetting.join(0.5)
+        eraser.start()
+        eraser.join(0.5)
         return left
 
-    monkeypatch.setattr(erasures, "remains", overtaken)
+    monkeypatch.setattr(forgetting, "remains", overtaken)
     store.add_summary(summary(conversation="doomed"))
-    forgetting.join()
+    eraser.join()
     assert store.summary("summary-1") is None
 
 

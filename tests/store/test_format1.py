@@ -15,8 +15,8 @@ from proxy.history.entry import short_hash
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
 from proxy.store import open_store
-from proxy.store.format1 import read_details
 from proxy.store.journal import Journal
+from proxy.store.migrations import read_details
 from tests.support.ledger import checkpoint, in_format
 
 TEXT = """Fix the tax. \ud83d

@@ -11,8 +11,7 @@ from proxy.errors import UserError
 from proxy.reports.periods import local
 from proxy.reports.totals import rows_by
 from proxy.store import DAY_MS, QUARTER_MS, Erasure, Scope, Sums
-from proxy.store.aliases import alias
-from proxy.store.records import CallRecord, ScoreRecord
+from proxy.store.records import CallRecord, ScoreRecord, alias
 from tests.support.ledger import NOON_MS, call, checkpoint
 
 START_MS = 1_743_120_000_000  # 2025-03-28, just before Europe's clocks go forward
