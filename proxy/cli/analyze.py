@@ -23,7 +23,7 @@ from proxy.faults import contained
 from proxy.history.turn import Turn
 from proxy.jsonio import JsonObject
 from proxy.logs import log_errors_only
-from proxy.reports.figures import conversation_fields, to_json
+from proxy.reports.figures import fields_of, to_json
 from proxy.reports.totals import totals
 from proxy.settings import Settings
 from proxy.spend.ledger import open_ledger
@@ -131,11 +131,11 @@ def _metadata_of(reader: Reader, name: str) -> JsonObject:
     assert conversation  # its name came from the same reader
     scores = reader.scores(name)
     whole = next((score for score in scores if not score.call_id), None)
-    return conversation_fields(conversation) | {
+    return fields_of(conversation) | {
         "score": whole.score if whole else None,
         "success": whole.success if whole else None,
         "call_scores": {s.call_id: s.score for s in scores if s.call_id and s.score is not None},
-        "totals": totals(reader, Scope(conversation=name)),
+        "totals": fields_of(totals(reader, Scope(conversation=name))),
     }
 
 

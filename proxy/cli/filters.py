@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import click
 
 from proxy.cli.options import Command
-from proxy.reports.filters import filtered
-from proxy.reports.periods import now_ms, parse_period
+from proxy.reports.periods import filtered, now_ms, parse_period
 from proxy.store import Reader, Scope
 
 _FLAGS = {
@@ -37,7 +36,7 @@ class Filters(NamedTuple):
     def scope(self, reader: Reader) -> Scope:
         """Raises UserError."""
         if self.conversation is None:
-            return reader.with_matches(self.rest)
+            return self.rest
         return self.rest._replace(conversation=reader.resolve(self.conversation))
 
 

@@ -30,7 +30,6 @@ from proxy.store.gateway import StoreGateway
 from proxy.store.records import JobLease
 from proxy.wire.request import Request
 
-TASK_NAME = "summary-job"
 _LEASE_SECONDS = 4.0  # a dead process holds nobody up for longer
 _POLL_SECONDS = 0.05
 _LONGEST_REST = 8  # times the setting
@@ -78,7 +77,7 @@ class Jobs:
         # With one slot, a summary that nobody waits for is never finished.
         worth_waiting = one_slot or not call.facts.summary_failures
         job = Job(prefix_of(request.history, task.end), task.origin, worth_waiting, one_slot)
-        job.future = asyncio.create_task(self._run(job, call, task, urgent), name=TASK_NAME)
+        job.future = asyncio.create_task(self._run(job, call, task, urgent))
         self._running.setdefault(job.prefix.root, []).append(job)
         return job
 

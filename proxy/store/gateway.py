@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from proxy.store.database import StoreUnavailable
-from proxy.store.reopening import Reopener
+from proxy.store.opening import Reopener
 from proxy.store.store import Store
 
 T = TypeVar("T")

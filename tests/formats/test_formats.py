@@ -6,6 +6,7 @@ import sqlite3
 import tarfile
 from collections import Counter, defaultdict
 from contextlib import closing
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -14,16 +15,15 @@ from proxy.cli.check import check
 from proxy.cli.handoff import load_handoff
 from proxy.cli.serve import read_env_file
 from proxy.cli.service import MARK, Systemd, default_env_file
-from proxy.reports import status_file
 from proxy.settings import Settings
 from proxy.simulator import coding_run
-from proxy.spend.money import dollars, usd
+from proxy.spend.money import usd
 from proxy.store import DAY_MS, Scope, Sums, migrations, open_store
-from proxy.store.database import Lock
 from proxy.store.records import Stop
 from proxy.transcripts import FORMAT, Transcripts
 from tests.formats.make import GROUPS, SECRETS, SETTINGS, api_of, make
 from tests.reports.test_commands import document
+from tests.support.ledger import in_format
 
 VERSIONS = sorted(int(path.name.partition(".")[0]) for path in Path(__file__).parent.glob("*.tar.gz"))
 ARCHIVES = [f"{version}.tar.gz" for version in VERSIONS]
@@ -64,9 +64,8 @@ async def test_a_stored_folder_carries_on(start_proxy, provider, tmp_path):
 @pytest.mark.parametrize("folder", ARCHIVES[1:], indirect=True)
 async def test_all_that_came_after_the_first_release_is_read_back(folder, start_proxy, tmp_path):
     settings = Settings(data_dir=tmp_path / "data")
-    saved = status_file.parse((settings.data_dir / "status.json").read_bytes())["status"]
+    saved = json.loads((settings.data_dir / "status.json").read_bytes(), parse_float=Decimal)["status"]
     report = document(settings, "report")
-    assert status_file.line(saved, 0).startswith(f"{dollars(saved['cost_usd'])} today | saved ")
     assert saved["cost_usd"] == report["totals"]["cost_usd"] - usd(5)  # the journal's row is of another day
     assert document(settings, "status")["stops"] == 1
     assert [report["holdout"]["conversations"][group] for group in ("held_out", "compacted")] == [1, 3]
@@ -103,20 +102,17 @@ def rows_of(path, table):
         return [column[0] for column in found.description], found.fetchall()
 
 
-def as_released_in_postgres(settings, path, monkeypatch):
-    """The same tables in PostgreSQL, made by the migrations that the release had."""
-    version = len(rows_of(path, "pleat_migrations")[1])
-    with monkeypatch.context() as patch:
-        patch.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:version])
-        with open_store(settings) as store, store.database.writing(Lock.SCHEMA, 5) as session:
-            tables = {name for kind, name, *_ in rows_of(path, "sqlite_master")[1] if kind == "table"}
-            for table in tables - {"pleat_migrations", "secrets"}:
-                session.insert(table, *rows_of(path, table))
+def as_released_in_postgres(settings, path):
+    """The same tables in PostgreSQL, but for `slices`, which the migration drops unread."""
+    with in_format(len(rows_of(path, "pleat_migrations")[1]), settings) as session:
+        tables = {name for kind, name, *_ in rows_of(path, "sqlite_master")[1] if kind == "table"}
+        for table in tables - {"pleat_migrations", "secrets", "slices"}:
+            session.insert(table, *rows_of(path, table))
 
 
 @pytest.mark.parametrize("folder", ARCHIVES, indirect=True)
 async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
-    folder, store_settings, provider, tmp_path, monkeypatch
+    folder, store_settings, provider, tmp_path
 ):
     settings, released = (
         store_settings.model_copy(update={"upstream": provider.url}),
@@ -124,7 +120,7 @@ async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
     )
     shutil.copy(tmp_path / "data" / "pleat.db", released)
     if settings.database:
-        as_released_in_postgres(settings, released, monkeypatch)
+        as_released_in_postgres(settings, released)
 
     calls = sum("client" in row for row in rows_of(released, "calls")[1])
     is_older = len(rows_of(released, "pleat_migrations")[1]) < len(migrations.MIGRATIONS)

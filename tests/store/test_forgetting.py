@@ -8,9 +8,7 @@ from msgspec.structs import replace
 
 from proxy.compaction import Prefix
 from proxy.settings import Settings
-from proxy.store import Cap, Erasure, Scope, copy_records, erasures, migrations, open_store
-from proxy.store.aliases import alias
-from proxy.store.database import Lock
+from proxy.store import Cap, Erasure, Scope, copy_records, forgetting, open_store
 from proxy.store.records import (
     EventRecord,
     NameRecord,
@@ -19,9 +17,10 @@ from proxy.store.records import (
     RunRecord,
     ScoreRecord,
     StartRecord,
+    alias,
 )
 from tests.reports.test_commands import document, pleat
-from tests.support.ledger import call, checkpoint, summary
+from tests.support.ledger import call, checkpoint, in_format, summary
 
 BOTH = [Erasure("conversation", "doomed"), Erasure("total", "", 2)]
 TEXTS = ("task", "thread", "exchange", "error_message", "cache_miss", "unused_tools", "checkpoint_id")
@@ -112,17 +111,17 @@ def test_later_work_is_stored_as_usual(store, erasure):
 
 
 def test_a_write_that_has_missed_an_erasure_ends_before_the_erasing_begins(store, monkeypatch):
-    remains, forgetting = erasures.remains, threading.Thread(target=store.forget, args=BOTH[:1])
+    remains, eraser = forgetting.remains, threading.Thread(target=store.forget, args=BOTH[:1])
 
     def overtaken(session, records):
         left = remains(session, records)
-        forgetting.start()
-        forgetting.join(0.5)
+        eraser.start()
+        eraser.join(0.5)
         return left
 
-    monkeypatch.setattr(erasures, "remains", overtaken)
+    monkeypatch.setattr(forgetting, "remains", overtaken)
     store.add_summary(summary(conversation="doomed"))
-    forgetting.join()
+    eraser.join()
     assert store.summary("summary-1") is None
 
 
@@ -174,13 +173,11 @@ def test_a_copy_has_the_spend_and_the_erasures(store, tmp_path):
     assert store.forget(BOTH[0]).calls == 0
 
 
-def test_what_an_earlier_release_carried_over_still_counts(store_settings, monkeypatch):
+def test_what_an_earlier_release_carried_over_still_counts(store_settings):
     carried = [("total", ""), ("tag", "ci"), ("caller", "ann"), ("conversation", "doomed")]
-    with monkeypatch.context() as patch:
-        patch.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:11])
-        with open_store(store_settings) as store, store.database.writing(Lock.SCHEMA, 5) as session:
-            for key in carried:
-                session.run("INSERT INTO carried_spend VALUES (?, ?, 0, 1, 7)", key)
+    with in_format(11, store_settings) as session:
+        for key in carried:
+            session.run("INSERT INTO carried_spend VALUES (?, ?, 0, 1, 7)", key)
     with open_store(store_settings) as store:
         for erasure in BOTH:
             store.forget(erasure)

@@ -81,7 +81,11 @@ class Proxy:
 
     def checkpoints(self):
         names = {row.conversation for row in self.rows()}
-        return self.read(lambda reader: [found for name in names for found in reader.checkpoints(name)])
+        return self.read(
+            lambda reader: [
+                found for name in names for found in reader.checkpoints(name) if found.conversation == name
+            ]
+        )
 
     def logged(self, text=""):
         """The lines of the last few milliseconds' calls may still be to come."""

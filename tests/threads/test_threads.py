@@ -137,3 +137,13 @@ async def test_cache_bytes_bounds_all_that_is_remembered(start_proxy):
         replies = await play(proxy, agent_run(15, task=f"Task {number}."))
         assert len({reply.headers["x-pleat-conversation"] for reply in replies}) == 1
     assert 100_000 < proxy.services.memory.used_bytes <= 200_000
+
+
+async def test_a_rerun_shows_the_checkpoint_that_it_took_over(start_proxy):
+    proxy = await start_proxy(threshold=3000, summarizer="none")
+    for name in ("first", "rerun"):
+        assert (await proxy.chat(agent_run(15), {"x-pleat-conversation": name})).status == 200
+    (made,), (used,) = (
+        proxy.read(lambda reader, name=name: reader.checkpoints(name)) for name in ("first", "rerun")
+    )
+    assert (used.id, used.conversation) == (made.id, "first")
