@@ -7,7 +7,7 @@ import pytest
 from benchmarks import live
 from benchmarks.live_tasks import KINDS, MOST_SIZE, Workspace, make_task
 from proxy.history.message import ToolCall
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 
 MODEL = live.Model({"model": "small"})
 
@@ -26,7 +26,7 @@ def solution(task):
 
 def replies(calls, text=""):
     return [
-        Reply(text, (ToolCall(f"call_{at}", name, json.dumps(arguments)),))
+        ScriptedReply(text, (ToolCall(f"call_{at}", name, json.dumps(arguments)),))
         for at, (name, arguments) in enumerate(calls)
     ]
 
@@ -105,7 +105,7 @@ async def test_a_lost_model_is_stopped_and_its_mistakes_are_counted(provider):
     task = make_task("edit-1")
     read = solution(task)[0]
     mistakes = [("read_file", {"path": "nowhere"}), ("read_file", []), ("search", {}), read, read]
-    recite(provider, [*replies(mistakes), Reply("pleat:unfold 1"), *[Reply("Hm.")] * 9])
+    recite(provider, [*replies(mistakes), ScriptedReply("pleat:unfold 1"), *[ScriptedReply("Hm.")] * 9])
     run = await live.play(task, provider.url, MODEL)
     assert (run.solved, run.calls, run.failed_calls, run.rereads, run.unfold_requests) == (False, 9, 3, 1, 1)
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from proxy.simulator import APIS, Reply, coding_run
+from proxy.simulator import APIS, ScriptedReply, coding_run
 from proxy.transcripts import Transcripts
 from tests.support.proxy import eventually
 
@@ -74,7 +74,7 @@ async def test_an_exported_request_is_one_that_the_provider_accepts(start_proxy,
 
 
 async def test_a_restart_a_retry_and_a_fork_only_append_what_is_new(start_proxy, provider):
-    provider.script = lambda received: Reply(f"reply {received.number}")
+    provider.script = lambda received: ScriptedReply(f"reply {received.number}")
     opening = [{"role": "user", "content": "opening words"}, {"role": "assistant", "content": "reply 1"}]
     headers = {"x-pleat-conversation": "job", "x-pleat-tag": "nightly"}
     first = await start_proxy(transcripts=True)

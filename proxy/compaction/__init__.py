@@ -18,7 +18,7 @@ from proxy.compaction.plan import (
     renumbered,
     without_old_media,
 )
-from proxy.compaction.policy import SUMMARY_TOKENS, Pressure, Prices, Urgency, pressure_on
+from proxy.compaction.policy import SUMMARY_TOKENS, Pressure, TokenPrices, Urgency, pressure_on
 from proxy.compaction.prefixes import begins_with, end_of, has_results, prefix_of, record_id, result_hashes
 from proxy.compaction.records import (
     CheckpointDetails,
@@ -58,12 +58,12 @@ __all__ = [
     "Passage",
     "Prefix",
     "Pressure",
-    "Prices",
     "QuotedWords",
     "Sizes",
     "Summary",
     "SummaryRecord",
     "SummaryTask",
+    "TokenPrices",
     "Urgency",
     "View",
     "Written",

@@ -7,7 +7,7 @@
 4. A line for each recent step, and the files in use.
 5. Other files, the rest of the outline, and outputs, the last seen first.
 
-Each rank may fill the checkpoint up to a mark of its `Budget`.
+Each rank may fill the checkpoint up to a mark of its `CheckpointBudget`.
 """
 
 import math
@@ -39,7 +39,7 @@ _NOTE_TOKENS = 5  # its turn's number
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class CheckpointBudget:
     """How far each rank may fill a checkpoint, the turns that it keeps included."""
 
     most_tokens: float
@@ -51,8 +51,8 @@ class Budget:
     aim_tokens: float
     """For all else."""
 
-    def within(self, tokens: float) -> "Budget":
-        return Budget(*(min(mark, tokens) for mark in astuple(self)))
+    def within(self, tokens: float) -> "CheckpointBudget":
+        return CheckpointBudget(*(min(mark, tokens) for mark in astuple(self)))
 
 
 class Chapter:
@@ -94,7 +94,9 @@ class Chapter:
         offer_blocks(self._packer, blocks_of(unread), set(), up_to_tokens)
         return self._packer.used_tokens - before_tokens
 
-    def offer_lasting(self, wanted: Instructions, tokens: float, budget: Budget, settings: Settings) -> None:
+    def offer_lasting(
+        self, wanted: Instructions, tokens: float, budget: CheckpointBudget, settings: Settings
+    ) -> None:
         """Offer the instructions and the user's words. Where `tokens` do not hold both, each gets half."""
         packer, count = self._packer, self._count
         up_to_tokens = min(budget.most_tokens, packer.used_tokens + tokens)
@@ -109,13 +111,13 @@ class Chapter:
         )
         self.least_tokens += sum(map(count, self.words.pins))
 
-    def offer_summary(self, summary: str, budget: Budget) -> None:
+    def offer_summary(self, summary: str, budget: CheckpointBudget) -> None:
         room_tokens = int(min(2**31, budget.most_tokens - self._packer.used_tokens))
         if summary and room_tokens >= min(self._count(summary), FRAME_TOKENS // 2):
             self.summary = clip_tokens(summary, room_tokens, self._count)
             self._packer.offer("summary", self.summary, math.inf)
 
-    def offer_work(self, earlier_texts: Iterable[str], budget: Budget) -> None:
+    def offer_work(self, earlier_texts: Iterable[str], budget: CheckpointBudget) -> None:
         """Offer what the agent said, read and did, unless `earlier_texts` or the kept turns show it."""
         reading, packer, outline, files = self._reading, self._packer, self._outline, self._files
         kept = [turn_text(turn) + turn.user_text for turn in reading.turns[self._folded.stop :]]
@@ -153,7 +155,7 @@ class Chapter:
         self._offer(outline.notes("steps", "answer", "report"), budget.aim_tokens, whole=True)
         offer_blocks(packer, blocks_of(self._outputs), visible, budget.aim_tokens)
 
-    def _offer_outline(self, budget: Budget, *, brief: bool) -> bool:
+    def _offer_outline(self, budget: CheckpointBudget, *, brief: bool) -> bool:
         lines = "\n".join(text for _, text in self._outline.entries(self._packer, brief=brief))
         if fits := self._packer.offer("runs of steps", lines, budget.most_tokens):
             self._outline_is_brief = brief

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from proxy.activity import Facts
-from proxy.compaction.chapter import FRAME_TOKENS, PRESUMED_TOKENS, Budget, Chapter
+from proxy.compaction.chapter import FRAME_TOKENS, PRESUMED_TOKENS, Chapter, CheckpointBudget
 from proxy.compaction.clipping import clipped
 from proxy.compaction.reading import Reading
 from proxy.compaction.records import Method
@@ -134,7 +134,7 @@ class Folder:
     def _first_unfolded(self) -> int:
         return self._history.turns_before(self._view.folded_end) + 1
 
-    def _budget(self, goal: Goal, *, with_newest: bool = True) -> Budget:
+    def _budget(self, goal: Goal, *, with_newest: bool = True) -> CheckpointBudget:
         history, view = self._history, self._view
         newest_tokens, staying_tokens = history.tokens(history.newest_start), view.request.standing_tokens
         if goal.adds_chapter:
@@ -143,14 +143,16 @@ class Folder:
         room_tokens -= newest_tokens if with_newest else 0
         most_tokens, usual_tokens = MOST_SHARE * room_tokens, USUAL_SHARE * room_tokens
         if goal.purpose == "repair":  # it is about validity, not size
-            return Budget(most_tokens, most_tokens, most_tokens, most_tokens)
+            return CheckpointBudget(most_tokens, most_tokens, most_tokens, most_tokens)
         removable_tokens = view.tokens() - staying_tokens - newest_tokens
         is_frugal = goal.purpose == "money" and "keep_share" not in self._settings.model_fields_set
         share = MONEY_KEEP_SHARE if is_frugal else self._settings.keep_share
         aim_tokens = min(usual_tokens, max(LEAST_TOKENS, share * removable_tokens) + self._reread_tokens)
         is_pressed = goal.purpose == "limit" and removable_tokens > most_tokens
         in_use_tokens = usual_tokens if goal.is_threshold else most_tokens
-        return Budget(most_tokens, in_use_tokens, usual_tokens if is_pressed else aim_tokens, aim_tokens)
+        return CheckpointBudget(
+            most_tokens, in_use_tokens, usual_tokens if is_pressed else aim_tokens, aim_tokens
+        )
 
     @cached_property
     def _reread_tokens(self) -> int:
@@ -163,7 +165,7 @@ class Folder:
         rereads = {action.files.printed: action for action in actions if action.files.printed in folded}
         return sum(self._count(action.outcome.output) for action in rereads.values())
 
-    def _packed(self, goal: Goal, budget: Budget) -> Folded:
+    def _packed(self, goal: Goal, budget: CheckpointBudget) -> Folded:
         """Choose a checkpoint's contents within a budget, and write it."""
         turns, history, summary, for_money = (
             self._turns,
@@ -238,7 +240,7 @@ class Folder:
             chapter.facts,
         )
 
-    def _lasting_tokens(self, first: int, budget: Budget) -> tuple[float, bool]:
+    def _lasting_tokens(self, first: int, budget: CheckpointBudget) -> tuple[float, bool]:
         """What the user's words and the instructions get, and whether that is all that they want."""
         words = [said for turn in self._turns[first:-1] for said in turn.user_words]
         rules = [one for one in instructions_after(self._turns, self._count).shown if one.turn >= first]
@@ -251,7 +253,7 @@ class Folder:
         return tokens + min(presumed_tokens, PRESUMED_TOKENS, budget.most_tokens / 4), True
 
     def _first_kept(
-        self, goal: Goal, first: int, budget: Budget, taken_tokens: float, *, counts_words: bool
+        self, goal: Goal, first: int, budget: CheckpointBudget, taken_tokens: float, *, counts_words: bool
     ) -> int:
         """The first turn that stays in full. `taken_tokens` are spoken for already."""
         newest = len(self._turns) - 1
@@ -264,7 +266,7 @@ class Folder:
             number = turn.number
         return number
 
-    def _tokens_to_keep(self, turn: Turn, goal: Goal, budget: Budget) -> float:
+    def _tokens_to_keep(self, turn: Turn, goal: Goal, budget: CheckpointBudget) -> float:
         """How full a checkpoint may become for the sake of keeping this turn, and all after it, in full."""
         settings, is_dialogue = self._settings, self._reading.is_dialogue
         is_among_last = len(self._turns) - 1 - turn.number <= settings.keep_turns

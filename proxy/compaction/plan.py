@@ -13,7 +13,7 @@ from proxy.compaction.fold import LEAST_TOKENS, USUAL_SHARE, Folded, Folder, Goa
 from proxy.compaction.limits import AUTO_SHARE, FULL_SHARE, Sizes
 from proxy.compaction.media import fold_media, media_bytes
 from proxy.compaction.origins import origin_in, with_origin
-from proxy.compaction.policy import NEAR_CAP_SHARE, SUMMARY_TOKENS, Ledger, Option, Prices
+from proxy.compaction.policy import NEAR_CAP_SHARE, SUMMARY_TOKENS, Option, RentAndPrice, TokenPrices
 from proxy.compaction.prefixes import prefix_of, record_id, result_hashes
 from proxy.compaction.records import CheckpointDetails, CheckpointRecord, DigestItems, Method
 from proxy.compaction.view import Checkpoint, Kept, Layout, View, tokens_of
@@ -92,21 +92,21 @@ def compact_for_limit(
     return Compaction(record, unread_end if folded.lacks_summary else 0)
 
 
-def may_pay(view: View, prices: Prices, settings: Settings) -> bool:
+def may_pay(view: View, prices: TokenPrices, settings: Settings) -> bool:
     """Whether even the smallest checkpoint would be due. It reads no text."""
     history, standing_tokens = view.request.history, view.request.standing_tokens
     least_tokens = LEAST_TOKENS + history.tokens(history.newest_start)
     starts = {standing_tokens, max(standing_tokens, tokens_of(view.request, view.layout.chapters))}
-    ledger = Ledger(view, prices, settings.saving_patience)
-    return any(ledger.why_due(Option(start + least_tokens, start)) for start in starts)
+    balance = RentAndPrice(view, prices, settings.saving_patience)
+    return any(balance.why_due(Option(start + least_tokens, start)) for start in starts)
 
 
-def compact_for_money(case: Case, prices: Prices, *, can_summarize: bool) -> Offer:
+def compact_for_money(case: Case, prices: TokenPrices, *, can_summarize: bool) -> Offer:
     """Weigh a new checkpoint against a chapter added to the current one, with and without a new summary."""
     view, settings = case.view, case.settings
-    folder, ledger = (
+    folder, balance = (
         Folder(view, case.summary, settings, case.count),
-        Ledger(view, prices, settings.saving_patience),
+        RentAndPrice(view, prices, settings.saving_patience),
     )
     limits = filter(None, (case.sizes.unscaled(case.limit_tokens), prices.dearer_from_tokens))
     is_dearer = bool(prices.dearer_from_tokens)
@@ -121,15 +121,15 @@ def compact_for_money(case: Case, prices: Prices, *, can_summarize: bool) -> Off
         if can_summarize and folded.gathered_tokens > SUMMARY_TOKENS:
             summarized_tokens = folded.tokens - folded.gathered_tokens + SUMMARY_TOKENS
             options[Option(summarized_tokens, cached_tokens, buys_summary=True)] = None
-    due = [option for option in options if ledger.why_due(option)]
+    due = [option for option in options if balance.why_due(option)]
     # An empty cache or a dearer size cannot wait for a summary.
     if ready := [option for option in due if not option.buys_summary]:
-        chosen = options[best := ledger.best(ready)]
+        chosen = options[best := balance.best(ready)]
         assert chosen
-        return Offer(_record_of(case, chosen, ledger.why_due(best)))
+        return Offer(_record_of(case, chosen, balance.why_due(best)))
     if due and not prices.cache_expired:
         return Offer(wants_summary=True)
-    return Offer(wait_calls=min(map(ledger.calls_until_due, options), default=1))
+    return Offer(wait_calls=min(map(balance.calls_until_due, options), default=1))
 
 
 def without_old_media(case: Case, reason: str) -> CheckpointRecord | None:

@@ -112,7 +112,7 @@ def _by_tokens(view: View, sizes: Sizes, threshold: Threshold) -> Pressure:
 
 
 @dataclass(frozen=True, slots=True)
-class Prices:
+class TokenPrices:
     """What a token costs this call, in any one unit. Without a cache, reads and writes cost as input."""
 
     read: float
@@ -136,10 +136,10 @@ class Option(NamedTuple):
     buys_summary: bool = False
 
 
-class Ledger:
+class RentAndPrice:
     """What a prompt has cost since its last compaction, and what compacting it would. In Pleat's count."""
 
-    def __init__(self, view: View, prices: Prices, patience: float) -> None:
+    def __init__(self, view: View, prices: TokenPrices, patience: float) -> None:
         history = view.request.history
         self._prices, self._patience, self._calls = prices, patience, len(history.turn_starts)
         self._patience *= LATER_PATIENCE_SHARE if view.checkpoint else 1

@@ -34,8 +34,8 @@ from proxy.compaction import (
     Found,
     Offer,
     Pressure,
-    Prices,
     Summary,
+    TokenPrices,
     Urgency,
     View,
     attached,
@@ -54,7 +54,7 @@ from proxy.compaction import (
     without_old_media,
 )
 from proxy.compactor.documents import Documents
-from proxy.compactor.jobs import Job, Jobs
+from proxy.compactor.jobs import SummaryJob, SummaryJobs
 from proxy.compactor.plan import Plan
 from proxy.compactor.prices import prices_for
 from proxy.compactor.repository import CheckpointRepository
@@ -133,7 +133,7 @@ class Engine:
     ) -> None:
         self._accounting, self._tokenizer = accounting, tokenizer
         self._checkpoints = CheckpointRepository(gateway, accounting.queue, memory)
-        self._jobs = Jobs(gateway, self._checkpoints, Summarizer(models, tokenizer.count))
+        self._jobs = SummaryJobs(gateway, self._checkpoints, Summarizer(models, tokenizer.count))
         self._documents = lru_cache(maxsize=1)(Documents)
 
     async def plan(self, call: Call) -> Plan:
@@ -311,7 +311,7 @@ class Engine:
             reason += "; a summary is being written"
         return now.unchanged(reason)
 
-    def _prices_if_due(self, now: _Situation) -> Prices | None:
+    def _prices_if_due(self, now: _Situation) -> TokenPrices | None:
         """The call's prices, if its sizes say that a compaction for money is worth weighing.
 
         No text is read.
@@ -355,7 +355,7 @@ class Engine:
                 now, lambda case: [turn.actions for turn in case.view.request.history.turns()]
             )
 
-    async def _summary_job(self, now: _Situation, least_end: int = 0) -> Job | None:
+    async def _summary_job(self, now: _Situation, least_end: int = 0) -> SummaryJob | None:
         """The summary that is under way or now begun. With `least_end`, the call is going to wait for it."""
         call = now.call
         # A client that compacts is about to replace this history with a summary of its own.
@@ -474,7 +474,7 @@ def _meets(now: _Situation, view: View) -> bool:
     return (limit is None or sizes.scaled(view.tokens()) <= limit) and not sizes.exceeded_cap(view)
 
 
-def _weighed(now: _Situation, prices: Prices) -> object:
+def _weighed(now: _Situation, prices: TokenPrices) -> object:
     """What a weighing holds for. With anything else it is made again at once."""
     return now.view.made_at, now.match.summary and now.match.summary.id, prices.dearer_from_tokens
 

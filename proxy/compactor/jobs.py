@@ -37,7 +37,7 @@ log = structlog.get_logger()
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class SummaryJob:
     """A summary that this process is writing, or waiting for another process to write."""
 
     prefix: Prefix
@@ -49,39 +49,39 @@ class Job:
     future: asyncio.Task[None] = field(init=False)
 
 
-class Jobs:
+class SummaryJobs:
     """Runs summary tasks in the background, and rests a summarizer that keeps failing."""
 
     def __init__(
         self, gateway: StoreGateway, checkpoints: CheckpointRepository, summarizer: Summarizer
     ) -> None:
         self._gateway, self._checkpoints, self._summarizer = gateway, checkpoints, summarizer
-        self._running: dict[str, list[Job]] = {}
+        self._running: dict[str, list[SummaryJob]] = {}
 
     @property
     def futures(self) -> list[asyncio.Task[None]]:
         return [job.future for jobs in self._running.values() for job in jobs]
 
-    def running_for(self, request: Request) -> Job | None:
+    def running_for(self, request: Request) -> SummaryJob | None:
         jobs = self._running.get(request.history.root, ())
         return next((job for job in jobs if _is_for(request, job.prefix, job.origin)), None)
 
     def resting(self, call: Call) -> bool:
         return time.monotonic() < call.facts.summaries_rest_until
 
-    async def start(self, call: Call, task: SummaryTask, *, urgent: bool) -> Job | None:
+    async def start(self, call: Call, task: SummaryTask, *, urgent: bool) -> SummaryJob | None:
         """Begin a summary. None if it is not urgent, and would take a server's only slot from the agent."""
         request, one_slot = call.request, await self._summarizer.shares_one_slot(call)
         if (job := self.running_for(request)) or (one_slot and not urgent):
             return job
         # With one slot, a summary that nobody waits for is never finished.
         worth_waiting = one_slot or not call.facts.summary_failures
-        job = Job(prefix_of(request.history, task.end), task.origin, worth_waiting, one_slot)
+        job = SummaryJob(prefix_of(request.history, task.end), task.origin, worth_waiting, one_slot)
         job.future = asyncio.create_task(self._run(job, call, task, urgent))
         self._running.setdefault(job.prefix.root, []).append(job)
         return job
 
-    async def wait(self, call: Call, job: Job, seconds: float) -> bool:
+    async def wait(self, call: Call, job: SummaryJob, seconds: float) -> bool:
         """Wait up to `seconds` for a job, and say whether it is over. It goes on, unless it is in the way."""
         if job.worth_waiting:
             job.waiting_calls += 1
@@ -103,7 +103,7 @@ class Jobs:
                     future.cancel()
                 await asyncio.wait(futures)
 
-    async def _run(self, job: Job, call: Call, task: SummaryTask, urgent: bool) -> None:
+    async def _run(self, job: SummaryJob, call: Call, task: SummaryTask, urgent: bool) -> None:
         lease_id = with_origin(os.urandom(12).hex(), job.origin)
         try:
             await asyncio.sleep(0 if urgent else HEAD_START_SECONDS)
@@ -137,7 +137,7 @@ class Jobs:
             ends.append(history.leading + match.checkpoint.layout.summary_end)
         return max(ends, default=0) <= max(task.earlier.end, history.leading)
 
-    async def _write_under_lease(self, lease_id: str, job: Job, call: Call, task: SummaryTask) -> None:
+    async def _write_under_lease(self, lease_id: str, job: SummaryJob, call: Call, task: SummaryTask) -> None:
         prefix = job.prefix
         renewing = asyncio.create_task(self._keep_renewing(lease_id))
         try:

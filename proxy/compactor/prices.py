@@ -1,11 +1,11 @@
 """A call's prices and the state of its cache, as the policy takes them."""
 
 from proxy.call import Call
-from proxy.compaction import AUTO_SHARE, Prices, View
+from proxy.compaction import AUTO_SHARE, TokenPrices, View
 from proxy.settings import Threshold
 
 
-def prices_for(call: Call, view: View) -> Prices | None:
+def prices_for(call: Call, view: View) -> TokenPrices | None:
     """The prices that the policy weighs. None where nothing is compacted for money."""
     request, cache, tokens = call.request, call.cache, call.sizes.scaled(view.tokens())
     if tokens < call.settings.saving_floor_tokens or call.threshold != Threshold() or request.compacts:
@@ -25,7 +25,7 @@ def prices_for(call: Call, view: View) -> Prices | None:
         return None
     from_cache = view.can_be_summarized(len(request.history)) and request.wire.can_answer_freely(request)
     tiers = (int(AUTO_SHARE * start) for start in price.tiers)  # counts are never exact
-    return Prices(
+    return TokenPrices(
         read=float(read),
         write=float(write),
         output=float(rates.output),

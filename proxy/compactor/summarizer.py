@@ -14,7 +14,7 @@ from proxy.call import Call
 from proxy.compaction import SummaryTask, Written, instruction, why_no_summary, without_own_marks
 from proxy.history.counting import Count
 from proxy.history.message import Role
-from proxy.model_calls import Completion, Model, ModelClient, Transcript
+from proxy.model_calls import Completion, Model, ModelClient, TranscriptQuestion
 from proxy.model_calls.endpoints import destination_for
 from proxy.text.lines import label
 from proxy.upstream.failures import Failure
@@ -35,7 +35,7 @@ class Summarizer:
         opening, *turns = await asyncio.to_thread(history.turns)
         turns = [turn for turn in turns if task.earlier.end <= turn.start < task.end]
 
-        def transcript(model: Model) -> Awaitable[Transcript]:
+        def transcript(model: Model) -> Awaitable[TranscriptQuestion]:
             return asyncio.to_thread(self._models.transcript, model, opening, turns, asked, task.earlier.text)
 
         written = await transcript(model)
@@ -106,7 +106,7 @@ class Summarizer:
         body = task.view.body_with_instruction(_prompt_end(task), asked, changes)
         return await self._models.ask(model, body, task.view.tokens(_prompt_end(task)), task.earlier.text)
 
-    async def _from_transcript(self, model: Model, transcript: Transcript) -> Completion:
+    async def _from_transcript(self, model: Model, transcript: TranscriptQuestion) -> Completion:
         completion = await self._models.ask_in_pieces(model, transcript)
         if not (completion.ok and transcript.left_out):
             return completion

@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.conversations.trail import Trail, typed_words
+from proxy.conversations.trail import HistoryKeys, typed_words
 from proxy.history.message import Role
 from proxy.text.lines import label
 from proxy.wire.request import Request
@@ -14,15 +14,15 @@ _KEY = re.compile(r"\b(?:(?:sk|pk|rk|gh[opsu]|github_pat|xox[abp]|hf|gsk|xai)[-_
 _KEY_LENGTH = re.compile(r"\S{19}")  # far quicker to rule out
 
 
-def first_words(trail: Trail) -> str:
-    history = trail.history
-    if not trail.sender.agent and len(history) == history.leading + 1:
+def first_words(keys: HistoryKeys) -> str:
+    history = keys.history
+    if not keys.sender.agent and len(history) == history.leading + 1:
         # Most small calls are one bare message, and the rules of every agent would take longer than the call.
         message = history.message(history.leading)
         if message.role is Role.USER and "</" not in message.text:
             return message.text
-    for number in range(min(trail.turns + 1, _READ_TURNS)):
-        if words := typed_words(trail.history.turns(number, number + 1)[0], trail.sender.sessions):
+    for number in range(min(keys.turns + 1, _READ_TURNS)):
+        if words := typed_words(keys.history.turns(number, number + 1)[0], keys.sender.sessions):
             return words
     return ""
 
@@ -38,9 +38,9 @@ def title_from(words: str) -> str:
     return label(line)
 
 
-def project_of(request: Request, trail: Trail) -> str:
+def project_of(request: Request, keys: HistoryKeys) -> str:
     """The working folder that the agent names, if it does."""
-    if not (pattern := trail.sender.sessions.folder):
+    if not (pattern := keys.sender.sessions.folder):
         return ""
     history = request.history
     opening = [history.message(at).text for at in range(history.leading, history.opening_end)]

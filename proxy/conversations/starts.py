@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from proxy.bounded import Cache, Memory
-from proxy.conversations.trail import ID_CHARS, Trail
+from proxy.conversations.trail import ID_CHARS, HistoryKeys
 from proxy.spend.labels import random_hex
 from proxy.spend.write_queue import WriteQueue
 from proxy.store.gateway import StoreGateway
@@ -60,12 +60,12 @@ class Starts:
             self._remember(start := Start(record))
             self.end(start, outcome)
 
-    async def begin(self, trail: Trail, at_ms: int, *, shared: bool) -> Start:
+    async def begin(self, keys: HistoryKeys, at_ms: int, *, shared: bool) -> Start:
         """A start for this call. The retry of a failed call takes up that call's.
 
         Where other processes `shared` the traffic, one of them may have had that call.
         """
-        question, prompt = trail.question(trail.turns + 1), trail.prompt(trail.turns + 1)
+        question, prompt = keys.question(keys.turns + 1), keys.prompt(keys.turns + 1)
         asked = self._by_question.get(question)
         for start in await self.waiting([question]) if shared else asked.failed if asked else ():
             record = start.record
@@ -78,9 +78,9 @@ class Starts:
                 start.outcome = ""
                 self._remember(start)
                 return start
-        name, system = random_hex(ID_CHARS), trail.system if trail.turns else ""
+        name, system = random_hex(ID_CHARS), keys.system if keys.turns else ""
         start = Start(
-            StartRecord(name, at_ms, trail.caller, question, prompt, audience=trail.audience, system=system)
+            StartRecord(name, at_ms, keys.caller, question, prompt, audience=keys.audience, system=system)
         )
         self._remember(start, is_new=True)
         return start
@@ -104,15 +104,15 @@ class Starts:
         waiting = [start for start in reversed(found.values()) if not start.record.continued]
         return sorted(waiting, key=lambda start: -start.record.at_ms)
 
-    async def go_on(self, trail: Trail, at_ms: int, known: str = "") -> str:
+    async def go_on(self, keys: HistoryKeys, at_ms: int, known: str = "") -> str:
         """The conversation whose first call this history answers, which no other can then take. Or empty.
 
         A history with a `known` conversation leaves it only for a new run of the very same prompt.
         """
-        questions = {reply: trail.question(reply) for reply in trail.replies}
+        questions = {reply: keys.question(reply) for reply in keys.replies}
         waiting = await self.waiting(list(questions.values()))
         for reply, question in questions.items():
-            prompt = trail.prompt(reply)
+            prompt = keys.prompt(reply)
             starts = [
                 start
                 for start in waiting
@@ -123,19 +123,21 @@ class Starts:
             starts.sort(
                 key=lambda one: (
                     one.record.prompt != prompt,
-                    bool(one.record.system) and one.record.system != trail.system,
+                    bool(one.record.system) and one.record.system != keys.system,
                     -_CHANCE_TO_GO_ON[one.outcome],
                 )
             )
             if starts and (
-                name := await self.claim(trail, reply, starts, at_ms, again=bool(known) or reply > 1)
+                name := await self.claim(keys, reply, starts, at_ms, again=bool(known) or reply > 1)
             ):
                 return name
         return known
 
-    async def claim(self, trail: Trail, reply: int, starts: list[Start], at_ms: int, *, again: bool) -> str:
+    async def claim(
+        self, keys: HistoryKeys, reply: int, starts: list[Start], at_ms: int, *, again: bool
+    ) -> str:
         """Give the run that a reply began to the first of these starts that is free."""
-        run = RunRecord(trail.run(reply), trail.prompt(reply), 0, at_ms)
+        run = RunRecord(keys.run(reply), keys.prompt(reply), 0, at_ms)
         records = [start.record for start in starts]
         free = [replace(record, continued=True) for record in records if not record.continued][:1]
         queued: list[Record] = [*(replace(run, conversation=record.conversation) for record in free), *free]

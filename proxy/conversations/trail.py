@@ -16,7 +16,7 @@ _LOOKED_BACK_TURNS = 16
 _KEY_CHARS = 24
 
 
-class Trail:
+class HistoryKeys:
     """One history's keys. All but `task` differ from one audience to the next.
 
     Reply N opens turn N, and the reply that is being asked for is `turns + 1`.

@@ -36,7 +36,7 @@ class TokenLimits:
 
 
 @dataclass(frozen=True, slots=True)
-class Transcript:
+class TranscriptQuestion:
     """A question about some turns, ready to be asked."""
 
     task: str
@@ -97,16 +97,18 @@ class ModelClient:
 
     def transcript(
         self, model: Model, opening: Turn, turns: Sequence[Turn], instruction: str, earlier: str = ""
-    ) -> Transcript:
+    ) -> TranscriptQuestion:
         """A question about these turns, in pieces that fit the model. Slow enough to belong in a thread."""
         task, (system, system_fields) = self.quoted(model, opening.user_text), self._system(model)
         repeated = system + task + instruction
         pieces, left_out = self._pieces(model, turns, repeated, earlier)
         tokens = sum(self._count(repeated + earlier) + self._count(piece) for piece in pieces)
         numbers = [turn.number for turn in turns[:left_out]]
-        return Transcript(task, system, system_fields, pieces, instruction, earlier, tokens, numbers)
+        return TranscriptQuestion(task, system, system_fields, pieces, instruction, earlier, tokens, numbers)
 
-    async def ask_in_pieces(self, model: Model, transcript: Transcript, unfinished: str = "") -> Completion:
+    async def ask_in_pieces(
+        self, model: Model, transcript: TranscriptQuestion, unfinished: str = ""
+    ) -> Completion:
         """Ask about each piece in turn. `unfinished` is added to every instruction but the last."""
         task, system, system_fields = transcript.task, transcript.system, transcript.system_fields
         completion = Completion(transcript.earlier)

@@ -22,8 +22,17 @@ from proxy.replay.reuse import Reuse, ReuseMeter
 from proxy.replay.sample import Stretch
 from proxy.replay.scale import FittedCall, fitted
 from proxy.settings import Settings
-from proxy.simulator import Answer, Api, Client, Received, Reply, Simulator, Tool, request_body
-from proxy.simulator import Usage as SimulatedUsage
+from proxy.simulator import (
+    Answer,
+    Api,
+    Client,
+    Received,
+    ScriptedReply,
+    SimulatedUsage,
+    Simulator,
+    Tool,
+    request_body,
+)
 from proxy.upstream.prices import Price
 from proxy.wire.reply import Usage
 
@@ -159,7 +168,7 @@ class Player:
     ) -> Answer:
         call, reply, provider = sent.call, sent.history.message, self.provider
         provider.received.clear()
-        provider.script = lambda _: Reply(reply.text, reply.calls, reply.reasoning)
+        provider.script = lambda _: ScriptedReply(reply.text, reply.calls, reply.reasoning)
         if call.saved:
             provider.revise_usage, provider.cache_seconds = None, self._settings.cache_lifetime_seconds
             provider.bills_cache_writes = bool(

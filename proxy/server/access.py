@@ -9,7 +9,7 @@ from aiohttp import web
 
 from proxy.errors import UserError
 from proxy.hashing import encoded
-from proxy.server.refusal import Refusal
+from proxy.server.refusal import ProxyError
 from proxy.settings import Settings
 from proxy.text.lines import label
 from proxy.upstream.routing import Router, is_loopback
@@ -93,7 +93,7 @@ class Access:
                     holder, key = name, value
                     withheld.append(header)
         if holder is None:
-            raise Refusal(
+            raise ProxyError(
                 401,
                 "invalid_api_key",
                 f"Pleat needs one of its client_keys, as the API key or in {KEY_HEADER}.",

@@ -10,7 +10,7 @@ from proxy import dashboard
 from proxy.errors import UserError
 from proxy.hashing import encoded
 from proxy.server.access import RELAYED_HEADERS
-from proxy.server.refusal import Refusal
+from proxy.server.refusal import ProxyError
 from proxy.server.token_file import token_of
 from proxy.settings import Settings
 from proxy.upstream.routing import is_loopback
@@ -35,7 +35,7 @@ class AdminGuard:
         if not self._settings.admin_token:
             self._check_local(http)
         if not (self._is_open(http) or self.has_token(http)):
-            raise Refusal(401, "admin_token", _NEEDS_TOKEN)
+            raise ProxyError(401, "admin_token", _NEEDS_TOKEN)
 
     def has_token(self, http: web.Request) -> bool:
         offered = names.key_in(http.headers.get("authorization", ""))
@@ -52,13 +52,15 @@ class AdminGuard:
 
     def _check_local(self, http: web.Request) -> None:
         if not is_loopback(self._settings.host) or any(name in http.headers for name in RELAYED_HEADERS):
-            raise Refusal(403, "admin_token", "Beyond loopback this route is off until admin_token is set.")
+            raise ProxyError(
+                403, "admin_token", "Beyond loopback this route is off until admin_token is set."
+            )
         # A web page can reach loopback, directly or through a name of its own that resolves there.
         host = http.headers.get("host", "localhost")
         origin = http.headers.get("origin", f"http://{host}")
         if not is_loopback(_host_name(host)) or origin != f"http://{host}":
             advice = "Open the dashboard at 127.0.0.1 or localhost, or set admin_token."
-            raise Refusal(403, "foreign_origin", advice)
+            raise ProxyError(403, "foreign_origin", advice)
 
 
 def _host_name(host: str) -> str | None:

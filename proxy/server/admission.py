@@ -8,8 +8,8 @@ from proxy.call import Call
 from proxy.compactor import Plan
 from proxy.faults import contained
 from proxy.server.account import CallAccount
-from proxy.server.attempt import Attempt, Unread, describe
-from proxy.server.refusal import Refusal
+from proxy.server.attempt import Attempt, UnparsedBody, describe
+from proxy.server.refusal import ProxyError
 from proxy.server.services import Services
 from proxy.spend.budgets import WAIT_SECONDS, Demand, NoRoomYet
 from proxy.spend.rows import Result
@@ -19,12 +19,12 @@ _UNKNOWN_WINDOW_TOKENS = 200_000
 _LONG_CACHE_SECONDS = (3600, 43_200)  # the lifetimes for which a write costs extra
 
 
-async def admit(services: Services, account: CallAccount, plan: Plan | Unread) -> None:
-    """Reserve what a plan can cost. Raises Refusal."""
+async def admit(services: Services, account: CallAccount, plan: Plan | UnparsedBody) -> None:
+    """Reserve what a plan can cost. Raises ProxyError."""
     if not (account.config.settings.budgets or await account.stop_in_force()):
         return
     attempt = describe(plan, services.counter)
-    if isinstance(plan, Unread):
+    if isinstance(plan, UnparsedBody):
         await admit_demand(account, attempt, Demand(plan.tokens, *plan.reply_size))
     else:
         demand = _demand(plan.call, attempt.prompt.tokens_forwarded)
@@ -35,7 +35,7 @@ async def admit(services: Services, account: CallAccount, plan: Plan | Unread) -
 async def admit_demand(
     account: CallAccount, attempt: Attempt, demand: Demand, wait_seconds: float = WAIT_SECONDS
 ) -> None:
-    """Reserve what so many tokens can cost. A call that is refused is booked. Raises Refusal."""
+    """Reserve what so many tokens can cost. A call that is refused is booked. Raises ProxyError."""
     refusal = None if await account.stop_in_force() else await account.reserve(demand, wait_seconds)
     stopped = await account.stop_in_force()  # it may have come while the call waited
     if not (stopped or refusal):
@@ -46,8 +46,8 @@ async def admit_demand(
         attempt, Result("refused", error_class="stopped" if stopped else "budget", error_message=why)
     )
     if not stopped and isinstance(refusal, NoRoomYet):  # not 429, which some agents never retry
-        raise Refusal(503, "budget_reserved", why, RETRY_SOON | account.reply_headers(attempt))
-    raise Refusal(429, "budget", why, NO_RETRY | account.reply_headers(attempt))
+        raise ProxyError(503, "budget_reserved", why, RETRY_SOON | account.reply_headers(attempt))
+    raise ProxyError(429, "budget", why, NO_RETRY | account.reply_headers(attempt))
 
 
 def _demand(call: Call, sent_tokens: int) -> Demand:

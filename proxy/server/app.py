@@ -15,7 +15,7 @@ from proxy.server.access import ANONYMOUS
 from proxy.server.calls import handle_call
 from proxy.server.inbound import Inbound, is_preflight
 from proxy.server.passing import pass_through
-from proxy.server.refusal import Refusal, over_limit
+from proxy.server.refusal import ProxyError, over_limit
 from proxy.server.runtime.connections import accepting
 from proxy.server.runtime.sockets import announcing, listen, origin_of
 from proxy.server.services import Services, running_services
@@ -84,7 +84,7 @@ class _Proxy:
             if _is_pleat_route(request.path) and request.path != "/healthz":
                 self._services.admin.check(request)
             return await handler(request)
-        except Refusal as refusal:
+        except ProxyError as refusal:
             if "x-pleat-call-id" not in refusal.headers:
                 log.warning("refused", status=refusal.status, cause=refusal.message)
             return refusal.response(error_wire(request.path, request.headers))
@@ -92,11 +92,11 @@ class _Proxy:
     async def _upstream(self, http: web.Request) -> web.StreamResponse:
         services, started = self._services, time.perf_counter()
         if _is_pleat_route(http.path):
-            raise Refusal(
+            raise ProxyError(
                 404, "not_found", "Pleat has no such route of its own; the dashboard is at /pleat/."
             )
         if "via" in http.headers and services.instance in ",".join(http.headers.getall("via")):
-            raise Refusal(
+            raise ProxyError(
                 508,
                 "loop",
                 "Pleat's upstream is Pleat itself. Set --upstream to the provider's URL.",
@@ -104,9 +104,11 @@ class _Proxy:
             )
         caller = ANONYMOUS if is_preflight(http) else services.access.identify(http)
         if http.headers.get("upgrade", "").lower() == "websocket":
-            raise Refusal(426, "websocket", "Pleat does not relay WebSockets. Use the same route over HTTP.")
+            raise ProxyError(
+                426, "websocket", "Pleat does not relay WebSockets. Use the same route over HTTP."
+            )
         if http.method == "CONNECT":
-            raise Refusal(
+            raise ProxyError(
                 400,
                 "bad_method",
                 "Pleat opens no tunnels. Give its address as OPENAI_BASE_URL, not HTTPS_PROXY.",
@@ -114,7 +116,7 @@ class _Proxy:
         try:
             route = parse_route(http.rel_url.raw_path)
         except BadRoute as fault:
-            raise Refusal(400, "bad_path", str(fault)) from None
+            raise ProxyError(400, "bad_path", str(fault)) from None
         config, at_ms = services.config, services.accounting.now_ms()
         if (login := subscription_of(http.headers)) and not login.allows_own_calls:
             config = config.without_own_calls

@@ -11,7 +11,7 @@ from proxy.sizing import TokenCounter
 from proxy.spend.rows import SentPrompt
 
 
-class Unread(Struct, frozen=True):
+class UnparsedBody(Struct, frozen=True):
     """A body that Pleat could not read. It stands in for both the request and the plan."""
 
     model: str
@@ -23,11 +23,11 @@ class Unread(Struct, frozen=True):
     """Its reply limit and its number of replies, as far as they can be told."""
 
 
-class Rendered(Struct, frozen=True):
+class RenderedBody(Struct, frozen=True):
     """A body, and the plan that it really follows."""
 
     body: bytes
-    plan: Plan | Unread
+    plan: Plan | UnparsedBody
     asks_for_usage: bool = False
     """Pleat has asked the stream for a usage that the client did not want."""
 
@@ -41,10 +41,10 @@ class Attempt(Struct, frozen=True):
     """The prompt's sizes are counted ones, not rough."""
 
 
-def render(plan: Plan | Unread, original: bytes, *, may_ask_for_usage: bool) -> Rendered:
+def render(plan: Plan | UnparsedBody, original: bytes, *, may_ask_for_usage: bool) -> RenderedBody:
     """Write the body for a plan. Fallback: the client's own bytes, under a plan that says so."""
-    if isinstance(plan, Unread):
-        return Rendered(original, plan)
+    if isinstance(plan, UnparsedBody):
+        return RenderedBody(original, plan)
     request = plan.call.request
     with contained("rendering"):
         changes = request.wire.usage_changes(request) if may_ask_for_usage else {}
@@ -52,14 +52,14 @@ def render(plan: Plan | Unread, original: bytes, *, may_ask_for_usage: bool) -> 
         # A subscription's backend takes only the fields that its own client sends.
         bills_writes = plan.call.cache.writes_billed and not plan.call.labels.subscription
         body = plan.view.body(changes, bills_writes=bills_writes) if is_changed else original
-        return Rendered(body, plan, bool(changes))
+        return RenderedBody(body, plan, bool(changes))
     call = replace(plan.call, request=request.unmarked or request)
-    return Rendered(original, Plan(call, View(call.request), "none: rendering failed; see Pleat's log"))
+    return RenderedBody(original, Plan(call, View(call.request), "none: rendering failed; see Pleat's log"))
 
 
-def describe(plan: Plan | Unread, counter: TokenCounter) -> Attempt:
+def describe(plan: Plan | UnparsedBody, counter: TokenCounter) -> Attempt:
     """Count and size what a plan sends. Fallback: no sizes."""
-    if isinstance(plan, Unread):
+    if isinstance(plan, UnparsedBody):
         note = f"none: {plan.why}"
         return Attempt(SentPrompt(tokens_original=plan.tokens, tokens_forwarded=plan.tokens, compaction=note))
     with contained("counting"):

@@ -9,7 +9,7 @@ from typing import Any
 import brotli
 from aiohttp import web
 
-from proxy.server.refusal import Refusal, body_too_large, over_limit
+from proxy.server.refusal import ProxyError, body_too_large, over_limit
 from proxy.settings import Settings
 from proxy.wire.headers import RETRY_SOON
 
@@ -86,7 +86,7 @@ class Body:
             raise body_too_large(self._settings.max_body_bytes)
         if self._inflight.held_bytes > (limit := self._settings.max_inflight_bytes):
             message = f"Pleat is holding its max_inflight_bytes = {limit}. Try again, or raise that setting."
-            raise Refusal(503, "max_inflight_bytes", message, RETRY_SOON)
+            raise ProxyError(503, "max_inflight_bytes", message, RETRY_SOON)
         return data
 
 

@@ -12,7 +12,7 @@ from proxy.conversations import Placement, audience_of
 from proxy.faults import contained
 from proxy.server.account import CallAccount
 from proxy.server.admission import admit
-from proxy.server.attempt import Unread
+from proxy.server.attempt import UnparsedBody
 from proxy.server.bodies import Body
 from proxy.server.forwarding import forward
 from proxy.server.heartbeat import Heartbeat
@@ -21,7 +21,7 @@ from proxy.server.holdout import as_in_own_group, in_group, plan_in_group
 from proxy.server.inbound import Inbound, compact_mode, route_upstream
 from proxy.server.markers import marked_body
 from proxy.server.passing import pass_bytes
-from proxy.server.refusal import Refusal, over_limit
+from proxy.server.refusal import ProxyError, over_limit
 from proxy.server.relay import relay
 from proxy.server.services import Services
 from proxy.spend.labels import Labels
@@ -57,7 +57,7 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
                     sent = await forward(services, account, inbound.wire, target, body.sent, plan, heartbeat)
                     await account.wait_until_findable()
                     return await relay(inbound, account, *sent, heartbeat)
-            except Refusal as refusal:
+            except ProxyError as refusal:
                 if not heartbeat.begun:
                     raise
                 return await heartbeat.end_with(refusal.status, refusal.body(inbound.wire), is_error=True)
@@ -66,13 +66,13 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
 async def _prepare(
     services: Services,
     inbound: Inbound,
-    request: Request | Unread,
+    request: Request | UnparsedBody,
     target: Target,
     labels: Labels,
     heartbeat: Heartbeat,
-) -> tuple[Plan | Unread, CallAccount]:
+) -> tuple[Plan | UnparsedBody, CallAccount]:
     """What to forward, and the account that it is booked to."""
-    if isinstance(request, Unread):
+    if isinstance(request, UnparsedBody):
         return request, CallAccount(services, inbound.config, labels, inbound.started)
     stored_tokens: int | None = 0
     with contained("finding the stored history"):
@@ -86,7 +86,7 @@ async def _prepare(
     return plan, CallAccount(services, inbound.config, plan.call.labels, inbound.started, placement, shadow)
 
 
-async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request | Unread:
+async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request | UnparsedBody:
     """Locate and hash the messages. Fallback: the body goes as it is, so that the provider answers."""
     if len(body) > _EARLY_BYTES and not services.loaded.is_set():
         await services.loaded.wait()
@@ -102,7 +102,7 @@ async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request |
             limit = over.setting
     if limit:
         raise over_limit(400, limit, getattr(inbound.config.settings, limit))
-    return Unread(
+    return UnparsedBody(
         model_named_in(body), len(body) // 4, why, inbound.route.info.stream, reply_size_in_body(body)
     )
 
@@ -181,7 +181,7 @@ async def _shadow(services: Services, call: Call) -> tuple[Plan, asyncio.Task[Pl
 async def _count_tokens(
     services: Services,
     inbound: Inbound,
-    request: Request | Unread,
+    request: Request | UnparsedBody,
     data: bytes,
     target: Target,
     labels: Labels,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from proxy.compactor import Plan
 from proxy.server.account import CallAccount
-from proxy.server.attempt import Attempt, Rendered, Unread, describe, render
+from proxy.server.attempt import Attempt, RenderedBody, UnparsedBody, describe, render
 from proxy.server.failing import refused_by_provider, unanswered
 from proxy.server.heartbeat import Heartbeat
 from proxy.server.markers import without_added_markers
@@ -35,10 +35,10 @@ async def forward(
     wire: Wire,
     target: Target,
     original: bytes,
-    plan: Plan | Unread,
+    plan: Plan | UnparsedBody,
     heartbeat: Heartbeat,
 ) -> tuple[Attempt, Response]:
-    """The last attempt and its response, of which the client has seen only pings. Raises Refusal."""
+    """The last attempt and its response, of which the client has seen only pings. Raises ProxyError."""
     account.mark_forwarded()
     may_ask = isinstance(plan, Plan) and not plan.call.facts.refuses_usage_option
     recovery, retries, markers_refused = Recovery(services), 0, False
@@ -101,7 +101,7 @@ async def _send(
     account: CallAccount,
     wire: Wire,
     target: Target,
-    rendered: Rendered,
+    rendered: RenderedBody,
     heartbeat: Heartbeat,
 ) -> tuple[Attempt, Response]:
     """Send one attempt. If it gets no whole answer, the call is booked here."""

@@ -1,7 +1,7 @@
 """What a key that Pleat holds may serve: calls to models, and the objects that the caller made."""
 
 from proxy.server.inbound import Inbound
-from proxy.server.refusal import Refusal
+from proxy.server.refusal import ProxyError
 from proxy.server.services import Services
 from proxy.settings.model import matches
 from proxy.wire.headers import NO_RETRY, RETRY_SOON
@@ -12,7 +12,7 @@ _REMEDY = 'To open a route to every client, add it to open_routes, as in open_ro
 
 
 async def check_held_key(services: Services, inbound: Inbound, body: bytes) -> None:
-    """Raise Refusal unless this request may be sent with a key that Pleat holds."""
+    """Raise ProxyError unless this request may be sent with a key that Pleat holds."""
     http, route, caller = inbound.http, inbound.route, inbound.caller.name
     method = next(filter(None, map(http.headers.get, _OVERRIDES)), http.method)
     if any(matches(f"{method} {route.path}", opened) for opened in inbound.config.settings.open_routes):
@@ -27,7 +27,7 @@ async def check_held_key(services: Services, inbound: Inbound, body: bytes) -> N
 
 
 async def _check_object(services: Services, method: str, object_id: str | None, caller: str) -> None:
-    """Raise Refusal unless the route makes an object, or is about one of the caller's."""
+    """Raise ProxyError unless the route makes an object, or is about one of the caller's."""
     if not object_id:
         if object_id is None or method != "POST":
             raise _refusal("Pleat's key serves only calls to models, and the objects that you have made.")
@@ -37,9 +37,9 @@ async def _check_object(services: Services, method: str, object_id: str | None, 
         return
     if makers is None or (not makers and services.accounting.queue.outage):
         message = "Pleat cannot tell whose object this is while its database is away. Try again."
-        raise Refusal(503, "database", message, RETRY_SOON)
+        raise ProxyError(503, "database", message, RETRY_SOON)
     raise _refusal("You did not make this object through Pleat, so Pleat's key does not reach it.")
 
 
-def _refusal(why: str) -> Refusal:
-    return Refusal(403, "open_routes", f"{why} {_REMEDY}", NO_RETRY)
+def _refusal(why: str) -> ProxyError:
+    return ProxyError(403, "open_routes", f"{why} {_REMEDY}", NO_RETRY)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from proxy.call import Call
 from proxy.compaction import hard_limit_tokens, pressure_on
 from proxy.compactor import Engine, Plan
-from proxy.conversations import Conversation
+from proxy.conversations import LiveConversation
 from proxy.hashing import encoded
 from proxy.settings import Settings, Threshold
 from proxy.store import Assignment
@@ -25,7 +25,9 @@ def drawn(conversation: str, settings: Settings) -> Assignment:
     return Assignment("held_out" if lot < share_ppm else "compacted", share_ppm)
 
 
-async def in_group(gateway: StoreGateway, call: Call, conversation: Conversation, *, is_new: bool) -> Call:
+async def in_group(
+    gateway: StoreGateway, call: Call, conversation: LiveConversation, *, is_new: bool
+) -> Call:
     """The call with its conversation's group: the one that it began in, whatever the share has become."""
     if not conversation.group_is_final:
         stored = None if is_new else await gateway.read(lambda store: store.holdout_of(conversation.id))

@@ -9,7 +9,7 @@ from msgspec import Struct
 from proxy.compaction import CompactMode
 from proxy.config import Config
 from proxy.server.access import Caller
-from proxy.server.refusal import Refusal
+from proxy.server.refusal import ProxyError
 from proxy.spend.labels import Labels, new_call_id
 from proxy.text.lines import label
 from proxy.upstream.routing import OPENAI_URL, BadRoute, Route
@@ -48,7 +48,7 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
     http, route, model = inbound.http, inbound.route, model or inbound.route.info.model
     target = _target(inbound, model)
     if target.is_signed:
-        raise Refusal(400, "sigv4", _SIGNED, names.NO_RETRY)
+        raise ProxyError(400, "sigv4", _SIGNED, names.NO_RETRY)
     if target.upstream.base_url.startswith("http:"):  # Pleat speaks no TLS, so only this can be a loop
         target.headers["via"] = ", ".join([*target.headers.popall("via", []), f"1.1 {instance}"])
     login = None if target.upstream.key else subscription_of(target.headers)
@@ -77,7 +77,7 @@ def compact_mode(inbound: Inbound) -> CompactMode:
     mode = _MODES.get(inbound.http.headers.get("x-pleat-compact", "").strip().lower())
     if mode is None:
         message = "The header x-pleat-compact must be off or force, or be left out."
-        raise Refusal(400, "x-pleat-compact", message)
+        raise ProxyError(400, "x-pleat-compact", message)
     return mode
 
 
@@ -86,7 +86,7 @@ def _target(inbound: Inbound, model: str) -> Target:
     try:
         upstream, credential = inbound.config.router.choose(inbound.route, model, http.headers)
     except BadRoute as fault:
-        raise Refusal(404, "unknown_upstream", str(fault)) from None
+        raise ProxyError(404, "unknown_upstream", str(fault)) from None
     if upstream.base_url == OPENAI_URL and not upstream.key and (login := subscription_of(http.headers)):
         upstream = replace(upstream, base_url=login.base_url or upstream.base_url)
     query = http.rel_url.raw_query_string
@@ -103,7 +103,7 @@ def _target(inbound: Inbound, model: str) -> Target:
 
 
 def _check_credential(inbound: Inbound, target: Target) -> None:
-    """Raise Refusal if one vendor's credential would go to a server that was not set for that vendor."""
+    """Raise ProxyError if one vendor's credential would go to a server that was not set for that vendor."""
     for owner in target.key_owners():
         if not inbound.config.router.is_meant_for(target.upstream, owner):
             message = (
@@ -111,4 +111,4 @@ def _check_credential(inbound: Inbound, target: Target) -> None:
                 f"{target.upstream.base_url}. Set {' or '.join(owner.url_settings)} to the server that is to "
                 "have that credential, or give the agent a key for this one. A local server takes any key."
             )
-            raise Refusal(400, "foreign_credential", message, names.NO_RETRY)
+            raise ProxyError(400, "foreign_credential", message, names.NO_RETRY)

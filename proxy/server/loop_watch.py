@@ -18,7 +18,7 @@ _REST_TURNS = 4
 _SLACK_TOKENS = 8
 
 
-class _Found(NamedTuple):
+class _FoundLoop(NamedTuple):
     identity: bytes
     """The same wherever in its round the loop was met."""
     tools: list[str]
@@ -79,7 +79,7 @@ def _round_by_sizes(history: History, times: int) -> int:
     return 0
 
 
-def _loops(history: History, turns: int, least_times: int) -> list[_Found]:
+def _loops(history: History, turns: int, least_times: int) -> list[_FoundLoop]:
     first = max(1, len(history.turn_starts) + 1 - turns)
     actions = [action for turn in history.turns(first) for action in turn.actions]
     found = []
@@ -89,5 +89,5 @@ def _loops(history: History, turns: int, least_times: int) -> list[_Found]:
             spelled = {jsonio.dumps([call.tool, call.arguments], sort_keys=True) for call in calls}
             tools = sorted({label(call.tool) for call in calls})
             is_running = len(actions) - loop.last_step <= max(len(loop.steps), 2)
-            found.append(_Found(short_hash(b"".join(sorted(spelled))), tools, loop.times, is_running))
+            found.append(_FoundLoop(short_hash(b"".join(sorted(spelled))), tools, loop.times, is_running))
     return found

@@ -12,7 +12,7 @@ from proxy.wire import Wire
 from proxy.wire.headers import NO_RETRY, RETRY_SOON
 
 
-class Refusal(Exception):
+class ProxyError(Exception):
     """An error response of Pleat's. Its message says what to do, and never quotes the request."""
 
     def __init__(
@@ -34,32 +34,34 @@ class Refusal(Exception):
         )
 
 
-def over_limit(status: int, setting: str, limit: float) -> Refusal:
+def over_limit(status: int, setting: str, limit: float) -> ProxyError:
     message = f"The request exceeds Pleat's limit {setting} = {limit:.0f}. Send less, or raise that setting."
-    return Refusal(status, setting, message)
+    return ProxyError(status, setting, message)
 
 
-def body_too_large(limit_bytes: int) -> Refusal:
+def body_too_large(limit_bytes: int) -> ProxyError:
     """The refusal for a body over `max_body_bytes`. An agent cannot send less, so it names a way on."""
     message = (
         f"The request exceeds Pleat's limit max_body_bytes = {limit_bytes}. Raise that setting, as with "
         f"PLEAT_MAX_BODY_BYTES={2 * limit_bytes}, restart Pleat and send the request again: the conversation "
         "goes on where it was. Or start a new conversation from the brief that `pleat handoff` writes."
     )
-    return Refusal(413, "max_body_bytes", message, NO_RETRY)
+    return ProxyError(413, "max_body_bytes", message, NO_RETRY)
 
 
-def unreachable(target: Target, fault: BaseException, headers: Mapping[str, str]) -> Refusal:
+def unreachable(target: Target, fault: BaseException, headers: Mapping[str, str]) -> ProxyError:
     """The refusal for a call that got no whole answer from its upstream."""
     if isinstance(fault, SocksProxy):
         message = f"Pleat did not call its upstream: {fault.ADVICE}."
-        return Refusal(502, "socks_proxy", message, {**headers, **NO_RETRY})
+        return ProxyError(502, "socks_proxy", message, {**headers, **NO_RETRY})
     failure = classify_exception(fault)
     if failure is Failure.OPEN_FILES:
         message = f"The call was not sent, since {describe_exception(fault)}; {failure.advice}."
-        return Refusal(503, str(failure), message, {**headers, **RETRY_SOON})
+        return ProxyError(503, str(failure), message, {**headers, **RETRY_SOON})
     message = (
         f"Pleat got no answer from its upstream {target.upstream.base_url}: "
         f"{describe_exception(fault)}; {failure.advice}."
     )
-    return Refusal(504 if isinstance(fault, TimeoutError) else 502, f"upstream_{failure}", message, headers)
+    return ProxyError(
+        504 if isinstance(fault, TimeoutError) else 502, f"upstream_{failure}", message, headers
+    )

@@ -19,10 +19,10 @@ To inject a fault, set `provider.intercept`; returning None lets the request go 
 """
 
 from proxy.simulator.backends import LITE_HEADER, Backend, Limits
-from proxy.simulator.billing import Prices, Usage
+from proxy.simulator.billing import SimulatedUsage, Tariff
 from proxy.simulator.client import Answer, Client, Tool, request_body
-from proxy.simulator.exchange import APIS, Api, Block, Prompt, Received, Reply
-from proxy.simulator.provider import Rendered, Simulator
+from proxy.simulator.exchange import APIS, Api, Prompt, PromptBlock, Received, ScriptedReply
+from proxy.simulator.provider import RenderedReply, Simulator
 from proxy.simulator.scripts import SUMMARY_HEADINGS, ScriptedRun, coding_run, stand_in_summary
 
 __all__ = [
@@ -32,18 +32,18 @@ __all__ = [
     "Answer",
     "Api",
     "Backend",
-    "Block",
     "Client",
     "Limits",
-    "Prices",
     "Prompt",
+    "PromptBlock",
     "Received",
-    "Rendered",
-    "Reply",
+    "RenderedReply",
+    "ScriptedReply",
     "ScriptedRun",
+    "SimulatedUsage",
     "Simulator",
+    "Tariff",
     "Tool",
-    "Usage",
     "coding_run",
     "request_body",
     "stand_in_summary",

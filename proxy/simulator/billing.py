@@ -16,7 +16,7 @@ _SHORT_SECONDS = 300
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class SimulatedUsage:
     """The tokens of one call. The first three are disjoint and add up to the input."""
 
     uncached_tokens: int = 0
@@ -34,7 +34,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Prices:
+class Tariff:
     """Dollars for a million tokens."""
 
     input: Decimal
@@ -46,12 +46,12 @@ class Prices:
     @classmethod
     def of(
         cls, input: str, output: str, cache_read: str = "", cache_write: str = "", long_cache_write: str = ""
-    ) -> "Prices":
+    ) -> "Tariff":
         """Prices from their decimal texts. A cache price that is left out equals the input's."""
         write = cache_write or input
         return cls(*map(Decimal, (input, output, cache_read or input, write, long_cache_write or write)))
 
-    def cost_usd(self, usage: Usage) -> Decimal:
+    def cost_usd(self, usage: SimulatedUsage) -> Decimal:
         return (
             usage.uncached_tokens * self.input
             + usage.cache_read_tokens * self.cache_read
@@ -88,17 +88,17 @@ class PromptCache:
     def __init__(self) -> None:
         self._expiry: dict[bytes, float] = {}
 
-    def automatic(self, prefixes: Prefixes, now: float, lifetime_seconds: float) -> Usage:
+    def automatic(self, prefixes: Prefixes, now: float, lifetime_seconds: float) -> SimulatedUsage:
         """Look a prompt up and cache it. OpenAI's way up to GPT-5.5: every prefix is kept, at no charge."""
         total = prefixes.tokens[-1] if prefixes.tokens else 0
         read = self._longest(prefixes, range(len(prefixes.keys)), now)
         self._expiry.update(dict.fromkeys(prefixes.keys, now + lifetime_seconds))
         read -= read % _STEP_TOKENS
-        return Usage(total - read, read)
+        return SimulatedUsage(total - read, read)
 
     def by_entries(
         self, prefixes: Prefixes, input_ends: Sequence[int], marked: Sequence[int], now: float, seconds: float
-    ) -> Usage:
+    ) -> SimulatedUsage:
         """Look a prompt up and cache it.
 
         OpenAI's way from GPT-5.6: an entry is written at the prompt's end and at the last breakpoints, and is
@@ -106,14 +106,16 @@ class PromptCache:
         """
         total = prefixes.tokens[-1] if prefixes.tokens else 0
         if total < MINIMUM_TOKENS:
-            return Usage(total, 0)
+            return SimulatedUsage(total, 0)
         read = self._longest(prefixes, sorted({*input_ends[-_LOOKBACK_BLOCKS - 1 :], *marked}), now)
         self._expiry.update(
             {prefixes.keys[at]: now + seconds for at in (*marked[-_WRITTEN_BREAKPOINTS:], -1)}
         )
-        return Usage(0, read, total - read)
+        return SimulatedUsage(0, read, total - read)
 
-    def by_markers(self, prefixes: Prefixes, lifetimes: Sequence[int], now: float, expires: bool) -> Usage:
+    def by_markers(
+        self, prefixes: Prefixes, lifetimes: Sequence[int], now: float, expires: bool
+    ) -> SimulatedUsage:
         """Look a prompt up and cache it.
 
         Anthropic's way: only prefixes that end at a marker are kept; each marker looks a little back.
@@ -126,15 +128,17 @@ class PromptCache:
             self._expiry[prefixes.keys[at]] = now + lifetimes[at] if expires else math.inf
         kept = max((prefixes.tokens[at] for at in marked), default=0)
         kept_long = max((prefixes.tokens[at] for at in marked if lifetimes[at] > _SHORT_SECONDS), default=0)
-        return Usage(total - kept, read, kept - read, max(0, kept_long - read))
+        return SimulatedUsage(total - kept, read, kept - read, max(0, kept_long - read))
 
-    def by_breakpoints(self, prefixes: Prefixes, marked: Sequence[int], now: float, seconds: float) -> Usage:
+    def by_breakpoints(
+        self, prefixes: Prefixes, marked: Sequence[int], now: float, seconds: float
+    ) -> SimulatedUsage:
         """Look a prompt up and cache it. OpenAI's explicit mode: only at the marked blocks themselves."""
         total = prefixes.tokens[-1] if prefixes.tokens else 0
         read = self._longest(prefixes, marked, now)
         self._expiry.update({prefixes.keys[at]: now + seconds for at in marked})
         kept = max((prefixes.tokens[at] for at in marked if prefixes.tokens[at] >= MINIMUM_TOKENS), default=0)
-        return Usage(total - kept, read, kept - read)
+        return SimulatedUsage(total - kept, read, kept - read)
 
     def _longest(self, prefixes: Prefixes, candidates: Sequence[int], now: float) -> int:
         alive = (at for at in reversed(candidates) if self._expiry.get(prefixes.keys[at], -math.inf) > now)

@@ -6,8 +6,8 @@ from itertools import pairwise
 from proxy.history.message import ToolCall
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.simulator import exchange
-from proxy.simulator.billing import Usage
-from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, objects
+from proxy.simulator.billing import SimulatedUsage
+from proxy.simulator.exchange import Event, Prompt, PromptBlock, Received, ScriptedReply, objects
 
 error = exchange.openai_error
 
@@ -28,18 +28,18 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
     return prompt
 
 
-def _blocks(message: JsonObject) -> list[Block]:
+def _blocks(message: JsonObject) -> list[PromptBlock]:
     role = as_text(message.get("role"))
     if role in ("tool", "function"):
         return [exchange.result_block(message.get("tool_call_id"), message.get("content"))]
     thinking = as_text(message.get("reasoning_content"))
-    blocks = [Block(role, "thinking", thinking)] if thinking else []
+    blocks = [PromptBlock(role, "thinking", thinking)] if thinking else []
     blocks += exchange.content_blocks(role, message.get("content"))
     legacy = [{"function": message["function_call"]}] if message.get("function_call") else []
     for call in objects(message.get("tool_calls")) + legacy:
         inner = as_object(call.get("function") or call.get("custom"))
         text = f"{inner.get('name')} {inner.get('arguments', inner.get('input'))}"
-        blocks.append(Block(role, "call", text, str(call.get("id")), exchange.MESSAGE_TOKENS))
+        blocks.append(PromptBlock(role, "call", text, str(call.get("id")), exchange.MESSAGE_TOKENS))
     return blocks
 
 
@@ -88,7 +88,7 @@ def overflow(tokens: int, window_tokens: int) -> JsonObject:
     )
 
 
-def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+def respond(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> JsonObject:
     message: JsonObject = {"role": "assistant", "content": reply.text or (None if reply.calls else "")}
     if reply.thinking:
         message["reasoning_content"] = reply.thinking
@@ -98,7 +98,7 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     return _envelope(received, "chat.completion") | {"choices": [choice], "usage": _usage(usage)}
 
 
-def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
+def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> Iterator[Event]:
     with_usage = as_object(received.body.get("stream_options")).get("include_usage")
     envelope = _envelope(received, "chat.completion.chunk") | ({"usage": None} if with_usage else {})
     deltas: list[JsonObject] = [{"role": "assistant", "content": ""}]
@@ -128,11 +128,11 @@ def _envelope(received: Received, kind: str) -> JsonObject:
     return {"id": f"chatcmpl-{received.number}", "object": kind, "created": 1, "model": received.model}
 
 
-def _finish_reason(reply: Reply) -> str:
+def _finish_reason(reply: ScriptedReply) -> str:
     return "length" if reply.cut_short else "tool_calls" if reply.calls else "stop"
 
 
-def _usage(usage: Usage) -> JsonObject:
+def _usage(usage: SimulatedUsage) -> JsonObject:
     writes = {"cache_write_tokens": usage.cache_write_tokens} if usage.cache_write_tokens else {}
     return {
         "prompt_tokens": usage.input_tokens,

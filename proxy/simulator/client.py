@@ -12,7 +12,7 @@ from proxy import jsonio
 from proxy.history.message import Message, Part, Role, ToolResult
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.simulator import chat, clouds, gemini, messages, responses
-from proxy.simulator.exchange import Api, Cloud, Reply, objects
+from proxy.simulator.exchange import Api, Cloud, ScriptedReply, objects
 
 DEFAULT_MODELS: dict[Api, str] = {
     "chat": "gpt-4o",
@@ -103,7 +103,7 @@ def _chat_items(message: Message) -> list[JsonObject]:
 
 def _responses_items(message: Message, at: int) -> list[JsonObject]:
     if message.role is Role.ASSISTANT:
-        return responses.output_items(Reply(message.text, message.calls, message.reasoning), str(at))
+        return responses.output_items(ScriptedReply(message.text, message.calls, message.reasoning), str(at))
     items: list[JsonObject] = [
         {"type": "function_call_output", "call_id": result.call_id, "output": _output(result, "input_text")}
         for result in message.results
@@ -146,7 +146,7 @@ def _messages_body(
 
 def _messages_parts(message: Message, signature: str) -> list[JsonObject]:
     if message.role is Role.ASSISTANT:
-        return messages.output_parts(Reply(message.text, message.calls, message.reasoning), signature)
+        return messages.output_parts(ScriptedReply(message.text, message.calls, message.reasoning), signature)
     results: list[JsonObject] = [
         {"type": "tool_result", "tool_use_id": result.call_id, "content": _output(result, "text")}
         | ({"is_error": True} if result.failed else {})
@@ -178,7 +178,7 @@ def _gemini_body(history: Sequence[Message], tools: Sequence[Tool]) -> JsonObjec
 
 def _gemini_parts(message: Message, call_names: Mapping[str, str]) -> list[JsonObject]:
     if message.role is Role.ASSISTANT:
-        return gemini.output_parts(Reply(message.text, message.calls))
+        return gemini.output_parts(ScriptedReply(message.text, message.calls))
     parts: list[JsonObject] = []
     for result in message.results:
         response = {"error" if result.failed else "output": result.text}

@@ -9,7 +9,7 @@ from zlib import crc32
 from proxy import jsonio
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.simulator import messages
-from proxy.simulator.exchange import Cloud, Prompt, Route
+from proxy.simulator.exchange import Cloud, Prompt, ServedRoute
 
 EVENT_STREAM = "application/vnd.amazon.eventstream"
 _BEDROCK = re.compile(r"(?<!/v1)/model/(.+)/(invoke|invoke-with-response-stream|count-tokens)$")
@@ -22,16 +22,18 @@ _PRELUDE = struct.Struct(">III")
 _STRING_HEADER = 7
 
 
-def route(path: str) -> Route | None:
+def route(path: str) -> ServedRoute | None:
     if found := _BEDROCK.search(path):
-        return Route("messages", found[2] == "count-tokens", found[1], found[2].endswith("stream"), "bedrock")
+        return ServedRoute(
+            "messages", found[2] == "count-tokens", found[1], found[2].endswith("stream"), "bedrock"
+        )
     if found := _VERTEX.search(path):
         counts = found[1] == "count-tokens"
-        return Route("messages", counts, "" if counts else found[1], cloud="vertex")
+        return ServedRoute("messages", counts, "" if counts else found[1], cloud="vertex")
     return None
 
 
-def read(body: JsonObject, headers: Mapping[str, str], called: Route) -> Prompt:
+def read(body: JsonObject, headers: Mapping[str, str], called: ServedRoute) -> Prompt:
     if called.cloud == "bedrock" and called.counts_only:
         wrapped = as_object(as_object(body.get("input")).get("invokeModel"))
         body = as_object(jsonio.loads_exact(b64decode(as_text(wrapped.get("body"))) or b"{}"))

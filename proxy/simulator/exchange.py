@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 from proxy import jsonio
 from proxy.history.message import ToolCall
 from proxy.jsonio import JsonObject
-from proxy.simulator.billing import Usage
+from proxy.simulator.billing import SimulatedUsage
 
 Api = Literal["chat", "responses", "messages", "gemini"]
 APIS: tuple[Api, ...] = ("chat", "responses", "messages")
@@ -32,7 +32,7 @@ _MEDIA_PART = re.compile("image|audio|file|document|screenshot")
 
 
 @dataclass(slots=True)
-class Block:
+class PromptBlock:
     """The unit of counting and caching."""
 
     role: str
@@ -55,7 +55,7 @@ class Block:
 class Prompt:
     """All that a request gives the model to read, as blocks."""
 
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[PromptBlock] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """Why a strict provider would refuse it, in that provider's words."""
     reply_limit_tokens: int | None = None
@@ -70,14 +70,14 @@ class Prompt:
         """Everything that the model reads."""
         return "\n".join(block.text for block in self.blocks if not block.expired)
 
-    def add_message(self, blocks: list[Block]) -> None:
+    def add_message(self, blocks: list[PromptBlock]) -> None:
         if blocks:
             blocks[0].fixed_tokens += MESSAGE_TOKENS
         self.blocks += blocks
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class ScriptedReply:
     """What the simulated model says."""
 
     text: str = ""
@@ -92,7 +92,7 @@ class Reply:
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class ServedRoute:
     """What a request's path says."""
 
     api: Api
@@ -115,13 +115,13 @@ class Received:
     """After any content encoding was undone."""
     body: JsonObject
     """Empty unless the request held a JSON object."""
-    route: Route | None
+    route: ServedRoute | None
     prompt: Prompt
     tokens: int
     status: int = 0
     error: str = ""
-    reply: Reply | None = None
-    usage: Usage | None = None
+    reply: ScriptedReply | None = None
+    usage: SimulatedUsage | None = None
     cost_usd: Decimal = Decimal(0)
 
     @property
@@ -183,31 +183,33 @@ def is_marked(part: JsonObject) -> bool:
     return any(map(part.get, _MARKERS))
 
 
-def part_block(role: str, part: JsonObject) -> Block:
+def part_block(role: str, part: JsonObject) -> PromptBlock:
     text = part.get("text", part.get("refusal"))
     if isinstance(text, str):
-        return Block(role, "text", text, marker_seconds=MARKER_SECONDS if is_marked(part) else 0)
+        return PromptBlock(role, "text", text, marker_seconds=MARKER_SECONDS if is_marked(part) else 0)
     if _MEDIA_PART.search(str(part.get("type"))):
-        return Block(role, "media", "", digest_of(canonical(without_marker(part))).hex(), MEDIA_TOKENS)
-    return Block(role, "other", canonical(without_marker(part)))
+        return PromptBlock(role, "media", "", digest_of(canonical(without_marker(part))).hex(), MEDIA_TOKENS)
+    return PromptBlock(role, "other", canonical(without_marker(part)))
 
 
-def content_blocks(role: str, content: Any) -> list[Block]:
+def content_blocks(role: str, content: Any) -> list[PromptBlock]:
     if isinstance(content, str):
-        return [Block(role, "text", content)]
+        return [PromptBlock(role, "text", content)]
     return [part_block(role, part) for part in objects([content] if isinstance(content, dict) else content)]
 
 
-def result_block(call_id: object, content: Any) -> Block:
+def result_block(call_id: object, content: Any) -> PromptBlock:
     parts = content_blocks("tool", content)
     text = "\n".join(part.text for part in parts if part.text)
     label = str(call_id) + "".join(part.label for part in parts)
     marker_seconds = max((part.marker_seconds for part in parts), default=0)
-    return Block("tool", "result", text, label, sum(part.fixed_tokens for part in parts), marker_seconds)
+    return PromptBlock(
+        "tool", "result", text, label, sum(part.fixed_tokens for part in parts), marker_seconds
+    )
 
 
-def tool_blocks(tools: object, kind: Literal["tool", "loaded"] = "tool") -> list[Block]:
-    return [Block("system", kind, canonical(without_marker(tool))) for tool in objects(tools)]
+def tool_blocks(tools: object, kind: Literal["tool", "loaded"] = "tool") -> list[PromptBlock]:
+    return [PromptBlock("system", kind, canonical(without_marker(tool))) for tool in objects(tools)]
 
 
 def as_arguments(arguments: str) -> JsonObject:
@@ -245,7 +247,7 @@ def pieces(text: str) -> list[str]:
     return [text[at : at + size] for at in range(0, len(text), size)]
 
 
-def input_ends(blocks: Sequence[Block]) -> list[int]:
+def input_ends(blocks: Sequence[PromptBlock]) -> list[int]:
     """The positions of the blocks that end a stretch of the user's words or of results."""
     is_input = [block.role in ("user", "tool") or block.kind == "result" for block in blocks]
     roles = [block.role for block in blocks]

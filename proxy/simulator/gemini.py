@@ -9,8 +9,17 @@ from typing import Any
 from proxy import jsonio
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.simulator import exchange
-from proxy.simulator.billing import Usage
-from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, Route, canonical, digest_of
+from proxy.simulator.billing import SimulatedUsage
+from proxy.simulator.exchange import (
+    Event,
+    Prompt,
+    PromptBlock,
+    Received,
+    ScriptedReply,
+    ServedRoute,
+    canonical,
+    digest_of,
+)
 
 _PATH = re.compile(
     r"/v1(?:beta1?|alpha)?((?:/projects/[^/]+/locations/[^/]+)?/publishers/google)?"
@@ -27,15 +36,15 @@ _SKIP_VALIDATION = "skip_thought_signature_validator"
 _MOST_REPLY_TOKENS = 65_536
 
 
-def route(path: str) -> Route | None:
+def route(path: str) -> ServedRoute | None:
     if not (found := _PATH.search(path)):
         return None
     on_vertex, model, verb = found.groups()
     streamed = verb == "streamGenerateContent"
-    return Route("gemini", verb == "countTokens", model, streamed, "vertex" if on_vertex else "")
+    return ServedRoute("gemini", verb == "countTokens", model, streamed, "vertex" if on_vertex else "")
 
 
-def read(body: JsonObject, called: Route) -> Prompt:
+def read(body: JsonObject, called: ServedRoute) -> Prompt:
     body = _in_camel_case(body)
     if called.counts_only:
         body = as_object(body.get("generateContentRequest")) or body
@@ -79,18 +88,18 @@ def _held(content: JsonObject, kind: str) -> list[JsonObject]:
     return [as_object(part[kind]) for part in _parts(content) if kind in part]
 
 
-def _block(role: str, part: JsonObject) -> Block:
+def _block(role: str, part: JsonObject) -> PromptBlock:
     if call := as_object(part.get("functionCall")):
         text = f"{call.get('name')} {canonical(call.get('args') or {})}"
-        return Block(role, "call", text, as_text(call.get("id")), exchange.MESSAGE_TOKENS)
+        return PromptBlock(role, "call", text, as_text(call.get("id")), exchange.MESSAGE_TOKENS)
     if result := as_object(part.get("functionResponse")):
         values = as_object(result.get("response")).values()
         text = "\n".join(value if isinstance(value, str) else canonical(value) for value in values)
-        return Block(
+        return PromptBlock(
             "tool", "result", text, as_text(result.get("id")), exchange.MEDIA_TOKENS * len(_parts(result))
         )
     if "inlineData" in part or "fileData" in part:
-        return Block(role, "media", "", digest_of(canonical(part)).hex(), exchange.MEDIA_TOKENS)
+        return PromptBlock(role, "media", "", digest_of(canonical(part)).hex(), exchange.MEDIA_TOKENS)
     return exchange.part_block(role, part)
 
 
@@ -177,7 +186,7 @@ def token_count(tokens: int) -> JsonObject:
     return {"totalTokens": tokens}
 
 
-def output_parts(reply: Reply) -> list[JsonObject]:
+def output_parts(reply: ScriptedReply) -> list[JsonObject]:
     parts: list[JsonObject] = [{"text": reply.thinking, "thought": True}] if reply.thinking else []
     parts += [{"text": reply.text}] if reply.text else []
     for at, call in enumerate(reply.calls):
@@ -186,7 +195,7 @@ def output_parts(reply: Reply) -> list[JsonObject]:
     return parts
 
 
-def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+def respond(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> JsonObject:
     counts = {
         "promptTokenCount": usage.input_tokens,
         "cachedContentTokenCount": usage.cache_read_tokens,
@@ -199,7 +208,7 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     return whole
 
 
-def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
+def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> Iterator[Event]:
     """Text comes in pieces, and the calls come together. Until the end, the usage lacks the cache's share."""
     final = respond(received, reply, usage)
     early: JsonObject = (

@@ -15,8 +15,17 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from proxy import jsonio
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.simulator import exchange
-from proxy.simulator.billing import Usage
-from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, digest_of, objects
+from proxy.simulator.billing import SimulatedUsage
+from proxy.simulator.exchange import (
+    Event,
+    Prompt,
+    PromptBlock,
+    Received,
+    ScriptedReply,
+    canonical,
+    digest_of,
+    objects,
+)
 
 _MAX_MARKERS = 4
 _NO_SAMPLING_VERSION = "2026-10-21"
@@ -59,13 +68,13 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
     return prompt
 
 
-def blocks_of(body: JsonObject) -> list[Block]:
+def blocks_of(body: JsonObject) -> list[PromptBlock]:
     return _prompt_of(body).blocks
 
 
 def _prompt_of(body: JsonObject) -> Prompt:
     tools = objects(body.get("tools"))
-    toolbox = Toolbox(tools)
+    toolbox = MessagesTools(tools)
     shown = [tool for tool in tools if not tool.get("defer_loading")]
     prompt = Prompt(list(map(_marked, exchange.tool_blocks(shown), shown)))
     sent = [{"role": "system", "content": body.get("system") or []}, *objects(body.get("messages"))]
@@ -87,19 +96,21 @@ def _parts(message: JsonObject) -> list[JsonObject]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content)
 
 
-def _block(role: str, part: JsonObject) -> Block:
+def _block(role: str, part: JsonObject) -> PromptBlock:
     match part.get("type"):
         case "thinking":
-            return Block(role, "thinking", as_text(part.get("thinking")), as_text(part.get("signature")))
+            return PromptBlock(
+                role, "thinking", as_text(part.get("thinking")), as_text(part.get("signature"))
+            )
         case "tool_use":
             text = f"{part.get('name')} {canonical(part.get('input'))}"
-            return Block(role, "call", text, str(part.get("id")), exchange.MESSAGE_TOKENS)
+            return PromptBlock(role, "call", text, str(part.get("id")), exchange.MESSAGE_TOKENS)
         case "tool_result":
             return exchange.result_block(part.get("tool_use_id"), part.get("content"))
     return exchange.part_block(role, part)
 
 
-def _marked(block: Block, part: JsonObject) -> Block:
+def _marked(block: PromptBlock, part: JsonObject) -> PromptBlock:
     block.marker_seconds = max(map(_marker_seconds, [part, *objects(part.get("content"))]))
     return block
 
@@ -230,7 +241,7 @@ def token_count(tokens: int) -> JsonObject:
     return {"input_tokens": tokens}
 
 
-def output_parts(reply: Reply, signature: str, name: str = "") -> list[JsonObject]:
+def output_parts(reply: ScriptedReply, signature: str, name: str = "") -> list[JsonObject]:
     if reply.compacts:
         return [{"type": "compaction", "content": reply.text}]
     parts: list[JsonObject] = []
@@ -262,7 +273,7 @@ def _server_search(names: tuple[str, ...], call_id: str) -> list[JsonObject]:
     ]
 
 
-def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+def respond(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> JsonObject:
     signature = sign(received.prompt.blocks, reply.thinking) if reply.thinking else ""
     stop_reason = "max_tokens" if reply.cut_short else "tool_use" if reply.calls else "end_turn"
     return {
@@ -286,7 +297,7 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     }
 
 
-def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
+def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> Iterator[Event]:
     final = respond(received, reply, usage)
     started: JsonObject = final | {
         "content": [],
@@ -320,7 +331,7 @@ def _deltas(part: JsonObject) -> list[JsonObject]:
     )
 
 
-class Toolbox:
+class MessagesTools:
     """The declared tools, and which of them the model can call, as a history is read from its start."""
 
     def __init__(self, tools: list[JsonObject]) -> None:
@@ -333,7 +344,7 @@ class Toolbox:
         if any(tool.get("cache_control") for tool in deferred):
             self.faults.append("A tool cannot have both defer_loading=true and cache_control set.")
 
-    def read(self, part: JsonObject) -> list[Block]:
+    def read(self, part: JsonObject) -> list[PromptBlock]:
         """Take in the next part of the history. Returns the definitions that it brings into the prompt."""
         tool = as_object(part.get("tool"))
         match part.get("type"):
@@ -356,7 +367,7 @@ class Toolbox:
                 self.hidden.update(self._resolved([tool.get("name")]))
         return []
 
-    def _load(self, names: list[object]) -> list[Block]:
+    def _load(self, names: list[object]) -> list[PromptBlock]:
         loaded = [name for name in self._resolved(names) if name in self.hidden]
         self.hidden.difference_update(loaded)
         return exchange.tool_blocks([self._defined[name] for name in loaded], "loaded")
@@ -368,7 +379,7 @@ class Toolbox:
         return [name for name in written if name in self._defined]
 
 
-def _thinking_in_context(blocks: Sequence[Block]) -> Iterator[tuple[Block, list[str]]]:
+def _thinking_in_context(blocks: Sequence[PromptBlock]) -> Iterator[tuple[PromptBlock, list[str]]]:
     """Each thinking block, with the three hashes that a signature made in its place would hold."""
     prefix = xxh3_64(b"".join(sorted(block.digest() for block in blocks if block.kind == "tool")))
     previous = ""
@@ -380,7 +391,7 @@ def _thinking_in_context(blocks: Sequence[Block]) -> Iterator[tuple[Block, list[
             prefix.update(block.digest())
 
 
-def sign_missing(blocks: Sequence[Block]) -> list[str]:
+def sign_missing(blocks: Sequence[PromptBlock]) -> list[str]:
     """Sign the thinking blocks that have no signature. Returns all signatures, in order."""
     signatures = []
     for block, hashes in _thinking_in_context(blocks):
@@ -389,11 +400,11 @@ def sign_missing(blocks: Sequence[Block]) -> list[str]:
     return signatures
 
 
-def sign(blocks: Sequence[Block], thinking: str) -> str:
-    return sign_missing([*blocks, Block("assistant", "thinking", thinking)])[-1]
+def sign(blocks: Sequence[PromptBlock], thinking: str) -> str:
+    return sign_missing([*blocks, PromptBlock("assistant", "thinking", thinking)])[-1]
 
 
-def _broken_signatures(blocks: Sequence[Block]) -> Iterator[tuple[Block, str]]:
+def _broken_signatures(blocks: Sequence[PromptBlock]) -> Iterator[tuple[PromptBlock, str]]:
     """The thinking blocks that do not verify, each with the reason."""
     if not any(block.kind == "thinking" for block in blocks):
         return

@@ -16,25 +16,35 @@ from proxy import jsonio
 from proxy.jsonio import JsonObject
 from proxy.simulator import chat, clouds, gemini, messages, responses, scripts
 from proxy.simulator.backends import Backend, Limits, cache_lifetime_seconds, with_settings
-from proxy.simulator.billing import Prefixes, Prices, PromptCache, Usage, rough_count
-from proxy.simulator.exchange import Api, Block, Event, Prompt, Received, Reply, Route, digest_of, input_ends
+from proxy.simulator.billing import Prefixes, PromptCache, SimulatedUsage, Tariff, rough_count
+from proxy.simulator.exchange import (
+    Api,
+    Event,
+    Prompt,
+    PromptBlock,
+    Received,
+    ScriptedReply,
+    ServedRoute,
+    digest_of,
+    input_ends,
+)
 
-Script = Callable[[Received], Reply | Awaitable[Reply]]
+Script = Callable[[Received], ScriptedReply | Awaitable[ScriptedReply]]
 Intercept = Callable[[web.Request, Received], Awaitable[web.StreamResponse | None]]
 
 _FORMATS = {"chat": chat, "responses": responses, "messages": messages, "gemini": gemini}
 _ROUTES = {
-    "/chat/completions": Route("chat"),
-    "/responses": Route("responses"),
-    "/responses/compact": Route("responses"),
-    "/responses/input_tokens": Route("responses", counts_only=True),
-    "/v1/messages": Route("messages"),
-    "/v1/messages/count_tokens": Route("messages", counts_only=True),
+    "/chat/completions": ServedRoute("chat"),
+    "/responses": ServedRoute("responses"),
+    "/responses/compact": ServedRoute("responses"),
+    "/responses/input_tokens": ServedRoute("responses", counts_only=True),
+    "/v1/messages": ServedRoute("messages"),
+    "/v1/messages/count_tokens": ServedRoute("messages", counts_only=True),
 }
 
 
 @dataclass(frozen=True, slots=True)
-class Rendered:
+class RenderedReply:
     """An answer that is ready to be written: one chunk of JSON, or a chunk for each event."""
 
     status: int
@@ -55,7 +65,7 @@ class Simulator:
     """Writes the reply to a call that has an `x-pleat-purpose`."""
     intercept: Intercept | None = None
     """Sees every request first. It may wait, answer in the simulator's place, or return None."""
-    revise_usage: Callable[[Received, Usage], Usage] | None = None
+    revise_usage: Callable[[Received, SimulatedUsage], SimulatedUsage] | None = None
     """Has the last word on what a request used, before it is billed and reported."""
     window_tokens: int | None = None
     limits: Limits = field(default_factory=Limits)
@@ -74,7 +84,7 @@ class Simulator:
     """The credentials that are accepted. None accepts any."""
     count: Callable[[str], int] = rough_count
     count_factor: float = 1.0
-    prices: Prices | None = None
+    prices: Tariff | None = None
     cache_seconds: float | None = None
     """None: nothing expires. Else the lifetime of OpenAI's cache; Anthropic's markers set their own."""
     bills_cache_writes: bool = False
@@ -121,7 +131,7 @@ class Simulator:
 
     def measure(self, api: Api, body: JsonObject) -> tuple[Prompt, int]:
         """The prompt that a body would be read as, and its tokens."""
-        prompt = self._prompt(Route(api), body, {})
+        prompt = self._prompt(ServedRoute(api), body, {})
         return prompt, self._prompt_tokens(prompt)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
@@ -169,7 +179,7 @@ class Simulator:
             tokens=self._prompt_tokens(prompt),
         )
 
-    def _prompt(self, route: Route, body: JsonObject, headers: Mapping[str, str]) -> Prompt:
+    def _prompt(self, route: ServedRoute, body: JsonObject, headers: Mapping[str, str]) -> Prompt:
         if route.api == "gemini":
             return gemini.read(body, route)
         prompt: Prompt = (
@@ -181,7 +191,7 @@ class Simulator:
             prompt.faults.append("max_tokens: Field required.")
         return prompt
 
-    async def render(self, received: Received) -> Rendered:
+    async def render(self, received: Received) -> RenderedReply:
         """Answer and bill a request. An `intercept` can call this and then mistreat the chunks."""
         if received.api is None:
             return _refusal(received, 404, chat.error(f"Unknown URL: {received.method} {received.path}."))
@@ -190,7 +200,7 @@ class Simulator:
             return _refusal(received, 401, wire.error("Incorrect API key provided.", "invalid_api_key"))
         if too_large := self.limits.refusal(received, wire.error):
             received.status, received.error = too_large.status, too_large.message
-            return Rendered(too_large.status, too_large.content_type, [too_large.body])
+            return RenderedReply(too_large.status, too_large.content_type, [too_large.body])
         if not received.model:
             return _refusal(received, 400, wire.error("The body must be a JSON object that names a model."))
         if self.strict and received.prompt.faults:
@@ -210,21 +220,24 @@ class Simulator:
             return _stream_for(received, _FORMATS[received.api].events(received, reply, usage))
         return _json(200, _FORMATS[received.api].respond(received, reply, usage))
 
-    async def _generate(self, received: Received) -> tuple[Reply, Usage]:
+    async def _generate(self, received: Received) -> tuple[ScriptedReply, SimulatedUsage]:
         usage = self._input_usage(received)
         written = (self.summary_script if received.purpose else self.script)(received)
         reply = await written if inspect.isawaitable(written) else written
         hidden = received.prompt.hidden_tools.difference(reply.found_tools)
         if missing := [call.name for call in reply.calls if call.name in hidden]:
-            reply = Reply(f"I have no tool named {missing[0]}.")
+            reply = ScriptedReply(f"I have no tool named {missing[0]}.")
         if received.prompt.must_think and not reply.thinking:
             reply = replace(reply, thinking=f"Considering request {received.number}.")
         if received.asks_for_compaction:
-            reply = Reply(f"By request {received.number}: {reply.text}", compacts=True)
+            reply = ScriptedReply(f"By request {received.number}: {reply.text}", compacts=True)
         said = [reply.thinking, reply.text, *(f"{call.name} {call.arguments}" for call in reply.calls)]
         tokens, limit = max(1, sum(map(self._tokens, said))), received.prompt.reply_limit_tokens
         if self.cuts_replies and limit is not None and tokens > limit:
-            reply, tokens = Reply(reply.text[: len(reply.text) * limit // tokens], cut_short=True), limit
+            reply, tokens = (
+                ScriptedReply(reply.text[: len(reply.text) * limit // tokens], cut_short=True),
+                limit,
+            )
         usage = replace(usage, output_tokens=tokens, reasoning_tokens=self._tokens(reply.thinking))
         usage = self.revise_usage(received, usage) if self.revise_usage else usage
         received.reply, received.usage = reply, usage
@@ -233,7 +246,7 @@ class Simulator:
             self.billed_usd += received.cost_usd
         return reply, usage
 
-    def _input_usage(self, received: Received) -> Usage:
+    def _input_usage(self, received: Received) -> SimulatedUsage:
         blocks = received.prompt.blocks
         digests = [block.digest() for block in blocks]
         owner = digest_of(f"{received.credential}\0{received.model}")
@@ -254,7 +267,7 @@ class Simulator:
     def _prompt_tokens(self, prompt: Prompt) -> int:
         return sum(self._block_tokens(block, block.digest()) for block in prompt.blocks)
 
-    def _block_tokens(self, block: Block, digest: bytes) -> int:
+    def _block_tokens(self, block: PromptBlock, digest: bytes) -> int:
         if block.expired:
             return 0
         if digest not in self._counts:
@@ -265,31 +278,31 @@ class Simulator:
         return math.ceil(self.count(text) * self.count_factor) if text else 0
 
 
-def _route(path: str) -> Route | None:
+def _route(path: str) -> ServedRoute | None:
     fixed = next((route for ending, route in _ROUTES.items() if path.endswith(ending)), None)
     return fixed or gemini.route(path) or clouds.route(path)
 
 
-def _refusal(received: Received, status: int, error: JsonObject) -> Rendered:
+def _refusal(received: Received, status: int, error: JsonObject) -> RenderedReply:
     received.status, received.error = status, error.get("error", error)["message"]
     return _json(status, error)
 
 
-def _json(status: int, value: JsonObject) -> Rendered:
-    return Rendered(status, "application/json", [jsonio.dumps(value)])
+def _json(status: int, value: JsonObject) -> RenderedReply:
+    return RenderedReply(status, "application/json", [jsonio.dumps(value)])
 
 
-def _stream_for(received: Received, events: Iterable[Event]) -> Rendered:
+def _stream_for(received: Received, events: Iterable[Event]) -> RenderedReply:
     if received.cloud == "bedrock":
-        return Rendered(200, clouds.EVENT_STREAM, [clouds.chunk_frame(data) for _, data in events])
+        return RenderedReply(200, clouds.EVENT_STREAM, [clouds.chunk_frame(data) for _, data in events])
     if received.api == "gemini":
-        return Rendered(200, *gemini.framed([data for _, data in events], received.query))
+        return RenderedReply(200, *gemini.framed([data for _, data in events], received.query))
     return _stream(events)
 
 
-def _stream(events: Iterable[Event]) -> Rendered:
+def _stream(events: Iterable[Event]) -> RenderedReply:
     chunks = []
     for name, data in events:
         payload = data.encode() if isinstance(data, str) else jsonio.dumps(data)
         chunks.append((f"event: {name}\n".encode() if name else b"") + b"data: " + payload + b"\n\n")
-    return Rendered(200, "text/event-stream", chunks)
+    return RenderedReply(200, "text/event-stream", chunks)

@@ -9,8 +9,8 @@ from proxy import jsonio
 from proxy.history.message import ToolCall
 from proxy.jsonio import JsonObject, as_object, as_text
 from proxy.simulator import exchange
-from proxy.simulator.billing import Usage
-from proxy.simulator.exchange import Block, Event, Prompt, Received, Reply, canonical, objects
+from proxy.simulator.billing import SimulatedUsage
+from proxy.simulator.exchange import Event, Prompt, PromptBlock, Received, ScriptedReply, canonical, objects
 
 error = exchange.openai_error
 
@@ -56,7 +56,7 @@ def without_deferred(tools: object) -> list[JsonObject]:
     ]
 
 
-class Toolbox:
+class ResponsesTools:
     """The declared tools, and which of them the model can call, as the input is read from its start."""
 
     def __init__(self, tools: object) -> None:
@@ -140,32 +140,34 @@ def _items(body: JsonObject) -> list[JsonObject]:
     return [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
 
 
-def _toolbox(body: JsonObject) -> Toolbox:
-    toolbox = Toolbox(body.get("tools"))
+def _toolbox(body: JsonObject) -> ResponsesTools:
+    toolbox = ResponsesTools(body.get("tools"))
     for item in _items(body):
         toolbox.read(item)
     return toolbox
 
 
-def _blocks(item: JsonObject) -> list[Block]:
+def _blocks(item: JsonObject) -> list[PromptBlock]:
     kind = item.get("type", "message")
     if kind == "message":
         return exchange.content_blocks(as_text(item.get("role")), item.get("content"))
     if kind == "reasoning":
-        return [Block("assistant", "thinking", _unsealed(item), str(item.get("id")))]
+        return [PromptBlock("assistant", "thinking", _unsealed(item), str(item.get("id")))]
     if kind == "compaction":
-        return [Block("", "other", _unsealed(item))]
+        return [PromptBlock("", "other", _unsealed(item))]
     if kind in ("function_call", "custom_tool_call"):
         text = f"{item.get('name')} {item.get('arguments', item.get('input'))}"
-        return [Block("assistant", "call", text, str(item.get("call_id")))]
+        return [PromptBlock("assistant", "call", text, str(item.get("call_id")))]
     if kind in ("function_call_output", "custom_tool_call_output", "computer_call_output"):
         return [exchange.result_block(item.get("call_id"), item.get("output"))]
     if kind == "additional_tools":
         return exchange.tool_blocks(without_deferred(item.get("tools")))
     if kind in _CALLS:
-        return [Block("assistant", "call", canonical(item))]
+        return [PromptBlock("assistant", "call", canonical(item))]
     return [
-        Block("tool", "result", canonical(item)) if kind in _ANSWERS else Block("", "other", canonical(item))
+        PromptBlock("tool", "result", canonical(item))
+        if kind in _ANSWERS
+        else PromptBlock("", "other", canonical(item))
     ]
 
 
@@ -245,7 +247,7 @@ def token_count(tokens: int) -> JsonObject:
     return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
-def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+def respond(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> JsonObject:
     whole = _response(received, reply, usage)
     if not received.path.endswith("/compact"):
         return whole
@@ -257,7 +259,7 @@ def respond(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     }
 
 
-def _response(received: Received, reply: Reply, usage: Usage) -> JsonObject:
+def _response(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> JsonObject:
     return _envelope(received) | {
         "status": "incomplete" if reply.cut_short else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if reply.cut_short else None,
@@ -275,7 +277,9 @@ def _response(received: Received, reply: Reply, usage: Usage) -> JsonObject:
     }
 
 
-def output_items(reply: Reply, name: str, tools: Mapping[str, Declared] | None = None) -> list[JsonObject]:
+def output_items(
+    reply: ScriptedReply, name: str, tools: Mapping[str, Declared] | None = None
+) -> list[JsonObject]:
     if reply.compacts:
         return [{"type": "compaction", "id": f"cmp_{name}", "encrypted_content": _sealed(reply.text)}]
     tools = tools or {}
@@ -313,7 +317,7 @@ def _call_item(call: ToolCall, item_id: str, tool: Declared) -> JsonObject:
     return {"type": "function_call", **item, "arguments": call.arguments}
 
 
-def events(received: Received, reply: Reply, usage: Usage) -> Iterator[Event]:
+def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> Iterator[Event]:
     final = respond(received, reply, usage)
     steps: list[JsonObject] = [
         {"type": f"response.{n}", "response": _envelope(received)} for n in ("created", "in_progress")

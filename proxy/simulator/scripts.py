@@ -8,7 +8,7 @@ from itertools import cycle
 from proxy import jsonio
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.simulator.client import Tool
-from proxy.simulator.exchange import Received, Reply
+from proxy.simulator.exchange import Received, ScriptedReply
 
 _NOUNS = (
     "invoice",
@@ -61,16 +61,16 @@ class ScriptedRun:
 
     messages: list[Message]
     tools: Sequence[Tool] = ()
-    _next: Reply = field(default=Reply("Done."), init=False, repr=False)
+    _next: ScriptedReply = field(default=ScriptedReply("Done."), init=False, repr=False)
 
     def histories(self) -> Iterator[list[Message]]:
         """The history before each reply. Meanwhile `script` gives that reply."""
         for at, message in enumerate(self.messages):
             if message.role is Role.ASSISTANT:
-                self._next = Reply(message.text, message.calls, message.reasoning)
+                self._next = ScriptedReply(message.text, message.calls, message.reasoning)
                 yield self.messages[:at]
 
-    def script(self, received: Received) -> Reply:
+    def script(self, received: Received) -> ScriptedReply:
         return self._next
 
 
@@ -166,11 +166,11 @@ class _Agent:
         return "bash", {"command": f"pytest -v {tests}"}, "\n".join(lines)
 
 
-def short_text(received: Received) -> Reply:
-    return Reply("Done.")
+def short_text(received: Received) -> ScriptedReply:
+    return ScriptedReply("Done.")
 
 
-def stand_in_summary(received: Received) -> Reply:
+def stand_in_summary(received: Received) -> ScriptedReply:
     """A made-up summary.
 
     As long as a real summary, so that it costs as much, but it quotes nothing of the conversation.
@@ -183,4 +183,4 @@ def stand_in_summary(received: Received) -> Reply:
     for number, heading in zip(range(tokens // _LINE_TOKENS - 3), cycle(SUMMARY_HEADINGS[:4])):
         sections[heading].append(f"- Stand-in line {number + 1}: a model would write a real note here.")
     sections["Topics"] = ["simulated summary"]
-    return Reply("\n\n".join("\n".join([f"## {name}", *lines]) for name, lines in sections.items()))
+    return ScriptedReply("\n\n".join("\n".join([f"## {name}", *lines]) for name, lines in sections.items()))

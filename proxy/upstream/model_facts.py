@@ -33,7 +33,7 @@ _OPENAI_LARGE_WINDOW, _OPENAI_REPLY_TOKENS = 400_000, 128_000
 
 
 @dataclass(slots=True)
-class Listing:
+class ServerListing:
     """What a server says of a model when it is asked."""
 
     window: Limit | None = None
@@ -59,7 +59,7 @@ class ModelFacts:
     """How many summaries of its calls have failed in a row."""
     summaries_rest_until: float = 0
     lifetimes: Lifetimes = field(default_factory=Lifetimes)
-    listing: Listing = field(default_factory=Listing)
+    listing: ServerListing = field(default_factory=ServerListing)
     _limits: dict[LimitKind, tuple[Limit, float]] = field(default_factory=dict)
 
     def limit(self, kind: LimitKind) -> Limit | None:
@@ -103,7 +103,7 @@ class KnownModels:
         known.append(facts.limit(LimitKind.RATE))
         return min(filter(None, known), key=lambda limit: limit.usable(reply_limit), default=None)
 
-    def ask_server(self, facts: ModelFacts, target: Target, model: str) -> Listing:
+    def ask_server(self, facts: ModelFacts, target: Target, model: str) -> ServerListing:
         """The server's listing, with a probe under way if one is due."""
         listing, upstream = facts.listing, target.upstream
         if listing.probe or time.monotonic() < listing.expires_at or not self.discovers:
@@ -131,7 +131,7 @@ class KnownModels:
             probe.cancel()
         await asyncio.gather(*self._probes, return_exceptions=True)
 
-    async def _probe(self, target: Target, model: str, listing: Listing) -> None:
+    async def _probe(self, target: Target, model: str, listing: ServerListing) -> None:
         upstream, headers = target.upstream, target.for_internal_call("discovery").headers
         urls = [upstream.own_url(upstream.vendor, upstream.vendor.models_path)]
         urls += [url for p in listings.ROOT_PATHS if (url := upstream.url(p, below_base=False)) not in urls]

@@ -16,7 +16,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Prices, Reply, Simulator
+from proxy.simulator import ScriptedReply, Simulator, Tariff
 
 PRICES = """[models."*"]
 input_usd_per_mtok = 5
@@ -36,7 +36,7 @@ _IDS = itertools.count(1)
 
 
 def call(tool, /, **arguments):
-    return Reply(calls=(ToolCall(f"toolu_{next(_IDS):04}", tool, json.dumps(arguments)),))
+    return ScriptedReply(calls=(ToolCall(f"toolu_{next(_IDS):04}", tool, json.dumps(arguments)),))
 
 
 def long_steps(numbers, lines=150):
@@ -64,7 +64,7 @@ class Model:
         queue = (
             self.sub_agent_replies if is_sub_agent(received) else self.replies if is_main(received) else []
         )
-        reply = queue.pop(0) if queue else Reply("Nothing more to do.")
+        reply = queue.pop(0) if queue else ScriptedReply("Nothing more to do.")
         reply = reply(received) if callable(reply) else reply
         return replace(reply, thinking=f"Weighing up request {received.number}.")
 
@@ -75,7 +75,7 @@ class ClaudeCode:
     def __init__(self, program, folder, settings="", **options):
         self.program, self.home, self.project = program, Path(folder), Path(folder) / "project"
         self.model = Model()
-        prices = Prices.of("5", "25", cache_read="0.5", cache_write="6.25")
+        prices = Tariff.of("5", "25", cache_read="0.5", cache_write="6.25")
         self.provider = Simulator(script=self.model, prices=prices, **options)
         self.project.mkdir(parents=True)
         (self.home / "pleat.toml").write_text(f"{settings}\n{PRICES}")

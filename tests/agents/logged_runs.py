@@ -8,7 +8,7 @@ import asyncio
 import json
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 from tests.agents.real_gemini_cli import QUIET
 from tests.support import node_agents
 from tests.support.proxy import eventually
@@ -50,17 +50,17 @@ class Model:
     def __call__(self, received):
         purpose = self.purposes[received.number] = self.purpose(received)
         if purpose == "summary":
-            return Reply(f"<state_snapshot>{SUMMARY}</state_snapshot>")
+            return ScriptedReply(f"<state_snapshot>{SUMMARY}</state_snapshot>")
         pending = {"main": self.pending, "sub-agent": self.subtask}.get(purpose)
         if purpose == "main":
             self.last = received
         if not pending:
             if purpose == "main":
                 self.program.answered.set()
-            return Reply("All done.", thinking=self.program.thinking)
+            return ScriptedReply("All done.", thinking=self.program.thinking)
         tool, arguments = pending.pop(0)
         call = ToolCall(f"call_{received.number}", tool, json.dumps(arguments))
-        return Reply("On to the next one.", (call,), self.program.thinking)
+        return ScriptedReply("On to the next one.", (call,), self.program.thinking)
 
 
 class Logged:

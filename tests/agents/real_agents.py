@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Prices, Reply, Simulator
+from proxy.simulator import ScriptedReply, Simulator, Tariff
 
 STEPS = 30
 WINDOW_TOKENS = 12_000
@@ -38,7 +38,7 @@ QUIET = {
 
 
 def bash(number, command):
-    return Reply(
+    return ScriptedReply(
         f"Now number {number}.", (ToolCall(f"call_{number}", "bash", json.dumps({"command": command})),)
     )
 
@@ -86,7 +86,7 @@ async def pleat(home, provider, *arguments, **variables):
 
 async def finishes_across_compactions(home, api, script, command, window_tokens=WINDOW_TOKENS, **variables):
     (home / "pleat.toml").write_text(f"context_window = {window_tokens}\n{PRICES}")
-    prices = Prices.of("2", "10", cache_read="0.2", cache_write="2.5")
+    prices = Tariff.of("2", "10", cache_read="0.2", cache_write="2.5")
     async with Simulator(script=script, window_tokens=window_tokens, prices=prices) as provider:
         printed = await pleat(home, provider, "run", "--", *command, **variables)
         totals = json.loads(await pleat(home, provider, "report", "--json"), parse_float=Decimal)["totals"]
@@ -119,6 +119,6 @@ async def test_mini_swe_agent(programs, tmp_path, model, api):
 async def test_openai_agents_sdk(programs, tmp_path):
     command = [programs / "python", Path(__file__).with_name("sdk_agent.py"), TASK]
     printed, *_ = await finishes_across_compactions(
-        tmp_path, "responses", stepping(Reply("All done.")), command
+        tmp_path, "responses", stepping(ScriptedReply("All done.")), command
     )
     assert "All done." in printed

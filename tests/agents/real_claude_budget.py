@@ -11,7 +11,7 @@ import json
 from dataclasses import replace
 from decimal import Decimal
 
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 from tests.agents.claude_harness import ClaudeCode, call, is_sub_agent, long_steps
 from tests.agents.real_claude_code import program  # noqa: F401 (a fixture)
 
@@ -66,8 +66,8 @@ async def test_eight_sub_agents_finish_under_the_cap_and_a_spent_cap_stops_it(pr
     async with ClaudeCode(program, tmp_path, settings, intercept=slow) as claude:
         task = {"description": "Check", "subagent_type": "general-purpose", "run_in_background": False}
         starts = [call("Agent", prompt=f"Check batch {n}.", **task).calls[0] for n in range(8)]
-        claude.model.replies += [Reply(calls=tuple(starts)), Reply("All eight are checked.")]
-        claude.model.sub_agent_replies += [Reply(f"Report {n} is in order.") for n in range(8)]
+        claude.model.replies += [ScriptedReply(calls=tuple(starts)), ScriptedReply("All eight are checked.")]
+        claude.model.sub_agent_replies += [ScriptedReply(f"Report {n} is in order.") for n in range(8)]
         assert "All eight are checked." in await claude.ask("Check the batches.")
         assert all(f"Report {n} is" in claude.main_calls[-1].prompt.text for n in range(8))
         assert len(at_once) == 8 and 1 < max(at_once) < 8  # their reply limits together are over the cap

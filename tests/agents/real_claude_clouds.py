@@ -8,7 +8,7 @@ The file's name keeps it out of the default suite. To run it:
 
 import pytest
 
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 from tests.agents.claude_harness import ClaudeCode, long_steps
 from tests.agents.real_claude_code import program  # noqa: F401
 
@@ -35,8 +35,8 @@ async def test_a_task_is_compacted_and_booked(program, tmp_path, cloud):  # noqa
     async with ClaudeCode(program, tmp_path, "threshold = 32000") as claude:
         claude.environment |= variables(cloud, claude.provider.origin)
         del claude.environment["ANTHROPIC_API_KEY"]
-        replies = [*long_steps(range(STEPS)), Reply("All batches are in order.")]
-        claude.provider.script = lambda r: replies.pop(0) if r.body.get("tools") else Reply("Batches")
+        replies = [*long_steps(range(STEPS)), ScriptedReply("All batches are in order.")]
+        claude.provider.script = lambda r: replies.pop(0) if r.body.get("tools") else ScriptedReply("Batches")
         printed = await claude.ask("Check every batch.")
         totals = await claude.totals()
     assert "All batches are in order." in printed and claude.refusals == []

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 from tests.agents.claude_harness import ClaudeCode, call, is_sub_agent, long_steps
 
 PROGRAM = "npm/claude/node_modules/@anthropic-ai/claude-code-linux-x64/claude"
@@ -54,16 +54,16 @@ async def test_a_long_task_keeps_its_orders(program, tmp_path):
     settings = f"context_window = {WINDOW_TOKENS}"
     async with ClaudeCode(program, tmp_path, settings, window_tokens=WINDOW_TOKENS) as claude:
         rates = set_up_project(claude)
-        claude.model.sub_agent_replies += [call("Read", file_path=str(rates)), Reply(REPORT)]
+        claude.model.sub_agent_replies += [call("Read", file_path=str(rates)), ScriptedReply(REPORT)]
         claude.model.replies += [
             call("Skill", skill="release"),
             call("Read", file_path=str(rates)),
             call("ToolSearch", query="select:NotebookEdit", max_results=1),
             call("Agent", description="Find it", prompt="Find the fault.", run_in_background=False),
             *long_steps(range(30)),
-            Reply("The first part is done."),
+            ScriptedReply("The first part is done."),
             *long_steps(range(30, STEPS)),
-            Reply("All done."),
+            ScriptedReply("All done."),
         ]
         await claude.ask(REQUEST)
         assert "All done." in await claude.ask(SECOND_REQUEST, "-c")
@@ -99,7 +99,7 @@ async def test_a_base_url_in_its_settings_becomes_the_upstream(program, tmp_path
 async def test_on_a_login_pleat_starts_no_call_and_a_new_token_keeps_the_checkpoint(program, tmp_path):
     async with ClaudeCode(program, tmp_path, "threshold = 24000") as claude:
         del claude.environment["ANTHROPIC_API_KEY"]
-        claude.model.replies += [*long_steps(range(7)), Reply("Done."), Reply("Still here.")]
+        claude.model.replies += [*long_steps(range(7)), ScriptedReply("Done."), ScriptedReply("Still here.")]
         claude.environment["CLAUDE_CODE_OAUTH_TOKEN"] = "sk-ant-oat01-made-up"
         await claude.ask(REQUEST)
         before = await claude.totals()

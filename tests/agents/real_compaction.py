@@ -15,7 +15,7 @@ import pytest
 
 from proxy.history.message import ToolCall
 from proxy.settings import Settings
-from proxy.simulator import Reply, Simulator
+from proxy.simulator import ScriptedReply, Simulator
 from proxy.simulator.messages import UNBOUND
 from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
@@ -102,9 +102,9 @@ async def test_codex_resumes_under_pleat_run_with_its_checkpoint(installs, provi
 
     def script(received):
         if not pending:
-            return Reply("All done.")
+            return ScriptedReply("All done.")
         command = f"seq -f 'record %g of batch {(n := pending.pop(0))} was checked and is in order' {LINES}"
-        return Reply(calls=(ToolCall(f"call_{n}", *codex.shell(command)),))
+        return ScriptedReply(calls=(ToolCall(f"call_{n}", *codex.shell(command)),))
 
     provider.script = script
     await codex.say(REQUEST)
@@ -130,14 +130,14 @@ async def test_codex(installs, provider, start_proxy, tmp_path, provider_name): 
 
     def script(received):
         if '"compaction"' in received.headers.get("x-codex-turn-metadata", ""):
-            return Reply(SUMMARY)
+            return ScriptedReply(SUMMARY)
         if not pending:
-            return Reply("All done.")
+            return ScriptedReply("All done.")
         n = pending.pop(0)
         command = (
             f"echo {n} >> steps.txt; seq -f 'record %g of batch {n} was checked and is in order' {LINES}"
         )
-        return Reply(calls=(ToolCall(f"call_{n}", *codex.shell(command)),))
+        return ScriptedReply(calls=(ToolCall(f"call_{n}", *codex.shell(command)),))
 
     provider.script = script
     pending += range(STEPS_BEFORE)
@@ -157,16 +157,19 @@ async def test_claude_code(installs, tmp_path):  # noqa: F811
 
         def script(received):
             if received.headers.get("x-claude-code-request-class") == "compaction":
-                return Reply(f"<summary>{SUMMARY}</summary>")
+                return ScriptedReply(f"<summary>{SUMMARY}</summary>")
             return claude.model(received)
 
         claude.provider.script = script
-        claude.model.replies += [*long_steps(range(STEPS_BEFORE), LINES), Reply("The first part is done.")]
+        claude.model.replies += [
+            *long_steps(range(STEPS_BEFORE), LINES),
+            ScriptedReply("The first part is done."),
+        ]
         await claude.ask(REQUEST)
         await claude.ask("/compact", "-c")
         claude.model.replies += [
             *long_steps(range(STEPS_BEFORE, STEPS_BEFORE + STEPS_AFTER), LINES),
-            Reply("All done."),
+            ScriptedReply("All done."),
         ]
         assert "All done." in await claude.ask(FOLLOW_UP, "-c")
     # Claude Code keeps its last reply after the summary, with thinking that is now void. Pleat repairs that.

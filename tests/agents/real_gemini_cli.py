@@ -14,7 +14,7 @@ import pytest
 
 from proxy.history.message import ToolCall
 from proxy.settings import Settings
-from proxy.simulator import Prices, Reply, Simulator
+from proxy.simulator import ScriptedReply, Simulator, Tariff
 from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from proxy.wire.reply import NANOS_PER_USD
@@ -69,16 +69,16 @@ class Model:
 
     def __call__(self, received):
         if not self.pending:
-            return Reply("All done.")
+            return ScriptedReply("All done.")
         tool, arguments = self.pending.pop(0)
-        return Reply(
+        return ScriptedReply(
             "On to the next one.", (ToolCall(f"call_{received.number}", tool, json.dumps(arguments)),)
         )
 
 
 @pytest.fixture
 async def provider():
-    prices = Prices.of("2", "12", cache_read="0.2")  # as published, so that Pleat's price list is checked too
+    prices = Tariff.of("2", "12", cache_read="0.2")  # as published, so that Pleat's price list is checked too
     async with Simulator(script=Model(), prices=prices, keys=["made-up"]) as simulator:
         yield simulator
 

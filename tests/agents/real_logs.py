@@ -12,7 +12,7 @@ import re
 from functools import partial
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 from tests.agents.claude_harness import ALLOWED, QUIET, Model, call, long_steps
 from tests.agents.real_compaction import CLAUDE, compact_in_codex
 from tests.agents.real_node_agents import installs  # noqa: F401 (a fixture)
@@ -51,16 +51,20 @@ async def claude_works(installs, home, provider, url):  # noqa: F811
         await claude.execute(*command, TMPDIR=str(home), **variables)
 
     provider.script = lambda r: (
-        Reply(f"<summary>{SUMMARY}</summary>") if is_claudes_compaction(r) else model(r)
+        ScriptedReply(f"<summary>{SUMMARY}</summary>") if is_claudes_compaction(r) else model(r)
     )
-    model.sub_agent_replies += [*long_steps(range(2), 20), Reply("The fault is in rates.py.")]
-    three_at_once = Reply("Three at once.", tuple(step.calls[0] for step in long_steps(range(3), 20)))
+    model.sub_agent_replies += [*long_steps(range(2), 20), ScriptedReply("The fault is in rates.py.")]
+    three_at_once = ScriptedReply("Three at once.", tuple(step.calls[0] for step in long_steps(range(3), 20)))
     delegating = call("Agent", description="Find it", prompt="Find the fault.", run_in_background=False)
-    await ask(REQUEST, replies=[delegating, three_at_once, *long_steps(range(STEPS), LINES), Reply("Done.")])
-    await ask("Two more.", "-c", replies=[*long_steps(range(2), LINES), Reply("Done too.")])
-    await ask("Try another way.", "-c", "--fork-session", replies=[*long_steps([7], LINES), Reply("Tried.")])
+    await ask(
+        REQUEST, replies=[delegating, three_at_once, *long_steps(range(STEPS), LINES), ScriptedReply("Done.")]
+    )
+    await ask("Two more.", "-c", replies=[*long_steps(range(2), LINES), ScriptedReply("Done too.")])
+    await ask(
+        "Try another way.", "-c", "--fork-session", replies=[*long_steps([7], LINES), ScriptedReply("Tried.")]
+    )
     await ask("/compact", "-c")
-    await ask("The last one.", "-c", replies=[*long_steps([8], LINES), Reply("All done.")])
+    await ask("The last one.", "-c", replies=[*long_steps([8], LINES), ScriptedReply("All done.")])
 
 
 async def codex_works(installs, home, provider, url):  # noqa: F811
@@ -76,11 +80,11 @@ async def codex_works(installs, home, provider, url):  # noqa: F811
         if received.headers["thread-id"] != provider.calls[0].headers["thread-id"]:
             await asyncio.sleep(1.1)  # ccusage takes a fork's quicker calls for copies of its parent's
         if is_codexs_compaction(received):
-            return Reply(SUMMARY)
+            return ScriptedReply(SUMMARY)
         queue = pending["sub-agent" if "x-codex-parent-thread-id" in received.headers else "main"]
         if not queue:
-            return Reply("Done.", thinking="Nothing is left.")
-        return Reply("Next.", (ToolCall(f"call_{received.number}", *queue.pop(0)),), "One more step.")
+            return ScriptedReply("Done.", thinking="Nothing is left.")
+        return ScriptedReply("Next.", (ToolCall(f"call_{received.number}", *queue.pop(0)),), "One more step.")
 
     provider.script = script
     task = {"task_name": "finder", "message": "Find the fault.", "fork_turns": "all"}

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Prices, Reply, Simulator
+from proxy.simulator import ScriptedReply, Simulator, Tariff
 from tests.support.node_agents import Cline, Codex, Opencode, Pi, QwenCode
 
 REQUEST = "Work through every batch of ticket ZX-4471, and never touch the folder vendor."
@@ -44,15 +44,15 @@ class Model:
             not any(block.kind == "tool" for block in received.prompt.blocks)
             or "Managed memory" in received.prompt.blocks[-1].text
         ):
-            return Reply("Batches")  # a title, or Qwen Code's notes to itself
+            return ScriptedReply("Batches")  # a title, or Qwen Code's notes to itself
         self.requests.append(received)
         if not self.pending:
             if FOLLOW_UP in received.prompt.text:
                 self.program.answered.set()
-            return Reply("All done.")
+            return ScriptedReply("All done.")
         tool, arguments = self.pending.pop(0)
         arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        return Reply("On to the next one.", (ToolCall(f"call_{received.number}", tool, arguments),))
+        return ScriptedReply("On to the next one.", (ToolCall(f"call_{received.number}", tool, arguments),))
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def installs():
 
 @pytest.fixture
 async def provider():
-    async with Simulator(prices=Prices.of("2", "10", cache_read="0.2", cache_write="2.5")) as simulator:
+    async with Simulator(prices=Tariff.of("2", "10", cache_read="0.2", cache_write="2.5")) as simulator:
         yield simulator
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Reply, Simulator
+from proxy.simulator import ScriptedReply, Simulator
 from tests.support.histories import prose
 from tests.support.node_agents import Program, QwenCode
 
@@ -44,10 +44,10 @@ def the_only_conversation(proxy):
 async def test_aider(model, provider, start_proxy, tmp_path):
     def script(received):
         if "Act as an expert" not in received.prompt.text[:200]:
-            return Reply(f"I asked you for change {received.number}.")
+            return ScriptedReply(f"I asked you for change {received.number}.")
         line = f"STEP = {received.number}\n"
         edit = f"<<<<<<< SEARCH\n=======\n{line}>>>>>>> REPLACE\n" if model == "gpt-4o" else line
-        return Reply(f"{prose(150, received.number)}\n\nsteps.py\n```python\n{edit}```\n")
+        return ScriptedReply(f"{prose(150, received.number)}\n\nsteps.py\n```python\n{edit}```\n")
 
     provider.script, proxy = script, await start_proxy()
     aider = Program(installed("AIDER_VENV"), tmp_path / "home", proxy.url)
@@ -78,9 +78,9 @@ async def test_qwen_code_resumed_after_a_restart(provider, start_proxy, tmp_path
 
     def script(received):
         if not pending or "You are Qwen Code" not in json.dumps(received.body["messages"][0])[:100]:
-            return Reply("All done.")
+            return ScriptedReply("All done.")
         tool, arguments = pending.pop(0)
-        return Reply("Next.", (ToolCall(f"call_{received.number}", tool, json.dumps(arguments)),))
+        return ScriptedReply("Next.", (ToolCall(f"call_{received.number}", tool, json.dumps(arguments)),))
 
     provider.script = script
     qwen.write("rates.py", "RATE = 1\n")

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Message, Role
-from proxy.simulator import APIS, Reply, ScriptedRun, Simulator, coding_run
+from proxy.simulator import APIS, ScriptedReply, ScriptedRun, Simulator, coding_run
 from proxy.transcripts import Transcripts
 
 FAILING = ("bash", {"command": "pytest tests"}, "FAILED tests/test_tax.py - AssertionError: 5 != 6")
@@ -41,7 +41,7 @@ def record(start_proxy, provider, play, run_of):
         for name in names:
             await play(proxy, run_of(*STEPS), name, api)
         await proxy.stop()
-        provider.summary_script = lambda received: Reply(ACCOUNT)
+        provider.summary_script = lambda received: ScriptedReply(ACCOUNT)
         return proxy
 
     return run
@@ -192,7 +192,7 @@ async def test_a_long_run_is_read_in_pieces_that_fit_a_window_learned_on_the_way
     await play(proxy, coding_run(30, file_functions=10), "job")
     await proxy.stop()
     provider.window_tokens = 5000
-    provider.summary_script = lambda received: Reply(f"Account {received.number}.")
+    provider.summary_script = lambda received: ScriptedReply(f"Account {received.number}.")
     [run] = parsed(await pleat("analyze", "--upstream", provider.url, "--json"))["runs"]
     refused, first, *rest = analyses(provider)
     assert refused.status == 400 and rest and all(asked.status == 200 for asked in (first, *rest))
@@ -259,7 +259,7 @@ async def test_the_models_call_keeps_the_runs_restrictions_and_no_credential(
     client = await proxy.client(api)
     await client.send([Message(Role.USER, ("Hello.",))], extra=fields, headers=headers)
     await proxy.stop()
-    provider.summary_script = lambda received: Reply(ACCOUNT)
+    provider.summary_script = lambda received: ScriptedReply(ACCOUNT)
     await pleat("analyze", "job", "--upstream", provider.url, "--model", "smaller", **KEYS)
     await pleat("analyze", "job", "--upstream", provider.url, **KEYS)
     assert analyses(provider)[-1].api == api

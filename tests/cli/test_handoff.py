@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from proxy.simulator import APIS, Reply, coding_run
+from proxy.simulator import APIS, ScriptedReply, coding_run
 from proxy.transcripts import Transcripts
 
 TODOS = [
@@ -50,7 +50,7 @@ async def test_a_brief_from_a_transcript(start_proxy, play, run_of, pleat, tmp_p
 async def test_a_brief_after_compactions_says_what_it_was_made_from(
     start_proxy, provider, play, pleat, transcripts
 ):
-    provider.summary_script = lambda received: Reply(SUMMARY)
+    provider.summary_script = lambda received: ScriptedReply(SUMMARY)
     proxy = await start_proxy(transcripts=transcripts, context_window=6000)
     run = coding_run(60, file_functions=6)
     await play(proxy, run, "job")

@@ -11,7 +11,7 @@ import pytest
 
 from proxy.server import serving
 from proxy.settings import Settings
-from proxy.simulator import Prices, Simulator, stand_in_summary
+from proxy.simulator import Simulator, Tariff, stand_in_summary
 from tests.support.histories import agent_run, user
 
 AGENT = """
@@ -72,7 +72,7 @@ PRICED = '{"*": {"input_usd_per_mtok": 100, "output_usd_per_mtok": 0}}'
 
 @pytest.fixture
 async def provider():
-    async with Simulator(prices=Prices.of("100", "0")) as running:
+    async with Simulator(prices=Tariff.of("100", "0")) as running:
         yield running
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.simulator import APIS, Prices, coding_run
+from proxy.simulator import APIS, Tariff, coding_run
 from tests.support.histories import prose
 
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -53,7 +53,7 @@ def messages_body(turns, last=(), **fields):
 async def test_a_long_run_stays_cached_and_the_ledger_equals_the_bill(start_proxy, provider, api, stream):
     provider.window_tokens, provider.prices = (
         16_000,
-        Prices.of("3", "15", cache_read="0.3", cache_write="3.75"),
+        Tariff.of("3", "15", cache_read="0.3", cache_write="3.75"),
     )
     proxy = await start_proxy(context_window=16_000)
     client, run = (

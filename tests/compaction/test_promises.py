@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from proxy.history.message import Message, Role, ToolCall, ToolResult
-from proxy.simulator import APIS, Reply, Tool
+from proxy.simulator import APIS, ScriptedReply, Tool
 from tests.support.demands import DEMANDS, MARKED_HEADER, runnable_tools
 from tests.support.histories import prose
 
@@ -68,7 +68,7 @@ async def test_valid_stable_and_faithful(start_proxy, provider, api, cloud, seed
     for at, reply in enumerate(messages):
         if reply.role is not Role.ASSISTANT:
             continue
-        provider.script = lambda _, reply=reply: Reply(reply.text, reply.calls, reply.reasoning)
+        provider.script = lambda _, reply=reply: ScriptedReply(reply.text, reply.calls, reply.reasoning)
         answer = await demand.send(client, messages[:at], TOOLS)
         forwarded, note = provider.calls[-1].prompt, answer.headers["x-pleat-compaction"]
         assert not answer.error

@@ -15,7 +15,7 @@ from playwright.async_api import expect
 
 from proxy.cli import output
 from proxy.history.message import Message, Role
-from proxy.simulator import Client, Reply
+from proxy.simulator import Client, ScriptedReply
 from tests.support.browser import expect_figures, running, visit
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group("browser")]
@@ -43,7 +43,7 @@ class Agent:
 
     async def call(self, reply_chars=0):
         reply = f"Step {len(self.history)} of: {self.task}" + " and" * (reply_chars // 4)
-        self.pleat.provider.script = lambda _: Reply(reply)
+        self.pleat.provider.script = lambda _: ScriptedReply(reply)
         async with self.client:
             answer = await self.client.send(self.history, headers=self.headers)
         if answer.status == 200:

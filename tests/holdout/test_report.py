@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.settings import Settings
-from proxy.simulator import Prices
+from proxy.simulator import Tariff
 from proxy.store import DAY_MS, Assignment, Erasure, Scope, open_store
 from proxy.store.records import CallRecord, ScoreRecord, StartRecord
 from tests.holdout.test_groups import NAMES, named
@@ -29,7 +29,7 @@ def near(expected):
 
 
 async def test_the_report_agrees_with_what_the_provider_billed(start_proxy, provider, store_settings):
-    provider.prices = Prices.of("2.5", "10", "1.25")
+    provider.prices = Tariff.of("2.5", "10", "1.25")
     proxy = await start_proxy(
         holdout_share=0.5,
         threshold=2500,

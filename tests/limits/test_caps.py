@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Message, Role
-from proxy.simulator import APIS, Limits, Reply, coding_run
+from proxy.simulator import APIS, Limits, ScriptedReply, coding_run
 from proxy.simulator.backends import images_in
 from proxy.upstream import limits
 from proxy.wire.overflows import LimitKind
@@ -70,7 +70,7 @@ async def test_a_folded_screenshot_is_unfolded_within_the_cap(start_proxy, provi
     for number in range(1, steps + 8):
         reply, *results = step(api, number, SHOT_BYTES, thinking)
         reply.parts = ("pleat:unfold 2",) if number == steps else reply.parts
-        provider.script = lambda _, reply=reply: Reply(reply.text, reply.calls, reply.reasoning)
+        provider.script = lambda _, reply=reply: ScriptedReply(reply.text, reply.calls, reply.reasoning)
         assert not (await client.send(history, TOOLS)).error
         if number >= steps:
             shown = image_data(2, SHOT_BYTES).encode() in provider.calls[-1].raw

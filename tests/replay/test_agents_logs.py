@@ -21,7 +21,7 @@ from proxy.replay.sample import Stretch, estimate_saving, in_sample_order
 from proxy.reports.periods import now_ms, parse_period
 from proxy.server import serving
 from proxy.settings import Settings, Threshold
-from proxy.simulator import Client, Prices, Simulator, coding_run, request_body
+from proxy.simulator import Client, Simulator, Tariff, coding_run, request_body
 from proxy.wire.reply import Usage
 from tests.support.agent_logs import (
     CLAUDE,
@@ -146,7 +146,7 @@ async def test_the_saving_is_what_pleat_saves_live(replay, settings, home, facto
     work.messages[0] = replace(work.messages[0], parts=(prose(3000),))
     pauses = [pause_seconds if at % 15 == 14 else 5 for at in range(50)]
     settings = settings.model_copy(update={"threshold": Threshold(22_000)})
-    prices = Prices.of("2", "10", cache_read="0.8", cache_write="2.5")
+    prices = Tariff.of("2", "10", cache_read="0.8", cache_write="2.5")
     direct, behind = await both_bills(work, pauses, settings, prices=prices, count_factor=factor)
     log = claude_session(ClaudeLog("s1"), work.messages[1:], billed=direct.calls, pauses=pauses)
     totals = (await replay(log.save(home / "log"), settings=settings))["totals"]

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 from tests.support.histories import TOOLS, agent_run, assistant, prose, system, tool_turn, user
 
 PRIMED = [
@@ -29,7 +29,7 @@ AUDIENCES = {
 def repeats_the_record(provider):
     def summary(received):
         shown = re.findall(r"RECORD: [^.]*\.", received.raw.decode())
-        return Reply(f"Context: the customer was greeted. {' '.join(shown)}")
+        return ScriptedReply(f"Context: the customer was greeted. {' '.join(shown)}")
 
     provider.summary_script = summary
 

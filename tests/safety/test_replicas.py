@@ -6,7 +6,7 @@ from itertools import cycle
 
 import pytest
 
-from proxy.simulator import Prices
+from proxy.simulator import Tariff
 from tests.support.histories import TOOLS, agent_run, compactions, growing, play
 from tests.support.proxy import eventually
 
@@ -71,7 +71,7 @@ async def test_a_replica_that_dies_holding_a_job_blocks_no_one(start_proxy, spaw
 
 
 async def test_a_budget_is_shared(start_replicas, provider):
-    provider.prices, cap = Prices.of("2.5", "10", cache_read="1.25"), Decimal("0.02")
+    provider.prices, cap = Tariff.of("2.5", "10", cache_read="1.25"), Decimal("0.02")
     replicas, tasks = await start_replicas(budgets={"team": {"usd": cap}}), iter(range(1000))
 
     async def spend(replica):

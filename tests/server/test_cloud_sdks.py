@@ -7,7 +7,7 @@ from google.genai import errors, types
 from google.oauth2.credentials import Credentials
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Prices, Reply
+from proxy.simulator import ScriptedReply, Tariff
 from proxy.wire.reply import NANOS_PER_USD
 from tests.support.histories import prose
 
@@ -16,16 +16,16 @@ GEMINI = "gemini-3.5-flash"
 CLAUDE = {"bedrock": "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "vertex": "claude-sonnet-4-5@20250929"}
 # As the makers publish them. Bedrock's regional models cost a tenth more.
 PRICES = {
-    "gemini": Prices.of("1.5", "9", "0.15"),
-    "bedrock": Prices.of("3.3", "16.5", "0.33", "4.125"),
-    "vertex": Prices.of("3", "15", "0.3", "3.75"),
+    "gemini": Tariff.of("1.5", "9", "0.15"),
+    "bedrock": Tariff.of("3.3", "16.5", "0.33", "4.125"),
+    "vertex": Tariff.of("3", "15", "0.3", "3.75"),
 }
 
 
 @pytest.fixture(autouse=True)
 def _agent_script(provider):
     provider.window_tokens, provider.keys = 4000, ["made-up-key"]
-    provider.script = lambda r: Reply(
+    provider.script = lambda r: ScriptedReply(
         "Looking.", (ToolCall(f"call_{r.number}", "bash", '{"command": "ls"}'),), "Hmm."
     )
 

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Reply
+from proxy.simulator import ScriptedReply
 from tests.support.histories import TOOLS, prose, user
 
 TURNS = 24
@@ -15,7 +15,7 @@ TURNS = 24
 @pytest.fixture
 async def proxy(start_proxy, provider, monkeypatch):
     provider.window_tokens = 5000
-    provider.script = lambda r: Reply(
+    provider.script = lambda r: ScriptedReply(
         "Looking.", (ToolCall(f"call_{r.number}", "bash", '{"command": "ls"}'),), "Hmm."
     )
     proxy = await start_proxy(context_window=5000)
@@ -103,7 +103,7 @@ async def test_messages(proxy, stream):
 
 
 async def test_errors_are_raised_as_the_providers(gpt, provider):
-    provider.script = lambda received: Reply("Hello.")
+    provider.script = lambda received: ScriptedReply("Hello.")
     assert (await gpt.chat.completions.create(model="gpt-4o", messages=[user("Hi")])).choices[
         0
     ].message.content == "Hello."

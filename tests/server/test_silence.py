@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Message, Role
-from proxy.simulator import APIS, Backend, Reply, request_body, stand_in_summary
+from proxy.simulator import APIS, Backend, ScriptedReply, request_body, stand_in_summary
 from tests.support.histories import agent_run, compactions, play, prose, tool_turn
 from tests.support.proxy import KEY
 
@@ -228,7 +228,7 @@ async def test_one_slow_reply_does_not_end_a_summary(start_proxy, provider):
 
     async def slow(received):
         await asyncio.sleep(2)
-        return Reply("Ok")
+        return ScriptedReply("Ok")
 
     provider.summary_script = after_the_slow_reply
     proxy = await start_proxy(threshold="5k", summary_wait_seconds=0.1)

@@ -8,10 +8,19 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Message, Role, ToolCall
-from proxy.simulator import APIS, SUMMARY_HEADINGS, Client, Prices, Reply, Simulator, coding_run, request_body
+from proxy.simulator import (
+    APIS,
+    SUMMARY_HEADINGS,
+    Client,
+    ScriptedReply,
+    Simulator,
+    Tariff,
+    coding_run,
+    request_body,
+)
 
 CALL = ToolCall("call_1", "bash", '{"command": "ls 文件"}')
-REPLY = Reply("Let me look at the files.", (CALL,), "First the listing.")
+REPLY = ScriptedReply("Let me look at the files.", (CALL,), "First the listing.")
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -78,7 +87,7 @@ async def test_the_anthropic_sdk_can_send_its_thinking_back(provider, stream):
 async def test_a_scripted_run_is_valid_cached_and_billed(provider, api):
     run = coding_run(40, seed=1, file_functions=8, thinking=True)
     provider.script, provider.strict_template = run.script, True
-    provider.prices = Prices.of("2", "10", cache_read="0.2", cache_write="2.5")
+    provider.prices = Tariff.of("2", "10", cache_read="0.2", cache_write="2.5")
     async with Client(provider.url, api, stream=True) as client:
         errors = [(await client.send(sent, run.tools)).error for sent in run.histories()]
     assert errors == [""] * 40

@@ -5,10 +5,10 @@ import openai
 import pytest
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Client, Reply, Simulator
+from proxy.simulator import Client, ScriptedReply, Simulator
 
 PURPOSE = "Rolls the service out."
-DEPLOY = Reply(calls=(ToolCall("call_9", "deploy", "{}"),))
+DEPLOY = ScriptedReply(calls=(ToolCall("call_9", "deploy", "{}"),))
 HELLO = {"role": "user", "content": "Hello"}
 ANSWER = {"role": "assistant", "content": "Yes."}
 SEARCH = {"name": "search", "input_schema": {"type": "object"}}
@@ -108,7 +108,7 @@ async def test_a_change_of_effort_may_stand_before_a_user_message(provider):
 
 
 async def test_a_turn_scoped_message_expires_but_stays_signed(provider):
-    provider.script = lambda received: Reply("Yes.", thinking="Briefly.")
+    provider.script = lambda received: ScriptedReply("Yes.", thinking="Briefly.")
     note = system("Be brief. " * 50, clear_at="next_user_message")
     async with anthropic.AsyncAnthropic(base_url=provider.origin, api_key="k") as sdk:
         first = await sdk.messages.create(model="m", max_tokens=99, messages=[HELLO, note], tools=[SEARCH])
@@ -121,7 +121,7 @@ async def test_a_turn_scoped_message_expires_but_stays_signed(provider):
 
 
 async def test_the_anthropic_sdk_can_send_a_server_side_search_back(provider):
-    provider.script = lambda received: Reply("Found.", found_tools=("deploy",))
+    provider.script = lambda received: ScriptedReply("Found.", found_tools=("deploy",))
     async with (
         anthropic.AsyncAnthropic(base_url=provider.origin, api_key="k") as sdk,
         sdk.messages.stream(model="m", max_tokens=99, messages=[HELLO], tools=[SEARCH, DEFERRED]) as events,
@@ -139,7 +139,7 @@ async def test_the_anthropic_sdk_can_send_a_server_side_search_back(provider):
 
 async def test_the_openai_sdk_reads_both_kinds_of_search(provider):
     search = ToolCall("s", "tool_search", '{"query": "more"}')
-    provider.script = lambda received: Reply(calls=(*DEPLOY.calls, search), found_tools=("deploy",))
+    provider.script = lambda received: ScriptedReply(calls=(*DEPLOY.calls, search), found_tools=("deploy",))
     tools = [CLIENT_SEARCH, {"type": "namespace", "name": "ops", "tools": [FUNCTION]}]
     async with openai.AsyncOpenAI(base_url=provider.url, api_key="k") as sdk:
         events = [

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from proxy.history.message import Message, Role
 from proxy.settings import Settings
-from proxy.simulator import APIS, Client, Prices, Simulator, coding_run
+from proxy.simulator import APIS, Client, Simulator, Tariff, coding_run
 from proxy.store import Scope
 from proxy.upstream import prices
 from proxy.upstream.catalogue import Catalogue
@@ -111,7 +111,7 @@ async def test_a_write_lock_held_elsewhere_fails_no_call_and_loses_no_row(start_
 async def bill(run, api, url=None):
     """What the provider charges for the run: through the proxy that `url` starts, or directly."""
     async with Simulator(
-        prices=Prices.of("3", "15", cache_read="0.3", cache_write="3.75"), script=run.script
+        prices=Tariff.of("3", "15", cache_read="0.3", cache_write="3.75"), script=run.script
     ) as provider:
         proxy = url and await url(upstream=provider.url)
         async with Client(proxy.url if proxy else provider.url, api=api, model="claude-sonnet-4-6") as client:

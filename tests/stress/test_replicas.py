@@ -8,7 +8,16 @@ from collections.abc import Callable
 import aiohttp
 
 from proxy import jsonio
-from proxy.simulator import APIS, Answer, Client, Received, Reply, Simulator, coding_run, stand_in_summary
+from proxy.simulator import (
+    APIS,
+    Answer,
+    Client,
+    Received,
+    ScriptedReply,
+    Simulator,
+    coding_run,
+    stand_in_summary,
+)
 from tests.stress.load import PATIENCE_SECONDS
 from tests.support.postgres import Cluster
 from tests.support.processes import Pleat
@@ -35,11 +44,11 @@ class _Round:
     async def play(self) -> None:
         await asyncio.gather(*(self._agent(number, key) for number, key in enumerate(self._runs)))
 
-    def _reply(self, received: Received) -> Reply:
+    def _reply(self, received: Received) -> ScriptedReply:
         self._forwarded[received.credential] = received.raw
         return self._runs[received.credential].script(received)
 
-    def _summary(self, received: Received) -> Reply:
+    def _summary(self, received: Received) -> ScriptedReply:
         self.summaries += 1
         return stand_in_summary(received)
 

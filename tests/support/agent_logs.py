@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import count
 
 from proxy.history.message import Role
-from proxy.simulator import Usage, coding_run
+from proxy.simulator import SimulatedUsage, coding_run
 
 CLAUDE, GPT = "claude-sonnet-4-6", "gpt-5.4"
 
@@ -126,7 +126,7 @@ def claude_session(log, messages, *, fixed_tokens=15_000, factor=1.2, cached=Tru
     for message, tokens, read in _calls(messages, fixed_tokens, factor, cached):
         if message.role is Role.ASSISTANT:
             request = next(billed, None)
-            usage = request.usage if request else Usage(3, read, tokens - read, output_tokens=50)
+            usage = request.usage if request else SimulatedUsage(3, read, tokens - read, output_tokens=50)
             log.reply(
                 f"{log.session}{log.agent}_{next(numbers)}",
                 *[message.text] * bool(message.text or not message.calls),

@@ -7,9 +7,9 @@ from proxy.compaction import (
     Case,
     Checkpoint,
     CheckpointRecord,
-    Prices,
     Sizes,
     Summary,
+    TokenPrices,
     View,
     compact_for_limit,
     compact_for_money,
@@ -19,7 +19,7 @@ from proxy.settings import Settings
 from proxy.wire import WIRES
 from proxy.wire.reader import RequestReader
 
-PRICES = Prices(read=1, write=25, output=100, summary_input=1)
+PRICES = TokenPrices(read=1, write=25, output=100, summary_input=1)
 
 
 def request_of(history, api="chat"):

@@ -19,9 +19,9 @@ from pathlib import Path
 
 from proxy.replay import offline_proxy
 from proxy.settings import load_settings
-from proxy.simulator import Prices, Simulator
+from proxy.simulator import Simulator, Tariff
 
-PRICES = Prices.of("2", "10", cache_read="0.2", cache_write="2.5", long_cache_write="4")
+PRICES = Tariff.of("2", "10", cache_read="0.2", cache_write="2.5", long_cache_write="4")
 _PRICE_TABLE = """[models."*"]
 input_usd_per_mtok = 2
 output_usd_per_mtok = 10

@@ -4,7 +4,7 @@ import base64
 import random
 
 from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
-from proxy.simulator import Reply, Tool
+from proxy.simulator import ScriptedReply, Tool
 
 TOOLS = [Tool("click", "Click, and take a screenshot.")]
 TASK = "Fill in the claim form, and do not press Submit."
@@ -41,6 +41,6 @@ async def take_screenshots(client, provider, steps, size_bytes, thinking=""):
     history = [Message(Role.USER, (TASK,))]
     for number in range(steps + 1):
         following = step(client.api, number + 1, size_bytes, thinking)
-        provider.script = lambda _, said=following[0]: Reply(said.text, said.calls, said.reasoning)
+        provider.script = lambda _, said=following[0]: ScriptedReply(said.text, said.calls, said.reasoning)
         yield number, await client.send(history, TOOLS)
         history += following

@@ -11,7 +11,7 @@ import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
-from proxy.server.refusal import Refusal, over_limit
+from proxy.server.refusal import ProxyError, over_limit
 from proxy.settings import Settings
 from proxy.wire import error_wire
 
@@ -120,12 +120,12 @@ class _ClientConnection(web.RequestHandler):
         if isinstance(exc, LineTooLong):
             refusal = over_limit(431, "max_header_bytes", self.settings.max_header_bytes)
         elif exc.message.startswith("Too many headers"):
-            refusal = Refusal(
+            refusal = ProxyError(
                 431, "headers", f"The request has more than {_MOST_HEADERS} headers. Send fewer."
             )
         else:
             advice = "Use http://, and check that no key or header holds a line break."
-            refusal = Refusal(400, "bad_http", f"The request is not valid HTTP. {advice}")
+            refusal = ProxyError(400, "bad_http", f"The request is not valid HTTP. {advice}")
         log.warning("refused", status=refusal.status, cause=refusal.message)
         response = refusal.response(error_wire())
         response.force_close()

@@ -7,7 +7,7 @@ import pytest
 from proxy.compaction import wording
 from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
 from proxy.history.sources import Segment, Source
-from proxy.simulator import APIS, Backend, Reply, Tool, stand_in_summary
+from proxy.simulator import APIS, Backend, ScriptedReply, Tool, stand_in_summary
 from proxy.spend.ledger import open_ledger
 from proxy.text.fence import fenced_in_parts
 from tests.support.demands import DEMANDS, MARKED_FIELD, MARKED_HEADER, Demand, runnable_tools
@@ -142,7 +142,9 @@ async def test_a_cached_summary_reads_a_cache_that_needs_markers(
 
 
 async def stored_summary(start_proxy, provider, first_answer):
-    provider.summary_script = lambda r: stand_in_summary(r) if provider.summaries[1:] else Reply(first_answer)
+    provider.summary_script = lambda r: (
+        stand_in_summary(r) if provider.summaries[1:] else ScriptedReply(first_answer)
+    )
     proxy = await start_proxy(threshold=4000)
     await proxy.chat(agent_run(20))
     with open_ledger(proxy.settings) as store:
@@ -199,7 +201,7 @@ async def test_no_label_of_a_checkpoint_is_stored(start_proxy, provider):
 async def test_a_sentence_in_any_language_does_not_replace_a_good_summary(start_proxy, provider):
     proxy = await start_proxy(threshold=4000)
     await proxy.chat(agent_run(20))
-    provider.summary_script = lambda _: Reply("Valitettavasti en voi auttaa.")
+    provider.summary_script = lambda _: ScriptedReply("Valitettavasti en voi auttaa.")
     await proxy.chat(agent_run(40))
     assert len(provider.summaries) > 1
     assert (

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import ToolCall
-from proxy.simulator import Reply, Simulator, stand_in_summary
+from proxy.simulator import ScriptedReply, Simulator, stand_in_summary
 from tests.support.histories import agent_run, compactions, play, prose, tool_turn, tool_turns, user
 from tests.support.proxy import eventually
 
@@ -97,11 +97,11 @@ async def test_the_input_of_a_summary_in_pieces_is_capped_in_dollars(start_proxy
 @pytest.mark.parametrize(
     "script",
     [
-        lambda received: Reply(" \n"),
-        lambda received: Reply("USELESS and cut", cut_short=True),
-        lambda received: Reply("USELESS", (ToolCall("c", "bash", "{}"),)),
-        lambda received: Reply("USELESS " + received.prompt.text),
-        lambda received: Reply("USELESS " + received.prompt.text[:3000]),
+        lambda received: ScriptedReply(" \n"),
+        lambda received: ScriptedReply("USELESS and cut", cut_short=True),
+        lambda received: ScriptedReply("USELESS", (ToolCall("c", "bash", "{}"),)),
+        lambda received: ScriptedReply("USELESS " + received.prompt.text),
+        lambda received: ScriptedReply("USELESS " + received.prompt.text[:3000]),
     ],
     ids=["blank", "length", "tool", "echo", "part echo"],
 )
@@ -115,7 +115,9 @@ async def test_a_useless_summary_is_booked_and_not_stored(start_proxy, provider,
 
 
 async def test_one_rejected_summary_and_one_accepted_both_reduce_the_savings(start_proxy, provider):
-    provider.summary_script = lambda r: stand_in_summary(r) if len(provider.summaries) > 1 else Reply("")
+    provider.summary_script = lambda r: (
+        stand_in_summary(r) if len(provider.summaries) > 1 else ScriptedReply("")
+    )
     proxy = await start_proxy(threshold=4000)
     await proxy.chat(agent_run(20))
     rows = proxy.rows("summary")
