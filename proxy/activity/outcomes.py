@@ -77,7 +77,7 @@ def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool)
     # A build or a test run ends with its verdict. A search ends with one match among many.
     verdict = ran_command and not read_file and len(lines[-1]) <= _GIST_CHARS and not _MATCH.match(lines[-1])
     last = f", ending {one_line(lines[-1], _GIST_CHARS)}" if verdict else ""
-    return StepOutcome(f"{length} line{'s' * (length > 1)}{last}", output=output)
+    return StepOutcome(f"{length} line{'s' if length > 1 else ''}{last}", output=output)
 
 
 def _error_gist(lines: list[str], exit_code: int | None) -> str:

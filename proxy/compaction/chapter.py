@@ -88,9 +88,13 @@ class Chapter:
         before_tokens = self._packer.used_tokens
         notes = self._outline.notes("steps", "report")
         self._offer(
-            (one for one in notes if one.gathers and one.turn > self._summary_turns), up_to_tokens, whole=True
+            (note for note in notes if note.gathers and note.turn > self._summary_turns),
+            up_to_tokens,
+            whole=True,
         )
-        unread = [one for one in self._outputs if one.is_gathered and one.turn > self._summary_turns]
+        unread = [
+            excerpt for excerpt in self._outputs if excerpt.is_gathered and excerpt.turn > self._summary_turns
+        ]
         offer_blocks(self._packer, blocks_of(unread), set(), up_to_tokens)
         return self._packer.used_tokens - before_tokens
 
@@ -122,7 +126,8 @@ class Chapter:
         reading, packer, outline, files = self._reading, self._packer, self._outline, self._files
         kept = [turn_text(turn) + turn.user_text for turn in reading.turns[self._folded.stop :]]
         quoted = [
-            one.text for one in (*reading.turns[0].segments, *self.words.shown, *self.instructions.shown)
+            segment.text
+            for segment in (*reading.turns[0].segments, *self.words.shown, *self.instructions.shown)
         ]
         self._visible = visible = lines_in([*earlier_texts, *kept, *quoted])
         if not self._offer_outline(budget, brief=True):

@@ -39,7 +39,7 @@ class Find:
     @property
     def texts(self) -> list[str]:
         """All the text that attaching it adds."""
-        return [self.source, self.text, *(one.text for one in self.instructions)]
+        return [self.source, self.text, *(segment.text for segment in self.instructions)]
 
 
 def find_turns(
@@ -67,16 +67,18 @@ def _find_turn(turn: Turn, named: Sequence[str], budget_tokens: int, count: Coun
     while media and sum(m.tokens for m in media) > 0.8 * budget_tokens:
         media.pop()
     holding = [
-        one for one in in_force([turn]) if one.origin in named and count(one.text) < budget_tokens // 2
+        segment
+        for segment in in_force([turn])
+        if segment.origin in named and count(segment.text) < budget_tokens // 2
     ]
     lines = [turn_text(turn).partition("\n")[2]]
     lines += [
-        f"{_SPEAKERS[one.source]}:\n{one.text}"
-        for one in turn.segments
-        if one.text and one not in holding and one.source in _SPEAKERS
-        if not (one.tool and one.source is Source.NOTE)
+        f"{_SPEAKERS[segment.source]}:\n{segment.text}"
+        for segment in turn.segments
+        if segment.text and segment not in holding and segment.source in _SPEAKERS
+        if not (segment.tool and segment.source is Source.NOTE)
     ]
-    used_tokens = sum(m.tokens for m in media) + sum(count(one.text) for one in holding)
+    used_tokens = sum(m.tokens for m in media) + sum(count(segment.text) for segment in holding)
     whole = "\n".join(lines)
     text = clip_tokens(whole, max(_LEAST_TURN_TOKENS, budget_tokens - used_tokens), count)
     if text != whole:
@@ -88,7 +90,7 @@ _SPEAKERS = {Source.USER: "The user wrote", Source.INSTRUCTION: "An instruction"
 
 
 def find_instruction(history: History, origin: str, turn: int) -> list[Find]:
-    holding = [one for one in in_force(history.turns(turn, turn + 1)) if one.origin == origin]
+    holding = [segment for segment in in_force(history.turns(turn, turn + 1)) if segment.origin == origin]
     return [Find(f"{origin}, turn {turn}", "", instructions=tuple(holding))] if holding else []
 
 

@@ -127,8 +127,10 @@ class Folder:
         then, now = (
             instructions_after(self._turns[:end], self._count) for end in (self._first_unfolded, None)
         )
-        holding = {one.text for one in now.shown}
-        return then.ended == now.ended and all(one.text in holding or one.presumed for one in then.shown)
+        holding = {segment.text for segment in now.shown}
+        return then.ended == now.ended and all(
+            segment.text in holding or segment.presumed for segment in then.shown
+        )
 
     @property
     def _first_unfolded(self) -> int:
@@ -195,7 +197,8 @@ class Folder:
         gathered_tokens = chapter.offer_gathered() if for_money else 0
         wanted = instructions_after(turns[:untouched], self._count)
         wanted = replace(
-            wanted, shown=[one for one in wanted.shown if one.turn >= first or one.form == "system"]
+            wanted,
+            shown=[segment for segment in wanted.shown if segment.turn >= first or segment.form == "system"],
         )
         chapter.offer_lasting(
             wanted, math.inf if lasting_is_whole else lasting_tokens, budget, self._settings
@@ -225,7 +228,7 @@ class Folder:
         method: Method = "summary" if summary.end and not unread else "digest"
         if chapter.summary != summary_text:
             method = "window"
-        lacks_rules = any(not one.presumed for one in chapter.instructions.named)
+        lacks_rules = any(not segment.presumed for segment in chapter.instructions.named)
         rendered, tokens = self._rendered(contents)
         return Folded(
             contents,
@@ -243,13 +246,15 @@ class Folder:
     def _lasting_tokens(self, first: int, budget: CheckpointBudget) -> tuple[float, bool]:
         """What the user's words and the instructions get, and whether that is all that they want."""
         words = [said for turn in self._turns[first:-1] for said in turn.user_words]
-        rules = [one for one in instructions_after(self._turns, self._count).shown if one.turn >= first]
-        tokens = tokens_of_words([*words, *(one for one in rules if not one.presumed)], self._count)
+        rules = [item for item in instructions_after(self._turns, self._count).shown if item.turn >= first]
+        tokens = tokens_of_words(
+            [*words, *(segment for segment in rules if not segment.presumed)], self._count
+        )
         tokens += sum(media.tokens for said in words for media in said.media if media.is_document)
         whole_share, cut_share = LASTING_SHARES
         if tokens > whole_share * budget.most_tokens:
             return cut_share * budget.most_tokens, False
-        presumed_tokens = tokens_of_words([one for one in rules if one.presumed], self._count)
+        presumed_tokens = tokens_of_words([segment for segment in rules if segment.presumed], self._count)
         return tokens + min(presumed_tokens, PRESUMED_TOKENS, budget.most_tokens / 4), True
 
     def _first_kept(

@@ -19,7 +19,7 @@ class Increment(msgspec.Struct, frozen=True):
 def as_increment(record: CheckpointRecord, base: Checkpoint) -> CheckpointRecord:
     """The record, without what it shares with `base`."""
     pieces, earlier = Checkpoint.of(record).layout.pieces, base.layout.pieces
-    shared = len(earlier) - (pieces[: len(earlier)] != earlier)
+    shared = len(earlier) if pieces[: len(earlier)] == earlier else len(earlier) - 1
     layout = msgspec.msgpack.encode(Increment(base.record.id, shared, pieces[shared:]))
     return replace(
         record, layout=layout, result_hashes=record.result_hashes[len(base.record.result_hashes) :]

@@ -64,7 +64,7 @@ def media_bytes(view: View, start: int = 0) -> int:
     else:
         raws = [_raw(history, piece) for piece, _ in _one_by_one(view) if _has_media(history, piece)]
         messages = [wire.decode(jsonio.loads(raw)) for raw in raws]
-    return sum(max(0, _size_bytes(one) - _MARK_BYTES) for message in messages for one in message.media)
+    return sum(max(0, _size_bytes(item) - _MARK_BYTES) for message in messages for item in message.media)
 
 
 class _Folder:

@@ -174,7 +174,7 @@ def _notes_on(turn: Turn, actions: Sequence[Action]) -> Iterator[Note]:
         lines += [f"with {_several(times, kind)}, folded" for kind, times in media.items()]
         short, whole = (
             "\n".join(
-                [*(line for line, _ in groupby(step_line(one, whole=whole) for one in actions)), *lines]
+                [*(line for line, _ in groupby(step_line(action, whole=whole) for action in actions)), *lines]
             )
             for whole in (False, True)
         )

@@ -199,7 +199,9 @@ def _record_of(case: Case, folded: Folded, reason: str) -> CheckpointRecord:
         # A name with a lone surrogate could not be stored.
         folded_files=[path for path in folded.folded_files if path.isprintable()],
         folded_instructions={
-            one.origin: one.turn for one in contents.instructions.named if one.origin.isprintable()
+            segment.origin: segment.turn
+            for segment in contents.instructions.named
+            if segment.origin.isprintable()
         },
         least_tokens=folded.least_tokens,
         model=view.request.model,

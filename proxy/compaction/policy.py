@@ -183,7 +183,7 @@ class RentAndPrice:
         """The option that costs least, with the calls that it is likely to serve."""
         return min(
             options,
-            key=lambda one: self.price(one) + HORIZON_SHARE * self._calls * one.tokens * self._prices.read,
+            key=lambda item: self.price(item) + HORIZON_SHARE * self._calls * item.tokens * self._prices.read,
         )
 
     def calls_until_due(self, option: Option) -> int:

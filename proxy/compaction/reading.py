@@ -50,7 +50,11 @@ class Reading:
         """The documents that the task or the last two messages name. A model cannot see that it lacks one."""
         numbers = {*self.open_request, *[turn.number for turn in self.turns if turn.user_words][-2:]}
         request = "\n".join(self.turns[number].user_text for number in numbers)
-        return [one for one in files if _DOCUMENT.search(one.path) and one.path.rpartition("/")[2] in request]
+        return [
+            excerpt
+            for excerpt in files
+            if _DOCUMENT.search(excerpt.path) and excerpt.path.rpartition("/")[2] in request
+        ]
 
     def in_use(self, excerpts: Sequence[Excerpt]) -> list[Block]:
         """What the agent has lately written, and what it has read for the request that it is working on.

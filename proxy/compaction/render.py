@@ -137,11 +137,11 @@ class _Writer:
 
     def _instructions_as_sent(self) -> set[int]:
         """The system messages that hold nothing but instructions to be shown. They keep their role."""
-        shown = [one for one in self._contents.instructions.shown if one.form == "system"]
+        shown = [segment for segment in self._contents.instructions.shown if segment.form == "system"]
         return {
-            one.at
-            for one in shown
-            if all(other in shown for other in self._turns[one.turn].segments if other.at == one.at)
+            segment.at
+            for segment in shown
+            if all(other in shown for other in self._turns[segment.turn].segments if other.at == segment.at)
         }
 
     def _opening(self) -> None:
@@ -182,7 +182,7 @@ class _Writer:
     def _is_echoed_checkpoint(self, at: int) -> bool:
         """Whether this is an earlier checkpoint. A provider's own compaction returns every user message."""
         message, *later = self._turns[0].messages[at:]
-        return wording.OPENS_CHECKPOINT in message.text and any(one.role is Role.OTHER for one in later)
+        return wording.OPENS_CHECKPOINT in message.text and any(item.role is Role.OTHER for item in later)
 
     def _without_record(self, text: str) -> str:
         """A part of such a checkpoint. Only the user's words and instructions stay, or each would add up."""
@@ -210,8 +210,8 @@ class _Writer:
         for instruction in contents.instructions.shown:
             if instruction.turn in contents.folded and instruction.at not in self._as_sent:
                 self._quote([instruction])
-        named = [one for one in contents.instructions.named if one.turn >= contents.folded.start]
-        self._add(*(wording.not_shown(one, can_unfold=can_unfold) for one in named))
+        named = [item for item in contents.instructions.named if item.turn >= contents.folded.start]
+        self._add(*(wording.not_shown(item, can_unfold=can_unfold) for item in named))
         if contents.summary:
             self._add(fenced(wording.summary_title(contents.summary_turns), contents.summary))
         self._outline()
@@ -225,10 +225,14 @@ class _Writer:
         turns, contents, words = self._turns, self._contents, self._contents.words
         first = next((turn for turn in turns if turn.user_words), turns[0])
         before, after = turns[: contents.folded.start], turns[contents.folded.stop : contents.untouched]
-        said = [one for turn in before for one in turn.user_words] + words.shown
-        said += [one for turn in after for one in turn.user_words]
-        later = [self._clip_words(one.text) for one in said if one.text and one.turn != first.number]
-        task = "\n\n".join(self._clip_words(one.text) for one in first.user_words if one.text)
+        said = [word for turn in before for word in turn.user_words] + words.shown
+        said += [word for turn in after for word in turn.user_words]
+        later = [
+            self._clip_words(segment.text)
+            for segment in said
+            if segment.text and segment.turn != first.number
+        ]
+        task = "\n\n".join(self._clip_words(segment.text) for segment in first.user_words if segment.text)
         return QuotedWords(task, [*later, *map(self._clip_words, words.pins)], words.left_out)
 
     def _outline(self) -> None:
@@ -242,7 +246,9 @@ class _Writer:
         for run in runs:
             if isinstance(run[0], str):
                 self._add(next(fences))
-            for turn, said in groupby((one for one in run if isinstance(one, Segment)), lambda one: one.turn):
+            for turn, said in groupby(
+                (item for item in run if isinstance(item, Segment)), lambda item: item.turn
+            ):
                 self._quote(list(said), latest=turn == self._latest_turn)
 
     def _reminders(self) -> None:

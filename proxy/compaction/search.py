@@ -265,7 +265,7 @@ class _Matches:
         for term in query:
             hits = self._hits[term]
             weight = term.weight * self._rarity(self._frequency[term])
-            possible += weight if hits else weight * _ABSENT_WEIGHT * (not term.doubtful)
+            possible += weight if hits else 0 if term.doubtful else weight * _ABSENT_WEIGHT
             for at, strength in hits.items():
                 totals[at] = totals.get(at, 0.0) + weight * strength
         # Covering all of a question that has only common words proves little.

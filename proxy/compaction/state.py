@@ -16,7 +16,9 @@ def state_sections(actions: Sequence[Action], facts: Facts) -> list[str]:
         for todo in facts.todos
     }
     open_todos = [line for line, state in todos.items() if state is not TodoState.DONE]
-    last_changes = {one_line(edit.path, 500): one.turn for one in actions for edit in one.files.edits}
+    last_changes = {
+        one_line(edit.path, 500): action.turn for action in actions for edit in action.files.edits
+    }
     folder = _common_folder(list(last_changes))
     changed = [f"- {path.removeprefix(folder)} (turn {turn})" for path, turn in sorted(last_changes.items())]
     errors = [f"- turn {s.turn}: {s.tool} {short_paths(s.argument)} → {s.outcome}" for s in facts.errors]

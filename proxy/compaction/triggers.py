@@ -65,11 +65,13 @@ def read_signs(view: View, previous: View) -> tuple[list[Trigger], Forgetting]:
         return set(filter(None, (folded_path(path, previous.layout.folded_files) for path in paths)))
 
     read = folded([path for action in actions for path in action.files.read])
-    failed = folded([edit.path for one in actions if one.outcome.failed for edit in one.attempted.edits])
+    failed = folded(
+        [edit.path for action in actions if action.outcome.failed for edit in action.attempted.edits]
+    )
     # Once a file has been read again, the compaction is not to blame for what follows.
     first_after = history.turns_before(previous.made_at) + 1
     reread = [path for path in read if _first_turn_naming(history, path, first_after) == turn.number]
-    return [one for one in triggers if view.checkpoint or one.cause == "recall"], Forgetting(
+    return [trigger for trigger in triggers if view.checkpoint or trigger.cause == "recall"], Forgetting(
         len(reread), len(failed)
     )
 
@@ -87,8 +89,8 @@ def triggers_in(
         if step.says == "unchanged":
             found += [
                 Trigger("unchanged", path=path)
-                for one in files.read
-                if (path := folded_path(one, folded_files))
+                for item in files.read
+                if (path := folded_path(item, folded_files))
             ]
         for edit in files.edits if action.outcome.failed else ():
             if not edit.whole and (path := folded_path(edit.path, folded_files)):
@@ -100,7 +102,7 @@ def triggers_in(
         if folded_instructions
         for name in _NAME.findall(head_and_tail(text, _READ_CHARS))
     }
-    given_again = {one.origin for one in turn.segments if one.source is Source.INSTRUCTION}
+    given_again = {segment.origin for segment in turn.segments if segment.source is Source.INSTRUCTION}
     found += [
         Trigger("instruction", origin=origin)
         for origin in folded_instructions
@@ -119,7 +121,9 @@ def folded_path(path: str, folded_files: Sequence[str]) -> str:
     """The folded file that a path stands for, if any. One of the two may be relative."""
     path = path.removeprefix("./")
     alike = [
-        one for one in folded_files if one == path or one.endswith(f"/{path}") or path.endswith(f"/{one}")
+        file
+        for file in folded_files
+        if file == path or file.endswith(f"/{path}") or path.endswith(f"/{file}")
     ]
     return path if path in alike else alike[0] if len(alike) == 1 else ""
 
@@ -133,7 +137,7 @@ def _first_turn_naming(history: History, path: str, first: int) -> int | None:
     for at in range(history.turn_end(first - 1), len(history)):
         span = history.index.spans[at]
         if not history.entries[at].is_tool_output and any(
-            history.body.find(one, *span) >= 0 for one in spellings
+            history.body.find(spelling, *span) >= 0 for spelling in spellings
         ):
             return history.turns_before(at + 1)
     return None

@@ -88,7 +88,7 @@ def find_missed(
 
 
 def tokens_of_found(found: Sequence[Found]) -> int:
-    return _FENCE_TOKENS + sum(one.tokens for one in found)
+    return _FENCE_TOKENS + sum(item.tokens for item in found)
 
 
 def _finds(
@@ -132,33 +132,33 @@ def _passages(
     if not passages and asked:
         return [Find(f'"{words}"', "No folded text has these words, but for what is above.", 0)]
     fitting = [
-        one
-        for one in passages
-        if (budget_tokens := budget_tokens - case.count(f"[{one.source}]\n{one.text}") - 2) >= 0
+        segment
+        for segment in passages
+        if (budget_tokens := budget_tokens - case.count(f"[{segment.source}]\n{segment.text}") - 2) >= 0
     ]
     if widely:
         fitting.sort(key=lambda passage: passage.place)
-    return [Find(one.source, one.text, one.score) for one in fitting]
+    return [Find(passage.source, passage.text, passage.score) for passage in fitting]
 
 
 def attached(case: Case, found: Sequence[Found]) -> CheckpointRecord:
     """The record of the case's checkpoint with these finds attached."""
     view, history, wire = case.view, case.view.request.history, case.view.request.wire
-    reason = "; ".join(dict.fromkeys(_REASONS[one.trigger.cause] for one in found))
-    finds = [one.find for one in found]
+    reason = "; ".join(dict.fromkeys(_REASONS[hit.trigger.cause] for hit in found))
+    finds = [hit.find for hit in found]
     quoted = "\n\n".join(f"[{find.source}]\n{find.text}" for find in finds if find.text)
     texts = [fenced(f"Pleat brought this back, since {reason}", quoted)] if quoted else []
-    texts += [f"{wording.label(one)}\n{one.text}" for find in finds for one in find.instructions]
+    texts += [f"{wording.label(segment)}\n{segment.text}" for find in finds for segment in find.instructions]
     text, media = "\n\n".join(texts), [media for find in finds for media in find.media]
 
     earlier, last, later = _around_last_input(view)
     raw = last.raw if isinstance(last, Written) else history.raw(history.leading + last.start)
-    first, *added = (Written.of(one, wire, case.count) for one in wire.with_attachment(raw, text, media))
+    first, *added = (Written.of(item, wire, case.count) for item in wire.with_attachment(raw, text, media))
     layout = replace(view.layout, pieces=[*earlier, first.in_place_of(last), *added, *later])
     record = new_record(view, case.sizes, len(history), layout, "recall", reason)
     record.text = text
     record.recalled = [
-        {"source": one.find.source, "score": one.find.score, "trigger": one.trigger.cause} for one in found
+        {"source": hit.find.source, "score": hit.find.score, "trigger": hit.trigger.cause} for hit in found
     ]
     return as_increment(record, view.checkpoint) if view.checkpoint else record
 
@@ -168,13 +168,13 @@ def within_caps(found: Sequence[Found], sizes: Sizes, view: View) -> list[Found]
     room_bytes = sizes.bytes_cap.amount - view.size_bytes() - _FENCE_BYTES if sizes.bytes_cap else math.inf
     room_images = sizes.images_cap.amount - view.images() if sizes.images_cap else math.inf
     fitting = []
-    for one in found:
-        bare = dataclasses.replace(one.find, text=f"{one.find.text}\n{_NO_ROOM}", media=())
-        for find in (one.find, bare):
+    for hit in found:
+        bare = dataclasses.replace(hit.find, text=f"{hit.find.text}\n{_NO_ROOM}", media=())
+        for find in (hit.find, bare):
             size_bytes = len(jsonio.dumps([*find.texts, *(media.part for media in find.media)]))
             images = sum(media.is_image for media in find.media)
             if size_bytes <= room_bytes and images <= room_images:
-                fitting.append(Found(one.trigger, find, one.tokens))
+                fitting.append(Found(hit.trigger, find, hit.tokens))
                 room_bytes, room_images = room_bytes - size_bytes, room_images - images
                 break
     return fitting

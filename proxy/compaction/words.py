@@ -97,7 +97,7 @@ def pack_words(
             seen.add(_quoted(said))
     cut = [said for said in others if _quoted(said) not in seen]
     for said in reversed(cut):
-        text, question = (clip_tokens(one, _SHORT_TOKENS, count) for one in (said.text, said.question))
+        text, question = (clip_tokens(item, _SHORT_TOKENS, count) for item in (said.text, said.question))
         short = replace(said, text=text, question=question)
         if packer.offer(id(said), _quoted(short), up_to_tokens, LABEL_TOKENS):
             forms[id(said)] = short
@@ -140,7 +140,9 @@ def in_force(turns: Sequence[Turn]) -> list[Segment]:
             if segment.source is Source.INSTRUCTION and segment.form != "item":
                 slots.pop(slot := segment.slot or segment.text, None)
                 slots[slot] = segment
-    return sorted({segment.text: segment for segment in slots.values()}.values(), key=lambda one: one.at)
+    return sorted(
+        {segment.text: segment for segment in slots.values()}.values(), key=lambda segment: segment.at
+    )
 
 
 def instructions_after(turns: Sequence[Turn], count: Count) -> Instructions:
@@ -159,7 +161,9 @@ def instructions_after(turns: Sequence[Turn], count: Count) -> Instructions:
 
     modes = {MODE, *(segment.ends for segment in segments if segment.ends)}
     ended = [segment for segment in carried if segment.slot in modes and segment.text not in texts]
-    return Instructions([one for one in later if not (one.presumed and recurs(one))], [], ended)
+    return Instructions(
+        [segment for segment in later if not (segment.presumed and recurs(segment))], [], ended
+    )
 
 
 def pack_instructions(
@@ -167,19 +171,19 @@ def pack_instructions(
 ) -> Instructions:
     """Choose the instructions, short before long and new before old. Unknown kinds share a budget."""
 
-    def priority(one: Segment) -> tuple[int, int]:
-        return max(count(one.text), _SHORT_TOKENS).bit_length(), -one.at
+    def priority(segment: Segment) -> tuple[int, int]:
+        return max(count(segment.text), _SHORT_TOKENS).bit_length(), -segment.at
 
     ordered = sorted(wanted.shown, key=priority)
-    for known in (one for one in ordered if not one.presumed):
+    for known in (segment for segment in ordered if not segment.presumed):
         packer.offer(id(known), known.text, up_to_tokens, LABEL_TOKENS)
     up_to_tokens = min(up_to_tokens, packer.used_tokens + presumed_tokens)
-    for presumed in (one for one in ordered if one.presumed):
+    for presumed in (segment for segment in ordered if segment.presumed):
         packer.offer(id(presumed), presumed.text, up_to_tokens, LABEL_TOKENS)
-    missing = [one for one in wanted.shown if id(one) not in packer]
-    named = [one for one in missing if not one.presumed]
-    named += [one for one in missing if one.presumed][-_RECURRING["long"] :]
-    return Instructions([one for one in wanted.shown if id(one) in packer], named, wanted.ended)
+    missing = [item for item in wanted.shown if id(item) not in packer]
+    named = [segment for segment in missing if not segment.presumed]
+    named += [segment for segment in missing if segment.presumed][-_RECURRING["long"] :]
+    return Instructions([item for item in wanted.shown if id(item) in packer], named, wanted.ended)
 
 
 def _first_words(segment: Segment) -> tuple[str, ...]:

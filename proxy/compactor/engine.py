@@ -193,7 +193,9 @@ class Engine:
         smaller = await self._meet_limit(dataclasses.replace(now, pressure=pressure))
         before, after = Plan.unchanged(call, refused, reason).size, smaller.size
         return (
-            smaller if any(after.of(one.kind) < before.of(one.kind) for one in call.sizes.implied) else None
+            smaller
+            if any(after.of(limit.kind) < before.of(limit.kind) for limit in call.sizes.implied)
+            else None
         )
 
     async def repair(self, call: Call) -> Plan | None:
@@ -409,7 +411,9 @@ class Engine:
             triggers, signs = read_signs(plan.view, before.view)
         else:
             triggers, signs = await asyncio.to_thread(read_signs, plan.view, before.view)
-        triggers = [one for one in triggers if one.cause != "recall" or call.settings.recall_passages != 0]
+        triggers = [
+            trigger for trigger in triggers if trigger.cause != "recall" or call.settings.recall_passages != 0
+        ]
         if before.settled_end or not triggers:  # an attachment would be lost with the client's next change
             return replace(plan, forgetting=signs)
 
@@ -425,7 +429,7 @@ class Engine:
             call.sizes.unscaled(before.pressure.limit_tokens),
         )
         if limit and found and plan.view.tokens() + tokens_of_found(found) > limit:
-            if not plan.switched and any(one.trigger.is_sure for one in found):
+            if not plan.switched and any(hit.trigger.is_sure for hit in found):
                 left_tokens = call.sizes.scaled(limit - tokens_of_found(found))
                 pressure = Pressure(Urgency.MUST, _NEEDS_ROOM, left_tokens)
                 plan = await self._meet_limit(dataclasses.replace(situation(), pressure=pressure))
@@ -463,7 +467,7 @@ def _stamped(record: CheckpointRecord, call: Call) -> CheckpointRecord:
         turn=labels.turn,
         shadow=labels.shadow,
         topics=[label(topic) for topic in record.topics],
-        recalled=[one | {"source": label(one["source"])} for one in record.recalled],
+        recalled=[item | {"source": label(item["source"])} for item in record.recalled],
     )
 
 

@@ -121,10 +121,10 @@ class Starts:
                 and (not known or (start.record.prompt == prompt and start.outcome == "ok"))
             ]
             starts.sort(
-                key=lambda one: (
-                    one.record.prompt != prompt,
-                    bool(one.record.system) and one.record.system != keys.system,
-                    -_CHANCE_TO_GO_ON[one.outcome],
+                key=lambda action: (
+                    action.record.prompt != prompt,
+                    bool(action.record.system) and action.record.system != keys.system,
+                    -_CHANCE_TO_GO_ON[action.outcome],
                 )
             )
             if starts and (

@@ -27,7 +27,7 @@ class HistoryKeys:
         self.history = history = request.history
         last = history.entries[-1]
         is_prefilled = bool(history.turn_starts) and last.role is Role.ASSISTANT and not last.call_ids
-        self.turns = len(history.turn_starts) - is_prefilled
+        self.turns = len(history.turn_starts) - 1 if is_prefilled else len(history.turn_starts)
         self.root = history.root
         opening = history.entries[: history.opening_end]
         self.task = _key(*[e.fingerprint for e in opening if e.role is Role.USER])[:ID_CHARS]

@@ -184,9 +184,11 @@ def read_turn(
                 _read_output(message, steps, unanswered, conventions)
             else:
                 # A client may repeat beside a result what the user said in it.
-                said = {one.text for one in segments if one.tool and one.source is Source.USER}
+                said = {
+                    segment.text for segment in segments if segment.tool and segment.source is Source.USER
+                }
                 beside = _user_segments(message, blank, conventions, answered, messages)
-                segments += [one for one in beside if one.media or one.text not in said]
+                segments += [segment for segment in beside if segment.media or segment.text not in said]
             answered = None
         elif message.role in (Role.SYSTEM, Role.OTHER):
             segments += _system_segments(message, blank, conventions)
@@ -279,7 +281,11 @@ def _system_segments(message: Message, blank: Segment, conventions: Conventions)
     elif message.role is Role.OTHER or message.setting or message.media:
         yield replace(blank, source=Source.INSTRUCTION, text=message.text, form="item", slot=message.setting)
         if message.role is Role.SYSTEM:  # it is carried whole, but its text can still begin or end a mode
-            yield from (one for one in _system_texts(message, blank, conventions) if one.slot or one.ends)
+            yield from (
+                segment
+                for segment in _system_texts(message, blank, conventions)
+                if segment.slot or segment.ends
+            )
     else:
         yield from _system_texts(message, blank, conventions)
 

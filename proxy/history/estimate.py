@@ -83,4 +83,4 @@ def estimate_tokens(text: str) -> int:
     if han := classes.count(b"h"):
         pairs = len(_COMMON_PAIR.findall(text))
         tokens += max(_LEAST_HAN_TOKENS * han, _HAN_TOKENS * han - _PAIR_SAVES_TOKENS * pairs)
-    return round(tokens + 0.5 * bool(text))
+    return round(tokens + 0.5) if text else 0

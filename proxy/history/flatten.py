@@ -26,7 +26,11 @@ def turn_text(turn: Turn, shorten: Shorten = str, *, with_notes: bool = False) -
     lines += [
         _step_text(step, shorten, with_notes) for step in (turn.all_steps if with_notes else turn.steps)
     ]
-    reports = [one for one in turn.segments if one.source is Source.AGENT and not one.tool and not with_notes]
+    reports = [
+        segment
+        for segment in turn.segments
+        if segment.source is Source.AGENT and not segment.tool and not with_notes
+    ]
     return "\n".join([*lines, *(f"A sub-agent reported: {shorten(report.text)}" for report in reports)])
 
 

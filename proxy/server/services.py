@@ -169,7 +169,7 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
 
 @contextlib.asynccontextmanager
 async def _in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(one) for one in work]
+    tasks = [asyncio.create_task(item) for item in work]
     try:
         yield
     finally:

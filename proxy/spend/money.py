@@ -24,7 +24,7 @@ def dollars(amount: Decimal | None, part_of: Decimal = Decimal(0)) -> str:
     size = abs(amount)
     in_cents = size >= 1 or not size or (part_of >= 1 and size >= Decimal("0.005"))
     unit = Decimal(1).scaleb(-2 if in_cents else min(-4, size.adjusted()))
-    return f"{'-' * (amount < 0)}${size.quantize(unit, ROUND_HALF_UP):,f}"
+    return f"{'-' if amount < 0 else ''}${size.quantize(unit, ROUND_HALF_UP):,f}"
 
 
 def marked_cost(sums: Mapping[str, Any], part_of: Decimal = Decimal(0)) -> str:
@@ -36,5 +36,6 @@ def marked_cost(sums: Mapping[str, Any], part_of: Decimal = Decimal(0)) -> str:
     if sums["unpriced_calls"] and not sums["cost_usd"]:
         return "unknown"
     amount = dollars(sums["cost_usd"], part_of)
-    marks = "+" * bool(sums["unpriced_calls"]) + "*" * bool(sums["subscription_calls"])
-    return "~" * bool(sums["estimated_calls"]) + amount + marks
+    before = "~" if sums["estimated_calls"] else ""
+    after = ("+" if sums["unpriced_calls"] else "") + ("*" if sums["subscription_calls"] else "")
+    return before + amount + after

@@ -55,5 +55,5 @@ def described(per: StopKind, subject: str) -> str:
 def resume_command(per: StopKind, subject: str) -> str:
     name = shlex.quote(subject)
     if per == "conversation":
-        return f"pleat resume {'-- ' * subject.startswith('-')}{name}"
+        return f"pleat resume {'-- ' if subject.startswith('-') else ''}{name}"
     return "pleat resume --all" if per == "total" else f"pleat resume --{per} {name}"

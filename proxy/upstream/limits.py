@@ -76,7 +76,7 @@ def guess(refused: int, passed: int, *, again: bool = False) -> int:
 def _rate_cap(cap: int, requested: int, sent_tokens: int, reply_limit: int) -> Limit:
     """A rate limiter has an estimate of its own for a prompt, and may add the reply limit to it."""
     counts_reply = 0 < reply_limit < min(cap, 2 * (requested - sent_tokens))
-    reply = reply_limit * counts_reply
+    reply = reply_limit if counts_reply else 0
     amount = reply + (cap - reply) * min(1, sent_tokens / (requested - reply))
     return Limit(max(1, int(amount)), "a rate cap", counts_reply, kind=LimitKind.RATE)
 

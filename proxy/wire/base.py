@@ -234,8 +234,8 @@ class Wire(ABC):
         self.with_texts_rewritten(raw, lambda found: texts.append(found) or found)  # type: ignore[func-returns-value]
         result = message.results[-1] if message.results else None
         if result and texts and not (result.loads or media):
-            left = iter(range(len(texts), 0, -1))
-            return [self.with_texts_rewritten(raw, lambda found: found + f"\n\n{text}" * (next(left) == 1))]
+            extended = iter([*texts[:-1], f"{texts[-1]}\n\n{text}"])
+            return [self.with_texts_rewritten(raw, lambda _: next(extended))]
         *before, last = self.continued(raw, text)
         if not media:
             return [*before, last]

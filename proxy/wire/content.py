@@ -34,7 +34,7 @@ def read_result(call_id: Any, content: Any, failed: bool = False) -> ToolResult:
     parts = read_parts(content)
     text = "\n".join(part for part in parts if isinstance(part, str))
     found = tuple(part for part in parts if isinstance(part, Media))
-    loads = tuple(text_of(one.part.get("tool_name")) for one in found if one.loads)
+    loads = tuple(text_of(media.part.get("tool_name")) for media in found if media.loads)
     return ToolResult(text_of(call_id), text, failed, found, loads)
 
 

@@ -61,7 +61,7 @@ def objects_in_reply(body: bytes) -> list[str]:
         return []
     # A name is an id only at Google, where there is no other. Elsewhere the client chooses it.
     made = [whole, as_object(whole.get("file"))]
-    ids = [one.get("id") or one.get("name") for one in made]
+    ids = [item.get("id") or item.get("name") for item in made]
     ids += [whole.get("output_file_id"), whole.get("error_file_id")]
     ids.append(as_object(whole.get("response")).get("responsesFile"))
     return list(filter(None, map(bare_id, ids)))

@@ -232,7 +232,7 @@ class Gemini(Wire):
         )
 
     def text_in(self, event: JsonObject) -> str:
-        parts = (part for one in _objects(event.get("candidates")) for part in _parts(one.get("content")))
+        parts = (part for item in _objects(event.get("candidates")) for part in _parts(item.get("content")))
         return "".join(text_of(part.get("text") or _get(part, "functionCall")) for part in parts)
 
     def error_in(self, payload: JsonObject) -> object:

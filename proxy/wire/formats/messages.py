@@ -104,7 +104,7 @@ class Messages(RoleContentWire):
                 )
                 results.append(read_result(block.get("tool_use_id"), output, block.get("is_error") is True))
                 found = as_list(as_object(block.get("content")).get("tool_references"))
-                results[-1].loads += tuple(as_text(as_object(one).get("tool_name")) for one in found)
+                results[-1].loads += tuple(as_text(as_object(item).get("tool_name")) for item in found)
             elif part := read_part(block):
                 message.server_side |= kind == "compaction"
                 parts.append(part)
@@ -317,7 +317,7 @@ def _input_tokens(counts: JsonObject) -> int:
 def _prompt_tokens(counts: JsonObject, content: list[Any]) -> int | None:
     """The smallest pass over the prompt, if there were several: later ones also hold what a tool found."""
     passes = [
-        one for one in map(as_object, as_list(counts.get("iterations"))) if one.get("type") == "message"
+        item for item in map(as_object, as_list(counts.get("iterations"))) if item.get("type") == "message"
     ]
     if passes:
         return min(map(_input_tokens, passes))

@@ -109,7 +109,9 @@ class RoleContentWire(Wire):
     def merged(self, first: bytes, second: bytes) -> bytes:
         item, added = jsonio.loads_exact(first), jsonio.loads_exact(second)
         contents = (item.get("content") or [], added["content"])
-        blocks = [self.content([one]) if isinstance(one, str) else as_list(one) for one in contents]
+        blocks = [
+            self.content([content]) if isinstance(content, str) else as_list(content) for content in contents
+        ]
         return jsonio.dumps(item | {"content": [*blocks[0], *blocks[1]]})
 
     def text_part(self, text: str) -> JsonObject:
