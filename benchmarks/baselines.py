@@ -14,7 +14,7 @@ import aiohttp
 import orjson
 from aiohttp import web
 
-from proxy.server.runtime.process import loop_factory
+from proxy.server.process import loop_factory
 
 PATH = "/v1/chat/completions"
 EMBEDDINGS_PATH, EMBEDDINGS_TOKENS = "/v1/embeddings", 200_000

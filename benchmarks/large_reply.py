@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.baselines import EMBEDDINGS_PATH, EMBEDDINGS_TOKENS, running
 from benchmarks.traffic import conclude, failed, round_trip, session, small
-from proxy.server.runtime.process import loop_factory
+from proxy.server.process import loop_factory
 from tests.support.processes import Pleat
 
 _REPLIES, _LEAST_BYTES = 10, 84 * 10**6

@@ -26,7 +26,7 @@ import aiohttp
 
 from proxy.compaction import CheckpointRecord, Prefix
 from proxy.reports.periods import now_ms
-from proxy.server.token_file import token_of
+from proxy.server.admin import token_of
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator, coding_run
 from proxy.store import DAY_MS, Scope, open_store

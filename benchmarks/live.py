@@ -19,8 +19,8 @@ import msgspec
 
 from benchmarks.live_tasks import KINDS, MOST_SIZE, SYSTEM, TOOLS, Task, Workspace, make_task
 from proxy.compaction.view import Layout
+from proxy.ledger.write_queue import open_ledger
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from tests.support.processes import Pleat
 

@@ -16,7 +16,7 @@ import aiohttp
 
 from benchmarks.baselines import running
 from benchmarks.traffic import Run, round_trip, session, small
-from proxy.server.runtime.process import loop_factory
+from proxy.server.process import loop_factory
 from tests.support.processes import Pleat
 
 _CLIENTS, _LOAD_SECONDS = 32, 3

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.baselines import running
 from benchmarks.traffic import conclude, failed, round_trip, session
-from proxy.server.runtime.process import loop_factory
+from proxy.server.process import loop_factory
 from tests.support.processes import Pleat
 
 _QUESTIONS = 20

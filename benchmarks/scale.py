@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.baselines import running
 from benchmarks.traffic import Run, conclude, failed, round_trip, session, small
-from proxy.server.runtime.process import loop_factory
+from proxy.server.process import loop_factory
 from tests.support.processes import Pleat
 
 _STREAMS, _CONVERSATIONS, _CALLS_EACH = 1000, 200, 10

@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from benchmarks.traffic import conclude, failed
-from proxy.server.runtime.process import loop_factory
+from proxy.server.process import loop_factory
 from tests.support.processes import Pleat
 
 _TOKENS, _OPEN_STREAMS, _ENDED_STREAMS = 16_000, 100, 30

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from proxy.compaction import CompactMode, Sizes
 from proxy.config import Config
+from proxy.ledger.rows import Labels
 from proxy.settings import ModelSettings, Settings, Threshold
-from proxy.spend.labels import Labels
 from proxy.threads import Thread
 from proxy.upstream.model_facts import ModelFacts
 from proxy.upstream.prices import Price

@@ -27,9 +27,9 @@ from proxy.history.history import History
 from proxy.history.turn import Turn
 from proxy.store.records import Anchor
 from proxy.upstream.prompt_cache import CacheTrail
+from proxy.wire.content import ToolDefinition
 from proxy.wire.reply import Usage
 from proxy.wire.request import Request
-from proxy.wire.tools import ToolDefinition
 
 _LOOKED_BACK_REPLIES = 5  # other processes may have served the calls between
 _LEAST_BYTES = 3000  # a shorter first call is too short to be cached, or to show how a model counts

@@ -93,7 +93,7 @@ async def test_the_make_targets(provider, environ, target):
     arguments, expected = {
         "demo": ("--help", "scripted agent"),
         "run": ("", '"status":200'),
-        "test": ("-n0 tests/test_settings.py", " passed"),
+        "test": ("-n0 tests/settings/test_settings.py", " passed"),
     }[target]
     installed = [f"--old-file={sys.prefix}/.installed{extra}" for extra in ("", "-test")]
     command = ["make", target, *installed, f"VENV={sys.prefix}", f"ARGS={arguments}"]

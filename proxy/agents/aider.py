@@ -1,7 +1,6 @@
 """aider. It has no tool calls: it sends files, output and its own notices as the user's messages."""
 
-from proxy.agents.agent import Agent
-from proxy.agents.sessions import Helper, Sessions
+from proxy.agents.agent import Agent, Helper, Sessions
 from proxy.history.sources import Place, Rule, Source
 
 _FILES = (

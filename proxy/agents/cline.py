@@ -1,7 +1,6 @@
 """Cline. Its project rules are in the system text. Older versions and forks write tool calls as prose."""
 
-from proxy.agents.agent import Agent
-from proxy.agents.sessions import Sessions
+from proxy.agents.agent import Agent, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _SESSIONS = Sessions(

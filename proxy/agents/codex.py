@@ -5,9 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from proxy import jsonio
-from proxy.agents.agent import Agent
-from proxy.agents.launcher import Changes, Command, LaunchConfig, Launcher
-from proxy.agents.sessions import Helper, Sessions
+from proxy.agents.agent import Agent, Changes, Command, Helper, LaunchConfig, Launcher, Sessions
 from proxy.errors import UserError
 from proxy.history.sources import MODE, Place, Rule, Source
 from proxy.jsonio import JsonObject, as_object, as_text

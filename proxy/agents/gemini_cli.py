@@ -3,9 +3,7 @@
 import re
 from pathlib import Path
 
-from proxy.agents.agent import Agent
-from proxy.agents.launcher import Changes, Command, LaunchConfig, Launcher
-from proxy.agents.sessions import Helper, Sessions
+from proxy.agents.agent import Agent, Changes, Command, Helper, LaunchConfig, Launcher, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _FILE_TOOLS = "read_file|read_many_files|list_directory|write_file|replace"

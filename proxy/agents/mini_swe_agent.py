@@ -1,7 +1,6 @@
 """mini-swe-agent. Without tool calls, a command's output comes as the user's message."""
 
-from proxy.agents.agent import Agent
-from proxy.agents.sessions import Sessions
+from proxy.agents.agent import Agent, Sessions
 from proxy.history.sources import Place, Rule, Source
 
 _SESSIONS = Sessions(request=r"Please solve this issue: (?P<text>.+?)(?:\n+You can execute bash|$)")

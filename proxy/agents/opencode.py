@@ -1,7 +1,6 @@
 """opencode. It adds its own texts to the user's message as parts, and a folder's rules to a read."""
 
-from proxy.agents.agent import Agent
-from proxy.agents.sessions import Helper, Sessions
+from proxy.agents.agent import Agent, Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _OWN_TOOLS = "bash|read|edit|write|multiedit|patch|apply_patch|glob|grep|list|task|skill|todowrite"

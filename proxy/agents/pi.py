@@ -1,7 +1,6 @@
 """pi. Its project rules are in the system text, and the model loads a skill by reading its file."""
 
-from proxy.agents.agent import Agent
-from proxy.agents.sessions import Helper, Sessions
+from proxy.agents.agent import Agent, Helper, Sessions
 from proxy.history.sources import Place, Rule, Source
 
 _SESSIONS = Sessions(

@@ -1,7 +1,6 @@
 """Qwen Code. It puts reminders before the user's words, and a folder's rules after a file tool's output."""
 
-from proxy.agents.agent import Agent
-from proxy.agents.sessions import Helper, Sessions
+from proxy.agents.agent import Agent, Helper, Sessions
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _FILE_TOOLS = "read_file|edit|write_file|notebook_edit|grep_search|glob|list_directory|lsp"

@@ -14,26 +14,33 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from proxy.activity import Loop, StepFact, facts_of_actions, find_loops, find_skills
 from proxy.cli import output
 from proxy.cli.analyze_account import RunReviewer, reviewing
 from proxy.cli.options import STORE, UPSTREAM, json_flag, with_settings
 from proxy.errors import UserError
 from proxy.faults import contained
+from proxy.history.facts import StepFact, facts_of_actions
+from proxy.history.findings import Loop, find_loops, find_skills
 from proxy.history.turn import Turn
 from proxy.jsonio import JsonObject
+from proxy.ledger.money import marked_cost, usd
+from proxy.ledger.transcripts import Recorded, file_stem, load_recorded
+from proxy.ledger.write_queue import open_ledger
 from proxy.logs import log_errors_only
 from proxy.reports.figures import fields_of, to_json
 from proxy.reports.totals import totals
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
-from proxy.spend.money import usd
 from proxy.store import Reader, Scope, Store, StoreUnavailable
 from proxy.store.records import CallRecord
-from proxy.text import markdown
-from proxy.text.lines import one_line, short_paths
+from proxy.text import (
+    markdown_block,
+    markdown_bullets,
+    markdown_code,
+    markdown_document,
+    one_line,
+    short_paths,
+)
 from proxy.textfile import printable, write_output
-from proxy.transcripts import Recorded, file_stem, load_recorded
 
 _SAID_CHARS = 400
 _COST_FIELDS = ("cost_usd", "estimated_calls", "unpriced_calls", "subscription_calls")
@@ -202,11 +209,11 @@ def _findings_for_model(run: JsonObject) -> str:
 def _as_markdown(run: JsonObject) -> str:
     sections = {}
     if run["account"]:
-        sections[f"Account by {markdown.code(run['account_model'])}"] = markdown.block(run["account"])
-    sections |= {name: markdown.bullets(found) for name, found in _finding_lines(run, markdown.code).items()}
-    facts = [f"Model {markdown.code(run['model'])}", f"{len(run['trajectory'])} turns", _verdict(run)]
+        sections[f"Account by {markdown_code(run['account_model'])}"] = markdown_block(run["account"])
+    sections |= {name: markdown_bullets(found) for name, found in _finding_lines(run, markdown_code).items()}
+    facts = [f"Model {markdown_code(run['model'])}", f"{len(run['trajectory'])} turns", _verdict(run)]
     lead = ", ".join(filter(None, facts)) + "."
-    return markdown.document(f"Analysis: {markdown.code(run['conversation'])}", lead, sections)
+    return markdown_document(f"Analysis: {markdown_code(run['conversation'])}", lead, sections)
 
 
 def _loop_line(loop: JsonObject, quote: Quote) -> str:
@@ -402,14 +409,14 @@ def _print(console: Console, result: JsonObject, out: Path | None) -> None:
             hint = f"Task {group['task']} has {output.count(left_out, 'more run')}; --all-runs compares them."
             console.print(hint, style="dim")
     if (spend := result["model_calls"])["calls"]:
-        console.print(f"This analysis cost {output.cost(spend)}, in {output.count(spend['calls'], 'call')}.")
+        console.print(f"This analysis cost {marked_cost(spend)}, in {output.count(spend['calls'], 'call')}.")
     if out and traced:
         console.print(output.one_line(f"The trajectories, analyses and metadata are in {out}."))
 
 
 def _print_run(console: Console, run: JsonObject, *, with_steps: bool) -> None:
     facts = [run["model"], run["tag"] and f"tag {run['tag']}", output.count(len(run["trajectory"]), "turn")]
-    facts += [output.cost(run["totals"]), _verdict(run)]
+    facts += [marked_cost(run["totals"]), _verdict(run)]
     console.print(output.one_line(run["conversation"]), style="bold")
     console.print(output.one_line(", ".join(filter(None, facts))), style="dim")
     if with_steps:
@@ -465,11 +472,11 @@ def _step_rows(run: JsonObject) -> Iterator[list[object]]:
         rows = rows or [["(reply)", turn["said"], ""]]
         if turn["user_said"]:
             rows.append(["(user)", turn["user_said"], ""])
-        yield [turn["turn"], *rows[0], output.cost(turn) if turn["calls"] else "-", _score(turn["score"], "")]
+        yield [turn["turn"], *rows[0], marked_cost(turn) if turn["calls"] else "-", _score(turn["score"], "")]
         yield from (["", *row, "", ""] for row in rows[1:])
     for name, what in (("summaries", "Summaries"), ("other_calls", "Side branches, resends")):
         if run[name]["calls"]:
-            yield ["", "", what, output.count(run[name]["calls"], "call"), output.cost(run[name]), ""]
+            yield ["", "", what, output.count(run[name]["calls"], "call"), marked_cost(run[name]), ""]
 
 
 def _print_group(console: Console, group: JsonObject, runs: list[JsonObject]) -> None:
@@ -480,7 +487,7 @@ def _print_group(console: Console, group: JsonObject, runs: list[JsonObject]) ->
             *(len(run[name]) if name in run else "-" for name in ("tool_errors", "loops")),
             _score(run["score"], "-"),
             {None: "-", True: "yes", False: "no"}[run["success"]],
-            output.cost(run["totals"]),
+            marked_cost(run["totals"]),
         ]
         for run in runs
     )
@@ -502,8 +509,8 @@ def _print_group(console: Console, group: JsonObject, runs: list[JsonObject]) ->
         console.print(f"Mean score {group['mean_score']:.4g} over {group['scored_runs']} ({spread})")
     if group["judged_runs"]:
         console.print(f"Successes {group['successes']} of {group['judged_runs']}")
-    mean = output.cost(group | {"cost_usd": group["mean_cost_usd"]})
-    console.print(f"Cost {output.cost(group)}, {mean} a run\n")
+    mean = marked_cost(group | {"cost_usd": group["mean_cost_usd"]})
+    console.print(f"Cost {marked_cost(group)}, {mean} a run\n")
 
 
 def _score(score: float | None, missing: str) -> str:

@@ -6,20 +6,21 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 from proxy.bounded import Memory
+from proxy.compactor.asking import ModelClient
+from proxy.compactor.endpoints import Endpoint, EndpointResolver
+from proxy.compactor.own_calls import Completion, Model, ModelSender
 from proxy.config import Config
 from proxy.errors import UserError
-from proxy.history.counting import Tokenizer, VocabularyMissing
+from proxy.history.tokens import Tokenizer, VocabularyMissing
 from proxy.history.turn import Turn
-from proxy.model_calls import Completion, Endpoint, EndpointResolver, Model, ModelClient, ModelSender
+from proxy.ledger.accounting import Accounting
+from proxy.ledger.rows import Labels
+from proxy.ledger.transcripts import Recorded
 from proxy.settings import Settings
-from proxy.spend.accounting import Accounting
-from proxy.spend.labels import Labels
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import CallRecord
-from proxy.text.fence import fenced
-from proxy.text.lines import label
-from proxy.transcripts import Recorded
+from proxy.text import fenced, label
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import Failure

@@ -19,17 +19,17 @@ from proxy import jsonio
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, json_flag, with_settings
 from proxy.compaction import hard_limit_tokens
+from proxy.compactor.endpoints import Endpoint, EndpointResolver
 from proxy.errors import UserError
-from proxy.history.counting import VOCABULARY, Tokenizer, VocabularyMissing
+from proxy.history.tokens import VOCABULARY, Tokenizer, VocabularyMissing
+from proxy.ledger.costs import no_price_notice, price_remedy
+from proxy.ledger.money import plain_number
 from proxy.locations import settings_files, user_file
 from proxy.logs import log_errors_only
-from proxy.model_calls import Endpoint, EndpointResolver
 from proxy.reports.periods import now_ms
 from proxy.server.access import check_keys_are_guarded
-from proxy.server.runtime.sockets import is_own_address
+from proxy.server.sockets import is_own_address
 from proxy.settings import Settings, Threshold
-from proxy.spend.money import plain_number
-from proxy.spend.unpriced import no_price_notice, price_remedy
 from proxy.store import SQLITE_FILE, inspect_store
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
 from proxy.upstream.client import TransportError, UpstreamClient
@@ -40,8 +40,8 @@ from proxy.upstream.prices import Prices, Rates
 from proxy.upstream.routing import Upstream, is_loopback
 from proxy.upstream.target import Target
 from proxy.wire.errors import read_error
+from proxy.wire.listings import Served, served_models
 from proxy.wire.reply import NANOS_PER_USD
-from proxy.wire.served import Served, served_models
 
 Level = Literal["ok", "note", "problem"]
 _PATIENCE_SECONDS = 10

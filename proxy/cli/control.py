@@ -10,15 +10,15 @@ import click
 from proxy.cli import output
 from proxy.cli.options import STORE, Command, setting_flags, with_settings
 from proxy.errors import UserError
+from proxy.ledger.stops import described, lifted_by, resume_command
+from proxy.ledger.write_queue import open_ledger
 from proxy.locations import ConfigNames, find_store
 from proxy.reports.periods import local, now_ms
-from proxy.server.runtime.sockets import ReloadResult, ask_to_reload
+from proxy.server.sockets import ReloadResult, ask_to_reload
 from proxy.settings import Settings, load_settings
-from proxy.spend.ledger import open_ledger
-from proxy.spend.stops import described, lifted_by, resume_command
 from proxy.store import Scope, Store
 from proxy.store.records import Stop, StopKind
-from proxy.text.lines import label
+from proxy.text import label
 
 _RELOAD_WAIT_SECONDS = 30
 
@@ -168,7 +168,7 @@ def dashboard(settings: Settings, prints: bool) -> None:
 
     Without a browser or a terminal it prints the address. That holds the token, so keep it to yourself.
     """
-    from proxy.server.signing_in import find_dashboard, open_in_browser  # it loads aiohttp
+    from proxy.cli.signing_in import find_dashboard, open_in_browser  # it loads aiohttp
 
     address = find_dashboard(settings)
     if not prints and sys.stdout.isatty() and open_in_browser(address, settings.data_dir):

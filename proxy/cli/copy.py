@@ -6,8 +6,8 @@ from rich.console import Console
 from proxy.cli import output
 from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
+from proxy.ledger.write_queue import open_ledger
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import StoreUnavailable, adopt_secret, copy_records, open_store
 
 _SAME_SECRET = (

@@ -5,10 +5,10 @@ import click
 from proxy.cli import output
 from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, json_flag, with_settings
+from proxy.ledger.write_queue import open_ledger
 from proxy.reports.failures import failed_calls
 from proxy.reports.figures import LedgerRow
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import ALL
 
 

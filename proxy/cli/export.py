@@ -8,10 +8,10 @@ from proxy.cli import output
 from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, out_flag, with_settings
 from proxy.errors import UserError
+from proxy.ledger.transcripts import Transcripts
+from proxy.ledger.write_queue import open_ledger
 from proxy.reports.figures import as_csv, as_jsonl
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
-from proxy.transcripts import Transcripts
 
 
 @click.command("export")

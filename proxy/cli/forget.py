@@ -7,10 +7,10 @@ import click
 from proxy.cli import output
 from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
+from proxy.ledger.retention import forget, wait_for_journal
+from proxy.ledger.write_queue import open_ledger
 from proxy.reports.periods import local, now_ms, parse_span
-from proxy.retention import forget, wait_for_journal
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import Erasure, Scope
 
 

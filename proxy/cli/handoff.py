@@ -9,11 +9,11 @@ from proxy.cli import output
 from proxy.cli.options import STORE, out_flag, with_settings
 from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
-from proxy.handoff import handoff_from_checkpoint, handoff_from_turns
+from proxy.ledger.transcripts import Transcripts, load_recorded
+from proxy.ledger.write_queue import open_ledger
+from proxy.reports.handoff import handoff_from_checkpoint, handoff_from_turns
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import Store
-from proxy.transcripts import Transcripts, load_recorded
 
 
 def load_handoff(settings: Settings, store: Store, typed_name: str) -> str:

@@ -13,17 +13,16 @@ from rich.table import Table
 from rich.text import Text
 
 from proxy.jsonio import JsonObject
+from proxy.ledger.money import dollars, marked_cost, usd
 from proxy.reports.avoidable import AvoidableCost
 from proxy.reports.figures import fields_of, to_json
 from proxy.reports.totals import Totals
-from proxy.spend import money
 from proxy.store import Store, Sums
 from proxy.textfile import printable, write_output
 
 _PIPED_COLUMNS = 200
 _SHOWN_FINDINGS = 6
 _MOST_FITTED_ROWS = 300  # Rich takes about half a millisecond for each
-dollars, cost = money.dollars, money.marked_cost
 
 
 class _PipedConsole(Console):
@@ -71,11 +70,11 @@ def warn_if_missing(store: Store) -> None:
 
 def amount(nanos: int | None, of_nanos: int = 0) -> str:
     """Money as text, as finely as the total that it is a part of."""
-    return dollars(None if nanos is None else money.usd(nanos), money.usd(of_nanos))
+    return dollars(None if nanos is None else usd(nanos), usd(of_nanos))
 
 
 def cost_of(sums: Sums, of_nanos: int = 0) -> str:
-    return cost(fields_of(sums), money.usd(of_nanos))
+    return marked_cost(fields_of(sums), usd(of_nanos))
 
 
 def subscription_note(sums: JsonObject) -> str:

@@ -12,11 +12,11 @@ from yarl import URL
 from proxy.cli import output
 from proxy.cli.options import STORE, UPSTREAM, with_settings
 from proxy.errors import UserError
+from proxy.ledger.costs import no_price_notice, reprice
+from proxy.ledger.money import dollars, usd
+from proxy.ledger.write_queue import open_ledger
 from proxy.logs import log_errors_only
 from proxy.settings import Settings
-from proxy.spend import unpriced
-from proxy.spend.ledger import open_ledger
-from proxy.spend.money import usd
 from proxy.store import Scope
 from proxy.textfile import read_text
 from proxy.upstream.catalogue import REFRESHED_FILE, Catalogue
@@ -156,8 +156,8 @@ def command(settings: Settings, refresh: bool, source: str | None, reset: bool, 
 def _reprice(settings: Settings) -> None:
     with open_ledger(settings) as store:
         output.warn_if_missing(store)
-        done = unpriced.reprice(store, Prices(settings, Catalogue(settings.data_dir)))
-        click.echo(f"Priced {output.count(done.rows, 'row')}, at {output.dollars(usd(done.cost_nanos))}.")
+        done = reprice(store, Prices(settings, Catalogue(settings.data_dir)))
+        click.echo(f"Priced {output.count(done.rows, 'row')}, at {dollars(usd(done.cost_nanos))}.")
         with store.read() as reader:
             for model, stand_in in reader.unpriced_models(Scope()).items():
-                click.echo(output.one_line(unpriced.no_price_notice(model, stand_in)))
+                click.echo(output.one_line(no_price_notice(model, stand_in)))

@@ -18,9 +18,10 @@ from rich.text import Text
 
 from proxy.cli import output
 from proxy.cli.options import with_settings
-from proxy.cli.output import count, dollars, one_line, percent
+from proxy.cli.output import count, one_line, percent
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject
+from proxy.ledger.money import dollars
 from proxy.reports.periods import now_ms, parse_period
 from proxy.settings import Settings, Threshold, load_settings
 from proxy.settings.values import parse_threshold

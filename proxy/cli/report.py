@@ -9,13 +9,13 @@ from rich.console import Console
 from proxy.cli import output
 from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, json_flag, with_settings
+from proxy.ledger.write_queue import open_ledger
 from proxy.reports.figures import Inline
 from proxy.reports.holdout import HoldoutReport, holdout_report
 from proxy.reports.periods import local, now_ms
 from proxy.reports.status import QuotaState, quota_states
 from proxy.reports.totals import By, Report, notices, report
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import ALL
 
 _USUAL: tuple[By, ...] = ("model", "day", "conversation")

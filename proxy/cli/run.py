@@ -26,25 +26,26 @@ import click
 from pydantic import TypeAdapter, ValidationError
 
 from proxy.agents import AGENTS
-from proxy.agents.launcher import Command, LaunchConfig, Launcher
+from proxy.agents.agent import Command, LaunchConfig, Launcher
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, with_settings
 from proxy.compactor import Engine
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object
+from proxy.ledger.costs import no_price_notice
+from proxy.ledger.money import dollars, marked_cost
+from proxy.ledger.write_queue import open_ledger
 from proxy.logs import configure_logging
 from proxy.reports.figures import fields_of
 from proxy.reports.periods import now_ms
 from proxy.reports.totals import notices
 from proxy.server.app import serving_on
-from proxy.server.runtime.process import run_loop, set_up_process
-from proxy.server.runtime.sockets import listen, origin_of
+from proxy.server.process import run_loop, set_up_process
+from proxy.server.sockets import listen, origin_of
 from proxy.settings import Settings
 from proxy.settings.values import BaseUrl
-from proxy.spend.ledger import open_ledger
-from proxy.spend.unpriced import no_price_notice
 from proxy.store import Scope
-from proxy.text.lines import label
+from proxy.text import label
 from proxy.upstream.routing import base_urls, serving_vendor, vendor_upstream_name
 from proxy.wire.registry import VENDORS
 
@@ -447,10 +448,10 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
         return
     if totals["calls"]:
         failed = f" ({totals['errors']:,} failed)" if totals["errors"] else ""
-        saved = f"net savings {output.dollars(totals['saved_usd'])}"
+        saved = f"net savings {dollars(totals['saved_usd'])}"
         if settings.shadow:
-            saved = f"compaction would have saved {output.dollars(totals['shadow_saved_usd'])}"
-        yield f"{output.count(totals['calls'], 'call')}{failed}, cost {output.cost(totals)}, {saved}."
+            saved = f"compaction would have saved {dollars(totals['shadow_saved_usd'])}"
+        yield f"{output.count(totals['calls'], 'call')}{failed}, cost {marked_cost(totals)}, {saved}."
         if note := output.subscription_note(totals):
             yield f"* {note}."
         for model, stand_in in totals["unpriced_models"].items():

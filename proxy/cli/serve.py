@@ -11,7 +11,7 @@ import click
 from proxy.cli.options import SERVER, name_unread_file, setting_flags
 from proxy.errors import UserError
 from proxy.locations import ConfigNames
-from proxy.server.runtime.sockets import ReloadRequests, listen
+from proxy.server.sockets import ReloadRequests, listen
 from proxy.settings import load_again, load_settings
 from proxy.textfile import read_text
 
@@ -58,7 +58,7 @@ def command(config: ConfigNames, env_file: Path | None, **flags: object) -> None
     sockets = listen(settings, settings.workers)
     with contextlib.closing(ReloadRequests(settings.data_dir)) as requests:
         # The server loads only now, so that a client which comes early waits and is not refused.
-        from proxy.server.runtime.process import Reloader, serve
+        from proxy.server.process import Reloader, serve
 
         address = sockets[0].getsockname()[:2]
         serve(Reloader(settings, lambda: load_again(config, flags), address, requests), sockets)

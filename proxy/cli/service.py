@@ -34,8 +34,8 @@ from proxy.locations import (
     named_files,
 )
 from proxy.server.access import check_keys_are_guarded
-from proxy.server.runtime.process import greeting
-from proxy.server.runtime.sockets import listen, origin_at
+from proxy.server.process import greeting
+from proxy.server.sockets import listen, origin_at
 from proxy.settings import Settings, load_settings
 from proxy.textfile import printable, read_text, write_privately
 from proxy.upstream.routing import Router

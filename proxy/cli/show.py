@@ -9,11 +9,11 @@ from rich.console import Console
 from proxy.cli import output
 from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.compaction import CheckpointRecord
+from proxy.ledger.write_queue import open_ledger
 from proxy.reports.conversation import Breakdown, breakdown, checkpoint_text
 from proxy.reports.figures import LedgerRow, unfolded_by
 from proxy.reports.periods import local
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import Conversation, Sums
 from proxy.store.records import CallRecord
 from proxy.textfile import printable

@@ -26,8 +26,8 @@ def command(config: ConfigNames, data_dir: str | None, database: str | None, as_
 
 def _from_ledger(settings: Settings, now_ms: int) -> status_file.StatusOutput:
     # These take longer to load than all the rest.
+    from proxy.ledger.write_queue import open_ledger
     from proxy.reports.status import status_output
-    from proxy.spend.ledger import open_ledger
 
     with open_ledger(settings) as store:
         return status_output(store, settings.budgets, now_ms)

@@ -5,9 +5,7 @@ checkpoint holds, `render` how it is written, and `plan` puts them together. `pr
 """
 
 from proxy.compaction.fold import Summary
-from proxy.compaction.increments import increment_in, joined
 from proxy.compaction.limits import AUTO_SHARE, FULL_SHARE, CompactMode, Sizes, hard_limit_tokens
-from proxy.compaction.origins import Origin, origin_in, system_hash, with_origin
 from proxy.compaction.plan import (
     Case,
     Compaction,
@@ -19,7 +17,18 @@ from proxy.compaction.plan import (
     without_old_media,
 )
 from proxy.compaction.policy import SUMMARY_TOKENS, Pressure, TokenPrices, Urgency, pressure_on
-from proxy.compaction.prefixes import begins_with, end_of, has_results, prefix_of, record_id, result_hashes
+from proxy.compaction.prefixes import (
+    Origin,
+    begins_with,
+    end_of,
+    has_results,
+    origin_in,
+    prefix_of,
+    record_id,
+    result_hashes,
+    system_hash,
+    with_origin,
+)
 from proxy.compaction.records import (
     CheckpointDetails,
     CheckpointRecord,
@@ -33,7 +42,7 @@ from proxy.compaction.search import Corpora, Corpus, Passage, folded_corpora, sp
 from proxy.compaction.summary import SummaryTask, instruction, summary_task, why_no_summary, without_own_marks
 from proxy.compaction.triggers import Forgetting, read_signs
 from proxy.compaction.unfold import Found, attached, find_missed, tokens_of_found, within_caps
-from proxy.compaction.view import Checkpoint, Kept, Layout, View, Written
+from proxy.compaction.view import Checkpoint, Kept, Layout, View, Written, increment_in, joined
 
 __all__ = [
     "AUTO_SHARE",

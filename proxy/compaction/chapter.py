@@ -11,21 +11,22 @@ Each rank may fill the checkpoint up to a mark of its `CheckpointBudget`.
 """
 
 import math
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
-from proxy.activity import facts_of_actions
 from proxy.compaction.excerpts import Excerpt, blocks_of, excerpts_text, offer_blocks, output_excerpt
 from proxy.compaction.files import lines_in
 from proxy.compaction.outline import Note, Outline
 from proxy.compaction.packer import Packer
 from proxy.compaction.reading import Reading
-from proxy.compaction.state import state_sections
 from proxy.compaction.words import Instructions, UserWords, pack_instructions, pack_words, tokens_of_words
-from proxy.history.counting import Count
-from proxy.history.flatten import turn_text
+from proxy.history.actions import Action
+from proxy.history.facts import Facts, TodoState, facts_of_actions, latest_branch, latest_folder
+from proxy.history.tokens import Count
+from proxy.history.turn import turn_text
 from proxy.settings import Settings
-from proxy.text.clipping import clip_tokens
+from proxy.text import clip_tokens, one_line, short_paths
 
 FRAME_TOKENS = 200
 """The introduction and the fences."""
@@ -192,3 +193,34 @@ class Chapter:
             return any(block not in self._packer and block.adds_to(self._visible) for block in excerpt.blocks)
 
         return sorted(excerpt.path for excerpt in self._reading.files if lacks_some(excerpt))
+
+
+def state_sections(actions: Sequence[Action], facts: Facts) -> list[str]:
+    """The sections, the most needed first. Each is whole: a list that has been cut would mislead."""
+    places = {"Folder": latest_folder(actions), "Branch": latest_branch(actions)}
+    where = [f"{what}: {one_line(name, 500)} (turn {turn})" for what, (name, turn) in places.items() if name]
+    todos = {
+        f"- [{todo.state.value}] {f'#{todo.id} ' if todo.id else ''}{todo.text}": todo.state
+        for todo in facts.todos
+    }
+    open_todos = [line for line, state in todos.items() if state is not TodoState.DONE]
+    last_changes = {
+        one_line(edit.path, 500): action.turn for action in actions for edit in action.files.edits
+    }
+    folder = _common_folder(list(last_changes))
+    changed = [f"- {path.removeprefix(folder)} (turn {turn})" for path, turn in sorted(last_changes.items())]
+    errors = [f"- turn {s.turn}: {s.tool} {short_paths(s.argument)} → {s.outcome}" for s in facts.errors]
+    sections = {
+        "## Where the work was last done": where,
+        "## Open to-dos": open_todos,
+        f"## Files changed, in {folder}" if folder else "## Files changed": changed,
+        "## Failures that no later step made good": errors,
+        "## Finished to-dos": [line for line in todos if open_todos and line not in open_todos],
+    }
+    return ["\n".join([heading, *lines]) for heading, lines in sections.items() if lines]
+
+
+def _common_folder(paths: Sequence[str]) -> str:
+    """The folder that holds all the paths, if there are several."""
+    folder = posixpath.dirname(posixpath.commonprefix(list(paths)))
+    return f"{folder}/" if len(paths) > 1 and folder.strip("/") else ""

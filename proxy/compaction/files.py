@@ -9,9 +9,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from proxy.activity import CLEARED, Action, Edit
+from proxy.history.actions import Action
+from proxy.history.file_use import Edit
+from proxy.history.outcomes import CLEARED
 from proxy.history.sources import Source
-from proxy.text.lines import GAP
+from proxy.text import GAP
 
 DISTINCT_CHARS = 16
 """A shorter line, such as a closing bracket, says nothing about where it stands."""

@@ -5,23 +5,23 @@ the work in hand allows, since every token that it keeps is paid for on every ca
 """
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from proxy.activity import Facts
 from proxy.compaction.chapter import FRAME_TOKENS, PRESUMED_TOKENS, Chapter, CheckpointBudget
-from proxy.compaction.clipping import clipped
 from proxy.compaction.reading import Reading
 from proxy.compaction.records import Method
 from proxy.compaction.render import Contents, Rendered, render
 from proxy.compaction.view import Kept, Piece, View, tokens_of
 from proxy.compaction.words import instructions_after, tokens_of_words
-from proxy.history.counting import Count
+from proxy.history.facts import Facts
 from proxy.history.message import Role
+from proxy.history.tokens import Count
 from proxy.history.turn import Turn
 from proxy.settings import Settings
-from proxy.text.summaries import without_sections
+from proxy.text import without_sections
 
 MOST_SHARE = 0.8
 """Of the room under a limit, for what the work cannot do without. The rest is for the history to grow."""
@@ -37,6 +37,11 @@ LEAST_TOKENS = 1000
 """A smaller checkpoint holds little of use."""
 PAYING_TURNS_TOKENS = 1000
 """For money, the last turns stay as far as they fit in this. They are the likeliest to be looked at again."""
+
+LEAST_CAP_TOKENS = 40
+"""The shortest that a text is clipped to. The mark of the clipping takes about 16 of these."""
+
+Capped = Callable[[int], Contents]
 
 
 @dataclass(frozen=True, slots=True)
@@ -342,3 +347,39 @@ class Folder:
         rendered, tokens = self._rendered(contents)
         folded = roomy if contents.summary or contents.outline else bare
         return replace(folded, contents=contents, rendered=rendered, tokens=tokens, method="clip")
+
+
+def clipped(
+    roomy: Contents,
+    bare: Contents,
+    newest: Turn,
+    aim_tokens: int,
+    window_tokens: int,
+    size: Callable[[Contents], int],
+) -> Contents:
+    """The mildest clipping that fits, with the loosest cap. `roomy` must leave room for the next turn."""
+    for with_cap, most_tokens in _ways(roomy, bare, newest, aim_tokens, window_tokens):
+        low, high = LEAST_CAP_TOKENS, most_tokens
+        if size(with_cap(low)) <= most_tokens:
+            while high - low > most_tokens // 100 + 1:
+                cap = (low + high) // 2
+                low, high = (cap, high) if size(with_cap(cap)) <= most_tokens else (low, cap)
+            break
+    return with_cap(low)
+
+
+def _ways(
+    roomy: Contents, bare: Contents, newest: Turn, aim_tokens: int, window_tokens: int
+) -> Iterator[tuple[Capped, int]]:
+    """Ways to clip to a cap, each with the size that it must meet. The user's words are touched last."""
+    plain = replace(bare, untouched=newest.number + 1, plain=True, with_media=False)
+    yield lambda cap: replace(roomy, output_cap_tokens=cap), aim_tokens
+    yield lambda cap: replace(bare, output_cap_tokens=cap), window_tokens
+    if any(message.media for message in newest.messages if message.role is not Role.USER or message.results):
+        yield lambda cap: replace(plain, output_cap_tokens=cap), window_tokens
+    yield lambda cap: replace(roomy, output_cap_tokens=cap, words_cap_tokens=cap), aim_tokens
+    yield lambda cap: replace(plain, output_cap_tokens=cap, words_cap_tokens=cap), window_tokens
+    yield (
+        lambda cap: replace(plain, output_cap_tokens=cap, words_cap_tokens=cap, message_cap_tokens=cap),
+        aim_tokens,
+    )

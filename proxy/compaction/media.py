@@ -10,9 +10,9 @@ from proxy.compaction import wording
 from proxy.compaction.limits import Sizes
 from proxy.compaction.render import has_shell
 from proxy.compaction.view import Kept, Piece, View, Written
-from proxy.history.counting import Count
 from proxy.history.history import History
 from proxy.history.message import Media
+from proxy.history.tokens import Count
 
 _MARK_BYTES = 150  # with the JSON around it
 

@@ -8,13 +8,13 @@ from itertools import groupby
 from typing import Literal
 
 from proxy import jsonio
-from proxy.activity import Action
 from proxy.compaction.packer import Packer
 from proxy.compaction.wording import span
+from proxy.history.actions import Action
 from proxy.history.message import Role
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
-from proxy.text.lines import GAP, head_and_tail, one_line, short_paths
+from proxy.text import GAP, head_and_tail, one_line, short_paths
 
 IN_LINE_CHARS = 130
 """A step's line shows an output of this length whole."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from proxy.history.counting import Count
+from proxy.history.tokens import Count
 
 _MOST_CHARS_PER_TOKEN = 10  # nearly all text has fewer, so a longer one is turned down without being counted
 

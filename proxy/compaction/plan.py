@@ -12,14 +12,13 @@ import msgspec
 from proxy.compaction.fold import LEAST_TOKENS, USUAL_SHARE, Folded, Folder, Goal, Summary
 from proxy.compaction.limits import AUTO_SHARE, FULL_SHARE, Sizes
 from proxy.compaction.media import fold_media, media_bytes
-from proxy.compaction.origins import origin_in, with_origin
 from proxy.compaction.policy import NEAR_CAP_SHARE, SUMMARY_TOKENS, Option, RentAndPrice, TokenPrices
-from proxy.compaction.prefixes import prefix_of, record_id, result_hashes
+from proxy.compaction.prefixes import origin_in, prefix_of, record_id, result_hashes, with_origin
 from proxy.compaction.records import CheckpointDetails, CheckpointRecord, DigestItems, Method
 from proxy.compaction.view import Checkpoint, Kept, Layout, View, tokens_of
-from proxy.history.counting import Count
+from proxy.history.tokens import Count
 from proxy.settings import Settings
-from proxy.text.summaries import topics_of
+from proxy.text import topics_of
 
 _WORTH_SHARE = 0.97
 """Of the prompt. A checkpoint that is no smaller is not worth the loss of the cache."""

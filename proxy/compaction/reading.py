@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from proxy.activity import Action, located
 from proxy.compaction.excerpts import Block, Excerpt, blocks_of, file_excerpt
 from proxy.compaction.files import known_files
 from proxy.compaction.words import open_request
+from proxy.history.actions import Action
+from proxy.history.facts import located
 from proxy.history.history import History
-from proxy.text.lines import head_and_tail
+from proxy.text import head_and_tail
 
 READ_TURNS, WRITTEN_TURNS = 40, 100
 """How long a text stays in use: after it was read, and after the last step on a file that was written."""

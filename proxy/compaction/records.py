@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from proxy.activity import Facts
+from proxy.history.facts import Facts
 
 Method = Literal["media", "summary", "digest", "window", "clip", "repair", "recall"]
 """How a checkpoint was made. A `recall` is an unfolding: it adds to the one before, and is no compaction."""

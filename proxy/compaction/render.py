@@ -21,21 +21,19 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from proxy import jsonio
-from proxy.activity import SHELL_TOOL
 from proxy.compaction import wording
 from proxy.compaction.records import QuotedWords
 from proxy.compaction.view import Kept, Piece, Written
 from proxy.compaction.words import Instructions, UserWords, tokens_of_words, typed_turns
-from proxy.history.counting import Count
+from proxy.history.actions import SHELL_TOOL
 from proxy.history.entry import counted_text
-from proxy.history.flatten import turn_text
 from proxy.history.message import Media, Message, Part, Role
 from proxy.history.sources import Segment, Source
-from proxy.history.turn import Turn
-from proxy.text.clipping import clip_tokens
-from proxy.text.fence import fenced, fenced_in_parts, without_fenced
+from proxy.history.tokens import Count
+from proxy.history.turn import Turn, turn_text
+from proxy.text import clip_tokens, fenced, fenced_in_parts, without_fenced
+from proxy.wire.content import tool_definitions
 from proxy.wire.request import Request
-from proxy.wire.tools import tool_definitions
 
 _BURYING_CHARS, _REPEATED_TOKENS = 4000, 250
 """After this much of files, the user's latest message is repeated, or pointed to if it is over this size."""

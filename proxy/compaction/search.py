@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from proxy import jsonio
+from proxy.compaction.terms import Term, terms_of
 from proxy.history.history import History
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
-from proxy.text.lines import GAP, head_and_tail, one_line, strings_in
-from proxy.text.terms import Term, terms_of
+from proxy.text import GAP, head_and_tail, one_line, strings_in
 
 _QUESTION_CHARS = 1500
 _MOST_TERMS = 48

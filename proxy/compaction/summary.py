@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from proxy import jsonio
 from proxy.compaction import wording
 from proxy.compaction.fold import MOST_SHARE, Summary
-from proxy.compaction.origins import Origin
 from proxy.compaction.plan import Case
 from proxy.compaction.policy import LEAD_SHARE, SUMMARY_TOKENS
+from proxy.compaction.prefixes import Origin
 from proxy.compaction.view import View
-from proxy.history.counting import Count
+from proxy.history.tokens import Count
 from proxy.settings import Settings
-from proxy.text.summaries import section_of
+from proxy.text import section_of
 
 _INSTRUCTION = """\
 Stop working for a moment, and call no tool. Write a summary that will stand for the conversation so far. \

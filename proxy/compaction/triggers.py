@@ -8,13 +8,13 @@ from typing import Literal
 from msgspec import Struct
 
 from proxy import jsonio
-from proxy.activity import Action
 from proxy.compaction.view import View
 from proxy.compaction.wording import MARKER
+from proxy.history.actions import Action
 from proxy.history.history import History
 from proxy.history.sources import Source
 from proxy.history.turn import Turn
-from proxy.text.lines import head_and_tail
+from proxy.text import head_and_tail
 
 Cause = Literal["request", "unchanged", "failed edit", "instruction", "recall"]
 

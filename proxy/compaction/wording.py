@@ -4,7 +4,7 @@ import re
 
 from proxy.history.message import Media
 from proxy.history.sources import Segment, Source
-from proxy.text.lines import one_line
+from proxy.text import one_line
 
 MARKER = "pleat:unfold"
 BRIDGE = "(A record of the conversation follows.)"

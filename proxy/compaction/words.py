@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from proxy.compaction.packer import Packer
-from proxy.history.counting import Count
 from proxy.history.message import Media
 from proxy.history.sources import MODE, Segment, Source
+from proxy.history.tokens import Count
 from proxy.history.turn import Turn
 from proxy.settings import Settings
-from proxy.text.clipping import clip_tokens
+from proxy.text import clip_tokens
 
 LABEL_TOKENS = 12
 """What the label before each takes."""

@@ -53,20 +53,18 @@ from proxy.compaction import (
     within_caps,
     without_old_media,
 )
+from proxy.compactor.asking import ModelClient
 from proxy.compactor.documents import Documents
-from proxy.compactor.jobs import SummaryJob, SummaryJobs
-from proxy.compactor.plan import Plan
-from proxy.compactor.prices import prices_for
+from proxy.compactor.plan import Plan, prices_for
 from proxy.compactor.repository import CheckpointRepository
-from proxy.compactor.summarizer import Summarizer
+from proxy.compactor.sizing import HEAD_START_SECONDS
+from proxy.compactor.summaries import Summarizer, SummaryJob, SummaryJobs
 from proxy.faults import contained
-from proxy.history.counting import Tokenizer
 from proxy.history.message import Role
-from proxy.model_calls import ModelClient
-from proxy.sizing import HEAD_START_SECONDS
-from proxy.spend.accounting import Accounting
+from proxy.history.tokens import Tokenizer
+from proxy.ledger.accounting import Accounting
 from proxy.store.gateway import StoreGateway
-from proxy.text.lines import label
+from proxy.text import label
 from proxy.threads import Match
 
 _THREAD_BYTES = 2**16  # a smaller turn is read in less time than a thread takes to wake

@@ -27,7 +27,7 @@ from proxy.compaction import (
     origin_in,
     system_hash,
 )
-from proxy.spend.write_queue import WriteQueue
+from proxy.ledger.write_queue import WriteQueue
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
 from proxy.store.records import Anchor, RefusalRecord

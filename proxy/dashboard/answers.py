@@ -12,6 +12,8 @@ from msgspec import Struct
 from proxy.compaction import CheckpointRecord
 from proxy.dashboard.budgets import BudgetState, budget_states
 from proxy.errors import UserError
+from proxy.ledger.costs import no_price_notice
+from proxy.ledger.money import usd
 from proxy.reports import totals as reports
 from proxy.reports.avoidable import AvoidableCost, avoidable_costs
 from proxy.reports.conversation import ConversationReport, conversation_report
@@ -22,8 +24,6 @@ from proxy.reports.periods import HOUR_MS, MINUTE_MS, filtered, now_ms, parse_pe
 from proxy.reports.status import QuotaState, quota_states
 from proxy.reports.totals import Report, ReportRow
 from proxy.settings import Settings
-from proxy.spend.money import usd
-from proxy.spend.unpriced import no_price_notice
 from proxy.store import DAY_MS, QUARTER_MS, Conversation, Grouping, Reader, Scope, Store, Sums, storable
 from proxy.store.records import EventRecord, Stop
 from proxy.upstream.routing import serving_vendor

@@ -7,11 +7,10 @@ from typing import Literal
 from msgspec import Struct
 
 from proxy.jsonio import JsonObject
+from proxy.ledger.money import budget_period_start_ms, covers, usd
 from proxy.reports.figures import Inline
 from proxy.reports.periods import MINUTE_MS
 from proxy.settings import Budget
-from proxy.spend.budget_scope import budget_period_start_ms, covers
-from proxy.spend.money import usd
 from proxy.store import ALL, FOREVER_MS, Description, Reader, Scope
 
 _LIVE_MS = 10 * MINUTE_MS

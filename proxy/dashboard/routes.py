@@ -14,13 +14,13 @@ from proxy.dashboard import answers, public
 from proxy.dashboard.answers import ApiPage, NotFound, Query
 from proxy.errors import UserError
 from proxy.jsonio import TypedDecoder
+from proxy.ledger.stops import lifted_by
 from proxy.reports.figures import fields_of, to_json
 from proxy.reports.periods import now_ms
 from proxy.settings import Settings
-from proxy.spend.stops import lifted_by
 from proxy.store import Store, StoreUnavailable
 from proxy.store.records import ScoreRecord, Stop, StopKind
-from proxy.text.lines import label
+from proxy.text import label
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]

@@ -1,1 +1,1 @@
-"""Messages, turns, fingerprints and token counts, in no provider's format."""
+"""A conversation in no provider's format: its messages, turns and tokens, and what the agent did in them."""

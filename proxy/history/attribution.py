@@ -10,7 +10,7 @@ from proxy import jsonio
 from proxy.history.message import Media, Message, Role, ToolCall, ToolResult
 from proxy.history.sources import Place, Rule, Segment, Source, Step
 from proxy.history.turn import Turn
-from proxy.text.lines import one_line
+from proxy.text import one_line
 
 _MOST_WRAPPERS = 64  # at each end of a text
 _OPENING_CHARS = 2000

@@ -8,6 +8,7 @@ from itertools import accumulate, count
 
 from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject
+from proxy.ledger.money import usd
 from proxy.replay.document import bills
 from proxy.replay.logs.reader import SavedConversation
 from proxy.replay.logs.saved import calls_of
@@ -17,7 +18,6 @@ from proxy.replay.sample import saved_stretches
 from proxy.replay.survey import Progress
 from proxy.settings import load_settings
 from proxy.simulator import Api, coding_run
-from proxy.spend.money import usd
 
 _RUNS: tuple[tuple[str, str, Api, int, str], ...] = (
     ("exact-amounts", "gpt-5.4", "chat", 160, "Move the shop from floats to exact amounts."),

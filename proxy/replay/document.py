@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
 from proxy.jsonio import JsonObject
+from proxy.ledger.money import usd
 from proxy.replay.logs.reader import LoggedCall
 from proxy.replay.player import PlayedStretch, api_of
 from proxy.replay.sample import Stretch, estimate_saving
 from proxy.replay.survey import Survey
 from proxy.reports.periods import iso
 from proxy.settings import Threshold
-from proxy.spend.money import usd
 from proxy.store import FOREVER_MS, Scope
 
 _COMPACTION_FIELDS = ("turn", "method", "reason", "tokens_before", "tokens_after")

@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from proxy.compaction import CheckpointRecord
-from proxy.history.counting import Tokenizer, VocabularyMissing
+from proxy.history.tokens import Tokenizer, VocabularyMissing
+from proxy.server.admin import sign_in_address, token_of
 from proxy.server.app import serving_on
-from proxy.server.runtime.sockets import listen, origin_of
 from proxy.server.services import Services
-from proxy.server.token_file import sign_in_address, token_of
+from proxy.server.sockets import listen, origin_of
 from proxy.settings import Settings, load_settings
 from proxy.settings.model import matches
 from proxy.store import Scope

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from proxy import jsonio
-from proxy.activity import file_use, structured_call
+from proxy.history.file_use import file_use
+from proxy.history.invocations import structured_call
 from proxy.history.message import Message, Role
 from proxy.simulator import Tool
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxy.errors import UserError
-from proxy.history.counting import Tokenizer
+from proxy.history.tokens import Tokenizer
 from proxy.jsonio import JsonObject
 from proxy.replay.document import replay_document
 from proxy.replay.finding import find_logs

@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from proxy import jsonio
-from proxy.spend.money import usd
-from proxy.spend.unpriced import price_remedy
+from proxy.ledger.costs import price_remedy
+from proxy.ledger.money import usd
 from proxy.store import Reader, Scope, Sums
 from proxy.store.records import CallRecord
 

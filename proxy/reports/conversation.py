@@ -9,14 +9,14 @@ from msgspec import Struct
 from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
 from proxy.history.entry import counted_text, overhead_tokens
-from proxy.history.estimate import estimate_tokens
 from proxy.history.message import Message
+from proxy.history.tokens import estimate_tokens
+from proxy.ledger.transcripts import Transcripts
 from proxy.reports.avoidable import AvoidableCost, avoidable_costs
 from proxy.reports.figures import Inline, LedgerRow
 from proxy.reports.totals import ReportRow, Totals, notices, totals
 from proxy.store import Assignment, Conversation, Reader, Scope, Store
 from proxy.store.records import CallRecord, HoldoutGroup, ScoreRecord
-from proxy.transcripts import Transcripts
 
 _PREVIEW_CHARS = 100
 

@@ -20,8 +20,8 @@ from msgspec import Struct, structs
 
 from proxy.compaction import CheckpointRecord
 from proxy.jsonio import JsonObject, dumps_decimals
+from proxy.ledger.money import plain_number, usd
 from proxy.reports.periods import iso
-from proxy.spend.money import plain_number, usd
 from proxy.store import Sums
 from proxy.store.records import CallRecord
 

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from proxy.ledger.money import dollars
 from proxy.reports import intervals
 from proxy.reports.intervals import Classes, Estimate, Point
-from proxy.spend.money import dollars
 from proxy.store import Compared, Reader, Sample, Scope
 
 LEAST_CONVERSATIONS = 10

@@ -8,12 +8,11 @@ from decimal import Decimal
 
 from msgspec import Struct
 
+from proxy.ledger.money import budget_period_start_ms, covers, dollars, marked_cost, usd
 from proxy.reports.figures import fields_of, to_json
 from proxy.reports.periods import MINUTE_MS, local, midnight_ms
 from proxy.reports.status_file import StatusOutput
 from proxy.settings import Budget
-from proxy.spend.budget_scope import budget_period_start_ms, covers
-from proxy.spend.money import dollars, marked_cost, usd
 from proxy.store import DAY_MS, Reader, Scope, Store
 
 _LATEST_CONVERSATIONS = 3

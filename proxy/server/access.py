@@ -11,7 +11,7 @@ from proxy.errors import UserError
 from proxy.hashing import encoded
 from proxy.server.refusal import ProxyError
 from proxy.settings import Settings
-from proxy.text.lines import label
+from proxy.text import label
 from proxy.upstream.routing import Router, is_loopback
 from proxy.wire import headers as names
 from proxy.wire.logins import is_login

@@ -11,20 +11,18 @@ from msgspec.structs import replace
 from proxy.compaction import View
 from proxy.compactor import Plan
 from proxy.config import Config
-from proxy.conversations import Placement
 from proxy.faults import contained
-from proxy.server.attempt import Attempt, describe
+from proxy.ledger.accounting import note_quotas
+from proxy.ledger.budgets import BudgetRefusal, Demand, Reservation
+from proxy.ledger.rows import Labels, Result, Waste, build_row, new_call_id, usage_of
+from proxy.server.attempt import Attempt, counterfactual_usage, describe, estimated_usage
+from proxy.server.conversations import Placement
 from proxy.server.services import Services
-from proxy.server.usage import counterfactual_usage, estimated_usage
-from proxy.spend.budgets import BudgetRefusal, Demand, Reservation
-from proxy.spend.labels import Labels, new_call_id
-from proxy.spend.quotas import note_quotas
-from proxy.spend.rows import Result, Waste, build_row, usage_of
+from proxy.server.waste import compare_with_previous, count_steps
 from proxy.store.records import CallRecord
 from proxy.upstream.prompt_cache import LEAST_TOKENS, extended_trail
-from proxy.waste import compare_with_previous, count_steps
 from proxy.wire import WIRES
-from proxy.wire.overflows import Overflow
+from proxy.wire.errors import Overflow
 from proxy.wire.reply import Usage
 
 _HEADER_SAFE = " !\"#$&'()*+,/:;<=>?@[]^`{|}"

@@ -2,7 +2,10 @@
 
 import contextlib
 import hmac
-from urllib.parse import urlsplit
+import os
+import secrets
+from pathlib import Path
+from urllib.parse import quote, urlsplit
 
 from aiohttp import web
 
@@ -11,8 +14,8 @@ from proxy.errors import UserError
 from proxy.hashing import encoded
 from proxy.server.access import RELAYED_HEADERS
 from proxy.server.refusal import ProxyError
-from proxy.server.token_file import token_of
 from proxy.settings import Settings
+from proxy.textfile import read_text, write_privately
 from proxy.upstream.routing import is_loopback
 from proxy.wire import headers as names
 
@@ -20,6 +23,9 @@ _NEEDS_TOKEN = (
     "This needs Pleat's token. `pleat dashboard` signs a browser in. A program sends the admin_token, "
     "or else what the data folder's admin-token file holds, as 'Authorization: Bearer TOKEN'."
 )
+
+_FILE = "admin-token"
+_LEAST_CHARS = 8
 
 
 class AdminGuard:
@@ -68,3 +74,35 @@ def _host_name(host: str) -> str | None:
         return urlsplit(f"//{host}").hostname
     except ValueError:
         return None
+
+
+def token_of(settings: Settings) -> str:
+    """The `admin_token`, or else the data folder's token, which is made if need be. Raises UserError."""
+    if settings.admin_token:
+        return settings.admin_token
+    path = settings.data_dir / _FILE
+    try:
+        if not path.exists():
+            _create(path)
+    except OSError as fault:
+        raise UserError(f"Cannot make {path}: {fault.strerror}; set admin_token.") from None
+    token = read_text(path).strip()
+    if len(token) < _LEAST_CHARS:
+        raise UserError(f"{path} holds no token; delete it, and Pleat makes a new one.")
+    return token
+
+
+def sign_in_address(origin: str, token: str) -> str:
+    """The dashboard's address. The token is in the fragment, which a browser sends to no server."""
+    return f"{origin}/pleat/#token={quote(token, safe='', errors='surrogatepass')}"
+
+
+def _create(path: Path) -> None:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    write_privately(draft, f"{secrets.token_hex(16)}\n".encode())
+    try:
+        # Unlike a rename, a link never replaces the token of a process that came first.
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        draft.unlink()

@@ -11,16 +11,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from proxy import __version__, dashboard
+from proxy.ledger.accounting import Clock
 from proxy.server.access import ANONYMOUS
 from proxy.server.calls import handle_call
+from proxy.server.connections import accepting
 from proxy.server.inbound import Inbound, is_preflight
 from proxy.server.passing import pass_through
 from proxy.server.refusal import ProxyError, over_limit
-from proxy.server.runtime.connections import accepting
-from proxy.server.runtime.sockets import announcing, listen, origin_of
 from proxy.server.services import Services, running_services
+from proxy.server.sockets import announcing, listen, origin_of
 from proxy.settings import Settings
-from proxy.spend.accounting import Clock
 from proxy.upstream.routing import BadRoute, parse_route
 from proxy.wire import UNKNOWN_ROUTE_WIRE, error_wire
 from proxy.wire.headers import NO_RETRY

@@ -1,14 +1,28 @@
-"""One try at sending a call: the bytes that a plan comes to, and the record of what was really sent."""
+"""One try at sending a call: its bytes, what was really sent, how it failed, and unreported usage."""
 
+import dataclasses
+
+import aiohttp
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from proxy.call import Call
 from proxy.compaction import View
 from proxy.compactor import Plan
+from proxy.compactor.sizing import TokenCounter
 from proxy.faults import contained
+from proxy.history.entry import counted_text
 from proxy.history.message import Role
-from proxy.sizing import TokenCounter
-from proxy.spend.rows import SentPrompt
+from proxy.history.tokens import Count, estimate_tokens
+from proxy.ledger.costs import Comparison, counterfactual
+from proxy.ledger.rows import Result, SentPrompt
+from proxy.upstream.failures import classify, classify_exception, no_answer_message, storable_message
+from proxy.upstream.prompt_cache import TELLING_TOKENS
+from proxy.wire import Wire
+from proxy.wire.errors import ProviderError
+from proxy.wire.reply import Reply, Usage
+
+_COUNTED_REPLY_CHARS = 50_000
 
 
 class UnparsedBody(Struct, frozen=True):
@@ -89,3 +103,89 @@ def _sent_prompt(plan: Plan) -> SentPrompt:
         checkpoint_id=view.checkpoint_id,
         **asdict(plan.forgetting) if compacted else {},
     )
+
+
+def refused_by_provider(
+    attempt: Attempt, http: aiohttp.ClientResponse, error: ProviderError, reply: Reply | None = None
+) -> Result:
+    """Fallback: no message."""
+    message = ""
+    with contained("reading the error"):
+        fields = attempt.plan.call.request.other_fields() if attempt.plan else None
+        message = storable_message(error.said, http.request_info, fields)
+    return Result("error", http.status, str(classify(http.status, error)), reply, message)
+
+
+def unanswered(status: int, fault: BaseException, reply: Reply | None = None) -> Result:
+    """`status` is 0 if the upstream gave none."""
+    message = no_answer_message(fault)
+    return Result(
+        "incomplete" if status == 200 else "error", status, str(classify_exception(fault)), reply, message
+    )
+
+
+def estimated_usage(wire: Wire, attempt: Attempt, result: Result, count: Count) -> Usage | None:
+    """What the provider will bill, where it did not get to say. None if it did, or if it did no work."""
+    reply = result.reply or Reply(output_counted=False)
+    reported = reply.usage or Usage()
+    if reply.deferred or (reported.input_tokens and reply.output_counted):
+        return None
+    said = "".join(counted_text(wire.decode(item)) for item in reply.items)
+    if result.outcome in ("error", "refused") and not (reply.usage or said):
+        return None
+    output_tokens = count(said) if len(said) < _COUNTED_REPLY_CHARS else estimate_tokens(said)
+    output_tokens += round(reply.unread_chars * output_tokens / max(1, len(said)))
+    usage = reported if reported.input_tokens else _likely_input(attempt)
+    return dataclasses.replace(usage, output_tokens=max(reported.output_tokens, output_tokens))
+
+
+def counterfactual_usage(plan: Plan, usage: Usage) -> Usage | None:
+    """What the original would have used, or in shadow mode the compacted prompt. None if they are one."""
+    call, checkpoint = plan.call, plan.view.checkpoint
+    if checkpoint is None:
+        return None
+    history, warm = call.request.history, call.cache.warm
+    if warm is None:  # any earlier call went through another process, so only this one's usage can tell
+        warm = bool(history.turn_starts and usage.cache_read_tokens)
+    layout = checkpoint.layout
+    sizes = Comparison(
+        call.request.tokens,
+        plan.view.tokens(),
+        plan.view.cached_tokens,
+        history.tokens(history.newest_start),
+        plan.switched,
+        cache_warm=warm and call.cache.provider_caches,
+        summary_tokens=layout.unseen_tokens if plan.assumes_summary else 0,
+        shadow=call.labels.shadow,
+    )
+    return counterfactual(usage, sizes)
+
+
+def _likely_input(attempt: Attempt) -> Usage:
+    """The prompt's tokens with the cache counted. Without it a call could be booked ten times too high."""
+    plan, total = attempt.plan, attempt.prompt.tokens_forwarded
+    if not plan or plan.switched or total <= TELLING_TOKENS:
+        return Usage(total)
+    call, history = plan.call, plan.call.request.history
+    if not call.cache.warm or call.cache.uncached_calls:
+        return Usage(total)
+    read = max(0, total - call.sizes.scaled(history.tokens(history.newest_start)))
+    return Usage(total - read, read)
+
+
+def marked_body(call: Call, *, is_first: bool) -> bytes | None:
+    """The body with cache markers, if it is to get them.
+
+    A first call gets none: writing the cache costs extra, and many conversations have no second call.
+    """
+    request = call.request
+    if not request.history.turn_starts or is_first or call.labels.shadow or call.facts.refuses_markers:
+        return None
+    return request.wire.with_cache_markers(request)
+
+
+def without_added_markers(plan: Plan) -> Plan | None:
+    """The same plan for the request as the client sent it. None if Pleat added no marker."""
+    if (request := plan.call.request.unmarked) is None:
+        return None
+    return replace(plan, call=replace(plan.call, request=request), view=View(request, plan.view.checkpoint))

@@ -8,30 +8,27 @@ from msgspec.structs import replace
 from proxy.call import Call
 from proxy.compaction import View
 from proxy.compactor import Plan
-from proxy.conversations import Placement, audience_of
 from proxy.faults import contained
+from proxy.ledger.rows import Labels
 from proxy.server.account import CallAccount
-from proxy.server.admission import admit
-from proxy.server.attempt import UnparsedBody
-from proxy.server.bodies import Body
+from proxy.server.admission import admit, check_held_key
+from proxy.server.attempt import UnparsedBody, marked_body
+from proxy.server.conversations import Placement
 from proxy.server.forwarding import forward
 from proxy.server.heartbeat import Heartbeat
-from proxy.server.held_keys import check_held_key
+from proxy.server.history_keys import audience_of
 from proxy.server.holdout import as_in_own_group, in_group, plan_in_group
-from proxy.server.inbound import Inbound, compact_mode, route_upstream
-from proxy.server.markers import marked_body
+from proxy.server.inbound import Body, Inbound, compact_mode, route_upstream
 from proxy.server.passing import pass_bytes
 from proxy.server.refusal import ProxyError, over_limit
 from proxy.server.relay import relay
 from proxy.server.services import Services
-from proxy.spend.labels import Labels
 from proxy.threads import Thread
 from proxy.upstream.model_facts import ModelFacts
 from proxy.upstream.target import Target
-from proxy.wire.billing import reply_size_in_body
+from proxy.wire.other_routes import reply_size_in_body
 from proxy.wire.reader import OverLimit
-from proxy.wire.request import Request
-from proxy.wire.spans import Unreadable, model_named_in
+from proxy.wire.request import Request, Unreadable, model_named_in
 
 _THREAD_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from proxy.call import Call
 from proxy.compaction import hard_limit_tokens, pressure_on
 from proxy.compactor import Engine, Plan
-from proxy.conversations import LiveConversation
 from proxy.hashing import encoded
+from proxy.server.conversations import LiveConversation
 from proxy.settings import Settings, Threshold
 from proxy.store import Assignment
 from proxy.store.gateway import StoreGateway

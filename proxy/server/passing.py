@@ -12,23 +12,27 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from proxy.faults import contained
+from proxy.ledger.budgets import Demand
+from proxy.ledger.rows import Result
 from proxy.server.account import CallAccount
-from proxy.server.admission import admit_demand
-from proxy.server.attempt import Attempt
-from proxy.server.failing import unanswered
-from proxy.server.held_keys import check_held_key
+from proxy.server.admission import admit_demand, check_held_key
+from proxy.server.attempt import Attempt, unanswered
 from proxy.server.inbound import Inbound, is_preflight, route_upstream
 from proxy.server.receiving import receive
 from proxy.server.refusal import unreachable
 from proxy.server.relay import break_off, passed_headers, relay
 from proxy.server.services import Services
-from proxy.spend.budgets import Demand
-from proxy.spend.rows import Result
 from proxy.upstream.client import TransportError
 from proxy.upstream.target import Target
-from proxy.wire import billing
-from proxy.wire.jobs import JobTap, shows_jobs
-from proxy.wire.objects import makes_objects, objects_in_reply
+from proxy.wire.other_routes import (
+    JobTap,
+    makes_objects,
+    may_cost,
+    model_in_body,
+    objects_in_reply,
+    reply_size_in_body,
+    shows_jobs,
+)
 
 _SNIFFED_BYTES = 2**22
 _READABLE = re.compile(r"[/+]json\b|event-?stream")  # but not JSON Lines, which must not be held back
@@ -37,7 +41,7 @@ _READABLE = re.compile(r"[/+]json\b|event-?stream")  # but not JSON Lines, which
 async def pass_through(services: Services, inbound: Inbound) -> web.StreamResponse:
     http = inbound.http
     start, model = await _start_of_body(inbound)
-    if billing.may_cost(http.method, inbound.route.path, start):
+    if may_cost(http.method, inbound.route.path, start):
         inbound = replace(inbound, route=dataclasses.replace(inbound.route, may_cost=True))
     target, labels = route_upstream(inbound, model, services.instance)
     labels = await services.conversations.names.resolved(labels, http.headers)
@@ -49,9 +53,7 @@ async def pass_through(services: Services, inbound: Inbound) -> web.StreamRespon
         if inbound.route.may_cost:
             # The size of a form says little, since it holds sound or pictures.
             text_bytes = (http.content_length or len(start)) if "json" in http.content_type else 0
-            await admit_demand(
-                account, Attempt(), Demand(text_bytes // 4, *billing.reply_size_in_body(start))
-            )
+            await admit_demand(account, Attempt(), Demand(text_bytes // 4, *reply_size_in_body(start)))
         data = _upload(inbound, start) if http.body_exists else None
         return await pass_bytes(services, inbound, account, target, data)
 
@@ -150,14 +152,12 @@ async def _start_of_body(inbound: Inbound) -> tuple[bytes, str]:
     http, start, model = inbound.http, bytearray(), ""
     is_form = "multipart" in http.content_type
     is_json = http.method == "POST" and "json" in http.content_type
-    if is_json or (is_form and billing.may_cost(http.method, inbound.route.path)):
+    if is_json or (is_form and may_cost(http.method, inbound.route.path)):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(inbound.config.settings.client_timeout_seconds or None):
                 while len(start) < _SNIFFED_BYTES and (chunk := await http.content.readany()):
                     start += chunk
-                    model = model or billing.model_in_body(
-                        bytes(start[-len(chunk) - 500 :]), http.content_type
-                    )
+                    model = model or model_in_body(bytes(start[-len(chunk) - 500 :]), http.content_type)
                     if model and is_form:
                         break
     return bytes(start), model

@@ -12,9 +12,8 @@ from proxy.upstream.client import TransportError
 from proxy.upstream.failures import classify
 from proxy.wire import Wire
 from proxy.wire.errors import ProviderError, read_error
-from proxy.wire.large_reply import LargeReplyTap
 from proxy.wire.reply import Reply
-from proxy.wire.stream_tap import StreamTap
+from proxy.wire.stream_tap import LargeReplyTap, StreamTap
 
 _OPENING_BYTES = 2**22
 _WHOLE_BYTES = 2**20

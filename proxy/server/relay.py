@@ -7,18 +7,17 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
+from proxy.ledger.rows import Result
 from proxy.server.account import CallAccount
-from proxy.server.attempt import Attempt
-from proxy.server.failing import refused_by_provider, unanswered
+from proxy.server.attempt import Attempt, refused_by_provider, unanswered
 from proxy.server.heartbeat import Heartbeat
 from proxy.server.inbound import Inbound
 from proxy.server.receiving import Response, read_stream, tapped
-from proxy.spend.rows import Result
 from proxy.store.records import Outcome
 from proxy.upstream.client import TransportError
 from proxy.upstream.routing import Route
 from proxy.upstream.target import HOP_BY_HOP
-from proxy.wire.overflows import Overflow
+from proxy.wire.errors import Overflow
 from proxy.wire.reply import Reply
 from proxy.wire.stream_tap import StreamTap
 

@@ -15,34 +15,39 @@ import structlog
 
 from proxy.bounded import Memory
 from proxy.compactor import Engine
+from proxy.compactor.asking import ModelClient
+from proxy.compactor.own_calls import ModelSender
+from proxy.compactor.sizing import Sizer, TokenCounter
 from proxy.config import Config
-from proxy.conversations import Conversations, ProviderObjects
 from proxy.faults import contained
-from proxy.history.counting import Tokenizer, VocabularyMissing
-from proxy.model_calls import ModelClient, ModelSender
+from proxy.history.tokens import Tokenizer, VocabularyMissing
+from proxy.ledger.accounting import Accounting, Clock, JobBooks
+from proxy.ledger.events import raise_if_spending_fast
+from proxy.ledger.retention import forget_expired
 from proxy.reports import status_file
-from proxy.retention import forget_expired
+from proxy.reports.status import status_output
 from proxy.server.access import Access, check_keys_are_guarded
 from proxy.server.admin import AdminGuard
-from proxy.server.bodies import Inflight
+from proxy.server.conversations import Conversations
 from proxy.server.followups import FollowUps
-from proxy.server.watching import LedgerWatch
+from proxy.server.inbound import Inflight
+from proxy.server.objects import ProviderObjects
+from proxy.server.waste import ToolSets
 from proxy.settings import Settings
-from proxy.sizing import Sizer, TokenCounter
-from proxy.spend.accounting import Accounting, Clock
-from proxy.spend.jobs import JobBooks
-from proxy.store import Store, open_store
+from proxy.store import Store, StoreUnavailable, open_store
 from proxy.store.gateway import StoreGateway
 from proxy.threads import Threads
 from proxy.upstream.catalogue import Catalogue
 from proxy.upstream.client import UpstreamClient
 from proxy.upstream.model_facts import KnownModels
-from proxy.waste import ToolSets
 from proxy.wire.reader import READER_SETTINGS, RequestReader
 
 _RETENTION_EVERY_SECONDS = 3600
 _FINISHING_SECONDS = 2
 _VOCABULARY_WAIT_SECONDS = 3  # enough to read it from disk; a download goes on behind the calls
+
+_LEAST_PAUSE_SECONDS = 0.2
+_PAUSE_FACTOR = 50  # a large ledger, which takes longer to read, is read less often
 log = structlog.get_logger()
 
 
@@ -198,3 +203,43 @@ def _in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:
 
     threading.Thread(target=run, daemon=True).start()
     return done
+
+
+class LedgerWatch:
+    """Looks at the ledger soon after this process has written to it, and every few seconds for the others."""
+
+    def __init__(self, store: Store, accounting: Accounting, settings: Callable[[], Settings]) -> None:
+        self._store, self._accounting, self._settings = store, accounting, settings
+
+    async def run(self) -> None:
+        stored = self._accounting.stored
+        while True:
+            stored.clear()
+            await self._check_rate()
+            pause_seconds = max(_LEAST_PAUSE_SECONDS, _PAUSE_FACTOR * (await self.save_status() or 0))
+            await asyncio.sleep(min(pause_seconds, status_file.REFRESH_SECONDS))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(status_file.REFRESH_SECONDS):
+                    await stored.wait()
+
+    async def _check_rate(self) -> None:
+        accounting = self._accounting
+        with contained("watching the rate of spend"), contextlib.suppress(StoreUnavailable):
+            if not accounting.queue.outage:
+                await raise_if_spending_fast(
+                    self._store, accounting.events, self._settings(), accounting.now_ms()
+                )
+
+    async def save_status(self) -> float | None:
+        """Returns the processor time that it took, in seconds, or None if the ledger could not be read."""
+        settings, now_ms = self._settings(), self._accounting.now_ms()
+
+        def save(store: Store) -> float:
+            started = time.thread_time()
+            status_file.save(settings, status_output(store, settings.budgets, now_ms))
+            return time.thread_time() - started
+
+        with contained("saving the status"), contextlib.suppress(StoreUnavailable):
+            if not self._accounting.queue.outage:
+                return await asyncio.to_thread(save, self._store)
+        return None

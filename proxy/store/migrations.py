@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from proxy.activity import Facts, StepFact, Todo, TodoState
 from proxy.compaction import CheckpointDetails, CheckpointRecord, DigestItems, QuotedWords
 from proxy.errors import UserError
+from proxy.history.facts import Facts, StepFact, Todo, TodoState
 from proxy.store import checkpoints, rollups
 from proxy.store.database import Database, Lock, Session
 from proxy.store.records import Record, RunRecord, alias

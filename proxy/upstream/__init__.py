@@ -1,1 +1,1 @@
-"""Routing, the HTTP client, error classes, retries and model limits."""
+"""The providers: routing, the HTTP client, their errors, and their models' limits, prices and caches."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from proxy.wire.overflows import LimitKind, Overflow
+from proxy.wire.errors import LimitKind, Overflow
 
 _USUAL_REPLY_TOKENS = 8192
 _FIRST_GUESS_SHARE, _LATER_GUESS_SHARE = 0.9, 0.5

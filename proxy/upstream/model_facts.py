@@ -18,9 +18,9 @@ from proxy.upstream.prompt_cache import Lifetimes
 from proxy.upstream.routing import OPENAI_URL
 from proxy.upstream.target import Target
 from proxy.wire import listings
+from proxy.wire.errors import LimitKind
 from proxy.wire.headers import beta_window_tokens, limit_scope
 from proxy.wire.logins import subscription_of
-from proxy.wire.overflows import LimitKind
 
 _MOST_MODELS = 20_000  # about 1 kB each
 _KNOWN_SECONDS = 3600  # a local server may come back with another window, and an account's tier may rise

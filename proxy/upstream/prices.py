@@ -7,8 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from proxy.settings import ModelSettings, Settings
-from proxy.upstream.catalogue import Catalogue, Listing
-from proxy.upstream.model_names import is_bedrock_id
+from proxy.upstream.catalogue import Catalogue, Listing, is_bedrock_id
 from proxy.upstream.routing import base_urls
 from proxy.wire.reply import NANOS_PER_USD, Usage
 

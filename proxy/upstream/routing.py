@@ -10,10 +10,10 @@ from urllib.parse import unquote, urlsplit
 from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.settings.model import matches
-from proxy.wire import Wire, paths
+from proxy.wire import Wire
 from proxy.wire.base import PathInfo
-from proxy.wire.key_owners import KeyOwner
-from proxy.wire.registry import DEFAULT_VENDOR, VENDORS, client_vendor
+from proxy.wire.logins import KeyOwner
+from proxy.wire.registry import DEFAULT_VENDOR, VENDORS, client_vendor, is_api_path, match_wire, path_vendor
 from proxy.wire.vendor import Vendor
 
 OPENAI_URL = VENDORS["openai"].default_url
@@ -67,15 +67,15 @@ def parse_route(raw_path: str) -> Route:
         raise BadRoute("The path must start with / and hold no '..'.")
     if version := _VERSION.match(path):
         path = re.sub("^/+", "/", path[version.end() :])
-    wire, info = paths.match_wire(path)
+    wire, info = match_wire(path)
     return Route(
         path,
-        below_base=bool(version) or paths.is_api_path(path),
+        below_base=bool(version) or is_api_path(path),
         tag=prefixes.get("t", ""),
         upstream_name=prefixes.get("u", ""),
         wire=wire,
         info=info,
-        vendor=wire.vendor if wire else paths.path_vendor(path),
+        vendor=wire.vendor if wire else path_vendor(path),
     )
 
 

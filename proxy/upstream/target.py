@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 from proxy.upstream.routing import Route, Upstream
 from proxy.wire import Wire
 from proxy.wire import headers as names
-from proxy.wire.key_owners import KeyOwner, key_owners
+from proxy.wire.logins import KeyOwner, key_owners
 from proxy.wire.registry import DEFAULT_VENDOR, client_vendor
 from proxy.wire.vendor import Vendor
 

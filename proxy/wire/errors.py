@@ -1,12 +1,11 @@
-"""Make out what a provider's error says, in whichever of their many shapes it comes."""
+"""Make out what a provider's error says, and read the numbers of an overflow."""
 
 import re
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from proxy import jsonio
-from proxy.jsonio import as_object
-from proxy.wire.overflows import Overflow as Overflow
-from proxy.wire.overflows import read_overflow
+from proxy.jsonio import JsonObject, as_count, as_object
 
 _READ_CHARS = 8000
 _QUOTA = re.compile(
@@ -25,6 +24,127 @@ _ABOUT_OTHER = re.compile(
 )
 _TAG = re.compile(r"<[^<>]*>")
 _HISTORY_PARAMETERS = ("messages", "input", "prompt")
+
+
+class LimitKind(StrEnum):
+    """What a limit counts."""
+
+    WINDOW = "tokens"
+    RATE = "tokens a minute"
+    """A rate cap. A request that is over it by itself never goes through, however long it waits."""
+    BYTES = "bytes"
+    IMAGES = "images"
+
+
+@dataclass(frozen=True, slots=True)
+class Overflow:
+    """A provider's report that a request is over one of its limits."""
+
+    kind: LimitKind = LimitKind.WINDOW
+    limit: int | None = None
+    sent: int | None = None
+    """The request's size, by the provider's count."""
+    counts_reply: bool = False
+    """The prompt and the request's reply limit together must fit the limit."""
+    shares_reply: bool = False
+    """The reply gets whatever the prompt leaves of the limit."""
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    """One pattern for several wordings. A `#` stands for a number, which is captured."""
+    return re.compile("|".join(patterns).replace("#", r"(?<![\d.])(\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?!,?\d)"))
+
+
+_RATE = _any_of(r"tokens per (?:min|hour|day)", r"\btp[mhd]\b")
+_RATE_LIMIT, _RATE_SENT = _any_of(r"limit:? #"), _any_of(r"requested:? ~?#")
+_THROTTLED = _any_of(r"rate.?limit", r"throttl", r"please wait", r"quota")
+
+_IMAGES = _any_of(
+    r"too (?:many|much) (?:image|media)",
+    r"many-image request",
+    r"\d images?, exceeding",
+    r"(?:image count|number of images).{0,40}(?:exceed|limit|max)",
+    r"(?:max\w*|exceed\w*).{0,30}number of (?:input )?images",
+    r"(?:at most|maximum of|up to|only include|more than|limit of) \d+ image",
+)
+_IMAGES_LIMIT = _any_of(
+    r"(?:at most|maximum of|max(?:imum)?(?: allowed)?(?: is|:)|up to|only include|more than) #",
+    r"(?:limit(?: of| is|:)?|>) #",
+    r"number of images \(#\)",
+)
+_FEW_IMAGES = 20  # with more than this, Anthropic takes only small ones
+
+_WINDOW = _any_of(
+    r"context[_ ](?:length|window)[_ ](?:exceed|limit)",
+    r"exceed_context_size|tokens_limit_reached|context overflow|configured context size",
+    r"max(?:imum)? (?:context|prompt|model|allowed input) length",
+    r"(?:exceeds?|than) (?:the )?(?:model'?s? |available )?context (?:window|size|length|limit)",
+    r"(?:prompt|input) (?:is )?too long|too long for requested model|prompt exceeds max",
+    r"(?:input|prompt) token count.{0,40}(?:exceeds|only supports)",
+    r"prompt contains [\d,]+ tokens|configured limit of [\d,]+ tokens",
+    r"reduce the length of the messages|loaded with context length|range of input length",
+    r"exceeded model token limit|token limit exceeded|too many (?:input )?tokens",
+    r"more than max tokens? allowed|`inputs` (?:tokens \+|must have less)",
+)
+_REPLY_TOO_LONG = _any_of(r"maximum allowed number of output tokens|max_(?:completion_)?tokens is too large")
+_WINDOW_LIMIT = _any_of(
+    r"(?:context|prompt|model|allowed input) (?:length|size)(?: is| of only| of| \() ?#",
+    r"(?:limit of|token limit:|while limit is|max size:|model with|cannot exceed|supports up to) #",
+    r"(?:tokens >|\+ \d+ >|allowed \(?|must be <=|must have less than|should be \[\d+,) ?#",
+)
+# The most specific wording comes first. vLLM's "at least" is left out: it is only a lower bound.
+_WINDOW_SENT = [
+    _any_of(r"\(# in (?:the|your) (?:messages|prompt)"),
+    _any_of(
+        r"(?:resulted in|too long:|token count (?:\(|of|is)|contains|(?:request|input|input length) \("
+        r"|(?:request|prompt) has|input length|given:) ?#(?! char| bytes)"
+    ),
+]
+_COUNTS_REPLY = _any_of(r"requested(?! model)|output tokens|completion|max_(?:new_)?tokens")
+
+_BYTES = _any_of(
+    r"request_too_large|function_payload_too_large",
+    r"(?:entity|payload|content|body|request)(?: size)? (?:is )?too (?:large|big)",
+    r"(?:payload|body|request) (?:size|length).{0,30}exceed",
+    r"request exceeds the maximum (?:size|allowed number of bytes)",
+    r"exceeded limit on max bytes|maximum request (?:body )?size",
+)
+_BYTES_LIMIT = re.compile(r"(?:limit|max)[^\d]{0,40}(\d{1,12}(?:\.\d{1,3})?) ?(bytes|[km]i?b)\b")
+_UNIT_BYTES = {"b": 1, "k": 10**3, "m": 10**6}  # the smaller reading of "MB" is the safe one
+
+
+def read_overflow(text: str, error: JsonObject) -> Overflow | None:
+    """The overflow that an error reports, if any. `text` is all of the error, in lower case."""
+    if _RATE.search(text):
+        limit, sent = _number(_RATE_LIMIT, text), _number(_RATE_SENT, text)
+        return Overflow(LimitKind.RATE, limit, sent) if limit and sent and sent > limit else None
+    if _THROTTLED.search(text) or _REPLY_TOO_LONG.search(text):
+        return None
+    if _IMAGES.search(text):
+        limit = _FEW_IMAGES if "many-image" in text else _number(_IMAGES_LIMIT, text)
+        return Overflow(LimitKind.IMAGES, limit)
+    if _WINDOW.search(text):
+        return _window_overflow(text, error)
+    if _BYTES.search(text):
+        found = _BYTES_LIMIT.search(text)
+        return Overflow(LimitKind.BYTES, int(float(found[1]) * _UNIT_BYTES[found[2][0]]) if found else None)
+    return None
+
+
+def _window_overflow(text: str, error: JsonObject) -> Overflow:
+    if window := as_count(error.get("n_ctx")):
+        return Overflow(limit=window, sent=as_count(error.get("n_prompt_tokens")) or None, shares_reply=True)
+    return Overflow(
+        limit=_number(_WINDOW_LIMIT, text),
+        sent=next(filter(None, (_number(pattern, text) for pattern in _WINDOW_SENT)), None),
+        counts_reply=bool(_COUNTS_REPLY.search(text)),
+        shares_reply="loaded with" in text,
+    )
+
+
+def _number(pattern: re.Pattern[str], text: str) -> int | None:
+    found = pattern.search(text)
+    return as_count(int(next(filter(None, found.groups())).replace(",", ""))) or None if found else None
 
 
 @dataclass(frozen=True)

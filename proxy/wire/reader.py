@@ -10,7 +10,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from proxy import jsonio
 from proxy.agents import Agent, agent_by_headers, conventions_for, rules_in
-from proxy.agents.senders import Sender, sender_by_system_text, with_thread
+from proxy.agents.registry import Sender, sender_by_system_text, with_thread
 from proxy.bounded import Cache, Memory
 from proxy.hashing import short_hash
 from proxy.history.attribution import Conventions
@@ -19,8 +19,7 @@ from proxy.history.history import History, HistoryIndex, Span
 from proxy.history.message import Message
 from proxy.settings import Settings
 from proxy.wire.base import PathInfo, Wire
-from proxy.wire.request import Request
-from proxy.wire.spans import Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
+from proxy.wire.request import Request, Spans, TooDeep, TooMany, Unreadable, find_spans, nesting
 
 _ENTRY_BYTES = 700
 _RESUMABLE_BYTES = 2**13

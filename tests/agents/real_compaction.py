@@ -14,10 +14,10 @@ import sys
 import pytest
 
 from proxy.history.message import ToolCall
+from proxy.ledger.write_queue import open_ledger
 from proxy.settings import Settings
 from proxy.simulator import ScriptedReply, Simulator
 from proxy.simulator.messages import UNBOUND
-from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from tests.agents.claude_harness import ClaudeCode, long_steps
 from tests.agents.real_node_agents import installs  # noqa: F401 (a fixture)

@@ -13,9 +13,9 @@ from decimal import Decimal
 import pytest
 
 from proxy.history.message import ToolCall
+from proxy.ledger.write_queue import open_ledger
 from proxy.settings import Settings
 from proxy.simulator import ScriptedReply, Simulator, Tariff
-from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from proxy.wire.reply import NANOS_PER_USD
 from tests.agents.real_node_agents import installs  # noqa: F401

@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Message, Role
+from proxy.ledger.transcripts import Transcripts
 from proxy.simulator import APIS, ScriptedReply, ScriptedRun, Simulator, coding_run
-from proxy.transcripts import Transcripts
 
 FAILING = ("bash", {"command": "pytest tests"}, "FAILED tests/test_tax.py - AssertionError: 5 != 6")
 STEPS = [

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from proxy.ledger.transcripts import Transcripts
 from proxy.simulator import APIS, ScriptedReply, coding_run
-from proxy.transcripts import Transcripts
 
 TODOS = [
     {"content": "Round with Decimal", "status": "completed"},

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.history.estimate import estimate_tokens
 from proxy.history.message import Message, Role, ToolCall
+from proxy.history.tokens import estimate_tokens
 from tests.support.folding import at_limit
 from tests.support.histories import prose
 from tests.support.turns import Run, module, numbered

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.compaction import QuotedWords, summary_task
 from proxy.compaction.words import pinned
-from proxy.history.estimate import estimate_tokens
+from proxy.history.tokens import estimate_tokens
 from proxy.settings import Settings
 from tests.support.folding import at_limit, case_of
 from tests.support.histories import agent_run, assistant, prose, system, tool_turn, tool_turns, user

@@ -8,7 +8,7 @@ from playwright.async_api import expect
 from proxy.history.message import Message, Role
 from proxy.settings import Settings
 from proxy.store import DAY_MS, open_store
-from tests.holdout.test_report import conversation
+from tests.reports.test_holdout import conversation
 from tests.support.browser import running, visit
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group("browser")]

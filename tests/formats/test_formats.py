@@ -15,12 +15,12 @@ from proxy.cli.check import check
 from proxy.cli.handoff import load_handoff
 from proxy.cli.serve import read_env_file
 from proxy.cli.service import MARK, Systemd, default_env_file
+from proxy.ledger.money import usd
+from proxy.ledger.transcripts import FORMAT, Transcripts
 from proxy.settings import Settings
 from proxy.simulator import coding_run
-from proxy.spend.money import usd
 from proxy.store import DAY_MS, Scope, Sums, migrations, open_store
 from proxy.store.records import Stop
-from proxy.transcripts import FORMAT, Transcripts
 from tests.formats.make import GROUPS, SECRETS, SETTINGS, api_of, make
 from tests.reports.test_commands import document
 from tests.support.ledger import in_format

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from proxy.agents import conventions_for
-from proxy.history.counting import Tokenizer, VocabularyMissing
-from proxy.history.estimate import estimate_tokens
-from proxy.wire.media import media
+from proxy.history.tokens import Tokenizer, VocabularyMissing, estimate_tokens
+from proxy.wire.content import media
 from tests.support.histories import agent_run, user
 
 CHINESE = (

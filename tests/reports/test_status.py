@@ -17,7 +17,7 @@ from proxy.settings import Budget, Settings, load_settings
 from proxy.store import open_store
 from proxy.store.journal import Journal
 from proxy.store.records import QuotaRecord
-from proxy.wire.quotas import Quota, read_quotas
+from proxy.wire.logins import Quota, read_quotas
 from tests.support.ledger import NOON_MS, call
 from tests.support.proxy import eventually
 

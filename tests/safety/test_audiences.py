@@ -137,7 +137,7 @@ async def test_a_conversation_from_before_audiences_goes_on_for_the_first_to_con
     headers, fields = audience("ada")
     with monkeypatch.context() as released:
         released.setattr("proxy.server.calls.audience_of", lambda *_: b"")
-        released.setattr("proxy.compactor.jobs.with_origin", lambda record_id, _: record_id)
+        released.setattr("proxy.compactor.summaries.with_origin", lambda record_id, _: record_id)
         proxy = await start_proxy(threshold=4000, clock=lambda: time.time() - 60)
         before = await proxy.chat(agent_run(20), headers, **fields)
         await proxy.stop()

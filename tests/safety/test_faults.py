@@ -11,22 +11,12 @@ from proxy.settings import Budget
 from tests.support.histories import agent_run, user
 
 OWN_WORK = (
-    *("proxy.history", "proxy.compaction", "proxy.spend", "proxy.store", "proxy.bounded", "proxy.activity"),
-    *(
-        "proxy.threads",
-        "proxy.text",
-        "proxy.conversations",
-        "proxy.sizing",
-        "proxy.call",
-        "proxy.upstream.prices",
-    ),
-    *(
-        "proxy.upstream.catalogue",
-        "proxy.upstream.model_facts",
-        "proxy.server.usage",
-        "proxy.server.followups",
-    ),
-    *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.spans", "proxy.wire.base"),
+    *("proxy.history", "proxy.compaction", "proxy.compactor.sizing", "proxy.ledger", "proxy.store"),
+    *("proxy.bounded", "proxy.call", "proxy.text", "proxy.threads"),
+    *("proxy.upstream.catalogue", "proxy.upstream.model_facts", "proxy.upstream.prices"),
+    *("proxy.upstream.prompt_cache", "proxy.server.attempt", "proxy.server.followups", "proxy.server.waste"),
+    *("proxy.server.conversations", "proxy.server.history_keys", "proxy.server.starts"),
+    *("proxy.wire.reader", "proxy.wire.reply", "proxy.wire.request", "proxy.wire.base"),
     *("proxy.wire.formats", "proxy.wire.content", "proxy.wire.stream_tap", "proxy.wire.framing"),
 )
 # A call cannot be admitted, named or relayed without these few lines.

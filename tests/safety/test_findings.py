@@ -5,8 +5,8 @@ import json
 import pytest
 
 from proxy.errors import UserError
+from proxy.ledger.transcripts import parse_transcript
 from proxy.settings import Settings
-from proxy.transcripts import parse_transcript
 from proxy.wire.base import Item
 from proxy.wire.errors import ProviderError, read_error
 from proxy.wire.formats.chat import CHAT

@@ -9,8 +9,8 @@ import brotli
 import pytest
 from aiohttp import web
 
-from proxy.server import bodies
-from proxy.server.bodies import zstd
+from proxy.server import inbound as bodies
+from proxy.server.inbound import zstd
 from proxy.settings import Settings
 from proxy.wire.formats.chat import CHAT
 from proxy.wire.reader import OverLimit, RequestReader

@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from proxy.spend import write_queue as ledger
+from proxy.ledger import write_queue as ledger
 from proxy.store import Scope, open_store, sqlite, store
 from tests.support.histories import agent_run, compactions, play, tool_turns, user
 from tests.support.proxy import eventually

@@ -10,10 +10,10 @@ from msgspec import structs
 
 from proxy.compaction import SummaryRecord
 from proxy.dashboard import answers
+from proxy.ledger.write_queue import open_ledger
 from proxy.reports.periods import now_ms
-from proxy.server.token_file import token_of
+from proxy.server.admin import token_of
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store.records import EventRecord, QuotaRecord, ScoreRecord, StartRecord, Stop
 from tests.support.ledger import call, checkpoint
 from tests.support.tokens import signed_in

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from proxy import retention
+from proxy.ledger import retention
+from proxy.ledger.transcripts import Transcriber, Transcripts
 from proxy.simulator import stand_in_summary
 from proxy.store import Erasure, open_store
-from proxy.transcripts import Transcriber, Transcripts
 from tests.store.test_forgetting import contents, tables_with
 from tests.support.histories import agent_run, user
 

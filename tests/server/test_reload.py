@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from proxy.cli import main
 from proxy.errors import UserError
-from proxy.server.runtime.sockets import ask_to_reload, is_own_address
+from proxy.server.sockets import ask_to_reload, is_own_address
 from proxy.settings import Settings, load_again
 from proxy.settings.load import NEED_RESTART, changes
 from proxy.simulator import Simulator

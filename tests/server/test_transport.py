@@ -10,7 +10,7 @@ import brotli
 import pytest
 from aiohttp import web
 
-from proxy.server.bodies import zstd
+from proxy.server.inbound import zstd
 from tests.support.histories import agent_run, prose, user
 from tests.support.proxy import KEY, eventually
 

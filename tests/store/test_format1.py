@@ -9,11 +9,11 @@ import msgspec
 import pytest
 
 from proxy import jsonio
-from proxy.activity import StepFact, Todo, TodoState
 from proxy.compaction import CheckpointDetails, QuotedWords
 from proxy.hashing import short_hash
+from proxy.history.facts import StepFact, Todo, TodoState
+from proxy.ledger.write_queue import open_ledger
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import open_store
 from proxy.store.journal import Journal
 from proxy.store.migrations import read_details

@@ -10,16 +10,15 @@ from itertools import pairwise
 from proxy import jsonio
 from proxy.compaction import Case, Checkpoint, Sizes, Summary, View, compact_for_limit
 from proxy.errors import UserError
-from proxy.history.estimate import estimate_tokens
+from proxy.history.tokens import estimate_tokens
+from proxy.ledger.transcripts import parse_transcript
 from proxy.settings import Settings
 from proxy.textfile import decode_text
-from proxy.transcripts import parse_transcript
 from proxy.wire import WIRES, Wire
 from proxy.wire.errors import read_error
 from proxy.wire.listings import listed_window, loads_on_demand
 from proxy.wire.reader import OverLimit, RequestReader
-from proxy.wire.request import Request
-from proxy.wire.spans import Unreadable, model_named_in
+from proxy.wire.request import Request, Unreadable, model_named_in
 from proxy.wire.stream_tap import StreamTap
 
 _SETTINGS = [Settings(flatten_tool_calls=way, keep_turns=2) for way in ("completed", "all", "none")]

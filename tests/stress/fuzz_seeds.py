@@ -14,9 +14,9 @@ from typing import Any
 
 import proxy
 from proxy.bounded import Memory
+from proxy.ledger.transcripts import Transcriber, Transcripts
 from proxy.settings import Settings
 from proxy.simulator import APIS, Client, Simulator, coding_run, request_body
-from proxy.transcripts import Transcriber, Transcripts
 from proxy.wire import WIRES
 from proxy.wire.reader import RequestReader
 

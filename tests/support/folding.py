@@ -14,7 +14,7 @@ from proxy.compaction import (
     compact_for_limit,
     compact_for_money,
 )
-from proxy.history.estimate import estimate_tokens
+from proxy.history.tokens import estimate_tokens
 from proxy.settings import Settings
 from proxy.wire import WIRES
 from proxy.wire.reader import RequestReader

@@ -12,8 +12,8 @@ from typing import Self
 
 import aiohttp
 
+from proxy.ledger.write_queue import open_ledger
 from proxy.settings import Settings
-from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 from proxy.store.records import CallRecord
 

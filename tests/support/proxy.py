@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 import aiohttp
 import pytest
 
+from proxy.ledger.write_queue import open_ledger
 from proxy.logs import configure_logging
 from proxy.server.app import serving_on
-from proxy.server.runtime.sockets import listen, origin_of
 from proxy.server.services import Services
+from proxy.server.sockets import listen, origin_of
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator
-from proxy.spend.ledger import open_ledger
 from proxy.store import Scope
 
 KEY = {"authorization": "Bearer made-up-key"}

@@ -1,6 +1,6 @@
 """The header with which a test reads text from the API."""
 
-from proxy.server.token_file import token_of
+from proxy.server.admin import token_of
 
 
 def signed_in(settings):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from proxy.upstream.catalogue import Catalogue
-from proxy.upstream.model_names import nearest_relative
+from proxy.upstream.catalogue import Catalogue, nearest_relative
 
 LOOPBACK = "http://127.0.0.1:4000/v1"
 LISTED = [

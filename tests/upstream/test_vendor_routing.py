@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.model_calls import EndpointResolver
+from proxy.compactor.endpoints import EndpointResolver
 from proxy.settings import Settings
 from proxy.upstream.routing import BadRoute, Router, parse_route
 from proxy.upstream.target import client_target

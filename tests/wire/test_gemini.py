@@ -6,14 +6,13 @@ import pytest
 from aiohttp import web
 
 from proxy.history.message import Role
+from proxy.ledger.transcripts import Transcripts
 from proxy.settings import Settings
 from proxy.simulator import coding_run
-from proxy.transcripts import Transcripts
 from proxy.upstream.routing import parse_route
 from proxy.wire import WIRES, error_wire
-from proxy.wire.errors import read_error
+from proxy.wire.errors import Overflow, read_error
 from proxy.wire.framing import JSON_ARRAY
-from proxy.wire.overflows import Overflow
 from proxy.wire.reader import RequestReader
 from proxy.wire.reply import Usage
 from proxy.wire.stream_tap import StreamTap

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from proxy.wire.media import image_size, media
+from proxy.wire.content import image_size, media
 
 
 def webp(chunk, header):

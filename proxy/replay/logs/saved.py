@@ -11,11 +11,11 @@ from proxy.errors import UserError
 from proxy.history.entry import describe
 from proxy.history.message import Media, Message, Role
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
+from proxy.ledger.transcripts import parse_transcript
 from proxy.replay.logs.files import HALF_WRITTEN, NO_OBJECT, json_records, unix_seconds
 from proxy.replay.logs.histories import extended
 from proxy.replay.logs.reader import Flaw, LoggedCall, LogReader, SavedConversation, Wanted
 from proxy.simulator import Api, Tool
-from proxy.transcripts import parse_transcript
 from proxy.wire import WIRES
 from proxy.wire.content import read_parts
 from proxy.wire.reply import Usage

@@ -8,9 +8,8 @@ from proxy.history.message import Message, Part, Role, ToolCall
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import RequestData, UsageEvent
 from proxy.wire.content import read_parts, read_result, text_of
-from proxy.wire.formats.claude_markers import marked_history
 from proxy.wire.formats.openai import CACHE_SETTINGS, OpenAIWire, history_holds, openai_reply
-from proxy.wire.formats.role_content import limit_with_thinking, unknown_item
+from proxy.wire.formats.role_content import limit_with_thinking, marked_history, unknown_item
 from proxy.wire.reply import Reply
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}

@@ -15,9 +15,8 @@ from proxy import jsonio
 from proxy.history.message import Media, Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData, Wire
-from proxy.wire.content import text_of
+from proxy.wire.content import blob_media, text_of
 from proxy.wire.framing import EVENTS_OR_ARRAY
-from proxy.wire.media import blob_media
 from proxy.wire.reply import Reply, Usage
 from proxy.wire.vendor import Vendor, vertex_origin
 

@@ -6,15 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from proxy import jsonio
-from proxy.history.estimate import estimate_tokens
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
+from proxy.history.tokens import estimate_tokens
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import Item, RequestData
 from proxy.wire.content import read_part, read_parts, read_result, text_of, unmarked
-from proxy.wire.formats.claude_markers import SHORT_LIFETIME, marked_content, marked_history, marked_message
 from proxy.wire.formats.role_content import (
+    SHORT_LIFETIME,
     RoleContentWire,
     limit_with_thinking,
+    marked_content,
+    marked_history,
+    marked_message,
     reported_cost_nanos,
     sse_event,
     unknown_item,

@@ -7,10 +7,10 @@ from proxy import jsonio
 from proxy.history.message import Message, Role
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import Item, RequestData
+from proxy.wire.content import schema_text
 from proxy.wire.formats.role_content import RoleContentWire, reported_cost_nanos
 from proxy.wire.formats.usage import read_usage
 from proxy.wire.reply import Reply
-from proxy.wire.schemas import schema_text
 from proxy.wire.vendor import Vendor
 
 OPENAI = Vendor(

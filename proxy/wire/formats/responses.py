@@ -9,14 +9,11 @@ from proxy import jsonio
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData
-from proxy.wire.content import read_parts, read_result, text_of
+from proxy.wire.content import media, read_parts, read_result, schema_text, text_of
 from proxy.wire.formats.openai import CACHE_SETTINGS, OpenAIWire, openai_reply
-from proxy.wire.formats.responses_settings import lasting_items
 from proxy.wire.formats.role_content import sse_event, unknown_item
 from proxy.wire.formats.usage import add_hosted_tools
-from proxy.wire.media import media
 from proxy.wire.reply import Reply
-from proxy.wire.schemas import schema_text
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "user": Role.USER, "assistant": Role.ASSISTANT}
 _SETTINGS = ("additional_tools", "configuration_update", "mcp_list_tools")
@@ -36,6 +33,9 @@ _CLIENT_TOOLS = (
 _ENVELOPE = ("type", "id", "call_id", "status", "name", "approval_request_id")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _ENCRYPTED_CHARS_PER_TOKEN = 8
+
+_UPDATE = "configuration_update"
+_BETWEEN = {"type": "message", "role": "developer", "content": "[The settings changed again.]"}
 
 
 class Responses(OpenAIWire):
@@ -263,3 +263,41 @@ def _not_deferred(tools: object) -> list[JsonObject]:
         for tool in map(as_object, as_list(tools))
         if not tool.get("defer_loading")
     ]
+
+
+def lasting_items(raws: Sequence[bytes]) -> list[bytes]:
+    """A search's output becomes the tools that it found. Updates may not be adjacent, so they merge."""
+    items: list[bytes] = []
+    previous: JsonObject = {}
+    for raw in raws:
+        item = as_object(jsonio.loads_exact(raw))
+        if item.get("type") == "tool_search_output":
+            item = {"type": "additional_tools", "role": "developer", "tools": _loaded(item.get("tools"))}
+            raw = jsonio.dumps(item)
+        elif item.get("type") == previous.get("type") == _UPDATE:
+            if not ("tools" in item and "tools" in previous):  # changes of tools do not add up so
+                items.pop()
+                raw = jsonio.dumps(item := _merged(previous, item))
+            else:
+                items.append(jsonio.dumps(_BETWEEN))
+        items.append(raw)
+        previous = item
+    return items
+
+
+def _loaded(tools: object) -> list[JsonObject]:
+    return [
+        {
+            key: _loaded(value) if key == "tools" else value
+            for key, value in tool.items()
+            if key != "defer_loading"
+        }
+        for tool in map(as_object, as_list(tools))
+    ]
+
+
+def _merged(earlier: JsonObject, later: JsonObject) -> JsonObject:
+    """Each setting, such as `reasoning.effort`, as the later of the two updates that names it has it."""
+    groups = {key: value for key, value in later.items() if isinstance(value, dict)}
+    merged = earlier | later | {key: as_object(earlier.get(key)) | value for key, value in groups.items()}
+    return {key: value for key, value in merged.items() if key != "id"}

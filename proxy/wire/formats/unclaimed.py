@@ -9,7 +9,6 @@ from proxy.wire.formats.messages import MESSAGES
 from proxy.wire.formats.openai import openai_reply
 from proxy.wire.formats.responses import RESPONSES
 from proxy.wire.framing import EVENT_STREAM, Framing, ServerSentEvents
-from proxy.wire.objects import bare_id
 from proxy.wire.reply import Reply, Usage
 
 # Their usage is a running total, and they are billed for their time as well.
@@ -109,3 +108,8 @@ def kind_of(whole: JsonObject) -> str:
 def _model(whole: JsonObject) -> str:
     model = whole.get("model") or as_object(whole.get("agent")).get("model")
     return as_text(model) or as_text(as_object(model).get("id"))
+
+
+def bare_id(name: object) -> str:
+    """An id, without the URL or the collection that Google puts before it."""
+    return as_text(name).rpartition("/")[2]

@@ -1,1 +1,0 @@
-"""The process, its sockets and its connections."""

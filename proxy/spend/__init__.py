@@ -1,1 +1,0 @@
-"""Usage, prices, the ledger, budgets and reports."""

@@ -1,1 +1,0 @@
-"""Operations on plain text of any size: clipping, fencing, one-line forms and Markdown."""
