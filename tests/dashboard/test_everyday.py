@@ -13,8 +13,8 @@ import pytest_asyncio
 from aiohttp import web
 from playwright.async_api import expect
 
-from proxy.cli import output
 from proxy.history.message import Message, Role
+from proxy.ledger.money import marked_cost
 from proxy.simulator import Client, ScriptedReply
 from tests.support.browser import expect_figures, running, visit
 
@@ -139,7 +139,7 @@ async def expect_report(page, pleat, *flags):
             [row[by] or "(none)" for row in report[f"by_{by}"]]
         )
         await expect(page.locator(f"#{by} li b")).to_have_text(
-            [output.cost(row) for row in report[f"by_{by}"]]
+            [marked_cost(row) for row in report[f"by_{by}"]]
         )
     return report
 
@@ -333,7 +333,7 @@ async def test_sub_agents_show_within_their_session_with_their_cost(page, pleat)
     await page.locator(f"{ROWS} a").click()
     threads = pleat.run("show", pleat.agents["parent"].link.split("=")[1], "--json")["threads"]
     await expect(page.locator("#threads tbody a")).to_have_text(["Main", "Sub-agent a1", "Sub-agent a2"])
-    await expect(page.locator("#threads tbody b")).to_have_text([output.cost(row) for row in threads])
+    await expect(page.locator("#threads tbody b")).to_have_text([marked_cost(row) for row in threads])
     await page.get_by_role("link", name="Sub-agent a2").click()
     await expect(page.locator("#charted")).to_contain_text("Sub-agent a2")
 

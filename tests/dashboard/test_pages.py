@@ -9,8 +9,8 @@ import pytest_asyncio
 from aiohttp import web
 from playwright.async_api import expect
 
-from proxy.cli import output
 from proxy.history.message import Message, Role
+from proxy.ledger.money import marked_cost
 from proxy.simulator import Client, coding_run
 from tests.support.browser import TOKEN, expect_figures, running, visit
 
@@ -59,7 +59,7 @@ async def test_the_overview_agrees_with_the_report(page, pleat):
         "#conversations tbody tr": "conversation",
     }.items():
         await expect(page.locator(rows)).to_contain_text([row[by] or "(none)" for row in report[f"by_{by}"]])
-        await expect(page.locator(f"{rows} b")).to_have_text([output.cost(row) for row in report[f"by_{by}"]])
+        await expect(page.locator(f"{rows} b")).to_have_text([marked_cost(row) for row in report[f"by_{by}"]])
     await expect(page.locator("#model")).to_contain_text(MODEL)
     await expect(page.locator("#figures")).to_contain_text("leaves out 1 call with no known price")
     await expect(page.locator("#alerts")).to_contain_text(f"“small” is used up by {TAG}")

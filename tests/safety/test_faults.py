@@ -32,6 +32,8 @@ INDISPENSABLE = (
     "StreamTap.__init__",
     "StreamTap.rest",
 )
+# These hold a stage's fallback, and are tested by breaking what they call.
+FALLBACKS = ("proxy.server.attempt.render", "proxy.server.attempt.describe")
 
 
 def fail(*_, **__):
@@ -94,8 +96,9 @@ async def test_a_call_goes_through_whichever_function_fails(start_proxy, provide
     functions = {f"{f.__module__}.{f.__qualname__}": f for f in used if f.__qualname__ not in INDISPENSABLE}
     failed = {}
     for name, function in sorted(functions.items()):
-        with broken(function):
-            failed[name] = await failure(name)
+        if name not in FALLBACKS:
+            with broken(function):
+                failed[name] = await failure(name)
     assert len(functions) > 150
     assert {name: status for name, status in failed.items() if status} == {}
     assert "secret words" not in proxy.log.getvalue()

@@ -7,7 +7,6 @@ import pytest
 from aiohttp import web
 
 from proxy import jsonio
-from proxy.hashing import short_hash
 from proxy.server.access import Access
 from proxy.settings import Settings
 from proxy.store import open_store
@@ -261,8 +260,8 @@ async def test_conversations_from_an_older_ledger_go_on(start_proxy, tmp_path):
         body = jsonio.dumps({"messages": chat})
         history = RequestReader(settings).read(WIRES["chat"], body, seed).history
         opening = history.key(history.opening_end)
-        name = short_hash(f"{opening}/2".encode()).hex()[:16]
-        run = RunRecord(history.key(history.root_end), opening, 2, 1)
+        name = "1dfb8b8b50c44b4d"
+        run = RunRecord(history.key(history.root_end), opening, 2, 1, conversation=name)
         store.write([run, call(conversation=name, turn=3), call(conversation="main", caller="bob")])
     site = Site(start_proxy, [await start_proxy(caller_identity="ann")], restarts=False)
     assert await site.send([*EXAMPLES, user("Another job.")]) != name

@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 
 from proxy.cli import output
+from proxy.ledger.money import marked_cost
 from proxy.reports.figures import fields_of
 from proxy.simulator import Simulator, coding_run
 from proxy.store import Scope
@@ -42,7 +43,7 @@ async def test_on_a_claude_login_pleat_compacts_without_a_call_of_its_own(start_
     }
     assert 0 < len(proxy.checkpoints()) < sum(bool(row.checkpoint_id) for row in rows)
     totals = fields_of(proxy.read(lambda reader: reader.totals(Scope())))
-    assert output.cost(totals).endswith("*") and "22 calls on a subscription" in output.subscription_note(
+    assert marked_cost(totals).endswith("*") and "22 calls on a subscription" in output.subscription_note(
         totals
     )
 

@@ -19,7 +19,7 @@ def load(tmp_path):
 
 def test_a_preset_goes_by_its_name_from_any_folder_unless_a_file_has_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    by_path = load_settings(Path(__file__).parents[1] / "config" / "frugal.toml")
+    by_path = load_settings(Path(__file__).parents[2] / "config" / "frugal.toml")
     assert load_settings(Path("frugal")) == by_path != load_settings()
     assert load_settings(environ={"PLEAT_CONFIG": "Careful"}).saving_patience == 3
     Path("frugal").write_text("keep_turns = 17")
@@ -119,7 +119,7 @@ def test_model_tables_go_from_the_upstream_to_the_general(load):
 
 
 def test_the_example_file_lists_every_setting_with_a_value_that_works(load):
-    example = (Path(__file__).parents[1] / "config" / "pleat.example.toml").read_text()
+    example = (Path(__file__).parents[2] / "config" / "pleat.example.toml").read_text()
     assert load(example) == load("")
     settings = load(re.sub(r"(?m)^# ", "", example))
     tables = [*settings.models.values(), *settings.upstreams.values(), *settings.budgets.values()]

@@ -117,8 +117,8 @@ def words() -> list[str]:
     found = set()
     for path in (
         *root.glob("wire/**/*.py"),
-        root / "transcripts.py",
-        *root.glob("activity/*.py"),
+        root / "ledger/transcripts.py",
+        *root.glob("history/*.py"),
     ):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):

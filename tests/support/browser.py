@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from playwright.async_api import async_playwright, expect
 
 from proxy.cli import main, output
+from proxy.ledger.money import dollars, marked_cost
 from proxy.server import serving
 from proxy.settings import Settings
 from proxy.simulator import Client, Simulator
@@ -101,8 +102,8 @@ async def visit(page, pleat, fragment=""):
 
 async def expect_figures(page, totals):
     for figure, text in {
-        "cost": output.cost(totals),
-        "saved": output.dollars(totals["saved_usd"], totals["cost_usd"]),
+        "cost": marked_cost(totals),
+        "saved": dollars(totals["saved_usd"], totals["cost_usd"]),
         "cache": output.percent(float(totals["cache_hit_rate"])),
         "calls": str(totals["calls"]),
         "errors": str(totals["errors"]),

@@ -99,4 +99,4 @@ async def test_a_block_that_cannot_take_one_is_passed_over(start_proxy, provider
 
 
 def test_the_frugal_settings_have_it_on():
-    assert tomllib.loads((Path(__file__).parents[2] / "config/frugal.toml").read_text())["add_cache_markers"]
+    assert tomllib.loads((Path(__file__).parents[3] / "config/frugal.toml").read_text())["add_cache_markers"]
