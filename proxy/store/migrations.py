@@ -288,9 +288,19 @@ def objects_and_erasures(session: Session) -> None:
             [alias(name), name],
         )
     for root, *run in session.rows("SELECT root, opening, ordinal FROM runs WHERE conversation = ''"):
-        session.run("UPDATE runs SET conversation = ? WHERE root = ?", [_conversation_of(*run), root])
+        if not _may_open_with_examples(session, name := _conversation_of(*run)):
+            session.run("UPDATE runs SET conversation = ? WHERE root = ?", [name, root])
     for (checkpoint_id,) in session.rows("SELECT id FROM checkpoints WHERE details IS NULL"):
         _fill_in_details(session, checkpoint_id)
+
+
+def _may_open_with_examples(session: Session, conversation: str) -> bool:
+    """Whether a conversation's first call had several replies and no tool results.
+
+    Its root may then be examples that later jobs have too, and must not draw them into it.
+    """
+    first = "SELECT turn, result_tokens FROM calls WHERE conversation = ? ORDER BY seq LIMIT 1"
+    return any(turn > 2 and not result_tokens for turn, result_tokens in session.rows(first, [conversation]))
 
 
 def _fill_in_details(session: Session, checkpoint_id: str) -> None:

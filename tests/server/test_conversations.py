@@ -6,13 +6,8 @@ import itertools
 import pytest
 from aiohttp import web
 
-from proxy import jsonio
-from proxy.server.access import Access
 from proxy.settings import Settings
 from proxy.store import open_store
-from proxy.store.records import RunRecord
-from proxy.wire import WIRES
-from proxy.wire.reader import RequestReader
 from tests.support.histories import agent_run, assistant, growing, system, tool_turns, user
 from tests.support.ledger import call
 from tests.support.proxy import eventually
@@ -252,18 +247,8 @@ async def test_sub_agents_and_side_calls_belong_to_their_session(site):
     assert site.proxies[0].read(lambda reader: reader.conversation("ses_1").title) == JOB[1]["content"]
 
 
-async def test_conversations_from_an_older_ledger_go_on(start_proxy, tmp_path):
-    settings = Settings(data_dir=tmp_path / "data", caller_identity="ann")
-    chat = [*EXAMPLES, user("Lost.")]
-    with open_store(settings) as store:
-        seed = Access(settings, store.secret())._hash("name", "ann")
-        body = jsonio.dumps({"messages": chat})
-        history = RequestReader(settings).read(WIRES["chat"], body, seed).history
-        opening = history.key(history.opening_end)
-        name = "1dfb8b8b50c44b4d"
-        run = RunRecord(history.key(history.root_end), opening, 2, 1, conversation=name)
-        store.write([run, call(conversation=name, turn=3), call(conversation="main", caller="bob")])
+async def test_a_name_from_an_older_ledger_stays_its_callers(start_proxy, tmp_path):
+    with open_store(Settings(data_dir=tmp_path / "data")) as store:
+        store.write([call(conversation="main", caller="bob")])
     site = Site(start_proxy, [await start_proxy(caller_identity="ann")], restarts=False)
-    assert await site.send([*EXAMPLES, user("Another job.")]) != name
-    assert await site.send([*chat, assistant("bad"), user("Why?")]) == name
     assert await site.send(JOB, {"x-pleat-conversation": "main"}) == "main@ann"

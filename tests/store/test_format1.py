@@ -65,19 +65,23 @@ def test_the_prose_is_read_whatever_it_quotes():
 
 @pytest.fixture
 def released_rows(tmp_path):
-    """The columns and rows of the checkpoints that the release of format 1 wrote."""
+    """Gives the columns and rows of a table that the release of format 1 wrote."""
     with tarfile.open(Path(__file__).parents[1] / "formats" / "1.tar.gz") as archive:
         (tmp_path / "old.db").write_bytes(archive.extractfile("./data/pleat.db").read())
-    with closing(sqlite3.connect(tmp_path / "old.db")) as old:
-        cursor = old.execute("SELECT * FROM checkpoints")
-        return [column[0] for column in cursor.description], cursor.fetchall()
+
+    def of(table):
+        with closing(sqlite3.connect(tmp_path / "old.db")) as old:
+            cursor = old.execute(f"SELECT * FROM {table}")
+            return [column[0] for column in cursor.description], cursor.fetchall()
+
+    return of
 
 
 @pytest.mark.parametrize("version", [1, 11])  # a process of format 1 could add rows to the later one
 def test_the_migration_fills_in_sound_rows_and_leaves_damage_to_be_noticed(
     store_settings, released_rows, version
 ):
-    columns, rows = released_rows
+    columns, rows = released_rows("checkpoints")
     damaged, *sound = [row[0] for row in rows]
     with in_format(version, store_settings) as session:
         session.insert("checkpoints", columns, rows)
@@ -101,6 +105,23 @@ def test_the_migration_names_the_conversation_of_each_run(store_settings, versio
     with open_store(store_settings) as store:
         assert store.run_of("first").conversation == opening[:16]
         assert store.run_of("third").conversation == short_hash(f"{opening}/2".encode()).hex()[:16]
+
+
+@pytest.mark.parametrize(
+    ("turn", "result_tokens", "is_named"), [(1, 0, True), (2, 0, True), (3, 0, False), (3, 500, True)]
+)
+def test_a_root_that_may_be_only_examples_draws_no_later_job_into_its_conversation(
+    store_settings, released_rows, turn, result_tokens, is_named
+):
+    name = "0123456789abcdef"
+    columns, rows = released_rows("calls")
+    first = dict(zip(columns, rows[0], strict=True))
+    first |= {"conversation": name, "turn": turn, "result_tokens": result_tokens, "shadow": False}
+    with in_format(1, store_settings) as session:
+        session.insert("runs", ["root", "opening", "ordinal", "at_ms"], [("root", name, 0, 1)])
+        session.insert("calls", columns, [list(first.values())])
+    with open_store(store_settings) as store:
+        assert store.run_of("root").conversation == (name if is_named else "")
 
 
 def test_the_upgrade_completes_what_waits_in_the_journal(tmp_path):
