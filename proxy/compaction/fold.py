@@ -251,7 +251,7 @@ class Folder:
     def _lasting_tokens(self, first: int, budget: CheckpointBudget) -> tuple[float, bool]:
         """What the user's words and the instructions get, and whether that is all that they want."""
         words = [said for turn in self._turns[first:-1] for said in turn.user_words]
-        rules = [item for item in instructions_after(self._turns, self._count).shown if item.turn >= first]
+        rules = [rule for rule in instructions_after(self._turns, self._count).shown if rule.turn >= first]
         tokens = tokens_of_words(
             [*words, *(segment for segment in rules if not segment.presumed)], self._count
         )

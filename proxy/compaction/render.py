@@ -180,7 +180,7 @@ class _Writer:
     def _is_echoed_checkpoint(self, at: int) -> bool:
         """Whether this is an earlier checkpoint. A provider's own compaction returns every user message."""
         message, *later = self._turns[0].messages[at:]
-        return wording.OPENS_CHECKPOINT in message.text and any(item.role is Role.OTHER for item in later)
+        return wording.OPENS_CHECKPOINT in message.text and any(after.role is Role.OTHER for after in later)
 
     def _without_record(self, text: str) -> str:
         """A part of such a checkpoint. Only the user's words and instructions stay, or each would add up."""
@@ -208,8 +208,8 @@ class _Writer:
         for instruction in contents.instructions.shown:
             if instruction.turn in contents.folded and instruction.at not in self._as_sent:
                 self._quote([instruction])
-        named = [item for item in contents.instructions.named if item.turn >= contents.folded.start]
-        self._add(*(wording.not_shown(item, can_unfold=can_unfold) for item in named))
+        named = [rule for rule in contents.instructions.named if rule.turn >= contents.folded.start]
+        self._add(*(wording.not_shown(rule, can_unfold=can_unfold) for rule in named))
         if contents.summary:
             self._add(fenced(wording.summary_title(contents.summary_turns), contents.summary))
         self._outline()
@@ -245,7 +245,7 @@ class _Writer:
             if isinstance(run[0], str):
                 self._add(next(fences))
             for turn, said in groupby(
-                (item for item in run if isinstance(item, Segment)), lambda item: item.turn
+                (part for part in run if isinstance(part, Segment)), lambda said: said.turn
             ):
                 self._quote(list(said), latest=turn == self._latest_turn)
 

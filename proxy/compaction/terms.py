@@ -91,8 +91,8 @@ def _unspaced_terms(run: str) -> list[Term]:
         return []
     if len(run) == 1:
         return [Term(run)] if _IS_HAN.match(run) else []
-    terms = [Term(item, 0.2) for item in _IS_HAN.findall(run) if item not in _FILLER_CHARACTERS]
-    alone = sum(item not in _FILLER_CHARACTERS for item in run) <= 2
+    terms = [Term(char, 0.2) for char in _IS_HAN.findall(run) if char not in _FILLER_CHARACTERS]
+    alone = sum(char not in _FILLER_CHARACTERS for char in run) <= 2
     for pair in (run[at : at + 2] for at in range(len(run) - 1)):
         if not _FILLER_CHARACTERS.issuperset(pair):
             doubtful = not _FILLER_CHARACTERS.isdisjoint(pair)

@@ -97,7 +97,7 @@ def pack_words(
             seen.add(_quoted(said))
     cut = [said for said in others if _quoted(said) not in seen]
     for said in reversed(cut):
-        text, question = (clip_tokens(item, _SHORT_TOKENS, count) for item in (said.text, said.question))
+        text, question = (clip_tokens(part, _SHORT_TOKENS, count) for part in (said.text, said.question))
         short = replace(said, text=text, question=question)
         if packer.offer(id(said), _quoted(short), up_to_tokens, LABEL_TOKENS):
             forms[id(said)] = short
@@ -180,10 +180,10 @@ def pack_instructions(
     up_to_tokens = min(up_to_tokens, packer.used_tokens + presumed_tokens)
     for presumed in (segment for segment in ordered if segment.presumed):
         packer.offer(id(presumed), presumed.text, up_to_tokens, LABEL_TOKENS)
-    missing = [item for item in wanted.shown if id(item) not in packer]
+    missing = [rule for rule in wanted.shown if id(rule) not in packer]
     named = [segment for segment in missing if not segment.presumed]
     named += [segment for segment in missing if segment.presumed][-_RECURRING["long"] :]
-    return Instructions([item for item in wanted.shown if id(item) in packer], named, wanted.ended)
+    return Instructions([rule for rule in wanted.shown if id(rule) in packer], named, wanted.ended)
 
 
 def _first_words(segment: Segment) -> tuple[str, ...]:

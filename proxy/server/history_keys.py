@@ -23,10 +23,11 @@ _RUN_TAG = re.compile(r"run-\d{4}-\d{4}-[0-9a-f]{6}")
 _SESSION_IN_FIELD = re.compile(r',?\s?"\w{0,20}session_id": ?"[^"]{0,80}"|_session_[0-9a-f-]{36}$')
 
 _TITLE_CHARS = 100
+_TITLE_WORDS = _TITLE_CHARS // 2 + 1
 _READ_CHARS = 1000
 _READ_TURNS = 12  # examples and files can come before the first request
 _KEY = re.compile(r"\b(?:(?:sk|pk|rk|gh[opsu]|github_pat|xox[abp]|hf|gsk|xai)[-_]|AIza|AKIA|eyJ)[\w.-]{16,}")
-_KEY_LENGTH = re.compile(r"\S{19}")  # far quicker to rule out
+_LEAST_KEY_CHARS = 19
 
 
 class HistoryKeys:
@@ -160,11 +161,12 @@ def first_words(keys: HistoryKeys) -> str:
     return ""
 
 
-def title_from(words: str) -> str:
+def title_from(text: str) -> str:
     """The start of a text on one line, without anything that looks like a key."""
-    line = " ".join(words[:_READ_CHARS].split())[: 3 * _TITLE_CHARS // 2]
-    if _KEY_LENGTH.search(line):
-        line = _KEY.sub("[key]", " ".join(words[:_READ_CHARS].split()))
+    start = text[:_READ_CHARS]
+    words = start.split(maxsplit=_TITLE_WORDS)[:_TITLE_WORDS]
+    may_have_key = max(map(len, words), default=0) >= _LEAST_KEY_CHARS  # far quicker than the pattern
+    line = _KEY.sub("[key]", " ".join(start.split())) if may_have_key else " ".join(words)
     if len(line) > _TITLE_CHARS:
         cut = line.rfind(" ", _TITLE_CHARS * 3 // 4, _TITLE_CHARS)
         line = line[: cut if cut > 0 else _TITLE_CHARS - 1] + "…"

@@ -174,7 +174,7 @@ async def running_services(settings: Settings, clock: Clock) -> AsyncIterator[Se
 
 @contextlib.asynccontextmanager
 async def _in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(item) for item in work]
+    tasks = [asyncio.create_task(job) for job in work]
     try:
         yield
     finally:

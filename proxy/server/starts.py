@@ -1,7 +1,6 @@
 """Conversations that have had only their first call: each waits for a retry, or for a call that goes on."""
 
 import asyncio
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -38,7 +37,7 @@ class Start:
 class _Asked:
     """The latest starts with one question."""
 
-    starts: deque[Start] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    starts: list[Start] = field(default_factory=list)
     failed: list[Start] = field(default_factory=list)
     """Those that a retry may take up, the latest first."""
 
@@ -121,10 +120,10 @@ class Starts:
                 and (not known or (start.record.prompt == prompt and start.outcome == "ok"))
             ]
             starts.sort(
-                key=lambda action: (
-                    action.record.prompt != prompt,
-                    bool(action.record.system) and action.record.system != keys.system,
-                    -_CHANCE_TO_GO_ON[action.outcome],
+                key=lambda start: (
+                    start.record.prompt != prompt,
+                    bool(start.record.system) and start.record.system != keys.system,
+                    -_CHANCE_TO_GO_ON[start.outcome],
                 )
             )
             if starts and (
@@ -169,5 +168,5 @@ class Starts:
     def _remember(self, start: Start, *, is_new: bool = False) -> None:
         asked = self._by_question.get(start.record.question) or _Asked()
         if is_new or not any(other is start for other in asked.starts):
-            asked.starts.append(start)
+            asked.starts = [*asked.starts, start][-_REMEMBERED:]
         self._by_question.put(start.record.question, asked, _START_BYTES * (len(asked.starts) + 1))

@@ -111,6 +111,7 @@ class Catalogue:
         self._providers: list[Provider] = []
         self._find = lru_cache(maxsize=1024)(self._look_up)
         self._stand_in = lru_cache(maxsize=1024)(self._look_up_relative)
+        self._is_own = lru_cache(maxsize=1024)(self._looks_own)
         self._read_file_time_ns: int | None = None
         self.source, self.loaded = _BUILT_IN, False
 
@@ -124,6 +125,7 @@ class Catalogue:
             self._read()
             self._find.cache_clear()
             self._stand_in.cache_clear()
+            self._is_own.cache_clear()
 
     def _file_time_ns(self) -> int | None:
         try:
@@ -176,8 +178,9 @@ class Catalogue:
 
         An address cannot tell, since gateways to hosted models run on loopback too.
         """
-        if not self.loaded or not model:
-            return False
+        return self.loaded and bool(model) and self._is_own(model, base_url)
+
+    def _looks_own(self, model: str, base_url: str) -> bool:
         found = self._find(model, base_url)
         resized = found and differs_in_size(model, found.model.id)
         looks_own = _OWN_SERVER.match(base_url) or names_weights(model) or resized
