@@ -1,4 +1,4 @@
-"""What a call costs a replica and its PostgreSQL, in CPU time and bytes. The basis of docs/deployment.md.
+"""What a call costs a replica and its PostgreSQL, in CPU time and bytes. The basis of docs/measuring.md.
 
     python -m benchmarks.capacity
 

@@ -1,4 +1,4 @@
-# Two Pleat replicas on one PostgreSQL, behind nginx on port 8787. See docs/deployment.md.
+# Two Pleat replicas on one PostgreSQL, behind nginx on port 8787. See docs/operating.md.
 # This file has not been run against a Docker engine.
 #
 #   export POSTGRES_PASSWORD=$(openssl rand -hex 16) PLEAT_ADMIN_TOKEN=$(openssl rand -hex 16)

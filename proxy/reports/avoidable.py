@@ -1,4 +1,4 @@
-"""A period's avoidable costs, each with its remedy. `docs/avoidable-costs.md` says how they are reckoned."""
+"""A period's avoidable costs, each with its remedy. `docs/costs.md` says how they are reckoned."""
 
 from collections.abc import Iterator
 from typing import Literal

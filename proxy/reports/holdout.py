@@ -1,4 +1,4 @@
-"""The comparison of the held-out conversations with the others. See `docs/holdout.md`."""
+"""The comparison of the held-out conversations with the others. See `docs/measuring.md`."""
 
 import math
 from collections import Counter

@@ -88,7 +88,7 @@ async def test_all_that_came_after_the_first_release_is_read_back(folder, start_
 
 @pytest.mark.parametrize("folder", ["today"], indirect=True)
 def test_the_stability_page_names_all_that_is_stored(folder, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "stability.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
     for path in (tmp_path / "data").iterdir():
         assert f"`{path.name}{'/' * path.is_dir()}`" in page
     assert all(f"`tests/formats/{name}`" in page for name in ARCHIVES)

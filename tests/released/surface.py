@@ -1,4 +1,4 @@
-"""Describe what an installed Pleat offers of all that docs/stability.md promises, by using it.
+"""Describe what an installed Pleat offers of all that docs/reference.md promises, by using it.
 
 At a release, record it with that release's own interpreter:
 

@@ -1,6 +1,6 @@
 """Made-up conversations whose cost is known both ways, and trials of the comparison on them.
 
-For the figures in docs/holdout.md: python -m tests.support.holdout
+For the figures in docs/measuring.md: python -m tests.support.holdout
 """
 
 import random
