@@ -31,7 +31,7 @@ class Call(Struct, frozen=True):
     """Pleat knows of no earlier call of its conversation."""
     avoids_compaction: bool = False
     """It is compacted only where it must be: never for money, and not because a twin was."""
-    assumes_summaries: bool = False
+    simulates_summaries: bool = False
     """No summary is bought for it. Its checkpoints leave the room that one would take."""
     own_threshold: Threshold | None = None
     """In place of the settings'."""

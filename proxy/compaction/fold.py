@@ -64,7 +64,7 @@ class Goal:
     """A repair is for a provider that refused something that was kept as sent, so it keeps nothing so."""
     limit_tokens: int | None = None
     """To be met by leaving things out, but never by clipping."""
-    window_tokens: int | None = None
+    clip_tokens: int | None = None
     """To be met even by clipping."""
     is_threshold: bool = False
     """The limit is the user's. It is there to save money, which the window is not."""
@@ -106,14 +106,14 @@ class Folder:
 
     def fold(self, goal: Goal) -> Folded:
         """The fullest checkpoint that meets the goal, or else the nearest to that."""
-        limits = [limit for limit in (goal.limit_tokens, goal.window_tokens) if limit is not None]
+        limits = [limit for limit in (goal.limit_tokens, goal.clip_tokens) if limit is not None]
         folded = self._packed(goal, budget := self._budget(goal))
         if not limits or folded.tokens <= limits[0]:
             return folded
         bare = replace(self._packed(goal, budget.within(0)), method="window", is_whole=False)
         limit = next((limit for limit in limits if bare.tokens <= limit), None)
-        if limit is None and goal.window_tokens:
-            return self._clipped(goal, bare, goal.window_tokens)
+        if limit is None and goal.clip_tokens:
+            return self._clipped(goal, bare, goal.clip_tokens)
         if limit != goal.limit_tokens:
             # A threshold that only clipping could meet is let go. The newest turn will be folded soon enough.
             budget = self._budget(goal, with_newest=False)
@@ -331,18 +331,18 @@ class Folder:
         rest = Kept(rendered.end - shift, len(self._history) - shift)
         return rendered, tokens_of(request, [*rendered.pieces, rest]) + self._summary.unseen_tokens
 
-    def _clipped(self, goal: Goal, bare: Folded, window_tokens: int) -> Folded:
+    def _clipped(self, goal: Goal, bare: Folded, clip_tokens: int) -> Folded:
         """A fold with long texts clipped, with room left for a small chapter and for the next turn."""
         fixed_tokens = self._view.request.fixed_tokens
         limit_tokens = max(
-            min(window_tokens, goal.limit_tokens or window_tokens), (window_tokens + fixed_tokens) // 2
+            min(clip_tokens, goal.limit_tokens or clip_tokens), (clip_tokens + fixed_tokens) // 2
         )
         room_tokens = (limit_tokens - fixed_tokens) * 9 // 10
         small_tokens = (1 - MOST_SHARE) * room_tokens
         roomy = self._packed(goal, self._budget(goal, with_newest=False).within(small_tokens))
         aim_tokens, newest = fixed_tokens + room_tokens, self._turns[-1]
         contents = clipped(
-            roomy.contents, bare.contents, newest, aim_tokens, window_tokens, lambda c: self._rendered(c)[1]
+            roomy.contents, bare.contents, newest, aim_tokens, clip_tokens, lambda c: self._rendered(c)[1]
         )
         rendered, tokens = self._rendered(contents)
         folded = roomy if contents.summary or contents.outline else bare
@@ -354,11 +354,11 @@ def clipped(
     bare: Contents,
     newest: Turn,
     aim_tokens: int,
-    window_tokens: int,
+    clip_tokens: int,
     size: Callable[[Contents], int],
 ) -> Contents:
     """The mildest clipping that fits, with the loosest cap. `roomy` must leave room for the next turn."""
-    for with_cap, most_tokens in _ways(roomy, bare, newest, aim_tokens, window_tokens):
+    for with_cap, most_tokens in _ways(roomy, bare, newest, aim_tokens, clip_tokens):
         low, high = LEAST_CAP_TOKENS, most_tokens
         if size(with_cap(low)) <= most_tokens:
             while high - low > most_tokens // 100 + 1:
@@ -369,16 +369,16 @@ def clipped(
 
 
 def _ways(
-    roomy: Contents, bare: Contents, newest: Turn, aim_tokens: int, window_tokens: int
+    roomy: Contents, bare: Contents, newest: Turn, aim_tokens: int, clip_tokens: int
 ) -> Iterator[tuple[Capped, int]]:
     """Ways to clip to a cap, each with the size that it must meet. The user's words are touched last."""
     plain = replace(bare, untouched=newest.number + 1, plain=True, with_media=False)
     yield lambda cap: replace(roomy, output_cap_tokens=cap), aim_tokens
-    yield lambda cap: replace(bare, output_cap_tokens=cap), window_tokens
+    yield lambda cap: replace(bare, output_cap_tokens=cap), clip_tokens
     if any(message.media for message in newest.messages if message.role is not Role.USER or message.results):
-        yield lambda cap: replace(plain, output_cap_tokens=cap), window_tokens
+        yield lambda cap: replace(plain, output_cap_tokens=cap), clip_tokens
     yield lambda cap: replace(roomy, output_cap_tokens=cap, words_cap_tokens=cap), aim_tokens
-    yield lambda cap: replace(plain, output_cap_tokens=cap, words_cap_tokens=cap), window_tokens
+    yield lambda cap: replace(plain, output_cap_tokens=cap, words_cap_tokens=cap), clip_tokens
     yield (
         lambda cap: replace(plain, output_cap_tokens=cap, words_cap_tokens=cap, message_cap_tokens=cap),
         aim_tokens,

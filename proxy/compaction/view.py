@@ -277,7 +277,7 @@ def tokens_of(request: Request, pieces: list[Piece]) -> int:
 
 
 class Increment(msgspec.Struct, frozen=True):
-    """What such a record has for a layout. To a release that does not know it, the record is damaged."""
+    """The layout of a `recall` record: what it adds to its base."""
 
     base_id: str
     base_pieces: int

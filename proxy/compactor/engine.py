@@ -4,7 +4,7 @@ The engine is the shell around `proxy.compaction`: it finds what is stored, buys
 the core plans. Its invariants:
 
 - A checkpoint is stored before it is forwarded. Of calls that race, all forward the one that was stored
-  first.
+  first. In an outage it is only in the journal, and one that can serve no later call is not kept.
 - A thread's memory may say that nothing is to be done. Before anything is made or bought, the database is
   asked.
 - A call waits for a summary only at a limit, never for money.
@@ -67,7 +67,7 @@ from proxy.store.gateway import StoreGateway
 from proxy.text import label
 from proxy.threads import Match
 
-_THREAD_BYTES = 2**16  # a smaller turn is read in less time than a thread takes to wake
+_INLINE_BYTES = 2**16  # a smaller turn is read in less time than a thread takes to wake
 _JOINED_BYTES = 2**18  # a smaller history is parsed in a few hundredths of a second
 _REST_TURNS = 5
 """For each checkpoint in a row that the provider has refused. Until then, only its own limits compact."""
@@ -110,7 +110,7 @@ class _Situation:
             return Summary(end=self.settled_end or history.newest_start, unseen_tokens=SUMMARY_TOKENS)
         if ready:
             return Summary(ready.text, end_of(history, ready.prefix), ready.id)
-        if view.checkpoint and (view.checkpoint.record.summary or self.call.assumes_summaries):
+        if view.checkpoint and (view.checkpoint.record.summary or self.call.simulates_summaries):
             return Summary(view.checkpoint.record.summary, view.summary_end, "", view.layout.unseen_tokens)
         return Summary()
 
@@ -268,7 +268,7 @@ class Engine:
             if record and not call.sizes.exceeded_cap((plan := await self._switch(now, record)).view):
                 return plan
         compaction = await self._fold(now)
-        if compaction and compaction.unread_end and call.assumes_summaries:
+        if compaction and compaction.unread_end and call.simulates_summaries:
             now = dataclasses.replace(now, assumes_summary=True)
             return await self._switch(now, (await self._fold(now) or compaction).record)
         wait_until = min(time.perf_counter() + settings.summary_wait_seconds, call.wait_until)
@@ -296,7 +296,7 @@ class Engine:
     async def _look_ahead(self, now: _Situation) -> Plan:
         """Compact if that pays, and begin a summary if money or a limit will soon need one."""
         call, offer = now.call, await self._offer(now)
-        if offer.wants_summary and call.assumes_summaries:
+        if offer.wants_summary and call.simulates_summaries:
             now = dataclasses.replace(now, assumes_summary=True)
             offer = await self._offer(now)
         if offer.record or offer.wants_summary:
@@ -359,7 +359,7 @@ class Engine:
         """The summary that is under way or now begun. With `least_end`, the call is going to wait for it."""
         call = now.call
         # A client that compacts is about to replace this history with a summary of its own.
-        if not call.settings.buys_summaries or call.assumes_summaries or call.request.compacts:
+        if not call.settings.buys_summaries or call.simulates_summaries or call.request.compacts:
             return None
         job = self._jobs.running_for(call.request)
         if job or not (task := summary_task(self._case(now), least_end)):
@@ -405,7 +405,7 @@ class Engine:
     async def _unfolded(self, plan: Plan, before: _Situation) -> Plan:
         """The plan with what its newest turn misses. `before` is from ahead of this call's compaction."""
         call, history = plan.call, plan.call.request.history
-        if history.size_bytes(history.newest_start, len(history)) < _THREAD_BYTES:
+        if history.size_bytes(history.newest_start, len(history)) < _INLINE_BYTES:
             triggers, signs = read_signs(plan.view, before.view)
         else:
             triggers, signs = await asyncio.to_thread(read_signs, plan.view, before.view)

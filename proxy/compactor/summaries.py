@@ -1,7 +1,7 @@
 """Summaries: written in the background, once for each history across all processes.
 
-One adds an instruction to the prompt that was just sent, so that nearly all of it is read from the cache.
-The other sends a flattened, clipped transcript without tools, in pieces if need be, to any model.
+There are two ways to ask. One adds an instruction to the prompt that was just sent, so that nearly all of it
+is read from the cache. The other sends any model a flattened, clipped transcript, in pieces if need be.
 """
 
 import asyncio

@@ -73,7 +73,7 @@ class Accounting:
         await asyncio.gather(self.queue.keep_writing(), self._keep_tallying(), self.stops.keep_watching())
 
     def record(self, row: CallRecord, prices: Prices, reservation: Reservation | None = None) -> CallRecord:
-        """Price a row and book it. It is on disk when this returns; the log and metrics follow."""
+        """Price a row and book it. It is in the journal on return; the log and metrics follow."""
         row = priced(row, prices)
         if reservation and row.cost_source == "unknown" and row.usage_source == "none":
             row = replace(row, stand_in_nanos=reservation.nanos)  # else such work would never fill a cap

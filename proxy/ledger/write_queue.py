@@ -48,7 +48,7 @@ class WriteQueue:
         return self._journal.disk_failing
 
     def append(self, *records: Record) -> None:
-        """Queue records. They are on disk when this returns."""
+        """Queue records. They are in the journal when this returns."""
         riders, self._riders = self._riders, []
         self._journal.append(*riders, *records)
         self._unwritten.set()

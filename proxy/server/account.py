@@ -119,7 +119,7 @@ class CallAccount:
                 await self._services.objects.publish(self.config.settings)
 
     def close(self, attempt: Attempt, result: Result, late_overflow: Overflow | None = None) -> None:
-        """Book the call. Only the first time counts. The row is on disk when this returns."""
+        """Book the call. Only the first time counts. The row is in the journal when this returns."""
         if self.closed:
             return
         self.closed = True

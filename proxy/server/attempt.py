@@ -62,12 +62,12 @@ def render(plan: Plan | UnparsedBody, original: bytes, *, may_ask_for_usage: boo
     request = plan.call.request
     with contained("rendering"):
         changes = request.wire.usage_changes(request) if may_ask_for_usage else {}
-        is_changed = changes or plan.view.checkpoint or request.unmarked
+        is_changed = changes or plan.view.checkpoint or request.before_markers
         # A subscription's backend takes only the fields that its own client sends.
         bills_writes = plan.call.cache.writes_billed and not plan.call.labels.subscription
         body = plan.view.body(changes, bills_writes=bills_writes) if is_changed else original
         return RenderedBody(body, plan, bool(changes))
-    call = replace(plan.call, request=request.unmarked or request)
+    call = replace(plan.call, request=request.before_markers or request)
     return RenderedBody(original, Plan(call, View(call.request), "none: rendering failed; see Pleat's log"))
 
 
@@ -173,19 +173,24 @@ def _likely_input(attempt: Attempt) -> Usage:
     return Usage(total - read, read)
 
 
-def marked_body(call: Call, *, is_first: bool) -> bytes | None:
+def marked_body(call: Call, *, starts_conversation: bool) -> bytes | None:
     """The body with cache markers, if it is to get them.
 
     A first call gets none: writing the cache costs extra, and many conversations have no second call.
     """
     request = call.request
-    if not request.history.turn_starts or is_first or call.labels.shadow or call.facts.refuses_markers:
+    if (
+        not request.history.turn_starts
+        or starts_conversation
+        or call.labels.shadow
+        or call.facts.refuses_markers
+    ):
         return None
     return request.wire.with_cache_markers(request)
 
 
 def without_added_markers(plan: Plan) -> Plan | None:
     """The same plan for the request as the client sent it. None if Pleat added no marker."""
-    if (request := plan.call.request.unmarked) is None:
+    if (request := plan.call.request.before_markers) is None:
         return None
     return replace(plan, call=replace(plan.call, request=request), view=View(request, plan.view.checkpoint))

@@ -30,8 +30,9 @@ from proxy.wire.other_routes import reply_size_in_body
 from proxy.wire.reader import OverLimit
 from proxy.wire.request import Request, Unreadable, model_named_in
 
-_THREAD_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
+_INLINE_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
+_UNDECODABLE = "Pleat lends its key only to a body that it can read. Send it plain, or in gzip, br or zstd."
 
 
 async def handle_call(services: Services, inbound: Inbound) -> web.StreamResponse:
@@ -41,6 +42,8 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
         target, labels = route_upstream(inbound, request.model, services.instance)
         labels = await services.conversations.names.resolved(labels, inbound.http.headers)
         if target.upstream.key:
+            if body.sent and not body.plain:
+                raise ProxyError(415, "content_encoding", _UNDECODABLE)
             await check_held_key(services, inbound, body.plain)
         if inbound.route.counts_tokens:
             return await _count_tokens(services, inbound, request, body.sent, target, labels)
@@ -52,7 +55,6 @@ async def handle_call(services: Services, inbound: Inbound) -> web.StreamRespons
                 with account:
                     await admit(services, account, plan)
                     sent = await forward(services, account, inbound.wire, target, body.sent, plan, heartbeat)
-                    await account.wait_until_findable()
                     return await relay(inbound, account, *sent, heartbeat)
             except ProxyError as refusal:
                 if not heartbeat.begun:
@@ -78,7 +80,9 @@ async def _prepare(
     call = replace(call, stored_tokens=stored_tokens, wait_until=heartbeat.wait_until)
     call, placement = await _place(services, call)
     if inbound.config.settings.add_cache_markers:
-        call = await _add_markers(services, inbound, call, is_first=bool(placement and placement.start))
+        call = await _add_markers(
+            services, inbound, call, starts_conversation=bool(placement and placement.start)
+        )
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
     return plan, CallAccount(services, inbound.config, plan.call.labels, inbound.started, placement, shadow)
 
@@ -90,7 +94,7 @@ async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request |
     why, limit = "Pleat failed to read the request", None
     with contained("reading the request"):
         try:
-            if len(body) > _THREAD_BYTES:
+            if len(body) > _INLINE_BYTES:
                 return await asyncio.to_thread(_read, services, inbound, body)
             return _read(services, inbound, body)
         except Unreadable as unreadable:
@@ -140,12 +144,14 @@ async def _place(services: Services, call: Call) -> tuple[Call, Placement | None
     return call, placement
 
 
-async def _add_markers(services: Services, inbound: Inbound, call: Call, *, is_first: bool) -> Call:
+async def _add_markers(
+    services: Services, inbound: Inbound, call: Call, *, starts_conversation: bool
+) -> Call:
     """Go on as if the client had sent cache markers. Fallback: without them."""
     with contained("adding cache markers"):
-        body = marked_body(call, is_first=is_first)
+        body = marked_body(call, starts_conversation=starts_conversation)
         if body and isinstance(request := await _parse(services, inbound, body), Request):
-            request.unmarked, request.history.parsed = call.request, call.thread.parsed
+            request.before_markers, request.history.parsed = call.request, call.thread.parsed
             return replace(call, request=request)
     return call
 
@@ -171,7 +177,7 @@ async def _shadow(services: Services, call: Call) -> tuple[Plan, asyncio.Task[Pl
     """Forward the original, and plan beside the call for its row alone."""
     with contained("counting"):
         call = await services.sizer.estimate(call)
-    imagined = _plan(services, replace(call, assumes_summaries=call.settings.buys_summaries))
+    imagined = _plan(services, replace(call, simulates_summaries=call.settings.buys_summaries))
     return Plan(call, View(call.request), "none: shadow mode"), asyncio.create_task(imagined)
 
 

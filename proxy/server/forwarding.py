@@ -55,7 +55,8 @@ async def forward(
     """The last attempt and its response, of which the client has seen only pings. Raises ProxyError."""
     account.mark_forwarded()
     may_ask = isinstance(plan, Plan) and not plan.call.facts.refuses_usage_option
-    recovery, retries, markers_refused = Recovery(services), 0, False
+    recovery, retries = Recovery(services), 0
+    was_mended = markers_refused = False
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         rendered = render(plan, original, may_ask_for_usage=may_ask)
         sent_to = target if rendered.body is original else target.unencoded()
@@ -75,6 +76,7 @@ async def forward(
             elif mendable:
                 heartbeat.resume()
                 next_plan = await recovery.next_plan(attempt.plan, response, error)
+            was_mended |= bool(next_plan)
             if not next_plan and heartbeat.begun and await _waited_to_retry(response, retries):
                 next_plan, retries = plan, retries + 1
         except BaseException:  # the client has left
@@ -87,11 +89,17 @@ async def forward(
         response.http.close()
         account.record_refused(attempt, refused)
 
-    if attempt.plan and not response.error and attempts_left + retries < _MOST_ATTEMPTS - 1:
-        await recovery.succeeded(attempt.plan)
-        facts = attempt.plan.call.facts
-        facts.refuses_usage_option |= not may_ask
-        facts.refuses_markers |= markers_refused
+    try:
+        if attempt.plan and was_mended and not response.error:
+            await recovery.succeeded(attempt.plan)
+            facts = attempt.plan.call.facts
+            facts.refuses_usage_option |= not may_ask
+            facts.refuses_markers |= markers_refused
+        await account.wait_until_findable()
+    except BaseException:  # the client has left, and the provider will still bill
+        response.http.close()
+        account.close(attempt, Result("partial", response.http.status, reply=response.reply))
+        raise
     return attempt, response
 
 

@@ -46,7 +46,7 @@ class Heartbeat:
 
     @property
     def wait_until(self) -> float:
-        """How long the call may wait for a summary, by `time.perf_counter`."""
+        """Until when the call may wait for a summary, by `time.perf_counter`."""
         return self._heard_at + BEAT_SECONDS if self._streamed and not self._beat else math.inf
 
     def hold_seconds(self, wanted_seconds: float) -> float:

@@ -152,7 +152,7 @@ class Request:
     """The client asks the provider to compact the history, not for a reply."""
     trigger: bytes = b""
     """An item that asks for that. It must stay last, so it is no part of `history`."""
-    unmarked: "Request | None" = None
+    before_markers: "Request | None" = None
     """The request as the client sent it, where Pleat has added cache markers to make this one."""
 
     @property

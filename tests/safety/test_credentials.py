@@ -130,3 +130,10 @@ async def test_a_clients_own_key_reaches_every_route(start_proxy, provider):
     proxy = await start_proxy()
     await proxy.http.delete(f"{proxy.url}/files/file-1", headers={"authorization": "Bearer mine"})
     assert [(asked.method, asked.path) for asked in provider.received] == [("DELETE", "/v1/files/file-1")]
+
+
+async def test_a_held_key_is_not_lent_to_a_body_that_pleat_cannot_decode(start_proxy, provider, monkeypatch):
+    monkeypatch.setenv("HELD", "held-key")
+    proxy = await start_proxy(upstream_key_env="HELD", client_keys={"ada": "made-up-key"})
+    response = await proxy.post(b"\x01packed", "/v1/responses", {"content-encoding": "lz4"})
+    assert response.status == 415 and not provider.received

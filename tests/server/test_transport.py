@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import signal
+import threading
 
 import aiohttp
 import brotli
@@ -369,3 +370,18 @@ async def test_serve_prints_its_address_logs_a_line_a_call_and_stops_cleanly(spa
     assert [line["status"] for line in map(json.loads, log.splitlines()) if line["event"] == "call"] == [200]
     assert "private words" not in log and "made-up-key" not in log
     assert not [path for path in (tmp_path / "data").rglob("*") if path.stat().st_mode & 0o077]
+
+
+async def test_a_client_that_leaves_while_its_first_call_is_stored_is_booked(
+    start_proxy, provider, monkeypatch
+):
+    proxy, let_go = await start_proxy(workers=2), threading.Event()
+    monkeypatch.setattr(type(proxy.services.store), "add_starts", lambda *_: let_go.wait(20))
+    asking = asyncio.create_task(proxy.chat([user("Hi")]))
+    await eventually(lambda: provider.calls and provider.calls[0].usage)
+    await asyncio.sleep(0.2)
+    asking.cancel()
+    await asyncio.sleep(0.2)
+    let_go.set()
+    (row,) = await eventually(proxy.rows)
+    assert (row.outcome, row.input_tokens) == ("partial", provider.calls[0].usage.input_tokens)
