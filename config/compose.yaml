@@ -59,6 +59,10 @@ configs:
   nginx:
     content: |
       resolver 127.0.0.11 valid=5s;
+      map $$http_upgrade $$connection_upgrade {
+        default upgrade;
+        "" "";
+      }
       upstream pleat {
         zone pleat 64k;
         server replica-1:8787 resolve;
@@ -70,12 +74,14 @@ configs:
         # Its logs would quote query strings, and some clients put their key there.
         access_log off;
         error_log stderr crit;
+        underscores_in_headers on; # Codex sends session_id
         client_max_body_size 0;
         large_client_header_buffers 4 64k;
         location / {
           proxy_pass http://pleat;
           proxy_http_version 1.1;
-          proxy_set_header Connection "";
+          proxy_set_header Upgrade $$http_upgrade;
+          proxy_set_header Connection $$connection_upgrade;
           proxy_set_header Host $$http_host;
           proxy_request_buffering off;
           proxy_buffering off;

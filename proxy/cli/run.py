@@ -59,7 +59,10 @@ _VARIABLES = {
 }
 _WITH_VERSION = ("upstream", "vertex_upstream")
 """The settings whose variables end in `/v1`."""
-_ON_VERTEX = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_CLOUD_PROJECT")
+_ON_VERTEX = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")
+_VERTEX_BYPASSES = (
+    "Calls of Google's SDK to Vertex bypass Pleat. docs/providers.md says how to bring them in."
+)
 _UNSIGNED = ("AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_SKIP_BEDROCK_AUTH")
 _RUNNERS = ("npx", "bunx", "pnpx")
 _HINT = "If the agent ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL, see docs/agents.md for its recipe."
@@ -82,11 +85,9 @@ def _variables_to_set(environment: Mapping[str, str], flagged: Collection[str]) 
     """By their settings, the variables that can point at Pleat without breaking a call that worked."""
     chosen = dict(_VARIABLES)
     # Google's two lead to different services, so a server that is named in one gets no calls of the other.
-    if named := tuple(name for name in _VARIABLES["gemini_upstream"] if environment.get(name)):
-        chosen["gemini_upstream"] = named
-    elif not any(map(environment.get, _ON_VERTEX)):
-        # With a base URL for Vertex, Google's SDK no longer looks up the project by itself.
-        chosen["gemini_upstream"] = _VARIABLES["gemini_upstream"][:1]
+    named = tuple(name for name in _VARIABLES["gemini_upstream"] if environment.get(name))
+    # Given a base URL for Vertex, Google's SDK drops the project and the token that it would have found.
+    chosen["gemini_upstream"] = named or _VARIABLES["gemini_upstream"][:1]
     # AWS's signatures cover the URL and the body, so a signed call cannot pass through a proxy.
     unsigned = any(map(environment.get, _UNSIGNED))
     located = environment.get(_VARIABLES["bedrock_upstream"][0]) or _bedrock_origin(environment)
@@ -145,6 +146,13 @@ class LaunchPlan:
     def hint(self) -> str:
         """What to tell the user when no call came through."""
         return self.launcher.hint if self.launcher else _HINT
+
+    @property
+    def notice(self) -> str:
+        """What to tell the user before the command starts, if any of its calls are known to bypass Pleat."""
+        on_vertex = any(self.agent_environment.get(name, "").lower() in ("1", "true") for name in _ON_VERTEX)
+        comes_through = self.launcher or "GOOGLE_VERTEX_BASE_URL" in self.variables["gemini_upstream"]
+        return _VERTEX_BYPASSES if on_vertex and not comes_through else ""
 
     def settings(self, given: Settings, chained: Collection[str]) -> Settings:
         """The settings of the run's proxy.
@@ -327,6 +335,8 @@ def _run(
     elif not tag.strip(". ") or label(tag) != tag:
         raise UserError("A tag has 1 to 128 printable characters, and more than dots; choose another --tag.")
     plan = prepare_launch(words, dict(os.environ), flagged, Path.cwd(), on_terminal=os.isatty(1))
+    if plan.notice:
+        click.echo(f"pleat: {plan.notice}", err=True)
     finished = RunResult(tag, now_ms(), given.data_dir / _LOG_FILE, plan.hint)
     with _signals_held(), tempfile.TemporaryDirectory(prefix="pleat-run-") as scratch:
         # The log stays open until the process ends, since reading the ledger may still write to it.

@@ -142,8 +142,8 @@ class Folder:
         return self._history.turns_before(self._view.folded_end) + 1
 
     def _budget(self, goal: Goal, *, with_newest: bool = True) -> CheckpointBudget:
-        history, view = self._history, self._view
-        newest_tokens, staying_tokens = history.tokens(history.newest_start), view.request.standing_tokens
+        view = self._view
+        newest_tokens, staying_tokens = self._newest_tokens, view.request.standing_tokens
         if goal.adds_chapter:
             staying_tokens = tokens_of(view.request, view.layout.chapters)
         room_tokens = math.inf if goal.limit_tokens is None else goal.limit_tokens - staying_tokens
@@ -160,6 +160,19 @@ class Folder:
         return CheckpointBudget(
             most_tokens, in_use_tokens, usual_tokens if is_pressed else aim_tokens, aim_tokens
         )
+
+    @property
+    def _newest_tokens(self) -> int:
+        history, newest = self._history, self._turns[-1]
+        is_signed = any(message.signed for message in newest.messages)
+        return self._tokens_kept(newest) if is_signed else history.tokens(history.newest_start)
+
+    def _tokens_kept(self, turn: Turn) -> int:
+        """What a turn takes if it is kept. One that is rewritten loses its hidden reasoning."""
+        is_flattened = turn.all_steps and self._settings.flatten_tool_calls != "none"
+        is_rewritten = is_flattened or any(message.signed for message in turn.messages)
+        hidden_tokens = self._history.hidden_tokens(turn.start, turn.end) if is_rewritten else 0
+        return self._history.tokens(turn.start, turn.end) - hidden_tokens
 
     @cached_property
     def _reread_tokens(self) -> int:
@@ -195,7 +208,7 @@ class Folder:
         )
         untouched = self._untouched(goal, folded.stop)
 
-        kept_tokens = history.tokens(turns[folded.stop - 1].end, history.newest_start)
+        kept_tokens = sum(map(self._tokens_kept, turns[folded.stop : -1]))
         chapter = Chapter(
             self._reading, folded, self._summary_turns, kept_tokens + summary.unseen_tokens, self._count
         )
@@ -269,7 +282,7 @@ class Folder:
         newest = len(self._turns) - 1
         number = max(first, newest - (self._unsettled_turns(goal) if budget.most_tokens > 0 else 0))
         for turn in reversed(self._turns[first:number]):
-            taken_tokens += self._history.tokens(turn.start, turn.end)
+            taken_tokens += self._tokens_kept(turn)
             taken_tokens -= 0 if counts_words else tokens_of_words(turn.user_words, self._count)
             if taken_tokens > self._tokens_to_keep(turn, goal, budget):
                 break
@@ -312,6 +325,8 @@ class Folder:
         def can_stay(turn: Turn) -> bool:
             # Signed thinking is bound to the prompt that produced it, and a compaction changes that prompt.
             if goal.purpose == "repair" or any(message.signed for message in turn.messages):
+                return False
+            if self._history.late_positions(turn.start, turn.end):  # the call may be folded
                 return False
             if not turn.all_steps or flatten == "none":
                 return True

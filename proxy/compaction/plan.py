@@ -12,7 +12,14 @@ import msgspec
 from proxy.compaction.fold import LEAST_TOKENS, USUAL_SHARE, Folded, Folder, Goal, Summary
 from proxy.compaction.limits import AUTO_SHARE, FULL_SHARE, Sizes
 from proxy.compaction.media import fold_media, media_bytes
-from proxy.compaction.policy import NEAR_CAP_SHARE, SUMMARY_TOKENS, Option, RentAndPrice, TokenPrices
+from proxy.compaction.policy import (
+    MOST_WAIT_CALLS,
+    NEAR_CAP_SHARE,
+    SUMMARY_TOKENS,
+    Option,
+    RentAndPrice,
+    TokenPrices,
+)
 from proxy.compaction.prefixes import origin_in, prefix_of, record_id, result_hashes, with_origin
 from proxy.compaction.records import CheckpointDetails, CheckpointRecord, DigestItems, Method
 from proxy.compaction.view import Checkpoint, Kept, Layout, View, tokens_of
@@ -115,6 +122,8 @@ def compact_for_money(case: Case, prices: TokenPrices, *, can_summarize: bool) -
     for folded in map(folder.fold, goals):
         earlier = list(folded.contents.earlier)
         cached_tokens = tokens_of(view.request, earlier) if earlier else view.request.standing_tokens
+        if _changes_tools(view, folded) or not (earlier or view.checkpoint or prices.opening_is_cached):
+            cached_tokens = 0
         if folded.contents.folded and folded.is_whole:
             options[Option(folded.tokens, cached_tokens)] = folded
         if can_summarize and folded.gathered_tokens > SUMMARY_TOKENS:
@@ -128,7 +137,13 @@ def compact_for_money(case: Case, prices: TokenPrices, *, can_summarize: bool) -
         return Offer(_record_of(case, chosen, balance.why_due(best)))
     if due and not prices.cache_expired:
         return Offer(wants_summary=True)
-    return Offer(wait_calls=min(map(balance.calls_until_due, options), default=1))
+    return Offer(wait_calls=min(map(balance.calls_until_due, options), default=MOST_WAIT_CALLS))
+
+
+def _changes_tools(view: View, folded: Folded) -> bool:
+    """Whether folding a tool search changes the request's tools, with which the cached prompt begins."""
+    names = [name for name in folded.rendered.loaded_tools if name not in view.layout.loaded_tools]
+    return bool(names and view.request.wire.loading_changes(view.request, names))
 
 
 def without_old_media(case: Case, reason: str) -> CheckpointRecord | None:

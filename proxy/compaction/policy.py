@@ -121,6 +121,8 @@ class TokenPrices:
     summary_input: float
     """For each token of the prompt, when a summary of it is asked for."""
     cache_expired: bool = False
+    opening_is_cached: bool = True
+    """The provider still has an entry that ends with the opening, which a first checkpoint can read."""
     dearer_from_tokens: int | None = None
     """The size above which the model costs more, if this prompt is above one. In Pleat's count."""
     paid_end: int = 0
@@ -183,7 +185,7 @@ class RentAndPrice:
         """The option that costs least, with the calls that it is likely to serve."""
         return min(
             options,
-            key=lambda item: self.price(item) + HORIZON_SHARE * self._calls * item.tokens * self._prices.read,
+            key=lambda way: self.price(way) + HORIZON_SHARE * self._calls * way.tokens * self._prices.read,
         )
 
     def calls_until_due(self, option: Option) -> int:

@@ -179,7 +179,11 @@ def attached(case: Case, found: Sequence[Found]) -> CheckpointRecord:
     text, media = "\n\n".join(texts), [media for find in finds for media in find.media]
 
     earlier, last, later = _around_last_input(view)
-    raw = last.raw if isinstance(last, Written) else history.raw(history.leading + last.start)
+    raw = (
+        last.raw
+        if isinstance(last, Written)
+        else view.raw(history.leading + last.start, history.leading + last.end)
+    )
     first, *added = (Written.of(item, wire, case.count) for item in wire.with_attachment(raw, text, media))
     layout = replace(view.layout, pieces=[*earlier, first.in_place_of(last), *added, *later])
     record = new_record(view, case.sizes, len(history), layout, "recall", reason)

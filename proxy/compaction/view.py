@@ -4,15 +4,20 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import msgspec
 from msgspec.structs import replace
 
 from proxy import jsonio
+from proxy.compaction import wording
 from proxy.compaction.records import CheckpointRecord
-from proxy.history.entry import counted_text, overhead_tokens
+from proxy.history.entry import Entry, counted_text, overhead_tokens
+from proxy.history.message import Part
+from proxy.history.sources import Step
 from proxy.history.tokens import Count
+from proxy.history.turn import step_text
+from proxy.text import fenced
 from proxy.wire.base import Item, Wire
 from proxy.wire.request import Request
 
@@ -244,7 +249,35 @@ class View:
     def _item(self, start: int, stop: int, *, lasts: bool = False) -> Item:
         history = self.request.history
         markers = tuple(marker for entry in history.entries[start:stop] for marker in entry.cache_markers)
-        return Item(history.raw(start, stop), markers, lasts=lasts)
+        return Item(self.raw(start, stop), markers, lasts=lasts)
+
+    def raw(self, start: int, stop: int) -> bytes:
+        """Kept messages as they are forwarded: as sent, but for results whose calls are folded."""
+        history, raws = self.request.history, []
+        late = history.late_positions(start, stop) if self.checkpoint else []
+        called = {name for entry in self.kept_entries() for name in entry.call_ids} if late else set()
+        for at in late:
+            raws += [history.raw(start, at)] if at > start else []
+            raws.append(self._with_late_results_as_text(at, set(history.entries[at].result_ids) - called))
+            start = at + 1
+        return b",".join([*raws, history.raw(start, stop)] if stop > start else raws)
+
+    def _with_late_results_as_text(self, at: int, call_ids: set[str]) -> bytes:
+        history, number = self.request.history, self.request.history.turns_before(at + 1)
+        parts: dict[str, list[Part]] = {}
+        for result in history.message(at).results:
+            if result.call_id in call_ids:
+                steps = history.turns(number, number + 1)[0].all_steps
+                call = next((s.call for s in steps if s.call and s.call.id == result.call_id), None)
+                text = fenced(wording.LATE_RESULT, step_text(Step(call, result)))
+                parts.setdefault(result.call_id, []).extend([text, *result.media])
+        return self.request.wire.with_results_replaced(history.raw(at), parts) if parts else history.raw(at)
+
+    def kept_entries(self) -> list[Entry]:
+        """The client's messages that the prompt holds, without the leading system text."""
+        entries, shift = self.request.history.entries, self.request.history.leading
+        kept = (piece for piece in self.pieces() if isinstance(piece, Kept))
+        return list(chain.from_iterable(entries[shift + piece.start : shift + piece.end] for piece in kept))
 
     def body(self, changes: dict[str, object] | None = None, *, bills_writes: bool = False) -> bytes:
         request = self.request

@@ -18,6 +18,7 @@ CLIENT_NOTE = "[The client added:]"
 PINS = "[The user pinned these words.]"
 OUTLINE = "An outline of those turns"
 EXCERPTS = "Files and outputs from those turns, without line numbers; […] marks a gap"
+LATE_RESULT = "A result for a tool call that is folded"
 RECENT_TURNS = "Recent turns with their tool calls"
 
 

@@ -137,6 +137,8 @@ class Engine:
     async def plan(self, call: Call) -> Plan:
         if why := self._why_left_alone(call) or _why_trivial(call):
             return Plan.unchanged(call, View(call.request), why)
+        if call.request.continues_reply:
+            return (await self._situation(call)).unchanged("it continues a paused reply")
         match = self._checkpoints.remembered(call)
         now = match and _Situation.of(call, match)
         if not now or now.pressure.urgency or self._prices_if_due(now):
@@ -178,8 +180,8 @@ class Engine:
         return now.view
 
     def may_change(self, call: Call) -> bool:
-        """Whether anything but the original can be sent for this call."""
-        return not self._why_left_alone(call)
+        """Whether a new checkpoint can be made for this call."""
+        return not (self._why_left_alone(call) or call.request.continues_reply)
 
     async def shrink(self, call: Call, refused: View) -> Plan | None:
         """A plan within the limits that a refusal has given the call. None if nothing smaller can go."""

@@ -77,6 +77,7 @@ def prices_for(call: Call, view: View) -> TokenPrices | None:
         output=float(rates.output),
         summary_input=float(read if from_cache else rates.input),
         cache_expired=cache.warm is False,
+        opening_is_cached=not (request.wire.caches_whole_messages and cache.has_lost_first_entry),
         dearer_from_tokens=call.sizes.unscaled(
             max((start for start in tiers if start < tokens), default=None)
         ),

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from proxy.call import Call
-from proxy.compaction import Sizes, hard_limit_tokens
+from proxy.compaction import Sizes, View, hard_limit_tokens
 from proxy.faults import contained
-from proxy.history.entry import Entry
+from proxy.history.entry import Entry, attribute
 from proxy.history.tokens import Tokenizer
 from proxy.ledger.events import Events
 from proxy.upstream.limits import Limit, PromptSize, documented_limit, guess, implied_limit
@@ -26,7 +26,9 @@ _WORST_ROUGH_ERROR = 2.5  # base64 and hex have this many times the tokens that 
 _SMALL_BYTES = 3000  # fits every window, so there is nothing to wait for
 _TELLING_TOKENS = 1000  # in a shorter prompt, a template's fixed text would pass for a way of counting
 # Far fewer tokens than were sent means that the server dropped some, not that it counts differently.
-_LEAST_RATIO, _MOST_RATIO, _MOST_TYPICAL_RATIO = 0.6, 4.0, 1.6
+_LEAST_RATIO, _MOST_TYPICAL_RATIO = 0.6, 1.6
+_MOST_RATIO = 16.0  # the worst tokenizer takes a token for each byte
+_OVER_SHARE = 1.1  # of the window: the size that is assumed of a prompt that overflowed it
 _LEAST_TRIED_SHARE = 0.25  # of a prompt that was refused for no known reason
 _TRUNCATED = "the server read far fewer tokens than it was sent; set context_window to its real limit"
 _WARNING_SHARE = 0.6  # of max_body_bytes
@@ -119,28 +121,26 @@ class Sizer:
             await self._counter.count(call.request)
         return replace(call, sizes=self._sizes(call, _token_ratio(call)))
 
-    def after_overflow(
-        self, call: Call, counted_tokens: int, sent: PromptSize, overflow: Overflow
-    ) -> Call | None:
-        """The call with the sizes that an overflow implies. None if a shorter prompt is no cure."""
+    def after_overflow(self, call: Call, view: View, sent: PromptSize, overflow: Overflow) -> Call | None:
+        """The call with the sizes that the refusal of `view` implies. None if a shorter prompt is no cure."""
         kind, reply_limit, ratio = overflow.kind, call.request.reply_limit, call.sizes.ratio
         if (overflow.counts_reply or kind is LimitKind.RATE) and 0 < (overflow.limit or 0) <= reply_limit:
             return None
         if kind is LimitKind.WINDOW and overflow.sent:
-            ratio = min(_MOST_RATIO, max(ratio, overflow.sent / counted_tokens))
-            _note_count(call, counted_tokens, overflow.sent)
-            sent = sent._replace(tokens=round(counted_tokens * ratio))
+            ratio, sent = _believe(call, view, overflow.sent), sent._replace(tokens=overflow.sent)
+            _keep_ratio(call, view, min(ratio, _MOST_RATIO))
         others = [limit for limit in call.sizes.implied if limit.kind is not kind]
         again, passed = len(others) < len(call.sizes.implied), call.facts.passed
-        sizes = self._sizes(
-            call, ratio, (*others, implied_limit(overflow, sent, passed, reply_limit, again=again))
-        )
+        implied = (*others, implied_limit(overflow, sent, passed, reply_limit, again=again))
+        sizes = self._sizes(call, max(_LEAST_RATIO, ratio), implied)
         if kind is LimitKind.WINDOW and sizes.window_tokens and sent.tokens <= sizes.window_tokens:
             # It did not fit, whatever Pleat had counted.
-            sizes = replace(sizes, ratio=1.1 * sizes.window_tokens / counted_tokens)
+            sizes = replace(sizes, ratio=_believe(call, view, _OVER_SHARE * sizes.window_tokens))
         return replace(call, sizes=sizes) if sizes.ratio <= _MOST_RATIO else None
 
-    def after_unknown_refusal(self, call: Call, sent: PromptSize, *, about_bytes: bool) -> Call | None:
+    def after_unknown_refusal(
+        self, call: Call, sent: PromptSize, *, about_bytes: bool = False
+    ) -> Call | None:
         """The call with the sizes for one smaller try. None if a prompt as large as this has passed."""
         passed = call.facts.passed
         about_bytes = about_bytes and sent.bytes > passed.bytes  # some servers answer 413 for tokens
@@ -151,7 +151,13 @@ class Sizer:
         # There is only one try, so it goes by what has passed. What it teaches is less cautious.
         to_try, to_learn = [], []
         for kind in dict.fromkeys([*kinds, LimitKind.BYTES if about_bytes else LimitKind.WINDOW]):
-            limit = Limit(guess(sent.of(kind), passed.of(kind)), "a refusal", unverified=True, kind=kind)
+            limit = Limit(
+                guess(sent.of(kind), passed.of(kind)),
+                "a refusal",
+                unverified=True,
+                kind=kind,
+                refused=sent.of(kind),
+            )
             if kind in kinds:
                 to_learn.append(limit)
             if sent.of(kind) > passed.of(kind):
@@ -160,18 +166,24 @@ class Sizer:
         sizes = self._sizes(call, call.sizes.ratio, tuple(to_try))
         return replace(call, sizes=replace(sizes, implied=tuple(to_learn)))
 
-    def remember_limits(self, call: Call) -> None:
+    def remember_limits(self, call: Call, *, needs_confirming: bool = False) -> None:
         """Let the caller's later calls use the limits that this one's refusals implied."""
         for limit in call.sizes.implied:
-            call.facts.learn(limit)
+            (call.facts.suspect if needs_confirming else call.facts.learn)(limit)
 
-    def calibrate(self, call: Call, counted_tokens: int, reported_tokens: int) -> None:
-        """Compare Pleat's count of what was sent with the provider's."""
+    def calibrate(self, call: Call, view: View, reported_tokens: int) -> None:
+        """Believe the provider's count of what was sent."""
         request = call.request
-        if reported_tokens < _TELLING_TOKENS // 2 or request.wire.why_left_alone(request):
+        if (
+            reported_tokens < _TELLING_TOKENS // 2
+            or request.continues_reply
+            or request.wire.why_left_alone(request)
+        ):
             return
-        _note_count(call, counted_tokens, reported_tokens, typical=not request.history.has_media())
-        if counted_tokens >= 2 * _TELLING_TOKENS and reported_tokens < _LEAST_RATIO * counted_tokens:
+        ratio = _believe(call, view, reported_tokens)
+        # A gateway's own long prompt can pass for a way of counting, so a high ratio takes several calls.
+        _keep_ratio(call, view, min(ratio, 2 * max(2, _token_ratio(call))), is_typical=True)
+        if view.tokens() >= 2 * _TELLING_TOKENS and ratio < _LEAST_RATIO:
             self._events.warn_once(_TRUNCATED, conversation=call.labels.conversation)
 
     def _sizes(self, call: Call, ratio: float, implied: tuple[Limit, ...] = ()) -> Sizes:
@@ -212,15 +224,19 @@ def _token_ratio(call: Call) -> float:
     return own or call.facts.token_ratio or 1.0
 
 
-def _note_count(call: Call, counted: int, reported: int, *, typical: bool = False) -> None:
-    """Take in the provider's count.
+def _believe(call: Call, view: View, provider_tokens: float) -> float:
+    """Put the provider's count of a prompt down to its unseen parts. Returns the ratio for the rest."""
+    attribute(round(provider_tokens / _token_ratio(call)) - view.tokens(), view.kept_entries())
+    call.request.history.add_up()
+    return provider_tokens / view.tokens()
 
-    Only a `typical` call speaks for the model: files inflate a prompt unseen.
-    """
-    if counted < _TELLING_TOKENS or not _LEAST_RATIO <= (ratio := reported / counted) <= _MOST_RATIO:
+
+def _keep_ratio(call: Call, view: View, ratio: float, *, is_typical: bool = False) -> None:
+    """Let the thread's next calls use a ratio, and other threads too if it is typical of the model."""
+    if view.tokens() < _TELLING_TOKENS or ratio < _LEAST_RATIO:
         return
     call.thread.token_ratios[call.labels.upstream, call.labels.request_model] = ratio
-    if typical and ratio <= _MOST_TYPICAL_RATIO:
+    if is_typical and ratio <= _MOST_TYPICAL_RATIO and not call.request.history.has_media():
         usual = call.facts.token_ratio
         call.facts.token_ratio = (3 * usual + ratio) / 4 if usual else ratio
 

@@ -76,7 +76,7 @@ class Summarizer:
             completion = await self._from_cache(task, model, asked)
         else:
             completion = await self._from_transcript(model, written)
-        refused_form = cached and completion.failure is Failure.VALIDATION
+        refused_form = cached and completion.failure in (Failure.VALIDATION, Failure.SERVICE)
         if refused_form or completion.failure is Failure.OVERFLOW or completion.rejection:
             # The client's reasoning effort may be what used up the reply.
             model = model.untuned() if completion.rejection else model

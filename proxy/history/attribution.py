@@ -1,7 +1,7 @@
 """Read a turn's messages into steps and segments. This is the one place that decides whose text is whose."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, zip_longest
@@ -152,9 +152,18 @@ def _matching_close(text: str, name: str) -> int:
 
 
 def read_turn(
-    number: int, start: int, messages: Sequence[Message], conventions: Conventions, *, has_calls: bool
+    number: int,
+    start: int,
+    messages: Sequence[Message],
+    conventions: Conventions,
+    *,
+    has_calls: bool,
+    earlier_calls: Mapping[str, ToolCall] | None = None,
 ) -> Turn:
-    """A turn with a source for all of its text. `has_calls`: it or an earlier one has real tool calls."""
+    """A turn with a source for all of its text.
+
+    `has_calls`: it or an earlier one has real tool calls. `earlier_calls`: those that it answers late.
+    """
     steps = [Step(call, None) for message in messages for call in message.calls]
     waiting: dict[str, list[int]] = {}
     for index, step in enumerate(steps):
@@ -165,9 +174,8 @@ def read_turn(
         blank = Segment(Source.NOTE, "", at, number)
         for result in message.results:
             indexes = waiting.get(result.call_id)
-            step, found = _read_result(
-                steps[indexes[0]].call if indexes else None, result, blank, conventions
-            )
+            call = steps[indexes[0]].call if indexes else (earlier_calls or {}).get(result.call_id)
+            step, found = _read_result(call, result, blank, conventions)
             segments += found
             answered = step.call
             if indexes:

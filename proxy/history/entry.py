@@ -1,5 +1,7 @@
 """What Pleat remembers of a message between calls: its fingerprint and size, without its content."""
 
+from collections.abc import Iterable
+from operator import attrgetter
 from sys import intern
 
 import msgspec
@@ -12,6 +14,7 @@ from proxy.history.message import Media, Message, Role
 _MESSAGE_TOKENS = 4
 _CALL_TOKENS = 7
 _BYTES_PER_TOKEN = 3.7
+_UNSEEN = attrgetter("unseen_tokens")
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
@@ -43,6 +46,11 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     deferred: tuple[tuple[str, int], ...] = ()
     called: tuple[str, ...] = ()
     """The names of the tools that it calls."""
+    is_async: bool = False
+    unseen_tokens: int = 0
+    """The part of `tokens` that Pleat cannot count: hidden reasoning, media and references."""
+    is_measured: bool = False
+    """That part is no longer a guess, since the provider has counted a prompt that held it."""
 
 
 def counted_text(message: Message) -> str:
@@ -56,7 +64,29 @@ def counted_text(message: Message) -> str:
 def overhead_tokens(message: Message) -> int:
     """The tokens of a message beyond its text: framing, media and hidden reasoning."""
     framing = _MESSAGE_TOKENS * max(1, len(message.results)) + _CALL_TOKENS * len(message.calls)
-    return framing + message.hidden_tokens + sum([media.tokens for media in message.media])
+    return framing + _unseen_tokens(message)
+
+
+def _unseen_tokens(message: Message) -> int:
+    return message.hidden_tokens + sum([media.tokens for media in message.media])
+
+
+def attribute(gap_tokens: int, entries: Iterable[Entry]) -> None:
+    """Put what the provider counted in a prompt beyond Pleat's count, or short of it, down to unseen parts.
+
+    Those that it has now counted for the first time take the gap. Where that cannot explain a shortfall, the
+    provider has dropped earlier reasoning, and all of them shrink.
+    """
+    unseen = [entry for entry in filter(_UNSEEN, entries) if entry.uncounted is None]
+    takers = [entry for entry in unseen if not entry.is_measured]
+    if gap_tokens + sum(map(_UNSEEN, takers)) < 0:
+        takers = unseen
+    total_tokens = sum(map(_UNSEEN, takers))
+    for entry in takers:
+        change = max(1 - entry.unseen_tokens, round(gap_tokens * entry.unseen_tokens / total_tokens))
+        entry.unseen_tokens += change
+        entry.tokens += change
+        entry.is_measured = True
 
 
 def describe(message: Message, conventions: Conventions = NO_CONVENTIONS) -> Entry:
@@ -92,6 +122,8 @@ def describe(message: Message, conventions: Conventions = NO_CONVENTIONS) -> Ent
         uncounted=text or None,
         signed=message.signed,
         deferred=message.deferred,
+        is_async=message.is_async,
+        unseen_tokens=_unseen_tokens(message) if media else message.hidden_tokens,
         images=sum([part.is_image for part in media]) if media else 0,
     )
     if results:

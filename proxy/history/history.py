@@ -2,14 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, compress, count
 from operator import attrgetter
 
 from proxy.hashing import short_hash
 from proxy.history.attribution import NO_CONVENTIONS, read_turn
 from proxy.history.entry import Entry
-from proxy.history.message import Message, Role
+from proxy.history.message import Message, Role, ToolCall
 from proxy.history.turn import Turn
 
 Span = tuple[int, int]
@@ -32,6 +32,8 @@ class HistoryIndex:
     turn_starts: list[int] = field(default_factory=list)
     leading: int = 0
     """How many system messages it begins with."""
+    late: list[int] = field(default_factory=list)
+    """The positions of the messages with a result whose call is not in their own turn."""
 
     def extended(self, keep: int, spans: Sequence[Span], entries: Sequence[Entry]) -> "HistoryIndex":
         """The first `keep` messages, then the given ones."""
@@ -44,13 +46,20 @@ class HistoryIndex:
                 chain.append(short_hash((chain[-1] if chain else self.seed) + entry.fingerprint))
         everything = [*self.entries[:keep], *entries]
         starts = self.turn_starts[: bisect_left(self.turn_starts, keep)]
-        starts += _turn_starts(everything, starts.pop() if starts else 0)
-        return HistoryIndex(self.seed, [*self.spans[:keep], *spans], everything, chain, starts, leading)
+        first = starts.pop() if starts else 0
+        new_starts, new_late = _turns_from(everything, first)
+        late, all_spans = [at for at in self.late if at < first] + new_late, [*self.spans[:keep], *spans]
+        return HistoryIndex(self.seed, all_spans, everything, chain, starts + new_starts, leading, late)
 
 
-def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
-    """The positions from `first` on at which a turn begins. No call is parted from its result."""
+def _turns_from(entries: Sequence[Entry], first: int) -> tuple[list[int], list[int]]:
+    """The positions from `first` on at which a turn begins, and those of late results.
+
+    No call is parted from a result that it waits for.
+    """
     starts: list[int] = []
+    late: list[int] = []
+    called: set[str] = set()
     unanswered: set[str] = set()
     answered, led = True, False
     for at in range(first, len(entries)):
@@ -64,6 +73,7 @@ def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
             following = led and bool(entry.call_ids) and length < _LED_MESSAGES
             if answered and not waiting and not following:
                 starts.append(at)
+                called.clear()
                 unanswered.clear()
                 led = entry.leads
             answered = False
@@ -72,9 +82,12 @@ def _turn_starts(entries: Sequence[Entry], first: int) -> list[int]:
             if entry.role is Role.USER and not entry.result_ids:
                 unanswered.clear()
                 led = False
-        unanswered.update(entry.call_ids)
+        called.update(entry.call_ids)
+        unanswered.update(() if entry.is_async else entry.call_ids)
         unanswered.difference_update(entry.result_ids)
-    return starts
+        if not called.issuperset(entry.result_ids):
+            late.append(at)
+    return starts, late
 
 
 class History:
@@ -204,10 +217,37 @@ class History:
             turn = self.parsed.get(number)
             if turn is None or turn.end != stop:  # the newest turn can still grow
                 messages = [self.message(at) for at in range(start, stop)]
-                turn = read_turn(number, start, messages, self.conventions, has_calls=first_call < stop)
+                earlier = self._earlier_calls(start, stop)
+                turn = read_turn(
+                    number,
+                    start,
+                    messages,
+                    self.conventions,
+                    has_calls=first_call < stop,
+                    earlier_calls=earlier,
+                )
                 self.parsed[number] = turn
             turns.append(turn)
         return turns
+
+    def late_positions(self, start: int, end: int) -> list[int]:
+        """Where in this stretch a result answers a call of an earlier turn."""
+        late = self.index.late
+        return late[bisect_left(late, start) : bisect_left(late, end)]
+
+    def _earlier_calls(self, start: int, end: int) -> dict[str, ToolCall]:
+        """By their ids, the calls that a turn's late results answer, each named with its own turn."""
+        wanted = {name for at in self.late_positions(start, end) for name in self.entries[at].result_ids}
+        return {
+            call.id: replace(call, name=f"{call.name} (begun in turn {self.turns_before(at + 1)})")
+            for at in range(start if wanted else 0)
+            if not wanted.isdisjoint(self.entries[at].call_ids)
+            for call in self.message(at).calls
+        }
+
+    def hidden_tokens(self, start: int, end: int) -> int:
+        """The part of those messages' size that is the model's hidden reasoning."""
+        return sum([entry.unseen_tokens for entry in self.entries[start:end] if entry.role is Role.ASSISTANT])
 
     def turn_end(self, number: int) -> int:
         """The position after a turn's last message."""

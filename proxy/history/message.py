@@ -78,6 +78,8 @@ class ToolResult:
     media: tuple[Media, ...] = ()
     loads: tuple[str, ...] = ()
     """The tools that a search has found. The model can call them for as long as it sees this result."""
+    is_running: bool = False
+    """The tool has not ended, and a later turn will bring more results for the call."""
 
     @property
     def cleared(self) -> bool:
@@ -105,6 +107,8 @@ class Message:
     """It holds thinking that is valid only after the exact prompt that produced it."""
     leads: bool = False
     """The items generated after it are invalid without it."""
+    is_async: bool = False
+    """Its calls may be answered in any later turn."""
     name: str = ""
     """Its speaker, in a conversation of several."""
     setting: str = ""

@@ -136,6 +136,8 @@ def outcome_of(result: ToolResult | None, *, ran_command: bool, read_file: bool)
     """Judge a result by the client's error flag, its exit code and its wording."""
     if result is None:
         return StepOutcome(NO_RESULT)
+    if result.is_running:
+        return StepOutcome("still running", output=result.text)
     if result.cleared:
         return StepOutcome(CLEARED, result.failed)
     output, exit_code = unwrapped(result.text)

@@ -66,9 +66,7 @@ def turn_text(turn: Turn, shorten: Shorten = str, *, with_notes: bool = False) -
     lines = [f"[turn {turn.number}]"]
     if turn.prose:
         lines.append(f"The assistant wrote: {shorten(turn.prose)}")
-    lines += [
-        _step_text(step, shorten, with_notes) for step in (turn.all_steps if with_notes else turn.steps)
-    ]
+    lines += [step_text(step, shorten, with_notes) for step in (turn.all_steps if with_notes else turn.steps)]
     reports = [
         segment
         for segment in turn.segments
@@ -77,7 +75,8 @@ def turn_text(turn: Turn, shorten: Shorten = str, *, with_notes: bool = False) -
     return "\n".join([*lines, *(f"A sub-agent reported: {shorten(report.text)}" for report in reports)])
 
 
-def _step_text(step: Step, shorten: Shorten, with_notes: bool) -> str:
+def step_text(step: Step, shorten: Shorten = str, with_notes: bool = True) -> str:
+    """A call and its result as text."""
     lines = [f"The assistant called {step.call.name}{_arguments(step.call, shorten)}"] if step.call else []
     if step.source in (Source.USER, Source.INSTRUCTION):
         lines.append(f"Its result is {_QUOTED_APART[step.source]}, quoted outside this record.")
@@ -85,7 +84,8 @@ def _step_text(step: Step, shorten: Shorten, with_notes: bool) -> str:
         text = shorten(step.result.text if with_notes else step.output)
         shown = "".join(f"\n[{media.kind}]" for media in step.result.media if not media.loads)
         loaded = f"\nNow loaded: {', '.join(step.result.loads)}" if step.result.loads else ""
-        lines.append(f"{'It failed' if step.result.failed else 'Result'}:\n{text}{shown}{loaded}")
+        state = "It failed" if step.result.failed else "Still running" if step.result.is_running else "Result"
+        lines.append(f"{state}:\n{text}{shown}{loaded}")
     return "\n".join(lines)
 
 

@@ -168,7 +168,8 @@ class CallAccount:
             return None
         with contained("looking for waste"):
             call, waste, usage = attempt.plan.call, Waste(), reply.usage
-            if usage and usage.input_tokens >= LEAST_TOKENS and not call.request.compacts:
+            is_usual = not (call.request.compacts or call.request.continues_reply)
+            if usage and usage.input_tokens >= LEAST_TOKENS and is_usual:
                 prompt, waste = compare_with_previous(_as_sent(attempt.plan), reply, usage)
                 tool_set, unused_tools = self._services.tool_sets.note(call, prompt, reply)
                 call.thread.billed, waste = (
@@ -194,11 +195,11 @@ class CallAccount:
             lifetimes, lifetime_seconds = call.facts.lifetimes, call.cache.lifetime_seconds
             thread.cache = extended_trail(thread.cache, prompt, usage_of(row), lifetimes, lifetime_seconds)
             if attempt.counted:
-                sizer.calibrate(call, sent.view.tokens(), _prompt_tokens(row, result))
+                sizer.calibrate(call, sent.view, _prompt_tokens(row, result))
         if result.outcome == "ok":
             call.facts.note_passed(sent.size)
         if late_overflow and not call.sizes.implied:
-            resized = sizer.after_overflow(call, sent.view.tokens(), sent.size, late_overflow)
+            resized = sizer.after_overflow(call, sent.view, sent.size, late_overflow)
             sizer.remember_limits(resized or call)
         self._services.threads.resize(thread, call.request.history)
 

@@ -26,6 +26,10 @@ from proxy.wire import UNKNOWN_ROUTE_WIRE, error_wire
 from proxy.wire.headers import NO_RETRY
 from proxy.wire.logins import subscription_of
 
+_NO_PATH = (
+    "This request names no route, so Pleat cannot tell which provider it is for. "
+    "Google's SDK does that on Vertex, unless its constructor gets the project and the location."
+)
 log = structlog.get_logger()
 
 
@@ -117,6 +121,8 @@ class _Proxy:
             route = parse_route(http.rel_url.raw_path)
         except BadRoute as fault:
             raise ProxyError(400, "bad_path", str(fault)) from None
+        if http.method == "POST" and not (route.path.strip("/") or route.upstream_name):
+            raise ProxyError(404, "no_path", _NO_PATH, NO_RETRY)
         config, at_ms = services.config, services.accounting.now_ms()
         if (login := subscription_of(http.headers)) and not login.allows_own_calls:
             config = config.without_own_calls

@@ -32,15 +32,15 @@ from proxy.upstream.target import Target
 from proxy.wire import Wire
 from proxy.wire.errors import ProviderError
 
-_MOST_ATTEMPTS = 6
+_MOST_ATTEMPTS = 7
 _SMALL_TOKENS, _LARGE_TOKENS = 1000, 16_000
 _SHORT_PEEK_SECONDS, _LONG_PEEK_SECONDS = 2, 30
 _SDK_RETRIES = 2
 _WHOLE_REPLY_BYTES = 2**24  # its items are wanted for the books and the transcript, and may hold images
 
 # Chat templates fail with 500, streams with 200, and rate caps with 429.
-REFUSAL_STATUSES = (200, 400, 413, 422, 429, 500)
-_UNEXPLAINED_STATUSES = (400, 413, 422)
+_REFUSAL_STATUSES = (200, 400, 413, 422, 429, 500)
+_UNEXPLAINED_STATUSES = (200, 400, 422)
 
 
 async def forward(
@@ -64,8 +64,8 @@ async def forward(
         error = response.error
         if not (error and attempts_left and attempt.plan):
             break
-        refused, next_plan = refused_by_provider(attempt, response.http, error), None
-        mendable = response.http.status in REFUSAL_STATUSES
+        refused, next_plan = refused_by_provider(attempt, response.http, error, response.reply), None
+        mendable = response.http.status in _REFUSAL_STATUSES or response.error_class == Failure.OVERFLOW
         try:
             if mendable and rendered.asks_for_usage and error.refuses_usage_option:
                 may_ask, next_plan = False, plan
@@ -192,7 +192,7 @@ class Recovery:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._tried_repair = self._original_refused = False
+        self._tried_repair = self._original_refused = self._repeated = False
         self._before_guess: Call | None = None
         """The call as it was sized before its one smaller try for a refusal of unknown wording."""
         self._suspect: Plan | None = None
@@ -209,6 +209,11 @@ class Recovery:
             engine, sizer, call = self._services.engine, self._services.sizer, plan.call
             if call.labels.shadow or not engine.may_change(call):
                 return None
+            # Many such errors pass by themselves, and nothing should be folded or given up for those.
+            is_ours = plan.is_untried or (unexplained and sizer.after_unknown_refusal(call, plan.size))
+            if unexplained and status != 413 and is_ours and not self._repeated:
+                self._repeated = True
+                return plan
             # A checkpoint that was made as a cure, and cured nothing, must not outlive the call either.
             in_vain = bool(call.sizes.implied) and response.error_class == Failure.VALIDATION
             if plan.is_untried and (overflow or unexplained or invalid or in_vain):
@@ -216,7 +221,7 @@ class Recovery:
             if overflow or unexplained:
                 await self._services.counter.count(call.request)
             if overflow:
-                resized = sizer.after_overflow(call, plan.view.tokens(), plan.size, overflow)
+                resized = sizer.after_overflow(call, plan.view, plan.size, overflow)
                 return await engine.shrink(resized, plan.view) if resized else None
             if unexplained and not self._before_guess:
                 resized = sizer.after_unknown_refusal(call, plan.size, about_bytes=status == 413)
@@ -230,7 +235,8 @@ class Recovery:
     async def succeeded(self, plan: Plan) -> None:
         """Keep what the last try has shown. An error can mislead, so only a cure that worked counts."""
         with contained("learning from a refusal"):
-            self._services.sizer.remember_limits(plan.call)
+            is_guess = self._repeated and bool(self._before_guess)
+            self._services.sizer.remember_limits(plan.call, needs_confirming=is_guess)
             if self._suspect and not plan.view.checkpoint:
                 await self._services.engine.reject(self._suspect)
 

@@ -110,6 +110,6 @@ async def peek(wire: Wire, http: aiohttp.ClientResponse, tap: StreamTap, seconds
                 chunks.append(tapped(tap, chunk))
                 size_bytes += len(chunk)
                 opening = tap.opening()
-        if payload := opening and wire.error_in(opening):
+        if payload := opening and (wire.error_in(opening) or wire.read_events([opening]).error):
             error = read_error(payload)
     return Response(http, b"".join(chunks), error, tap=tap, undecided=deadline.expired())

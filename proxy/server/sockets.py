@@ -9,6 +9,7 @@ import fcntl
 import os
 import signal
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ _SOCKET_PATH_BYTES = 103  # macOS's limit; Linux takes 107
 
 def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
     """Open `count` sockets on the configured port. The kernel shares the connections out among them."""
+    if count > 1 and sys.platform != "linux":
+        raise UserError("Only Linux shares a port out among workers; leave --workers at 1 on this system.")
     host = settings.host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

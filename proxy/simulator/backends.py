@@ -1,5 +1,6 @@
 """Rules and limits that depend on the host, the model or a header, rather than on the wire format alone."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -8,13 +9,14 @@ from proxy.jsonio import JsonObject, as_object
 from proxy.simulator.exchange import Received, canonical
 
 LITE_HEADER = "x-openai-internal-codex-responses-lite"
-_DAY_SECONDS = 86_400
+_RETAINED_SECONDS, _LONG_SECONDS = 1800, 43_200
 _NGINX_PAGE = (
     b"<html>\r\n<head><title>413 Request Entity Too Large</title></head>\r\n<body>\r\n"
     b"<center><h1>413 Request Entity Too Large</h1></center>\r\n"
     b"<hr><center>nginx</center>\r\n</body>\r\n</html>"
 )
 _IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
+_ASKS_FOR_LONG = re.compile(rb'"ttl": ?"12h"')
 _LONG_CONTEXT_BETA = "context-1m"
 
 
@@ -49,8 +51,12 @@ class Backend:
 
 
 def cache_lifetime_seconds(received: Received, usual_seconds: float) -> float:
-    for_a_day = received.model.startswith("gpt-5.5") or received.body.get("prompt_cache_retention") == "24h"
-    return max(usual_seconds, _DAY_SECONDS) if for_a_day else usual_seconds
+    """How long OpenAI keeps a prompt. A retention of "24h" is a bound, and usually ends far sooner."""
+    if _ASKS_FOR_LONG.search(received.raw):
+        return max(usual_seconds, _LONG_SECONDS)
+    by_default = "24h" if received.model.startswith(("gpt-4.1", "gpt-5", "gpt-6")) else ""
+    is_retained = received.body.get("prompt_cache_retention", by_default) == "24h"
+    return max(usual_seconds, _RETAINED_SECONDS) if is_retained else usual_seconds
 
 
 def with_settings(received: Received, digests: list[bytes]) -> list[bytes]:

@@ -35,6 +35,8 @@ def _blocks(message: JsonObject) -> list[PromptBlock]:
     thinking = as_text(message.get("reasoning_content"))
     blocks = [PromptBlock(role, "thinking", thinking)] if thinking else []
     blocks += exchange.content_blocks(role, message.get("content"))
+    if audio := as_text(as_object(message.get("audio")).get("id")):
+        blocks.append(PromptBlock(role, "media", "", audio, exchange.MEDIA_TOKENS))
     legacy = [{"function": message["function_call"]}] if message.get("function_call") else []
     for call in objects(message.get("tool_calls")) + legacy:
         inner = as_object(call.get("function") or call.get("custom"))

@@ -43,6 +43,7 @@ def request_body(
     stream: bool = False,
     signed: Mapping[tuple[int, str], str] | None = None,
     long_cache: bool = False,
+    hides_thinking: bool = False,
 ) -> JsonObject:
     """A history as a request body in one format.
 
@@ -53,10 +54,10 @@ def request_body(
     With `long_cache`, the cache markers of Messages ask for an hour.
     """
     if api == "gemini":
-        return _gemini_body(history, tools)
+        return _gemini_body(history, tools, hides_thinking)
     body: JsonObject = {"model": model or DEFAULT_MODELS[api], **({"stream": True} if stream else {})}
     if api == "messages":
-        return body | _messages_body(history, tools, signed or {}, long_cache)
+        return body | _messages_body(history, tools, signed or {}, long_cache, hides_thinking)
     declared = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
     if api == "chat":
         body["messages"] = [item for message in history for item in _chat_items(message)]
@@ -103,7 +104,8 @@ def _chat_items(message: Message) -> list[JsonObject]:
 
 def _responses_items(message: Message, at: int) -> list[JsonObject]:
     if message.role is Role.ASSISTANT:
-        return responses.output_items(ScriptedReply(message.text, message.calls, message.reasoning), str(at))
+        reply = ScriptedReply(message.text, message.calls, message.reasoning, is_async=message.is_async)
+        return responses.output_items(reply, str(at))
     items: list[JsonObject] = [
         {"type": "function_call_output", "call_id": result.call_id, "output": _output(result, "input_text")}
         for result in message.results
@@ -115,7 +117,11 @@ def _responses_items(message: Message, at: int) -> list[JsonObject]:
 
 
 def _messages_body(
-    history: Sequence[Message], tools: Sequence[Tool], signed: Mapping[tuple[int, str], str], long_cache: bool
+    history: Sequence[Message],
+    tools: Sequence[Tool],
+    signed: Mapping[tuple[int, str], str],
+    long_cache: bool,
+    hides_thinking: bool,
 ) -> JsonObject:
     leading = next((at for at, m in enumerate(history) if m.role is not Role.SYSTEM), len(history))
     system = _typed([part for message in history[:leading] for part in message.parts], "text")
@@ -141,6 +147,8 @@ def _messages_body(
         made = messages.sign_missing(messages.blocks_of(body))
         for part, signature in zip(thinking, made, strict=True):
             part["signature"] = signature
+    for part in thinking if hides_thinking else ():
+        part.update(messages.with_thinking_hidden(part))
     return body
 
 
@@ -149,20 +157,20 @@ def _messages_parts(message: Message, signature: str) -> list[JsonObject]:
         return messages.output_parts(ScriptedReply(message.text, message.calls, message.reasoning), signature)
     results: list[JsonObject] = [
         {"type": "tool_result", "tool_use_id": result.call_id, "content": _output(result, "text")}
-        | ({"is_error": True} if result.failed else {})
+        | ({"is_error": True} if result.failed else {"status": "running"} if result.is_running else {})
         for result in message.results
     ]
     return results + _typed(message.parts, "text")
 
 
-def _gemini_body(history: Sequence[Message], tools: Sequence[Tool]) -> JsonObject:
+def _gemini_body(history: Sequence[Message], tools: Sequence[Tool], hides_thinking: bool) -> JsonObject:
     leading = next((at for at, m in enumerate(history) if m.role is not Role.SYSTEM), len(history))
     names: dict[str, str] = {}
     contents: list[JsonObject] = []
     for message in history[leading:]:
         names |= {call.id: call.name for call in message.calls}
         role = "model" if message.role is Role.ASSISTANT else "user"
-        parts = _gemini_parts(message, names)
+        parts = _gemini_parts(message, names, message.reasoning if hides_thinking else "")
         if contents and contents[-1]["role"] == role:
             contents[-1]["parts"] += parts
         elif parts:
@@ -176,9 +184,9 @@ def _gemini_body(history: Sequence[Message], tools: Sequence[Tool]) -> JsonObjec
     return body | ({"tools": [{"functionDeclarations": declared}]} if tools else {})
 
 
-def _gemini_parts(message: Message, call_names: Mapping[str, str]) -> list[JsonObject]:
+def _gemini_parts(message: Message, call_names: Mapping[str, str], hidden: str = "") -> list[JsonObject]:
     if message.role is Role.ASSISTANT:
-        return gemini.output_parts(ScriptedReply(message.text, message.calls))
+        return gemini.output_parts(ScriptedReply(message.text, message.calls, hidden, hides_thinking=True))
     parts: list[JsonObject] = []
     for result in message.results:
         response = {"error" if result.failed else "output": result.text}
@@ -234,6 +242,7 @@ class Client:
     stream: bool = False
     key: str = "made-up-key"
     cloud: Cloud = ""
+    hides_thinking: bool = False
     _signed: dict[tuple[int, str], str] = field(default_factory=dict, init=False, repr=False)
 
     async def __aenter__(self) -> Self:
@@ -247,7 +256,13 @@ class Client:
 
     def body(self, history: Sequence[Message], tools: Sequence[Tool] = ()) -> JsonObject:
         body = request_body(
-            self.api, history, tools, model=self.model, stream=self.stream, signed=self._signed
+            self.api,
+            history,
+            tools,
+            model=self.model,
+            stream=self.stream,
+            signed=self._signed,
+            hides_thinking=self.hides_thinking,
         )
         return clouds.client_body(body, self.cloud) if self.cloud and self.api == "messages" else body
 
@@ -297,5 +312,6 @@ class Client:
 
 def _signed_thinking(found: list[JsonObject]) -> tuple[str, str]:
     parts = [part for item in found for part in [as_object(item.get("delta")), *objects(item.get("content"))]]
-    thinking = "".join(as_text(part.get("thinking")) for part in parts)
-    return thinking, "".join(as_text(part.get("signature")) for part in parts)
+    return messages.thinking_in(
+        {name: "".join(as_text(part.get(name)) for part in parts) for name in ("thinking", "signature")}
+    )

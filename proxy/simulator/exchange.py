@@ -1,5 +1,6 @@
 """A request as the simulated model sees it, and its reply, in no wire format."""
 
+import base64
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -89,6 +90,12 @@ class ScriptedReply:
     """The deferred tools that it first loads through the provider's own tool search."""
     compacts: bool = False
     """Its text stands for the whole history, as the provider's own compaction."""
+    hides_thinking: bool = False
+    """Its thinking is only in a signature, from which the provider restores it."""
+    paused: bool = False
+    """It has more to say, which a request with its token asks for."""
+    is_async: bool = False
+    """On Responses, its calls may be answered in any later request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +172,33 @@ class Received:
 
 def digest_of(text: str) -> bytes:
     return xxh3_128_digest(text.encode("utf-8", "surrogatepass"))
+
+
+def sealed(text: str) -> str:
+    return base64.b64encode(text.encode("utf-8", "surrogatepass")).decode()
+
+
+def unsealed(text: str) -> str:
+    """The text that `sealed` was given. Empty if this is nothing that it made."""
+    try:
+        return base64.urlsafe_b64decode(text).decode("utf-8", "surrogatepass")
+    except ValueError:
+        return ""
+
+
+def pause_token(blocks: Sequence[PromptBlock]) -> str:
+    """The token that continues a reply to this prompt, and to no other."""
+    return sealed(f"{len(blocks)} {xxh3_128_digest(b''.join(block.digest() for block in blocks)).hex()}")
+
+
+def continues(token: str, blocks: Sequence[PromptBlock]) -> bool:
+    """Whether a prompt is that of a paused reply, with nothing added but what the model has said."""
+    ends = [at for at in range(len(blocks) + 1) if unsealed(token).startswith(f"{at} ")]
+    return any(
+        unsealed(pause_token(blocks[:at])) == unsealed(token)
+        and all(block.role == "assistant" for block in blocks[at:])
+        for at in ends
+    )
 
 
 def canonical(value: object) -> str:

@@ -1,7 +1,6 @@
 """Gemini's own API, from the provider's side."""
 
 import re
-from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -26,7 +25,7 @@ _PATH = re.compile(
     r"/models/([^/:]+):(generateContent|streamGenerateContent|countTokens)$"
 )
 _FIELDS = {"contents", "systemInstruction", "tools", "toolConfig", "generationConfig", "safetySettings"}
-_FIELDS |= {"cachedContent", "labels", "model", "serviceTier", "store"}
+_FIELDS |= {"cachedContent", "labels", "model", "serviceTier", "store", "continuationToken"}
 _DATA = ("text", "inlineData", "fileData", "functionCall", "functionResponse", "executableCode")
 _DATA_FIELDS = {*_DATA, "codeExecutionResult", "toolCall", "toolResponse"}
 _PART_FIELDS = {*_DATA_FIELDS, "thought", "thoughtSignature", "mediaResolution", "videoMetadata"}
@@ -34,6 +33,8 @@ _PART_FIELDS = {*_DATA_FIELDS, "thought", "thoughtSignature", "mediaResolution",
 _FOREIGN = ("args", "response", "parameters", "parametersJsonSchema", "responseJsonSchema", "labels")
 _SKIP_VALIDATION = "skip_thought_signature_validator"
 _MOST_REPLY_TOKENS = 65_536
+_HOP_TOKENS = 3000  # a later hop's prompt is counted with the output so far
+_HASH_CHARS = 24
 
 
 def route(path: str) -> ServedRoute | None:
@@ -56,7 +57,15 @@ def read(body: JsonObject, called: ServedRoute) -> Prompt:
     prompt.add_message([_block("system", part) for part in _parts(as_object(body.get("systemInstruction")))])
     for content in contents:
         role = "assistant" if content.get("role") == "model" else "user"
-        prompt.add_message([_block(role, part) for part in _parts(content) if not part.get("thought")])
+        hidden = (_read_signature(part)[1] for part in _parts(content))
+        thoughts = [PromptBlock(role, "thinking", text) for text in hidden if text]
+        prompt.add_message(
+            thoughts + [_block(role, part) for part in _parts(content) if not part.get("thought")]
+        )
+    if token := as_text(body.get("continuationToken")):
+        if not exchange.continues(token, prompt.blocks):
+            prompt.faults.append("The continuationToken was issued for another request.")
+        prompt.blocks.append(PromptBlock("assistant", "other", "", fixed_tokens=_HOP_TOKENS))
     prompt.reply_limit_tokens = exchange.reply_limit(options, "maxOutputTokens")
     prompt.must_think = as_object(options.get("thinkingConfig")).get("includeThoughts") is True
     prompt.faults += _field_faults(body, contents, prompt.reply_limit_tokens)
@@ -161,13 +170,18 @@ def _signature_faults(contents: Sequence[JsonObject], *, required: bool) -> Iter
         name, given = as_object(first["functionCall"]).get("name"), first.get("thoughtSignature")
         if not given and required:
             yield f"Function call is missing a thought_signature in functionCall parts: `{name}`."
-        elif given and given not in (_SKIP_VALIDATION, _signature(str(name))):
+        elif given and given != _SKIP_VALIDATION and _read_signature(first)[0] != _hash_of(str(name)):
             yield "Corrupted thought signature."
 
 
-def _signature(call_name: str) -> str:
-    """In hex digits first, so that it reads the same in both of base64's alphabets."""
-    return b64encode(digest_of(call_name).hex()[:24].encode()).decode()
+def _hash_of(call_name: str) -> str:
+    return digest_of(call_name).hex()[:_HASH_CHARS]
+
+
+def _read_signature(part: JsonObject) -> tuple[str, str]:
+    """What a part's signature holds: a hash of its call's name, and the thoughts that it stands for."""
+    held = exchange.unsealed(as_text(part.get("thoughtSignature")))
+    return held[:_HASH_CHARS], held[_HASH_CHARS:]
 
 
 def error(message: str, code: str | None = None) -> JsonObject:
@@ -187,11 +201,15 @@ def token_count(tokens: int) -> JsonObject:
 
 
 def output_parts(reply: ScriptedReply) -> list[JsonObject]:
-    parts: list[JsonObject] = [{"text": reply.thinking, "thought": True}] if reply.thinking else []
+    shown, hidden = ("", reply.thinking) if reply.hides_thinking else (reply.thinking, "")
+    parts: list[JsonObject] = [{"text": shown, "thought": True}] if shown else []
     parts += [{"text": reply.text}] if reply.text else []
-    for at, call in enumerate(reply.calls):
+    signed, name = len(parts) if reply.calls else -1, reply.calls[0].name if reply.calls else ""
+    for call in reply.calls:
         called = {"id": call.id, "name": call.name, "args": exchange.as_arguments(call.arguments)}
-        parts.append({"functionCall": called} | ({} if at else {"thoughtSignature": _signature(call.name)}))
+        parts.append({"functionCall": called})
+    if reply.calls or (hidden and parts):
+        parts[signed]["thoughtSignature"] = exchange.sealed(_hash_of(name) + hidden)
     return parts
 
 
@@ -205,6 +223,9 @@ def respond(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> 
     }
     whole = _chunk(received, output_parts(reply), {name: count for name, count in counts.items() if count})
     whole["candidates"][0]["finishReason"] = "MAX_TOKENS" if reply.cut_short else "STOP"
+    if reply.paused:
+        token = exchange.pause_token(received.prompt.blocks)
+        whole["candidates"][0] |= {"finishReason": "CONTINUATION", "continuationToken": token}
     return whole
 
 
@@ -217,8 +238,10 @@ def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> I
     content = final["candidates"][0]["content"]
     for part in content["parts"]:
         for piece in exchange.pieces(part.get("text", "")):
-            yield "", _chunk(received, [part | {"text": piece}], early)
-    content["parts"] = [part for part in content["parts"] if "text" not in part] or [{"text": ""}]
+            shown = {name: value for name, value in part.items() if name != "thoughtSignature"}
+            yield "", _chunk(received, [shown | {"text": piece}], early)
+    last = [part for part in content["parts"] if "text" not in part or "thoughtSignature" in part]
+    content["parts"] = [part | {"text": ""} if "text" in part else part for part in last] or [{"text": ""}]
     yield "", final
 
 

@@ -50,6 +50,11 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
     grouped = groupby(placed, lambda message: message.get("role"))
     turns = [(role, [part for message in group for part in _parts(message)]) for role, group in grouped]
     on_server = bool(as_object(body.get("thread")).get("previous_message_id"))
+    token = as_text(as_object(body.get("resumption")).get("token") or body.get("fallback_credit_token"))
+    if token and not exchange.continues(token, prompt.blocks):
+        prompt.faults.append("resumption_request_changed: `messages` differs from the paused request's.")
+    elif not token and turns and turns[-1][0] == "assistant":
+        prompt.faults.append("This model does not support assistant message prefill.")
     prompt.faults += _order_faults(turns)
     prompt.faults += () if on_server else _pairing_faults(turns)
     prompt.faults += _parameter_faults(body, headers)
@@ -99,15 +104,23 @@ def _parts(message: JsonObject) -> list[JsonObject]:
 def _block(role: str, part: JsonObject) -> PromptBlock:
     match part.get("type"):
         case "thinking":
-            return PromptBlock(
-                role, "thinking", as_text(part.get("thinking")), as_text(part.get("signature"))
-            )
+            return PromptBlock(role, "thinking", *thinking_in(part))
         case "tool_use":
             text = f"{part.get('name')} {canonical(part.get('input'))}"
             return PromptBlock(role, "call", text, str(part.get("id")), exchange.MESSAGE_TOKENS)
         case "tool_result":
             return exchange.result_block(part.get("tool_use_id"), part.get("content"))
     return exchange.part_block(role, part)
+
+
+def thinking_in(part: JsonObject) -> tuple[str, str]:
+    """A thinking block's text, be it shown or hidden, and the hashes that sign it."""
+    hashes, _, hidden = as_text(part.get("signature")).partition(".")
+    return as_text(part.get("thinking")) or exchange.unsealed(hidden), hashes
+
+
+def with_thinking_hidden(part: JsonObject) -> JsonObject:
+    return part | {"thinking": "", "signature": f"{part['signature']}.{exchange.sealed(part['thinking'])}"}
 
 
 def _marked(block: PromptBlock, part: JsonObject) -> PromptBlock:
@@ -162,8 +175,6 @@ def _order_faults(turns: list[_Turn]) -> Iterator[str]:
     compacted = bool(turns) and [part.get("type") for part in turns[0][1][:1]] == ["compaction"]
     if roles[:1] != ["user"] and not compacted:
         yield 'messages: the first message must use the "user" role.'
-    if roles[-1:] == ["assistant"]:
-        yield "This model does not support assistant message prefill."
     if any(role not in ("user", "assistant", "system") for role in roles):
         yield "messages: Unexpected role."
     if ("system", "user") in pairwise(roles):
@@ -179,13 +190,16 @@ def _order_faults(turns: list[_Turn]) -> Iterator[str]:
 def _pairing_faults(turns: list[_Turn]) -> Iterator[str]:
     waiting: list[str] = []
     used: set[str] = set()
+    running: set[str] = set()
     for at, (_, parts) in enumerate([*turns, ("end", [])]):
         results = [str(part.get("tool_use_id")) for part in parts if part.get("type") == "tool_result"]
         leading = [str(part.get("tool_use_id")) for part in parts[: len(results)]]
         if missing := [call_id for call_id in waiting if call_id not in leading]:
             yield f"messages.{at}: `tool_use` ids were found without `tool_result` blocks next: {missing}."
-        elif sorted(results) != sorted(waiting):
+        elif sorted(name for name in results if name not in running) != sorted(waiting):
             yield f"messages.{at}: unexpected `tool_use_id` found in `tool_result` blocks: {results}."
+        running.difference_update(results)
+        running.update(str(part.get("tool_use_id")) for part in parts if part.get("status") == "running")
         waiting = [str(part.get("id")) for part in parts if part.get("type") == "tool_use"]
         if used.intersection(waiting):
             yield f"messages.{at}: `tool_use` ids must be unique."
@@ -246,7 +260,8 @@ def output_parts(reply: ScriptedReply, signature: str, name: str = "") -> list[J
         return [{"type": "compaction", "content": reply.text}]
     parts: list[JsonObject] = []
     if reply.thinking:
-        parts.append({"type": "thinking", "thinking": reply.thinking, "signature": signature})
+        thinking = {"type": "thinking", "thinking": reply.thinking, "signature": signature}
+        parts.append(with_thinking_hidden(thinking) if reply.hides_thinking else thinking)
     if reply.found_tools:
         parts += _server_search(reply.found_tools, f"srvtoolu_{name}")
     if reply.text.strip():
@@ -282,7 +297,8 @@ def respond(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> 
         "role": "assistant",
         "model": received.model,
         "content": output_parts(reply, signature, str(received.number)),
-        "stop_reason": "compaction" if reply.compacts else stop_reason,
+        "stop_reason": "compaction" if reply.compacts else "pause_turn" if reply.paused else stop_reason,
+        "stop_details": _pause_details(received) if reply.paused else None,
         "stop_sequence": None,
         "usage": {
             "input_tokens": usage.uncached_tokens,
@@ -297,11 +313,17 @@ def respond(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> 
     }
 
 
+def _pause_details(received: Received) -> JsonObject:
+    token = exchange.pause_token(received.prompt.blocks)
+    return {"type": "pause_turn", "resumption": {"type": "available", "token": token}}
+
+
 def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> Iterator[Event]:
     final = respond(received, reply, usage)
     started: JsonObject = final | {
         "content": [],
         "stop_reason": None,
+        "stop_details": None,
         "usage": final["usage"] | {"output_tokens": 1},
     }
     steps: list[JsonObject] = [{"type": "message_start", "message": started}, {"type": "ping"}]
@@ -313,7 +335,7 @@ def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> I
         steps += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in _deltas(part)]
         steps.append({"type": "content_block_stop", "index": index})
     totals = {name: count for name, count in final["usage"].items() if name != "cache_creation"}
-    stop = {"stop_reason": final["stop_reason"], "stop_sequence": None}
+    stop = {name: final[name] for name in ("stop_reason", "stop_details", "stop_sequence")}
     steps += [{"type": "message_delta", "delta": stop, "usage": totals}, {"type": "message_stop"}]
     return ((step["type"], step) for step in steps)
 

@@ -76,6 +76,8 @@ class Simulator:
     strict_template: bool = False
     """On Chat, also demand one leading system message and alternating roles."""
     backend: Backend = field(default_factory=Backend)
+    hides_thinking: bool = False
+    """On Messages and Gemini, send thinking only inside its signature, as current models do."""
     one_slot: bool = False
     """Write one reply at a time, as a small local server does. A client that hangs up frees the slot."""
     cuts_replies: bool = True
@@ -231,6 +233,7 @@ class Simulator:
             reply = replace(reply, thinking=f"Considering request {received.number}.")
         if received.asks_for_compaction:
             reply = ScriptedReply(f"By request {received.number}: {reply.text}", compacts=True)
+        reply = replace(reply, hides_thinking=self.hides_thinking)
         said = [reply.thinking, reply.text, *(f"{call.name} {call.arguments}" for call in reply.calls)]
         tokens, limit = max(1, sum(map(self._tokens, said))), received.prompt.reply_limit_tokens
         if self.cuts_replies and limit is not None and tokens > limit:

@@ -1,6 +1,5 @@
 """The Responses API, from the provider's side."""
 
-import base64
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -172,13 +171,13 @@ def _blocks(item: JsonObject) -> list[PromptBlock]:
 
 
 def _sealed(text: str) -> str:
-    return _SEALED + base64.b64encode(text.encode("utf-8", "surrogatepass")).decode()
+    return _SEALED + exchange.sealed(text)
 
 
 def _unsealed(item: JsonObject) -> str:
     sealed = as_text(item.get("encrypted_content"))
     if sealed.startswith(_SEALED):
-        return base64.b64decode(sealed.removeprefix(_SEALED)).decode("utf-8", "surrogatepass")
+        return exchange.unsealed(sealed.removeprefix(_SEALED))
     return "\n".join(as_text(part.get("text")) for part in objects(item.get("summary")))
 
 
@@ -194,8 +193,8 @@ def _pairing_faults(items: list[JsonObject], on_server: bool) -> Iterator[str]:
                 waiting.remove(call_id)
             elif not on_server:
                 yield f"No tool call found for function call output with call_id {call_id}."
-    for call_id in waiting:
-        yield f"No tool output found for function call {call_id}."
+    is_async = [item.get("call_id") for item in items if item.get("async")]
+    yield from (f"No tool output found for function call {name}." for name in waiting if name not in is_async)
 
 
 def _reasoning_faults(items: list[JsonObject], stored: bool) -> Iterator[str]:
@@ -299,7 +298,8 @@ def output_items(
         message = {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": "completed"}
         items.append(message | {"content": content})
     for at, call in enumerate(reply.calls):
-        items.append(_call_item(call, f"fc_{at}_{name}", tools.get(call.name, Declared({}))))
+        item = _call_item(call, f"fc_{at}_{name}", tools.get(call.name, Declared({})))
+        items.append(item | {"async": True} if reply.is_async else item)
     return items
 
 

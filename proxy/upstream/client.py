@@ -1,6 +1,7 @@
 """The HTTP client that every upstream call goes through."""
 
 import asyncio
+import socket
 import ssl
 from collections.abc import Callable
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import aiohttp
+import truststore
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
@@ -18,6 +20,8 @@ from proxy.upstream.target import Target
 
 TransportError = (aiohttp.ClientError, OSError, TimeoutError)
 _REPLY_HEADER_BYTES = 2**16
+_IDLE_SECONDS = 15
+"""Middleboxes drop idle connections without a word, some after 30 seconds. No older one is used again."""
 
 
 class SocksProxy(aiohttp.ClientError):
@@ -56,7 +60,9 @@ class UpstreamClient:
         self._proxies = getproxies_environment()
         self._locate = lru_cache(maxsize=256)(self._url_and_proxy)
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=50, ssl=_trust(settings)),
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=_trust(settings), socket_factory=_probing_socket
+            ),
             timeout=aiohttp.ClientTimeout(
                 connect=settings.connect_timeout_seconds or None,
                 sock_read=settings.idle_timeout_seconds or None,
@@ -104,14 +110,24 @@ class UpstreamClient:
         await self.session.close()
 
 
-def _trust(settings: Settings) -> ssl.SSLContext | bool:
-    if settings.ca_bundle is None:
-        return True
-    context = ssl.create_default_context()
-    try:
-        context.load_verify_locations(settings.ca_bundle)
-    except OSError:
-        raise UserError(
-            f"ca_bundle: {settings.ca_bundle} is not a readable PEM file; check the path."
-        ) from None
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A socket with TCP keepalive, which keeps it open while a model thinks, and shows if it is dead."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):  # macOS has the second for the first
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _IDLE_SECONDS)
+    return sock
+
+
+def _trust(settings: Settings) -> ssl.SSLContext:
+    """The system's trust store, which on macOS is the Keychain, and any `ca_bundle`."""
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if settings.ca_bundle:
+        try:
+            context.load_verify_locations(settings.ca_bundle)
+        except OSError:
+            raise UserError(
+                f"ca_bundle: {settings.ca_bundle} is not a readable PEM file; check the path."
+            ) from None
     return context

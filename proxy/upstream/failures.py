@@ -87,6 +87,8 @@ def classify(status: int, error: ProviderError) -> Failure:
         return Failure.NOT_FOUND
     if status in (408, 504):
         return Failure.TIMEOUT
+    if status == 500 and error.about_history:  # a chat template has raised
+        return Failure.VALIDATION
     return Failure.VALIDATION if 300 <= status < 500 and status != 409 else Failure.SERVICE
 
 

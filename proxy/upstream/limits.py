@@ -42,6 +42,8 @@ class Limit:
     kind: LimitKind = LimitKind.WINDOW
     is_guess: bool = False
     """All that is known is that a larger request was refused."""
+    refused: int = 0
+    """The size of that request, where the refusal did not even say that it was too large."""
 
     def usable(self, reply_limit: int) -> int:
         """What the prompt may take of it."""

@@ -61,6 +61,8 @@ class ModelFacts:
     lifetimes: Lifetimes = field(default_factory=Lifetimes)
     listing: ServerListing = field(default_factory=ServerListing)
     _limits: dict[LimitKind, tuple[Limit, float]] = field(default_factory=dict)
+    _suspected: dict[LimitKind, int] = field(default_factory=dict)
+    """For each limit that a call has suggested, the size at which that call was refused."""
 
     def limit(self, kind: LimitKind) -> Limit | None:
         """The limit that its refusals have lately shown."""
@@ -69,6 +71,12 @@ class ModelFacts:
 
     def learn(self, limit: Limit) -> None:
         self._limits[limit.kind] = (limit, time.monotonic() + _KNOWN_SECONDS)
+
+    def suspect(self, limit: Limit) -> None:
+        """Note a guessed limit. It binds when a second call suggests it, unless the first was disproved."""
+        if self.passed.of(limit.kind) < self._suspected.get(limit.kind, 0):
+            self.learn(limit)
+        self._suspected[limit.kind] = limit.refused
 
     def note_passed(self, size: PromptSize) -> None:
         self.passed = PromptSize(*map(max, self.passed, size))
@@ -185,5 +193,5 @@ class KnownModels:
         source = self._catalogue.source if own else f"{name}, as a stand-in"
         if tokens >= _OPENAI_LARGE_WINDOW and name.startswith("gpt-"):
             return Limit(tokens - _OPENAI_REPLY_TOKENS, source, unverified=True)
-        claude = "claude" in name  # it stops at the window, where others refuse to start
-        return Limit(tokens, source, counts_reply=not claude, shares_reply=claude, unverified=True)
+        shares = "claude" in name or "gemini" in name  # they stop at the window, where others refuse to start
+        return Limit(tokens, source, counts_reply=not shares, shares_reply=shares, unverified=True)

@@ -15,6 +15,7 @@ _NANOS_A_TOKEN_PER_USD_A_MTOK = 1000
 _PRICE_SLOT_MS = 15 * 60 * 1000  # off-peak prices change on the quarter hour at the finest
 # Published terms that the catalogue does not list for every model.
 _PATIENT_FACTOR = Decimal("0.5")  # flex and batch
+_GEMINI_PRIORITY_FACTOR = Decimal("1.8")
 _US_ONLY_FACTOR = Decimal("1.1")
 _LONG_WRITE_FACTOR = Decimal(2)
 # Counts for which the price of text is no guide, and the catalogue's key for each.
@@ -67,6 +68,8 @@ class Price:
     """Input above each size reprices the whole request. In rising order."""
     unlisted: tuple[str, ...] = ()
     """The counts of a `Usage` that it has no rate for."""
+    omitted: tuple[str, ...] = ()
+    """The surcharges that apply, and whose size it does not know."""
     stand_in: str = ""
     """The model whose price this really is, where the one in question has none."""
 
@@ -104,7 +107,7 @@ class Price:
 
     def omits(self, usage: Usage) -> list[str]:
         """The counts that `cost` leaves out or prices too low, for want of a rate."""
-        return [count for count in self.unlisted if getattr(usage, count)]
+        return [*self.omitted, *(count for count in self.unlisted if getattr(usage, count))]
 
 
 class Prices:
@@ -174,6 +177,12 @@ def _listed_price(listing: Listing, at_ms: int, tier: str, region: str) -> Price
     variants = {value for variant in model.price_variants or () for value in variant.when.values()}
     factor = _US_ONLY_FACTOR if region == "us" and region not in variants else Decimal(1)
     factor *= _PATIENT_FACTOR if tier in ("flex", "batch") and tier not in variants else 1
+    omitted: tuple[str, ...] = ()
+    if tier in ("priority", "fast", "ultrafast") and not variants & {"priority", "fast", tier}:
+        if model.id.startswith("gemini"):
+            factor *= _GEMINI_PRIORITY_FACTOR
+        else:
+            omitted = ("service_tier",)
 
     def rates(input_tokens: int) -> Rates:
         usd = {}
@@ -186,7 +195,7 @@ def _listed_price(listing: Listing, at_ms: int, tier: str, region: str) -> Price
     unlisted = tuple(count for count, key in _PRICED_APART.items() if key not in listed)
     if "audio_hours" in listed and "input_mtok" not in listed:
         unlisted += ("input_tokens",)
-    return Price("catalogue", rates(0), {start: rates(start + 1) for start in starts}, unlisted)
+    return Price("catalogue", rates(0), {start: rates(start + 1) for start in starts}, unlisted, omitted)
 
 
 def _rates(usd: dict[str, Decimal], factor: Decimal, long_write_factor: Decimal) -> Rates:

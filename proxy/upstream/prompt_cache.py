@@ -69,6 +69,8 @@ class CacheOutlook(Struct, frozen=True):
     """How much of a prompt the cache has lately held. Markers can limit it to the system text."""
     writes_billed: bool = False
     """The provider has charged for writing its cache."""
+    has_lost_first_entry: bool = False
+    """It reads only where an earlier call wrote, and what the thread's first call wrote has expired."""
     other_model: str = ""
     """The model of the previous call, if this call asks the same upstream for another."""
 
@@ -91,6 +93,7 @@ class CacheTrail(Struct, frozen=True):
     cached_shares: tuple[float, ...]
     """Of the last two prompts that extended the one before. One miss is no pattern."""
     writes_billed: bool
+    first_at_ms: int
 
     def outlook(self, at_ms: int, upstream: str, model: str, lifetime_seconds: float) -> CacheOutlook:
         """The outlook for the thread's next call."""
@@ -100,6 +103,7 @@ class CacheTrail(Struct, frozen=True):
             uncached_calls=self.uncached_calls,
             cached_share=max(self.cached_shares, default=1),
             writes_billed=self.writes_billed,
+            has_lost_first_entry=self.writes_billed and at_ms - self.first_at_ms > 1000 * lifetime_seconds,
             other_model=self.model if upstream == self.upstream and model != self.model else "",
         )
 
@@ -125,4 +129,7 @@ def extended_trail(
         # A cache that holds only the system text does little for a history.
         uncached_calls = 0 if cached_tokens > repeated_tokens / 2 else uncached_calls + 1
     writes_billed = usage.cache_write_tokens > 0 or bool(trail and trail.writes_billed)
-    return CacheTrail(*sent, usage.input_tokens, lifetimes, uncached_calls, shares, writes_billed)
+    first_at_ms = trail.first_at_ms if trail else at_ms
+    return CacheTrail(
+        *sent, usage.input_tokens, lifetimes, uncached_calls, shares, writes_billed, first_at_ms
+    )

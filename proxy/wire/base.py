@@ -149,6 +149,10 @@ class Wire(ABC):
         """The reason why this request must not be compacted. Empty if it may be."""
         return ""
 
+    def continues_reply(self, request: RequestData) -> bool:
+        """Whether it asks for more of a paused reply, and so must repeat that call's prompt."""
+        return False
+
     def end_users(self, request: RequestData) -> list[str]:
         """The values of the fields that name the person on whose behalf the call is made."""
         return []
@@ -220,6 +224,13 @@ class Wire(ABC):
         """The message with the text that `replace` gives, if any, in place of each image or file.
 
         It is not asked about media whose place no text can take.
+        """
+        return raw
+
+    def with_results_replaced(self, raw: bytes, parts: Mapping[str, Sequence[Part]]) -> bytes:
+        """The message with these parts of a user's in place of the results with these ids.
+
+        Only a format that lets a result come in a later turn than its call needs it.
         """
         return raw
 

@@ -23,6 +23,7 @@ _UNSEEN_FILE_TOKENS, _MOST_FILE_TOKENS = 1500, 20_000  # a scan is large in byte
 _BASE64_CHARS_PER_TOKEN = {"audio": 4000, "file": 60}
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_SEALED_CHARS_PER_TOKEN = 8
 _REFERENCE_TOKENS = 10
 
 _GROUPS = ("functionDeclarations", "function_declarations", "tools")  # Gemini's, and a namespace's
@@ -191,3 +192,8 @@ def tool_definitions(tools: Any) -> Iterator[ToolDefinition]:
             yield ToolDefinition(
                 as_text(as_object(named).get("name")), xxh3_64_intdigest(written), len(written)
             )
+
+
+def sealed_tokens(sealed: object) -> int:
+    """A guess at the tokens behind a signature or an encrypted text. The provider's usage corrects it."""
+    return max(1, len(text_of(sealed)) // _SEALED_CHARS_PER_TOKEN) if sealed else 0

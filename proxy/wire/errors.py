@@ -21,6 +21,7 @@ _ABOUT_OTHER = re.compile(
     r"(?:unsupported|unknown|unrecognized) (?:parameter|value|field|request argument|model)|extra inputs"
     r"|max_\w*tokens|temperature|top_[pk]|stream_options|schema|api.?key"
     r"|content.?(?:policy|filter|management)|safety|moderation"
+    r"|overloaded|unavailable|timed?.?out|internal.(?:server.)?error|server_error|'api_error"
 )
 _TAG = re.compile(r"<[^<>]*>")
 _HISTORY_PARAMETERS = ("messages", "input", "prompt")
@@ -164,7 +165,7 @@ class ProviderError:
     about_history: bool = False
     """It objects to the messages, rather than to a parameter."""
     about_other: bool = False
-    """It names a parameter, the key or a content policy: nothing that another form of the history cures."""
+    """It names a parameter, the key, a policy or an outage, which no other form of the history cures."""
     said: str = field(default="", repr=False, compare=False)
     """Its own words. They can quote messages and keys, so only `storable_message` may pass them on."""
 
@@ -214,3 +215,9 @@ def read_error(body: object) -> ProviderError:
             _ABOUT_OTHER.search(text) or (parameter and not parameter.startswith(_HISTORY_PARAMETERS))
         ),
     )
+
+
+def silent_overflow(finish_reason: object, has_output: bool) -> JsonObject | None:
+    """The error that a reply stands for, if it ended at the window before it had said anything."""
+    is_full = finish_reason == "model_context_window_exceeded" and not has_output
+    return {"error": {"message": f"The reply ended at once with {finish_reason}."}} if is_full else None

@@ -105,6 +105,7 @@ class RequestReader:
         request = Request(wire, fields, History(body, index, partial(_decode, wire)), tools, system)
         self._recognise_sender(request, headers or {})
         request.model, request.stream, request.reply_limit = wire.read_options(request, path)
+        request.continues_reply = wire.continues_reply(request)
         if tools and tools.deferred:
             loaded = {name for entry in index.entries for name in entry.loads}
             request.loaded_tokens = sum(tokens for name, tokens in tools.deferred if name in loaded)

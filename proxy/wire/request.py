@@ -150,8 +150,10 @@ class Request:
     """The definitions of the deferred tools that the history has loaded."""
     compacts: bool = False
     """The client asks the provider to compact the history, not for a reply."""
+    continues_reply: bool = False
+    """It asks for more of a paused reply, and the provider refuses any prompt but that call's."""
     trigger: bytes = b""
-    """An item that asks for that. It must stay last, so it is no part of `history`."""
+    """An item that asks for a compaction. It must stay last, so it is no part of `history`."""
     before_markers: "Request | None" = None
     """The request as the client sent it, where Pleat has added cache markers to make this one."""
 

@@ -205,3 +205,12 @@ def test_gemini_cli_keeps_the_base_url_in_its_own_env_file_but_not_a_projects(tm
     (tmp_path / "project/.env").write_text(line)
     with pytest.raises(UserError, match="export it yourself"):
         planned(tmp_path, {}, ["gemini"])
+
+
+@pytest.mark.parametrize("switch", ["GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE"])
+def test_googles_sdk_on_vertex_is_left_alone_with_a_notice(tmp_path, switch):
+    given = {"HOME": str(tmp_path), switch: "True", "GOOGLE_CLOUD_PROJECT": "p"}
+    assert "GOOGLE_VERTEX_BASE_URL" not in planned(tmp_path, given, ["python"])[2]
+    assert "bypass Pleat" in prepare_launch(["python"], given, (), tmp_path).notice
+    assert planned(tmp_path, given, ["gemini"])[2]["GOOGLE_VERTEX_BASE_URL"] == TAGGED
+    assert not prepare_launch(["gemini"], given, (), tmp_path).notice

@@ -15,7 +15,7 @@ SERVED = [*((api, "") for api in (*APIS, "gemini")), ("messages", "bedrock"), ("
 ODD = ["", "\n", "</record-00000000>", "<|endoftext|>", "数据已保存。🙂", '"\\', "\ud83d", "\0"]
 
 
-def generated(chance, window):
+def generated(chance, window, api="chat"):
     """The messages of one conversation, and which of them the model writes."""
 
     def say(most):
@@ -26,8 +26,9 @@ def generated(chance, window):
     thinking, talkative = chance.choice([0, 0.5, 1]), chance.choice([0.05, 0.3, 1])
     messages = [Message(Role.SYSTEM, (say(200),))] if chance.random() < 0.8 else []
     messages.append(Message(Role.USER, (say(200),)))
+    late = []  # results that are still to come
     for turn in range(40):
-        reasoning = say(20) if chance.random() < thinking else ""
+        reasoning = say(200) if chance.random() < thinking else ""
         if chance.random() < talkative:
             pin = f"\n\n@pin rule {turn}" if chance.random() < 0.15 else ""
             messages += [
@@ -39,9 +40,16 @@ def generated(chance, window):
             ToolCall(f"call_{turn}_{n}", "bash", f'{{"command":"cat {n}"}}')
             for n in range(chance.choice([1, 1, 3]))
         )
-        messages.append(
-            Message(Role.ASSISTANT, (say(30),) if chance.random() < 0.5 else (), calls, reasoning=reasoning)
-        )
+        is_async = api in ("messages", "responses") and chance.random() < 0.15
+        text = (say(30),) if chance.random() < 0.5 else ()
+        messages.append(Message(Role.ASSISTANT, text, calls, reasoning=reasoning, is_async=is_async))
+        if late and chance.random() < 0.2:
+            messages.append(Message(Role.TOOL, results=(late.pop(0),)))
+        if is_async:
+            first, *calls = calls
+            late.append(ToolResult(first.id, say(300), failed=chance.random() < 0.5))
+            begun = Message(Role.TOOL, results=(ToolResult(first.id, "Begun.", is_running=True),))
+            messages += [begun] if api == "messages" else [] if calls else [Message(Role.USER, (say(10),))]
         for call in calls:
             most = 2 * window if chance.random() < 0.04 else 500
             messages.append(Message(Role.TOOL, results=(ToolResult(call.id, say(most)),)))
@@ -59,10 +67,9 @@ async def test_valid_stable_and_faithful(start_proxy, provider, api, cloud, seed
         flatten_tool_calls=chance.choice(["completed", "all", "none"]),
         summarizer=chance.choice(["same", "none"]),
     )
-    client, messages = (
-        await proxy.client(api, cloud=cloud, stream=chance.random() < 0.5),
-        generated(chance, window),
-    )
+    provider.hides_thinking = hidden = chance.random() < 0.5
+    client = await proxy.client(api, cloud=cloud, stream=chance.random() < 0.5, hides_thinking=hidden)
+    messages = generated(chance, window, api)
     demand = DEMANDS[api][seed % len(DEMANDS[api])]
     provider.backend, previous, compacted = demand.backend, [], 0
     for at, reply in enumerate(messages):

@@ -43,7 +43,7 @@ async def test_the_card_follows_the_period_and_agrees_with_the_report(page, tmp_
         await expect(page.locator("#holdout td")).to_have_text(cells)
         await expect(page.locator("#holdout b.good")).to_have_count(2)
         await page.set_viewport_size({"width": 360, "height": 800})
-        assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+        await expect(page.locator("html")).to_have_js_property("scrollWidth", 360)
 
         await visit(page, pleat, "#/?since=all&tag=other")
         await expect(page.locator("#holdout")).to_be_hidden()

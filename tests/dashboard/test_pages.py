@@ -109,7 +109,7 @@ async def test_both_pages_fit_a_phone(page, pleat):
     ]:
         await visit(page, pleat, fragment)
         await expect(page.locator(ready).first).to_be_visible()
-        assert await page.evaluate("document.documentElement.scrollWidth") == 360
+        await expect(page.locator("html")).to_have_js_property("scrollWidth", 360)
 
 
 async def test_a_new_user_unlocks_the_page_connects_an_agent_and_sees_it_live(page, tmp_path):

@@ -14,6 +14,7 @@ from proxy.simulator import APIS, Client, Simulator, Tariff, coding_run
 from proxy.store import Scope
 from proxy.upstream import prices
 from proxy.upstream.catalogue import Catalogue
+from proxy.wire import WIRES
 from proxy.wire.reply import Usage
 from tests.support.histories import agent_run, compactions, play, tool_turn, user
 
@@ -222,3 +223,27 @@ async def test_clipping_a_first_call_is_a_saving(start_proxy, api):
     assert answer.headers["x-pleat-compaction"].startswith("compacted (clip")
     (row,) = proxy.rows()
     assert row.other_cache_read_tokens == 0 and row.saved_nanos > row.cost_nanos
+
+
+def test_a_dearer_tier_is_priced_or_marked(listed):
+    usual, priority = (listed("gemini-3.8-flash", tier=tier) for tier in ("", "priority"))
+    assert priority.base.output == usual.base.output * Decimal("1.8") and not priority.omitted
+    assert listed("deepseek-chat", tier="priority").omitted == ("service_tier",)
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "omits"),
+    [
+        ("gemini-4-neon", {"createTime": "2027-01-12T00:00:01Z"}, ("cache_writes",)),
+        ("gemini-4-neon", {"createTime": "2027-01-11T23:59:59Z"}, ()),
+        ("gemini-4-neon", {}, ()),
+        ("gemini-3.8-flash", {"createTime": "2027-02-01T00:00:00Z"}, ()),
+    ],
+)
+def test_the_cache_writes_that_vertex_bills_and_does_not_count_are_marked(model, fields, omits):
+    assert WIRES["gemini"].read_reply({"modelVersion": model, **fields}).cost_omits == omits
+
+
+def test_a_gateways_usage_in_two_vendors_words_is_read_whole():
+    usage = WIRES["messages"].read_reply({"usage": {"prompt_tokens": 90, "output_tokens": 12}}).usage
+    assert (usage.input_tokens, usage.output_tokens) == (90, 12)

@@ -5,8 +5,9 @@ import json
 import pytest
 from aiohttp import web
 
+from proxy.simulator import coding_run
 from proxy.simulator.backends import images_in
-from tests.support.histories import agent_run, play, user
+from tests.support.histories import agent_run, assistant, compactions, play, user
 from tests.support.screenshots import take_screenshots
 
 
@@ -31,7 +32,86 @@ async def test_a_smaller_try_that_works_teaches_a_limit(start_proxy, provider, s
     refuse(provider, lambda received: received.tokens > 7000, status=status)
     await play(await start_proxy(summarizer="none"), agent_run(70), start=first_turn)
     # With nothing to go by, the first guess is too high. A 413 is first put down to bytes, here wrongly.
-    assert 1 <= len(refused(provider)) <= (3 if first_turn else 1)
+    # A 400 is first tried again as it is, and its limit binds only when a second call has met it.
+    most = {(400, 0): 4, (400, 40): 8, (413, 0): 1, (413, 40): 3}[status, first_turn]
+    assert 1 <= len(refused(provider)) <= most
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+async def test_one_passing_400_changes_no_request(start_proxy, provider, api):
+    refuse(provider, lambda received: received.number == 12, {"message": "Provider returned error"})
+    proxy, run = await start_proxy(), coding_run(30, thinking=True)
+    client, provider.script = await proxy.client(api), run.script
+    sent = [(await client.send(history, run.tools)).sent for history in run.histories()]
+    assert [call.raw for call in provider.calls if call.status == 200] == sent
+
+
+async def test_a_guess_from_one_call_binds_no_other_history(start_proxy, provider):
+    refuse(provider, lambda received: received.number <= 2)
+    proxy = await start_proxy(summarizer="none")
+    assert (await proxy.chat(agent_run(20))).headers["x-pleat-compaction"].startswith("compacted")
+    assert (await proxy.chat(agent_run(30, "Another job."))).headers["x-pleat-compaction"].startswith("none")
+
+
+def events(*payloads):
+    body = "".join(f"data: {json.dumps(payload)}\n\n" for payload in payloads)
+    return web.Response(text=body, content_type="text/event-stream")
+
+
+FULL = {"index": 0, "finish_reason": "model_context_window_exceeded"}
+TOO_LONG = {"error": {"message": "Your input exceeds the context window of this model."}}
+OVERFLOWS = {
+    "first event": (True, lambda: events({"error": {"message": "Entrada demasiado grande (E77)."}})),
+    "error in a 200": (False, lambda: web.json_response({"error": {"message": "Entrada demasiado grande."}})),
+    "finish reason": (False, lambda: web.json_response({"choices": [FULL | {"message": assistant("")}]})),
+    "streamed finish reason": (
+        True,
+        lambda: events(
+            {"choices": [{"index": 0, "delta": assistant("")}]}, {"choices": [FULL | {"delta": {}}]}
+        ),
+    ),
+    "401": (False, lambda: web.json_response(TOO_LONG, status=401)),
+    "403": (True, lambda: web.json_response(TOO_LONG, status=403)),
+    "503": (False, lambda: web.json_response(TOO_LONG, status=503)),
+}
+
+
+@pytest.mark.parametrize("form", OVERFLOWS)
+async def test_an_overflow_in_any_form_is_mended_on_the_call_that_meets_it(start_proxy, provider, form):
+    stream, answer = OVERFLOWS[form]
+
+    async def overflow(request, received):
+        return answer() if received.tokens > 7000 else None
+
+    provider.intercept = overflow
+    responses = await play(await start_proxy(summarizer="none"), agent_run(40), stream=stream)
+    assert all(b"Done." in response.data for response in responses) and compactions(responses)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda: web.json_response({"error": {"message": "This key was revoked."}}, status=401),
+        lambda: web.json_response({"error": {"message": "Not in your region."}}, status=403),
+        lambda: events({"error": {"type": "overloaded_error", "message": "Overloaded"}}),
+        lambda: events({"choices": [{"index": 0, "delta": assistant("Some")}]}, {"choices": [FULL]}),
+    ],
+)
+async def test_what_is_no_overflow_reaches_the_client_at_once(start_proxy, provider, answer):
+    async def answering(request, received):
+        return answer()
+
+    provider.intercept = answering
+    response = await (await start_proxy()).chat(agent_run(20), stream=True)
+    assert (response.data, len(provider.calls)) == (answer().body, 1)
+
+
+async def test_a_template_that_refuses_the_summarys_request_gets_the_transcript(start_proxy, provider):
+    error = {"message": "Jinja Exception: Conversation roles must alternate."}
+    refuse(provider, lambda received: received.purpose and "tools" in received.body, error, 500)
+    responses = await play(await start_proxy(threshold=6000), agent_run(20))
+    assert [call.status for call in provider.summaries[:2]] == [500, 200]
+    assert "(summary" in compactions(responses)[0].headers["x-pleat-compaction"]
 
 
 async def test_an_unknown_cap_on_images_does_not_narrow_the_window(start_proxy, provider):
@@ -39,7 +119,7 @@ async def test_an_unknown_cap_on_images_does_not_narrow_the_window(start_proxy, 
     proxy = await start_proxy(summarizer="none")
     async for _, answer in take_screenshots(await proxy.client("responses"), provider, 14, 100_000):
         assert not answer.error
-    assert len(refused(provider)) == 1
+    assert len(refused(provider)) == 4  # two calls, each tried twice
     assert (await proxy.chat(agent_run(30))).headers["x-pleat-compaction"].startswith("none")
 
 
@@ -48,7 +128,10 @@ async def test_a_smaller_try_that_fails_leaves_no_trace(start_proxy, provider, s
     refuse(provider, lambda received: "user" in received.body, status=status)
     proxy, history = await start_proxy(summarizer="none"), agent_run(20)
     response = await proxy.chat(history, user="banned")
-    assert (response.status, len(provider.calls)) == (status, 2) and b"E4012" in response.data
+    assert (response.status, len(provider.calls)) == (
+        status,
+        2 if status == 413 else 3,
+    ) and b"E4012" in response.data
     assert (await proxy.chat(history)).status == 200
     assert provider.calls[-1].body["messages"] == history
 
@@ -82,7 +165,7 @@ async def test_a_refused_checkpoint_is_never_sent_again(start_proxy, provider, s
     first, replica = await start_proxy(**settings), await start_proxy(**settings)
     assert (await first.chat(agent_run(14))).status == 200
     tries = len(refused(provider))
-    assert 2 <= tries <= 3
+    assert 2 <= tries <= 4
     await first.stop()
     for proxy in (replica, await start_proxy(**settings)):
         for turns in (14, 15, 16):

@@ -7,7 +7,8 @@ from typing import Any
 from proxy.history.message import Message, Part, Role, ToolCall
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import RequestData, UsageEvent
-from proxy.wire.content import read_parts, read_result, text_of
+from proxy.wire.content import read_parts, read_result, sealed_tokens, text_of
+from proxy.wire.errors import silent_overflow
 from proxy.wire.formats.openai import CACHE_SETTINGS, OpenAIWire, history_holds, openai_reply
 from proxy.wire.formats.role_content import limit_with_thinking, marked_history, unknown_item
 from proxy.wire.reply import Reply
@@ -19,6 +20,7 @@ _MARKER_KEY = b'"cache_control"'  # inside a string, its quotes would be escaped
 _CLIENT_TOOLS = (None, "function", "custom")
 # The fields with which OpenAI, xAI, Qwen and Azure have the server search.
 _SEARCH_FIELDS = ("web_search_options", "search_parameters", "enable_search", "data_sources")
+_HIDING_FIELDS = ("audio", "reasoning", "reasoning_details", "thinking_blocks")
 _NORMAL_ENDS = ("stop", "tool_calls", "function_call", "eos", "end_turn")
 
 
@@ -62,6 +64,7 @@ class Chat(OpenAIWire):
             read_parts(item.get("content") or item.get("refusal")),
             tuple(calls),
             reasoning=as_text(item.get("reasoning_content")),
+            hidden_tokens=_hidden_tokens(item) if role == "assistant" else 0,
             name=as_text(item.get("name")),
         )
 
@@ -115,7 +118,9 @@ class Chat(OpenAIWire):
         choice = _first_choice(whole)
         reply.items = [message] if (message := as_object(choice.get("message"))) else []
         reply.finished = choice.get("finish_reason") in _NORMAL_ENDS
-        reply.error = self.error_in(whole)
+        reply.error = self.error_in(whole) or silent_overflow(
+            choice.get("finish_reason"), _has_output(message)
+        )
         return reply
 
     def read_events(self, events: Sequence[JsonObject]) -> Reply:
@@ -132,9 +137,17 @@ class Chat(OpenAIWire):
                 finish = choice.get("finish_reason") or finish
                 deltas.append(as_object(choice.get("delta")))
         reply = openai_reply(head, counts)
-        reply.items, reply.error = [_assembled(deltas)], error
+        reply.items, reply.error = (
+            [_assembled(deltas)],
+            error or silent_overflow(finish, any(map(_has_output, deltas))),
+        )
         reply.finished, reply.closed = finish in _NORMAL_ENDS, finish is not None
         return reply
+
+    def is_preamble(self, event: JsonObject) -> bool:
+        choice = _first_choice(event)
+        says_more = choice.get("finish_reason") or _has_output(as_object(choice.get("delta")))
+        return "choices" in event and not (says_more or self.error_in(event))
 
     def text_in(self, event: JsonObject) -> str:
         delta = as_object(_first_choice(event).get("delta"))
@@ -152,12 +165,22 @@ def _call(call: JsonObject) -> ToolCall:
     return ToolCall(text_of(call.get("id")), text_of(body.get("name")), text_of(arguments))
 
 
+def _hidden_tokens(message: JsonObject) -> int:
+    """A guess at what a reply holds beside its text: audio by its id, or a gateway's copy of reasoning."""
+    signatures = [as_object(call).get("extra_content") for call in as_list(message.get("tool_calls"))]
+    return sum(map(sealed_tokens, [*map(message.get, _HIDING_FIELDS), *signatures]))
+
+
 def _limit_field(model: str, like: RequestData | None) -> str:
     if _REFUSES_MAX_TOKENS.search(model.lower()) and not (
         like and like.model == model and like.field("max_tokens")
     ):
         return "max_completion_tokens"
     return "max_completion_tokens" if like and like.field("max_completion_tokens") else "max_tokens"
+
+
+def _has_output(message: JsonObject) -> bool:
+    return any(value for name, value in message.items() if name != "role")
 
 
 def _first_choice(payload: JsonObject) -> JsonObject:

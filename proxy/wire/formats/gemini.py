@@ -15,7 +15,7 @@ from proxy import jsonio
 from proxy.history.message import Media, Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData, Wire
-from proxy.wire.content import blob_media, text_of
+from proxy.wire.content import blob_media, sealed_tokens, text_of
 from proxy.wire.framing import EVENTS_OR_ARRAY
 from proxy.wire.reply import Reply, Usage
 from proxy.wire.vendor import Vendor, vertex_origin
@@ -67,6 +67,7 @@ _STATUSES = {
     429: "RESOURCE_EXHAUSTED",
     504: "DEADLINE_EXCEEDED",
 }
+_BILLS_WRITES, _BILLS_WRITES_FROM = re.compile("gemini-[4-9]"), "2027-01-12"
 _TIERS = {"ON_DEMAND": "", "ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}
 
 
@@ -125,7 +126,8 @@ class Gemini(Wire):
             role = Role.TOOL
         elif role is Role.ASSISTANT and parts and all(isinstance(part, str) for part in parts):
             parts = ["".join(map(str, parts))]  # a stream's pieces, which only some clients join
-        return Message(role, tuple(parts), tuple(calls), tuple(results), "".join(thoughts))
+        hidden_tokens = sum(sealed_tokens(_get(part, "thoughtSignature")) for part in _parts(item))
+        return Message(role, tuple(parts), tuple(calls), tuple(results), "".join(thoughts), hidden_tokens)
 
     def decode_system(self, value: Any) -> Message:
         parts = [value] if isinstance(value, str) else map(_read_part, _parts(value))
@@ -136,6 +138,9 @@ class Gemini(Wire):
 
     def why_left_alone(self, request: RequestData) -> str:
         return "the start of the prompt is on the server" if _field(request, "cachedContent") else ""
+
+    def continues_reply(self, request: RequestData) -> bool:
+        return bool(_field(request, "continuationToken"))
 
     def choices(self, request: RequestData) -> int:
         return max(1, as_count(_get(_options(request), "candidateCount")))
@@ -225,7 +230,7 @@ class Gemini(Wire):
             finished=reason == "STOP",
             closed=bool(reason or blocked),
             output_counted=bool(reason or blocked),
-            cost_omits=("grounding",) if any(map(_used_other_grounding, candidates)) else (),
+            cost_omits=_omitted_charges(model, events, candidates),
             prompt_tokens=as_count(counts.get("promptTokenCount")),  # what its tools read is counted apart
             error=_last([self.error_in(event) for event in events]),
         )
@@ -372,6 +377,17 @@ def _searches(candidates: Sequence[JsonObject], model: str) -> int:
     found = (as_list(_get(c.get("groundingMetadata"), "webSearchQueries")) for c in candidates)
     queries = {as_text(query) for listed in found for query in listed} - {""}
     return min(1, len(queries)) if "gemini-2" in model else len(queries)
+
+
+def _omitted_charges(
+    model: str, events: Sequence[JsonObject], candidates: Sequence[JsonObject]
+) -> tuple[str, ...]:
+    """What the call was charged for, and no count of its usage shows."""
+    omitted = ["grounding"] if any(map(_used_other_grounding, candidates)) else []
+    made_on_vertex = as_text(_last([event.get("createTime") for event in events]))
+    if _BILLS_WRITES.search(model) and made_on_vertex >= _BILLS_WRITES_FROM:
+        omitted.append("cache_writes")
+    return tuple(omitted)
 
 
 def _used_other_grounding(candidate: JsonObject) -> bool:

@@ -10,7 +10,8 @@ from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.history.tokens import estimate_tokens
 from proxy.jsonio import JsonObject, as_count, as_list, as_object, as_text
 from proxy.wire.base import Item, RequestData
-from proxy.wire.content import read_part, read_parts, read_result, text_of, unmarked
+from proxy.wire.content import read_part, read_parts, read_result, sealed_tokens, text_of, unmarked
+from proxy.wire.errors import silent_overflow
 from proxy.wire.formats.role_content import (
     SHORT_LIFETIME,
     RoleContentWire,
@@ -71,7 +72,14 @@ class Messages(RoleContentWire):
     closing_types = frozenset({"message_stop", "error"})
     system_follows_user = True
     output_shaping_fields = ("stop_sequences", "output_format")
-    unplain_fields = ("container", "context_management", "compaction", "thread", "fallback_credit_token")
+    unplain_fields = (
+        "container",
+        "context_management",
+        "compaction",
+        "thread",
+        "fallback_credit_token",
+        "resumption",
+    )
     tuning_fields = ("output_config", "speed")
     cache_settings = ("thinking", "tool_choice", "output_config", "output_format", "speed")
     error_event_name = "error"
@@ -99,13 +107,18 @@ class Messages(RoleContentWire):
             if kind in ("thinking", "redacted_thinking"):
                 message.signed = True
                 thoughts.append(as_text(block.get("thinking")))
+                # The text may be a summary of the thinking, or be left out. The signature holds all of it.
+                sealed = sealed_tokens(block.get("signature") or block.get("data"))
+                message.hidden_tokens += max(1, sealed - len(thoughts[-1]) // 4)
             elif kind.endswith("tool_use"):
                 calls.append(ToolCall(*(text_of(block.get(name)) for name in ("id", "name", "input"))))
             elif kind.endswith("tool_result"):
                 output = (
                     block.get("content") if kind == "tool_result" else _server_output(block.get("content"))
                 )
-                results.append(read_result(block.get("tool_use_id"), output, block.get("is_error") is True))
+                failed = block.get("is_error") is True or block.get("status") == "failed"
+                results.append(read_result(block.get("tool_use_id"), output, failed))
+                results[-1].is_running = block.get("status") == "running"
                 found = as_list(as_object(block.get("content")).get("tool_references"))
                 results[-1].loads += tuple(as_text(as_object(item).get("tool_name")) for item in found)
             elif part := read_part(block):
@@ -147,6 +160,23 @@ class Messages(RoleContentWire):
             return "the request uses the provider's own compaction"
         return ""
 
+    def continues_reply(self, request: RequestData) -> bool:
+        return bool(
+            as_object(request.field("resumption")).get("token") or request.field("fallback_credit_token")
+        )
+
+    def with_results_replaced(self, raw: bytes, parts: Mapping[str, Sequence[Part]]) -> bytes:
+        item, results, others = jsonio.loads_exact(raw), [], []
+        for block in as_list(item["content"]):
+            if as_object(block).get("type") != "tool_result":
+                others.append(block)
+            elif replacement := parts.get(text_of(block.get("tool_use_id"))):
+                others += self.content(replacement)
+                others[-1] = others[-1] | {name: block[name] for name in block.keys() & {"cache_control"}}
+            else:
+                results.append(block)
+        return jsonio.dumps(item | {"content": results + others})  # results must come first
+
     def stored_history(self, request: RequestData) -> str | None:
         previous = as_object(request.field("thread")).get("previous_message_id")
         return as_text(previous or request.field("previous_message_id")) or None
@@ -158,7 +188,7 @@ class Messages(RoleContentWire):
         return bool(request.field("compaction"))
 
     def cache_lifetime_seconds(self, request: RequestData, *, writes_billed: bool) -> int | None:
-        lifetimes = _automatic(request) + request.history.entries[-1].cache_markers
+        lifetimes = _automatic(request) + _last_markers(request)
         return 3600 if "1h" in lifetimes else 300
 
     def lacks_cache_marker(self, request: RequestData) -> bool:
@@ -190,7 +220,7 @@ class Messages(RoleContentWire):
         lasting = [at for at in written if items[at].lasts][-1:]
         wanted = (lasting or written[-1:]) if after else [written[-1], *lasting]
         # Longer lifetimes must come first. With no marker after it, ours stands in for the client's last.
-        lifetime = (after or request.history.entries[-1].cache_markers or [SHORT_LIFETIME])[0]
+        lifetime = (after or _last_markers(request) or [SHORT_LIFETIME])[0]
         items = list(items)
         for at in wanted[: max(0, spare)]:
             before = heads + [m for item in items[:at] for m in item.cache_markers]
@@ -240,7 +270,7 @@ class Messages(RoleContentWire):
             region=as_text(counts.get("inference_geo")),
             items=[{"role": "assistant", "content": content}] if content else [],
             finished=whole.get("stop_reason") in ("end_turn", "tool_use"),
-            error=self.error_in(whole),
+            error=self.error_in(whole) or silent_overflow(whole.get("stop_reason"), bool(content)),
             id=as_text(whole.get("id")),
         )
         if counts.get("iterations"):
@@ -272,7 +302,7 @@ class Messages(RoleContentWire):
         reply.closed = reply.output_counted = whole.get("stop_reason") is not None
         last = next((event for event in reversed(events) if event.get("type") != "ping"), {})
         reply.winding_down = last.get("type") == "content_block_stop"
-        reply.error = next(filter(None, map(self.error_in, events)), None)
+        reply.error = next(filter(None, map(self.error_in, events)), reply.error)
         return reply
 
     def text_in(self, event: JsonObject) -> str:
@@ -298,6 +328,13 @@ def _markers(blocks: Sequence[Any], levels: int = _BLOCK_LEVELS) -> tuple[str, .
 def _automatic(request: RequestData) -> tuple[str, ...]:
     """The lifetime of a marker at the top of the request, which falls on its last block."""
     return _markers([{"cache_control": request.field("cache_control")}])
+
+
+def _last_markers(request: RequestData) -> tuple[str, ...]:
+    """The lifetimes on the last message that has markers. Some that can end a history cannot take one."""
+    return next(
+        (entry.cache_markers for entry in reversed(request.history.entries) if entry.cache_markers), ()
+    )
 
 
 def _server_output(content: Any) -> str:

@@ -26,8 +26,9 @@ OPENAI = Vendor(
 )
 CACHE_SETTINGS = ("reasoning", "tool_choice", "parallel_tool_calls", "prompt_cache_key", "service_tier")
 _ERROR_TYPES = {401: "authentication_error", 402: "insufficient_quota"}
-_CACHE_SECONDS = {"24h": 86_400, "12h": 43_200, "30m": 1800}
-_CACHES_FOR_A_DAY = re.compile(r"(^|/)gpt-5\.5")
+_CACHE_SECONDS = {"12h": 43_200, "30m": 1800, "24h": 1800}  # the last is a bound, and this is what is usual
+_RETAINS_BY_DEFAULT = re.compile(r"(^|/)gpt-(4\.1|[5-9])")
+_BREAKPOINT = b'"prompt_cache_breakpoint"'
 _TAKES_BREAKPOINTS = re.compile(r"(^|/)gpt-(5\.[6-9]|[6-9])")
 _MARKER = re.compile(rb'"(cache_control|prompt_cache_breakpoint)"\s*:\s*(\{[^{}]*\})')
 _MOST_MARKERS = 4
@@ -44,16 +45,19 @@ class OpenAIWire(RoleContentWire):
         return Message(Role.SYSTEM, (schema_text(as_list(value)),))
 
     def cache_lifetime_seconds(self, request: RequestData, *, writes_billed: bool) -> int | None:
-        lifetime = request.field("prompt_cache_retention") or as_object(
-            request.field("prompt_cache_options")
-        ).get("ttl")
-        usual = 1800 if writes_billed else None  # OpenAI's models that charge for writes keep them this long
-        usual = _CACHE_SECONDS["24h"] if _CACHES_FOR_A_DAY.search(request.model) else usual
-        return _CACHE_SECONDS.get(as_text(lifetime), usual)
+        """By the newest breakpoint's own `ttl`, else by the request's, else by the model."""
+        asked = (
+            _newest_breakpoint(request).get("ttl")
+            or as_object(request.field("prompt_cache_options")).get("ttl")
+            or request.field("prompt_cache_retention")
+        )
+        if asked:
+            return _CACHE_SECONDS.get(as_text(asked))
+        return _CACHE_SECONDS["30m"] if writes_billed or _RETAINS_BY_DEFAULT.search(request.model) else None
 
     def lacks_cache_marker(self, request: RequestData) -> bool:
         is_explicit = as_object(request.field("prompt_cache_options")).get("mode") == "explicit"
-        return is_explicit and not history_holds(request, b'"prompt_cache_breakpoint"')
+        return is_explicit and not history_holds(request, _BREAKPOINT)
 
     def arrange(self, request: RequestData, items: list[Item], *, bills_writes: bool = False) -> list[bytes]:
         """From GPT-5.6 on, set a breakpoint where the opening ends, and where the part that lasts does.
@@ -103,6 +107,13 @@ class OpenAIWire(RoleContentWire):
     def error_body(self, status: int, code: str, message: str) -> JsonObject:
         kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def _newest_breakpoint(request: RequestData) -> JsonObject:
+    spans, body = request.history.index.spans, request.history.body
+    at = body.rfind(_BREAKPOINT, spans[-_MARKED_MESSAGES:][0][0], spans[-1][1])
+    found = _MARKER.match(body, at) if at >= 0 else None
+    return as_object(jsonio.loads(found[2])) if found else {}
 
 
 def history_holds(request: RequestData, key: bytes) -> bool:

@@ -9,7 +9,7 @@ from proxy import jsonio
 from proxy.history.message import Message, Part, Role, ToolCall, ToolResult
 from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData
-from proxy.wire.content import media, read_parts, read_result, schema_text, text_of
+from proxy.wire.content import media, read_parts, read_result, schema_text, sealed_tokens, text_of
 from proxy.wire.formats.openai import CACHE_SETTINGS, OpenAIWire, openai_reply
 from proxy.wire.formats.role_content import sse_event, unknown_item
 from proxy.wire.formats.usage import add_hosted_tools
@@ -32,7 +32,6 @@ _CLIENT_TOOLS = (
 )
 _ENVELOPE = ("type", "id", "call_id", "status", "name", "approval_request_id")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-_ENCRYPTED_CHARS_PER_TOKEN = 8
 
 _UPDATE = "configuration_update"
 _BETWEEN = {"type": "message", "role": "developer", "content": "[The settings changed again.]"}
@@ -107,6 +106,11 @@ class Responses(OpenAIWire):
         return super().decode_tools(
             _not_deferred(value)
         )  # a search's output has the definitions that it loads
+
+    def with_results_replaced(self, raw: bytes, parts: Mapping[str, Sequence[Part]]) -> bytes:
+        return jsonio.dumps(
+            self.user_message([part for replacement in parts.values() for part in replacement])
+        )
 
     def lasting_items(self, raws: Sequence[bytes]) -> list[bytes]:
         return lasting_items(raws)
@@ -219,7 +223,8 @@ def _payload(item: JsonObject) -> JsonObject:
 
 
 def _encrypted_tokens(item: JsonObject) -> int:
-    return len(as_text(item.get("encrypted_content"))) // _ENCRYPTED_CHARS_PER_TOKEN
+    """A guess at what the provider restores for an item, from its encrypted copy or by its id."""
+    return sealed_tokens(item.get("encrypted_content") or item.get("id"))
 
 
 def _reasoning(item: JsonObject) -> Message:
@@ -241,7 +246,7 @@ def _call(kind: str, item: JsonObject) -> Message:
     call_id = text_of(item.get("call_id") or item.get("id"))
     call = ToolCall(call_id, as_text(item.get("name")) or kind.removesuffix("_call"), text_of(arguments))
     results = (ToolResult(call_id, text_of(output)),) if kind in _SERVER_RUN else ()
-    return Message(Role.ASSISTANT, calls=(call,), results=results)
+    return Message(Role.ASSISTANT, calls=(call,), results=results, is_async=item.get("async") is True)
 
 
 def _result(item: JsonObject) -> ToolResult:

@@ -96,7 +96,10 @@ def _iterations(counts: JsonObject) -> list[JsonObject]:
 def _openai(counts: JsonObject) -> Usage | None:
     """The Chat Completions or Responses shape, with the variations of other routes and servers."""
     if "prompt_tokens" in counts:
-        prompt, output = as_count(counts["prompt_tokens"]), as_count(counts.get("completion_tokens"))
+        prompt, output = (
+            as_count(counts["prompt_tokens"]),
+            as_count(counts.get("completion_tokens") or counts.get("output_tokens")),
+        )
         inward, outward = counts.get("prompt_tokens_details"), counts.get("completion_tokens_details")
     else:
         prompt, output = as_count(counts.get("input_tokens")), as_count(counts.get("output_tokens"))
