@@ -47,6 +47,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     called: tuple[str, ...] = ()
     """The names of the tools that it calls."""
     is_async: bool = False
+    is_nested: bool = False
     unseen_tokens: int = 0
     """The part of `tokens` that Pleat cannot count: hidden reasoning, media and references."""
     is_measured: bool = False
@@ -123,6 +124,7 @@ def describe(message: Message, conventions: Conventions = NO_CONVENTIONS) -> Ent
         signed=message.signed,
         deferred=message.deferred,
         is_async=message.is_async,
+        is_nested=message.is_nested,
         unseen_tokens=_unseen_tokens(message) if media else message.hidden_tokens,
         images=sum([part.is_image for part in media]) if media else 0,
     )

@@ -68,7 +68,7 @@ def _turns_from(entries: Sequence[Entry], first: int) -> tuple[list[int], list[i
             continue  # the provider's own summary opens the history, though in the assistant's role
         if entry.role is Role.ASSISTANT:
             length = at - starts[-1] if starts else 0
-            waiting = bool(unanswered) and length < _UNANSWERED_MESSAGES
+            waiting = bool(unanswered) and (length < _UNANSWERED_MESSAGES or entry.is_nested)
             # Some clients list one reply's parallel calls as call, output, call, output.
             following = led and bool(entry.call_ids) and length < _LED_MESSAGES
             if answered and not waiting and not following:

@@ -109,6 +109,8 @@ class Message:
     """The items generated after it are invalid without it."""
     is_async: bool = False
     """Its calls may be answered in any later turn."""
+    is_nested: bool = False
+    """Its calls come from a program in an earlier message, and are invalid without that."""
     name: str = ""
     """Its speaker, in a conversation of several."""
     setting: str = ""

@@ -203,7 +203,8 @@ def unbooked_rows(job: Job, booked: Sequence[CallRecord], fetch: Labels) -> Iter
             # Processes that find the same difference give it the same id, so that it is stored once.
             row_id = hashlib.sha256(repr((job.id, number, before)).encode()).hexdigest()[:25]
             cost_nanos = None if own else work.cost_nanos
-            new = dataclasses.replace(work, usage=more, job=job.id, cost_nanos=cost_nanos)
+            tier = first.service_tier if first.service_tier.startswith("background") else work.service_tier
+            new = dataclasses.replace(work, usage=more, job=job.id, cost_nanos=cost_nanos, service_tier=tier)
             yield extra_row(first, row_id, new, fetch.at_ms)
 
 

@@ -129,6 +129,9 @@ class CallAccount:
         estimate, counterfactual = self._unreported_usage(attempt, result)
         waste = self._waste(attempt, result)
         with contained("the books"):
+            if attempt.plan and (reply := result.reply) and reply.job:
+                request = attempt.plan.call.request
+                reply.service_tier = request.wire.patient_tier(request) or reply.service_tier
             row = build_row(
                 self.labels,
                 attempt.prompt,

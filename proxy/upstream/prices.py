@@ -14,7 +14,7 @@ from proxy.wire.reply import NANOS_PER_USD, Usage
 _NANOS_A_TOKEN_PER_USD_A_MTOK = 1000
 _PRICE_SLOT_MS = 15 * 60 * 1000  # off-peak prices change on the quarter hour at the finest
 # Published terms that the catalogue does not list for every model.
-_PATIENT_FACTOR = Decimal("0.5")  # flex and batch
+_PATIENT_FACTORS = {"flex": "0.5", "batch": "0.5", "background-2h": "0.7", "background-8h": "0.6"}
 _GEMINI_PRIORITY_FACTOR = Decimal("1.8")
 _US_ONLY_FACTOR = Decimal("1.1")
 _LONG_WRITE_FACTOR = Decimal(2)
@@ -176,7 +176,7 @@ def _listed_price(listing: Listing, at_ms: int, tier: str, region: str) -> Price
         listed.setdefault("output_image_mtok", listed["output_mtok"])  # images are all that they put out
     variants = {value for variant in model.price_variants or () for value in variant.when.values()}
     factor = _US_ONLY_FACTOR if region == "us" and region not in variants else Decimal(1)
-    factor *= _PATIENT_FACTOR if tier in ("flex", "batch") and tier not in variants else 1
+    factor *= 1 if tier in variants else Decimal(_PATIENT_FACTORS.get(tier, 1))
     omitted: tuple[str, ...] = ()
     if tier in ("priority", "fast", "ultrafast") and not variants & {"priority", "fast", tier}:
         if model.id.startswith("gemini"):

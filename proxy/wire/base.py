@@ -166,6 +166,10 @@ class Wire(ABC):
         asked = (request.field("service_tier"), request.field("speed"))
         return next((tier for tier in ("priority", "fast") if tier in asked), "")
 
+    def patient_tier(self, request: RequestData) -> str:
+        """The discount that the request asks for by waiting, where its reply will not name it."""
+        return ""
+
     def stored_history(self, request: RequestData) -> str | None:
         """The provider's id for the part of the prompt that it keeps. Empty if that has no one id.
 

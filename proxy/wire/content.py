@@ -34,7 +34,12 @@ def media(part: JsonObject) -> Media:
     kind = as_text(part.get("type"))
     source = as_object(part.get("source") or part.get(kind) or part.get("image_url")) or part
     data = next(
-        (v for key in ("data", "url", "file_data", "image_url") if (v := as_text(source.get(key)))), ""
+        (
+            v
+            for key in ("data", "url", "file_data", "image_url", "audio_url")
+            if (v := as_text(source.get(key)))
+        ),
+        "",
     )
     if "image" in kind or kind == "computer_screenshot":
         size = image_size(data) or _UNSEEN_IMAGE

@@ -33,7 +33,7 @@ async def test_it_is_warned_about_compacted_and_stopped(program, tmp_path):  # n
     async with ClaudeCode(program, tmp_path, window_tokens=10**6) as claude:
         (tmp_path / "pleat.toml").write_text("[budgets.cap]\nusd = 0.50")
         await claude.pleat("prices", "--from", claude.write("../list.json", [PRICE_LIST]))
-        claude.model.replies += long_steps(range(3), lines=500) + long_steps(range(3, 150), lines=1)
+        claude.model.replies += long_steps(range(5), lines=500) + long_steps(range(5, 150), lines=1)
         printed = await claude.ask("Check every batch.", status=1)
         rows = [
             json.loads(line, parse_float=Decimal)

@@ -99,7 +99,7 @@ async def test_a_base_url_in_its_settings_becomes_the_upstream(program, tmp_path
 async def test_on_a_login_pleat_starts_no_call_and_a_new_token_keeps_the_checkpoint(program, tmp_path):
     async with ClaudeCode(program, tmp_path, "threshold = 24000") as claude:
         del claude.environment["ANTHROPIC_API_KEY"]
-        claude.model.replies += [*long_steps(range(7)), ScriptedReply("Done."), ScriptedReply("Still here.")]
+        claude.model.replies += [*long_steps(range(6)), ScriptedReply("Done."), ScriptedReply("Still here.")]
         claude.environment["CLAUDE_CODE_OAUTH_TOKEN"] = "sk-ant-oat01-made-up"
         await claude.ask(REQUEST)
         before = await claude.totals()

@@ -180,3 +180,11 @@ async def test_other_things_that_show_usage_are_not_booked(start_proxy, provider
     provider.intercept = serving({}, pages)
     await fetch(proxy := await start_proxy(), pages)
     assert not proxy.rows()
+
+
+async def test_a_background_window_keeps_its_discount_until_the_result_is_fetched(start_proxy, provider):
+    path, first, pages, cents = JOBS["a background response"]
+    provider.intercept, proxy = serving(first, pages), await start_proxy()
+    await proxy.post({"input": "Hi", "background_options": {"completion_window": "8h"}}, path)
+    await fetch(proxy, pages)
+    assert totals(proxy).cost_nanos == 6 * cents * 10**6

@@ -64,11 +64,13 @@ class Runs:
         assert found["calls"] == len(logged)
         assert found["recorded_usd"] == sum(received.cost_usd for received in logged)
 
-    def check_saving(self, at_least=0.1):
+    def check_saving(self):
+        """Pleat compacted, and the replay foretold the bill, which a tight threshold can also raise."""
         live = float(1 - self.proxied.billed_usd / self.direct.billed_usd)
         predicted = float(self.replay["totals"]["saved_share"])
         print(f"saved live {live:.1%}, predicted {predicted:.1%}")
-        assert live >= at_least
+        direct, proxied = (sum(call.tokens for call in side.calls) for side in (self.direct, self.proxied))
+        assert proxied < 0.8 * direct
         assert abs(predicted - live) <= 0.05
 
 

@@ -67,6 +67,7 @@ _STATUSES = {
     429: "RESOURCE_EXHAUSTED",
     504: "DEADLINE_EXCEEDED",
 }
+_UNLISTED_TIERS = ("ON_DEMAND_OFFPEAK", "PROVISIONED_THROUGHPUT")
 _BILLS_WRITES, _BILLS_WRITES_FROM = re.compile("gemini-[4-9]"), "2027-01-12"
 _TIERS = {"ON_DEMAND": "", "ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}
 
@@ -384,6 +385,9 @@ def _omitted_charges(
 ) -> tuple[str, ...]:
     """What the call was charged for, and no count of its usage shows."""
     omitted = ["grounding"] if any(map(_used_other_grounding, candidates)) else []
+    traffic = _get(_last([event.get("usageMetadata") for event in events]), "trafficType")
+    if traffic in _UNLISTED_TIERS:
+        omitted.append("service_tier")
     made_on_vertex = as_text(_last([event.get("createTime") for event in events]))
     if _BILLS_WRITES.search(model) and made_on_vertex >= _BILLS_WRITES_FROM:
         omitted.append("cache_writes")
@@ -391,9 +395,10 @@ def _omitted_charges(
 
 
 def _used_other_grounding(candidate: JsonObject) -> bool:
-    """Whether it drew on Maps or on a store of documents, which are billed apart."""
+    """Whether it drew on Maps, a search for images or a store of documents, which are billed apart."""
     chunks = _objects(_get(candidate.get("groundingMetadata"), "groundingChunks"))
-    return any("maps" in chunk or "retrievedContext" in chunk for chunk in chunks)
+    found_images = _get(candidate.get("groundingMetadata"), "imageSearchQueries")
+    return bool(found_images) or any("maps" in chunk or "retrievedContext" in chunk for chunk in chunks)
 
 
 def _usage(counts: JsonObject, searches: int) -> Usage:

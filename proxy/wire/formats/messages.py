@@ -21,6 +21,7 @@ from proxy.wire.formats.role_content import (
     marked_message,
     reported_cost_nanos,
     sse_event,
+    system_items,
     unknown_item,
 )
 from proxy.wire.formats.usage import add_other_models, messages_usage
@@ -111,6 +112,7 @@ class Messages(RoleContentWire):
                 sealed = sealed_tokens(block.get("signature") or block.get("data"))
                 message.hidden_tokens += max(1, sealed - len(thoughts[-1]) // 4)
             elif kind.endswith("tool_use"):
+                message.is_nested |= not (calls or parts) and "tool_id" in as_object(block.get("caller"))
                 calls.append(ToolCall(*(text_of(block.get(name)) for name in ("id", "name", "input"))))
             elif kind.endswith("tool_result"):
                 output = (
@@ -239,6 +241,7 @@ class Messages(RoleContentWire):
         # A `tool_choice` of none would stop the provider's tools, but changing it voids the cache.
         kinds = (as_text(as_object(tool).get("type")) or "custom" for tool in as_list(request.field("tools")))
         runs_tools = not all(kind.startswith(_CLIENT_TOOLS) for kind in kinds)
+        runs_tools = runs_tools or bool(system_items(request, "tool_definition"))
         return not shaped and not runs_tools and super().can_answer_freely(request)
 
     def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:

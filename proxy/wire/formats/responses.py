@@ -11,7 +11,7 @@ from proxy.jsonio import JsonObject, as_list, as_object, as_text
 from proxy.wire.base import PathInfo, RequestData
 from proxy.wire.content import media, read_parts, read_result, schema_text, sealed_tokens, text_of
 from proxy.wire.formats.openai import CACHE_SETTINGS, OpenAIWire, openai_reply
-from proxy.wire.formats.role_content import sse_event, unknown_item
+from proxy.wire.formats.role_content import sse_event, system_items, unknown_item
 from proxy.wire.formats.usage import add_hosted_tools
 from proxy.wire.reply import Reply
 
@@ -49,7 +49,8 @@ class Responses(OpenAIWire):
     closing_types = frozenset({*_LAST_EVENTS, "error"})
     error_event_name = "response.failed"
     unplain_fields = (
-        *("max_tool_calls", "top_logprobs", "prompt", "context_management"),
+        *("max_tool_calls", "top_logprobs", "prompt", "context_management", "truncation"),
+        *("prompt_cache_options", "image"),
         *("previous_response_id", "conversation", "background", "background_options"),
     )
     tuning_fields = ("text", "include")
@@ -93,6 +94,10 @@ class Responses(OpenAIWire):
             return "the request uses the provider's own compaction or stored items"
         return ""
 
+    def patient_tier(self, request: RequestData) -> str:
+        window = as_object(request.field("background_options")).get("completion_window")
+        return f"background-{window}" if window in ("2h", "8h") else ""
+
     def stored_history(self, request: RequestData) -> str | None:
         if named := as_text(request.field("previous_response_id")) or _conversation_id(request):
             return named
@@ -131,10 +136,17 @@ class Responses(OpenAIWire):
         shape = as_object(as_object(request.field("text")).get("format")).get("type", "text")
         # An MCP server is reached whatever the `tool_choice`: to list its tools, or to run an approved call.
         elsewhere = request.field("background") or "mcp" in _provider_tools(request)
-        return shape == "text" and not elsewhere and super().can_answer_freely(request)
+        is_updated = any(
+            raw for raw in system_items(request, _UPDATE) if b'"tools"' in raw or b'"format"' in raw
+        )
+        return shape == "text" and not (elsewhere or is_updated) and super().can_answer_freely(request)
 
     def reply_limit_changes(self, request: RequestData, tokens: int) -> JsonObject:
         changes: JsonObject = {"store": False}
+        if request.field("truncation") == "auto":  # a summary must have read all that it is said to cover
+            changes["truncation"] = "disabled"
+        if (options := as_object(request.field("prompt_cache_options"))).pop("prewarm", None):
+            changes["prompt_cache_options"] = options
         if _provider_tools(request) or request.field("prompt"):  # a saved prompt can bring tools too
             changes["tool_choice"] = "none"
         return changes | ({"max_output_tokens": tokens} if _takes_limit(request) else {})
@@ -144,6 +156,7 @@ class Responses(OpenAIWire):
     ) -> JsonObject:
         body = self.plain_fields(model, like) | {"input": [self.user_message([prompt])], "store": False}
         as_object(body.get("text")).pop("format", None)
+        as_object(body.get("reasoning")).pop("experimental", None)  # it needs a tool
         if like and (context := as_object(like.field("reasoning")).get("context")):
             body.setdefault("reasoning", {"context": context})  # Codex's "lite" header needs it of any model
         return body | ({"max_output_tokens": reply_tokens} if _takes_limit(like) else {})
@@ -210,10 +223,9 @@ def _takes_limit(request: RequestData | None) -> bool:
 
 def _provider_tools(request: RequestData) -> set[str]:
     """The types of the tools on offer that the provider runs. Items of the history can add some."""
-    history, tools = request.history, as_list(request.field("tools"))
-    for at, entry in enumerate(history.entries):
-        if entry.role is Role.SYSTEM and b'"additional_tools"' in (raw := history.raw(at)):
-            tools += as_list(as_object(jsonio.loads(raw)).get("tools"))
+    tools = as_list(request.field("tools"))
+    for raw in system_items(request, "additional_tools"):
+        tools += as_list(as_object(jsonio.loads(raw)).get("tools"))
     offered = (tool for tool in map(as_object, tools) if tool.get("execution") != "client")
     return {as_text(tool.get("type")) for tool in offered}.difference(_CLIENT_TOOLS)
 
@@ -245,8 +257,15 @@ def _call(kind: str, item: JsonObject) -> Message:
     arguments = payload.get("arguments", payload.get("input", payload))
     call_id = text_of(item.get("call_id") or item.get("id"))
     call = ToolCall(call_id, as_text(item.get("name")) or kind.removesuffix("_call"), text_of(arguments))
+    is_nested = as_object(item.get("caller")).get("type") == "program"
     results = (ToolResult(call_id, text_of(output)),) if kind in _SERVER_RUN else ()
-    return Message(Role.ASSISTANT, calls=(call,), results=results, is_async=item.get("async") is True)
+    return Message(
+        Role.ASSISTANT,
+        calls=(call,),
+        results=results,
+        is_async=item.get("async") is True,
+        is_nested=is_nested,
+    )
 
 
 def _result(item: JsonObject) -> ToolResult:
@@ -254,6 +273,13 @@ def _result(item: JsonObject) -> ToolResult:
     output = item.get("output", _payload(item))
     if as_object(output).get("type") == "computer_screenshot":
         return ToolResult(text_of(call_id), "", media=(media(output | {"type": "input_image"}),))
+    if item.get("type") == "video_read_call_output" and isinstance(output, dict):
+        frames = [
+            {"type": "input_image", "image_url": as_object(f).get("image_url")}
+            for f in as_list(output.get("frames"))
+        ]
+        sound = [{"type": "input_audio", "input_audio": output["audio"]}] if output.get("audio") else []
+        output = frames + sound or output
     if isinstance(output, list) and not all("type" in as_object(part) for part in output):
         output = text_of(output)  # a shell's list of stdout and stderr
     result = read_result(call_id, output, item.get("status") == "failed")

@@ -292,3 +292,10 @@ def marked_history(history: History) -> list[bytes]:
         items += [history.raw(start, at), marked[at]] if at > start else [marked[at]]
         start = at + 1
     return [*items, history.raw(start, len(history))] if start < len(history) else items
+
+
+def system_items(request: RequestData, kind: str) -> list[bytes]:
+    """The history's system messages and settings that name this type."""
+    history, named = request.history, f'"{kind}"'.encode()
+    raws = (history.raw(at) for at, entry in enumerate(history.entries) if entry.role is Role.SYSTEM)
+    return [raw for raw in raws if named in raw]
