@@ -3,13 +3,14 @@
 import sqlite3
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 
 import genai_prices
 import pytest
 from aiohttp import web
 
 from proxy.history.message import Message, Role
-from proxy.settings import Settings
+from proxy.settings import Budget, Settings
 from proxy.simulator import APIS, Client, Simulator, Tariff, coding_run
 from proxy.store import Scope
 from proxy.upstream import prices
@@ -142,13 +143,15 @@ async def test_with_default_settings_the_bill_falls_by_what_is_reported(start_pr
 
 async def test_shadow_mode_changes_nothing_and_reports_what_it_would_save(start_proxy):
     run = coding_run(70, file_functions=70)
-    real, _ = await bill(run, "chat", start_proxy)
-    direct, proxy = await bill(run, "chat", lambda **more: start_proxy(shadow=True, **more))
+    # Under a budget each call is counted at once, so both runs compact on the same turn.
+    start = partial(start_proxy, budgets={"ample": Budget(usd=100)})
+    real, _ = await bill(run, "chat", start)
+    direct, proxy = await bill(run, "chat", partial(start, shadow=True))
     rows = [row for row in proxy.rows() if row.shadow]
     assert not direct.summaries and not any(row.saved_nanos for row in rows)
     would = Decimal(sum(row.shadow_saved_nanos for row in rows)) / 10**9
     assert (
-        would > 0 and abs(would - (direct.billed_usd - real.billed_usd)) < Decimal("0.06") * direct.billed_usd
+        would > 0 and abs(would - (direct.billed_usd - real.billed_usd)) < Decimal("0.02") * direct.billed_usd
     )
 
 
