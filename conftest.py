@@ -36,7 +36,7 @@ def _own_environment(monkeypatch, tmp_path_factory):
     """No test sees the user's settings, keys or data folder, and none downloads anything."""
     for name in list(os.environ):
         if name.upper().startswith(
-            ("PLEAT_", "OPENAI_", "ANTHROPIC_", "TIKTOKEN_", "GEMINI_", "GOOGLE_", "AWS_")
+            ("PLEAT_", "OPENAI_", "ANTHROPIC_", "TIKTOKEN_", "GEMINI_", "GOOGLE_", "AWS_", "OTEL_")
         ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PLEAT_DOWNLOAD_VOCABULARY", "false")

@@ -14,6 +14,7 @@ ENV_PREFIX = "PLEAT_"
 CONFIG_VARIABLE = "PLEAT_CONFIG"
 PRESETS = Path(__file__).with_name("presets")
 FILE_NAME = "pleat.toml"
+RUN_LOG = "run.log"
 
 ConfigNames = Path | Sequence[Path] | None
 """The files or presets that `--config` names."""

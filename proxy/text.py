@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from proxy.hashing import encoded, short_hash
 from proxy.textfile import printable
 
 GAP = "[…]"
@@ -82,6 +83,12 @@ def label(text: str) -> str:
     if len(text) <= _LABEL_CHARS and text.isprintable():
         return text
     return _UNPRINTABLE.sub("?", text[:_LABEL_CHARS])
+
+
+def end_user_label(name: str) -> str:
+    """A label for an end user's id. One that had to be changed ends in a hash, so that no two become one."""
+    name = name.strip()
+    return name if label(name) == name else f"{label(name)[:-17]}~{short_hash(encoded(name)).hex()[:16]}"
 
 
 def clip_chars(text: str, most_chars: int) -> str:

@@ -22,7 +22,12 @@ def test_the_declared_libraries_are_those_that_are_imported():
     requirements = project["dependencies"] + project["optional-dependencies"]["postgres"]
     declared = {re.match(r"[\w.-]+", requirement)[0] for requirement in requirements}
     packages = {name.partition(".")[0] for name in imported_names()}
-    packages -= {"proxy", *ZSTANDARD, *sys.stdlib_module_names}
+    packages -= {
+        "proxy",
+        "opentelemetry",
+        *ZSTANDARD,
+        *sys.stdlib_module_names,
+    }  # many distributions share the second
     distributions = packages_distributions()
     imported = {distributions[package][0].lower().replace("_", "-") for package in packages}
     assert imported == declared - {"backports.zstd"}

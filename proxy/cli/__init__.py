@@ -17,7 +17,7 @@ _COMMANDS = {
     "demo": ("demo:command", "Watch Pleat compact scripted agent runs."),
     "errors": ("errors:command", "List the calls that failed, latest first."),
     "export": ("export:command", "Write the ledger as CSV or JSON Lines."),
-    "forget": ("forget:command", "Erase a conversation, or everything older than a date."),
+    "forget": ("forget:command", "Erase a conversation, an end user, a tag, a caller or the past."),
     "handoff": ("handoff:command", "Write a Markdown brief for starting a conversation afresh."),
     "prices": ("prices:command", "Show or refresh the price list."),
     "reload": ("control:reload", "Apply a changed settings file to the running server."),
@@ -29,7 +29,7 @@ _COMMANDS = {
     "service": ("service:command", "Keep the proxy running, as a service of this user's."),
     "show": ("show:command", "List a conversation's calls, checkpoints and messages."),
     "status": ("status:command", "Print today's spend, savings and nearest limit in one line."),
-    "stop": ("control:stop", "Refuse the calls of a conversation, a tag, a caller or everyone."),
+    "stop": ("control:stop", "Refuse the calls of a conversation, end user, tag, caller or everyone."),
 }
 """Each one's place in this package, and its line in the help."""
 

@@ -8,47 +8,33 @@ from typing import Any
 import click
 
 from proxy.cli import output
-from proxy.cli.options import STORE, Command, setting_flags, with_settings
+from proxy.cli.filters import chosen_subject, with_subject
+from proxy.cli.options import STORE, setting_flags, with_settings
 from proxy.errors import UserError
-from proxy.ledger.stops import described, lifted_by, resume_command
+from proxy.ledger.money import described
+from proxy.ledger.stops import lifted_by, resume_command
 from proxy.ledger.write_queue import open_ledger
 from proxy.locations import ConfigNames, find_store
 from proxy.reports.periods import local, now_ms
 from proxy.server.sockets import ReloadResult, ask_to_reload
 from proxy.settings import Settings, load_settings
 from proxy.store import Scope, Store
-from proxy.store.records import Stop, StopKind
-from proxy.text import label
+from proxy.store.records import Stop
 
 _RELOAD_WAIT_SECONDS = 30
 
 
-def _subject_flags(all_help: str) -> Command:
-    """The argument and the flags that say whose calls are meant."""
-
-    def decorate(command: Command) -> Command:
-        for flag in (
-            click.option("--all", "everything", is_flag=True, help=all_help),
-            click.option("--caller", multiple=True, metavar="NAME", help="A caller, as reports name it."),
-            click.option("--tag", multiple=True, metavar="NAME", help="The calls with this tag."),
-            click.argument("conversation", required=False),
-        ):
-            command = flag(command)
-        return command
-
-    return decorate
-
-
 @click.command("stop")
 @with_settings(*STORE)
-@_subject_flags("Every call.")
+@with_subject
+@click.option("--all", "everything", is_flag=True, help="Every call.")
 def stop(settings: Settings, **named: Any) -> None:
-    """Refuse the calls of a conversation, a tag, a caller or everyone.
+    """Refuse the calls of a conversation, an end user, a tag, a caller or everyone.
 
     The start of a conversation's name will do, or last. With no argument, it lists what is stopped.
     The server itself keeps running.
     """
-    target = _chosen(**named)
+    target = chosen_subject(**named)
     with _servers_ledger(settings) as store:
         if target:
             per, subject = target
@@ -59,19 +45,20 @@ def stop(settings: Settings, **named: Any) -> None:
             click.echo(f"Stopped {described(per, subject)}. To go on: {resume_command(per, subject)}")
             if not is_known:
                 click.echo(
-                    f"No call has had that {per} yet; `pleat report --by {per}` lists the names.", err=True
+                    f"No call has had that name yet; `pleat report --by {per}` lists the names.", err=True
                 )
         _print_stops(store)
 
 
 @click.command("resume")
 @with_settings(*STORE)
-@_subject_flags("Lift every stop.")
+@with_subject
+@click.option("--all", "everything", is_flag=True, help="Lift every stop.")
 def resume(settings: Settings, **named: Any) -> None:
     """Let through again what `pleat stop` has stopped."""
-    if not (target := _chosen(**named)):
+    if not (target := chosen_subject(**named)):
         raise UserError(
-            "Say what to resume: a conversation, --tag, --caller or --all. `pleat stop` lists them."
+            "Say what to resume: a conversation, --end-user, --tag, --caller or --all. See `pleat stop`."
         )
     per, subject = target
     with _servers_ledger(settings) as store:
@@ -90,23 +77,6 @@ def _conversation_meant(store: Store, typed: str) -> str:
         return typed
     with store.read() as reader:
         return reader.resolve(typed)
-
-
-def _chosen(
-    conversation: str | None, tag: tuple[str, ...], caller: tuple[str, ...], everything: bool
-) -> tuple[StopKind, str] | None:
-    """The one subject that the arguments name, if any. Raises UserError."""
-    given: list[tuple[StopKind, str]] = [] if conversation is None else [("conversation", conversation)]
-    given += [("tag", name) for name in tag]
-    given += [("caller", name) for name in caller]
-    if len(given) > 1 or (given and everything):
-        raise UserError("Name one at a time: a conversation, --tag, --caller or --all.")
-    if not given:
-        return ("total", "") if everything else None
-    per, name = given[0]
-    if not name.strip():
-        raise UserError(f"The name of the {per} is empty; `pleat report --by {per}` lists the names.")
-    return per, label(name.strip())
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from proxy.cli.options import STORE, out_flag, with_settings
 from proxy.errors import UserError
 from proxy.ledger.transcripts import Transcripts
 from proxy.ledger.write_queue import open_ledger
-from proxy.reports.figures import as_csv, as_jsonl
+from proxy.reports.figures import LedgerRow, as_csv, as_jsonl
 from proxy.settings import Settings
+from proxy.store.records import CallRecord
 
 
 @click.command("export")
@@ -55,4 +56,7 @@ def command(
         elif form == "jsonl" or (not form and out and out.suffix.lower() in (".jsonl", ".ndjson", ".json")):
             output.write(as_jsonl(reader.each_call(scope)), out)
         else:
-            output.write(as_csv(reader.each_call(scope)), out)
+            output.write(
+                as_csv(LedgerRow.of(CallRecord(id="", at_ms=0)), map(LedgerRow.of, reader.each_call(scope))),
+                out,
+            )

@@ -1,4 +1,4 @@
-"""The flags that choose rows of the ledger."""
+"""The flags that choose rows of the ledger, or one subject."""
 
 import functools
 from pathlib import Path
@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import click
 
 from proxy.cli.options import Command
+from proxy.errors import UserError
 from proxy.reports.periods import filtered, now_ms, parse_period
 from proxy.store import Reader, Scope
+from proxy.store.records import SUBJECTS, Per
+from proxy.text import end_user_label, label
 
 _FLAGS = {
     "since": ("WHEN", "Such as 7d, yesterday or 2025-06-16, in the local time zone."),
@@ -17,8 +20,9 @@ _FLAGS = {
     "tag": ("NAME", "Only calls with this tag."),
     "model": ("NAME", "Only calls that asked for this model."),
     "caller": ("NAME", "Only this caller's calls."),
-    "project": ("FOLDER", "Only conversations in this folder: its path, its name, or a dot for here."),
-    "search": ("WORDS", "Only conversations with these words in their title, project, agent or name."),
+    "end_user": ("ID", "Only this end user's calls."),
+    "project": ("NAME", "Only this project. For a folder: its path, its name, or a dot for here."),
+    "search": ("WORDS", "Only conversations with these words in their title, name or labels."),
 }
 
 
@@ -52,5 +56,33 @@ def with_filters(command: Command) -> Command:
         return command(filters=Filters(scope, typed["conversation"]), **arguments)
 
     for name, (metavar, text) in reversed(_FLAGS.items()):
-        click.option(f"--{name}", metavar=metavar, help=text)(parsed)
+        click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)(parsed)
     return parsed
+
+
+def with_subject(command: Command) -> Command:
+    """Add the argument and the flags that `chosen_subject` takes."""
+    for flag in (
+        click.option("--caller", multiple=True, metavar="NAME", help="A caller, as reports name it."),
+        click.option("--tag", multiple=True, metavar="NAME", help="The calls with this tag."),
+        click.option("--end-user", multiple=True, metavar="ID", help="An end user's calls."),
+        click.argument("conversation", required=False),
+    ):
+        command = flag(command)
+    return command
+
+
+def chosen_subject(
+    conversation: str | None, everything: bool = False, **names: tuple[str, ...]
+) -> tuple[Per, str] | None:
+    """The one subject that the arguments name, if any. Raises UserError."""
+    names["conversation"] = () if conversation is None else (conversation,)
+    given = [(per, name) for per in SUBJECTS for name in names[per]]
+    if len(given) + everything > 1:
+        raise UserError("Name one at a time: a conversation, --end-user, --tag or --caller.")
+    if not given:
+        return ("total", "") if everything else None
+    per, name = given[0]
+    if not name.strip():
+        raise UserError(f"The name is empty; `pleat report --by {per}` lists the names.")
+    return per, end_user_label(name) if per == "end_user" else label(name.strip())

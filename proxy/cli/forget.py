@@ -1,12 +1,15 @@
 """`pleat forget`"""
 
 import sys
+from typing import Any
 
 import click
 
 from proxy.cli import output
+from proxy.cli.filters import chosen_subject, with_subject
 from proxy.cli.options import STORE, with_settings
 from proxy.errors import UserError
+from proxy.ledger.money import described
 from proxy.ledger.retention import forget, wait_for_journal
 from proxy.ledger.write_queue import open_ledger
 from proxy.reports.periods import local, now_ms, parse_span
@@ -16,26 +19,30 @@ from proxy.store import Erasure, Scope
 
 @click.command("forget")
 @with_settings(*STORE)
-@click.argument("conversation", required=False)
+@with_subject
 @click.option(
     "--before", "--older-than", metavar="WHEN", help="All that is older, such as 30d or 2025-06-16."
 )
 @click.option("--spend", is_flag=True, help="Take its spend out of reports and budgets too.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first. Only a terminal is asked.")
-def command(settings: Settings, conversation: str | None, before: str | None, spend: bool, yes: bool) -> None:
-    """Erase a conversation, or everything older than a date.
+def command(settings: Settings, before: str | None, spend: bool, yes: bool, **named: Any) -> None:
+    """Erase a conversation, an end user, a tag, a caller, or everything older than a date.
 
     Its text and names go. Its spend still counts in reports and against budgets, unless --spend is given.
     """
-    if (conversation is None) == (before is None):
-        raise UserError("Say what to forget: either a conversation, or --before with a date.")
+    subject = chosen_subject(**named)
+    if (subject is None) == (before is None):
+        raise UserError(
+            "Say what to forget: a conversation, --end-user, --tag, --caller, or --before with a date."
+        )
     with open_ledger(settings) as store:
         with store.read() as reader:
-            if conversation is not None:
+            if subject:
+                per, name = subject
                 # A name that is erased already must not be taken for the start of another.
-                name = conversation if reader.knows(conversation) else reader.resolve(conversation)
-                erasure, what = Erasure("conversation", name, spend=spend), f"the conversation {name!r}"
-                scope = Scope(conversation=name)
+                name = reader.resolve(name) if per == "conversation" and not reader.knows(name) else name
+                erasure, what = Erasure(per, name, spend=spend), described(per, name)
+                scope = Scope()._replace(**{per: name})  # type: ignore[arg-type]
             else:
                 scope = Scope(until_ms=parse_span(before or "", now_ms())[0])
                 erasure = Erasure("total", "", scope.until_ms, spend)
@@ -53,7 +60,9 @@ def command(settings: Settings, conversation: str | None, before: str | None, sp
     wait_for_journal(settings)
     rows, checkpoints = output.count(gone.calls, "ledger row"), output.count(gone.checkpoints, "checkpoint")
     click.echo(f"Forgot {what}: {rows} and {checkpoints}.")
-    if not spend:
+    if subject and not gone.calls:
+        click.echo(f"No row had that name; `pleat report --by {subject[0]}` lists the names.", err=True)
+    elif not spend:
         click.echo("Its spend still counts in reports and budgets; --spend removes that too.")
     if not gone.scrubbed and settings.database:
         click.echo("PostgreSQL's files keep deleted text until their space is reused; so do its backups.")

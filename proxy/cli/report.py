@@ -1,6 +1,8 @@
 """`pleat report`"""
 
-from typing import get_args
+from itertools import chain
+from textwrap import shorten
+from typing import Any
 
 import click
 from msgspec import Struct, structs
@@ -9,18 +11,31 @@ from rich.console import Console
 from proxy.cli import output
 from proxy.cli.filters import Filters, with_filters
 from proxy.cli.options import STORE, json_flag, with_settings
+from proxy.errors import UserError
 from proxy.ledger.write_queue import open_ledger
-from proxy.reports.figures import Inline
+from proxy.reports.figures import Inline, as_csv
 from proxy.reports.holdout import HoldoutReport, holdout_report
 from proxy.reports.periods import local, now_ms
 from proxy.reports.status import QuotaState, quota_states
-from proxy.reports.totals import By, Report, notices, report
+from proxy.reports.totals import GROUPINGS, By, Report, ReportRow, notices, parse_groupings, report, rows_by
 from proxy.settings import Settings
-from proxy.store import ALL
+from proxy.store import ALL, Sums
 
-_USUAL: tuple[By, ...] = ("model", "day", "conversation")
+_USUAL: tuple[By, ...] = (("model",), ("day",), ("conversation",))
+_USUAL_CSV: By = ("day", "model", "project")
 _USUAL_ROWS = 10
 _TABLE_ROWS = 50
+_TITLE_CHARS = 40
+
+
+class _Groupings(click.Choice[Any]):
+    """One or more of the choices."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> By:
+        try:
+            return parse_groupings(value)
+        except UserError as fault:
+            self.fail(str(fault), param, ctx)
 
 
 class FullReport(Struct):
@@ -36,23 +51,30 @@ class FullReport(Struct):
 @with_settings(*STORE)
 @click.option(
     "--by",
-    type=click.Choice(get_args(By), case_sensitive=False),
+    type=_Groupings(GROUPINGS),
     multiple=True,
-    help="What to group by. Can be repeated. Default: model, day and conversation.",
+    help="One table's groupings, with commas between them. Repeat it for more tables.",
 )
 @with_filters
 @click.option(
     "--limit", type=click.IntRange(0, ALL), metavar="N", help="The most rows of each group; 0 for all."
 )
 @json_flag
+@click.option("--csv", "in_csv", is_flag=True, help="Write one table, by all the groupings, as CSV.")
 def command(
     settings: Settings,
     by: tuple[By, ...],
     filters: Filters,
     limit: int | None,
     as_json: bool,
+    in_csv: bool,
 ) -> None:
     """Show what was spent and saved."""
+    if in_csv:
+        if as_json:
+            raise UserError("Give either --csv or --json.")
+        _write_csv(settings, tuple(dict.fromkeys(chain(*by))) or _USUAL_CSV, filters, limit or ALL)
+        return
     if limit is None:
         limit = _USUAL_ROWS if not by else ALL if as_json else _TABLE_ROWS
     groupings = by or _USUAL
@@ -69,6 +91,13 @@ def command(
         output.print_json(found)
     elif store.exists:
         _print_tables(found, groupings)
+
+
+def _write_csv(settings: Settings, by: By, filters: Filters, limit: int) -> None:
+    with open_ledger(settings) as store, store.read() as reader:
+        rows = rows_by(reader, by, filters.scope(reader), limit)
+    output.warn_if_missing(store)
+    output.write(as_csv(rows[0] if rows else ReportRow(dict.fromkeys(by, ""), Sums()), rows), None)
 
 
 def _print_tables(full: FullReport, groupings: tuple[By, ...]) -> None:
@@ -92,8 +121,8 @@ def _print_tables(full: FullReport, groupings: tuple[By, ...]) -> None:
     for by in dict.fromkeys(groupings):
         if found.rows(by):
             _print_rows(console, found, by)
-        if by in found.truncated:
-            console.print(f"For the rest: --by {by} --limit 0", style="dim")
+        if (typed := ",".join(by)) in found.truncated:
+            console.print(f"For the rest: --by {typed} --limit 0", style="dim")
 
 
 def _print_holdout(console: Console, holdout: HoldoutReport) -> None:
@@ -127,11 +156,17 @@ def _print_quotas(console: Console, quotas: list[QuotaState]) -> None:
 
 def _print_rows(console: Console, found: Report, by: By) -> None:
     has_shadow, spent = bool(found.totals.sums.shadow_saved_nanos), found.totals.sums.cost_nanos
-    labels = map(str.capitalize, found.rows(by)[0].labels)
-    headings = [*labels, ">Calls", ">Input", ">Cached", ">Output", ">Cost", ">Saved"]
+    labels = [name.replace("_", " ").capitalize() for name in found.rows(by)[0].labels]
+    has_titles = any(row.description and row.description.title for row in found.rows(by))
+    headings = [*labels, *["Title"] * has_titles, ">Calls", ">Input", ">Cached", ">Output", ">Cost", ">Saved"]
     rows = [
         [
             *("(none)" if label == "" else label for label in row.labels.values()),
+            *(
+                [shorten(row.description.title, _TITLE_CHARS, placeholder="…")]
+                if has_titles and row.description
+                else []
+            ),
             row.sums.calls,
             row.sums.input_tokens,
             output.percent(row.sums.cache_hit_rate),

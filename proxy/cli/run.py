@@ -35,11 +35,13 @@ from proxy.jsonio import JsonObject, as_object
 from proxy.ledger.costs import no_price_notice
 from proxy.ledger.money import dollars, marked_cost
 from proxy.ledger.write_queue import open_ledger
+from proxy.locations import RUN_LOG
 from proxy.logs import configure_logging
 from proxy.reports.figures import fields_of
 from proxy.reports.periods import now_ms
 from proxy.reports.totals import notices
 from proxy.server.app import serving_on
+from proxy.server.history_keys import project_label
 from proxy.server.process import run_loop, set_up_process
 from proxy.server.sockets import listen, origin_of
 from proxy.settings import Settings
@@ -73,7 +75,6 @@ _PASSED_ON = _FROM_KEYS | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
 _ENDING = _FROM_KEYS | {signal.SIGTERM, signal.SIGHUP}
 _KILLED_BY = 128
-_LOG_FILE = "run.log"
 _LOG_BYTES = 10 * 2**20
 _PROBE_SECONDS = 2
 _SILENT_SECONDS = 0.5
@@ -337,7 +338,7 @@ def _run(
     plan = prepare_launch(words, dict(os.environ), flagged, Path.cwd(), on_terminal=os.isatty(1))
     if plan.notice:
         click.echo(f"pleat: {plan.notice}", err=True)
-    finished = RunResult(tag, now_ms(), given.data_dir / _LOG_FILE, plan.hint)
+    finished = RunResult(tag, now_ms(), given.data_dir / RUN_LOG, plan.hint)
     with _signals_held(), tempfile.TemporaryDirectory(prefix="pleat-run-") as scratch:
         # The log stays open until the process ends, since reading the ledger may still write to it.
         configure_logging(given, _open_log(finished.log_path))
@@ -366,6 +367,7 @@ async def _supervise(
         settings = plan.settings(given, chained)
         origin = origin_of(sock := listen(settings)[0])
         async with serving_on(sock, settings) as services:
+            services.folder = project_label(str(plan.command.folder))
             words, environment = plan.pointed_at(origin, quote(finished.tag, safe=""), chained, scratch)
             try:
                 finished.status = await asyncio.to_thread(_run_to_end, words, environment, open_files)

@@ -32,6 +32,7 @@ from proxy.upstream.model_facts import ModelFacts
 from proxy.upstream.target import Target
 from proxy.wire import Wire
 from proxy.wire.errors import Overflow, read_error
+from proxy.wire.headers import request_id
 from proxy.wire.reply import Reply, Usage
 from proxy.wire.request import Request
 
@@ -144,6 +145,7 @@ class _Try:
     completion: Completion
     result: Result
     estimate: Usage | None = None
+    request_id: str = ""
 
 
 class ModelSender:
@@ -200,8 +202,15 @@ class ModelSender:
         finally:
             prompt = SentPrompt(tokens_original=tokens, tokens_forwarded=tokens)
             latency_ms = int((time.monotonic() - started) * 1000)
-            row = build_row(labels, prompt, tried.result, estimate=tried.estimate, latency_ms=latency_ms)
-            self._accounting.record(row, model.config.prices, reservation)
+            row = build_row(
+                labels,
+                prompt,
+                tried.result,
+                estimate=tried.estimate,
+                latency_ms=latency_ms,
+                request_id=tried.request_id,
+            )
+            self._accounting.record(row, model.config.prices, reservation, traceparent=labels.traceparent)
         return tried.completion
 
     async def _try(self, request: ModelRequest) -> _Try:
@@ -224,7 +233,7 @@ class ModelSender:
             else Reply(error=body or b"?")
         )
         if not reply.error:
-            return self._judged(request, reply)
+            return dataclasses.replace(self._judged(request, reply), request_id=request_id(response.headers))
         error = read_error(reply.error)
         failure = classify(status, error)
         completion = Completion(
@@ -234,7 +243,12 @@ class ModelSender:
             refuses_usage_option=error.refuses_usage_option,
         )
         message = storable_message(error.said, response.request_info, jsonio.loads(request.body))
-        return _Try(completion, Result("error", status, str(failure), reply, message))
+        return _Try(
+            completion,
+            Result("error", status, str(failure), reply, message),
+            None,
+            request_id(response.headers),
+        )
 
     def _judged(self, request: ModelRequest, reply: Reply) -> _Try:
         said = [request.model.wire.decode(item) for item in reply.items]

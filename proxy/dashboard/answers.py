@@ -39,7 +39,6 @@ _FINE_STEPS_MS = (1000, 5000, 15_000, MINUTE_MS, 5 * MINUTE_MS)
 _STEPS_MS = (QUARTER_MS, HOUR_MS, 3 * HOUR_MS, DAY_MS, 7 * DAY_MS, 28 * DAY_MS)
 _MOST_CALLS_FOR_FINE_STEPS = 20_000  # these are read row by row
 _OVERVIEW_ROWS = 6
-_GROUPINGS: tuple[reports.By, ...] = ("model", "tag", "caller", "day", "conversation", "turn", "project")
 _MOST_LABELS = 200
 
 
@@ -147,7 +146,7 @@ def timeline(
     fitting = (step_ms for step_ms in (*fine, *_STEPS_MS) if last_ms - first_ms <= step_ms * _MOST_STEPS)
     step_ms = next(fitting, _STEPS_MS[-1])
     edges = step_edges(first_ms, last_ms, step_ms, zone)
-    by_model = reader.series("model", scope, edges, names=("cost_nanos", "saved_nanos", "calls", "errors"))
+    by_model = reader.series(["model"], scope, edges, names=("cost_nanos", "saved_nanos", "calls", "errors"))
     steps, nothing = range(len(edges) - 1), Sums()
     by_step: list[list[Sums]] = [[] for _ in steps]
     for (_, step), sums in by_model.items():
@@ -232,14 +231,15 @@ class FilterChoices(Struct):
     tag: list[str]
     model: list[str]
     caller: list[str]
+    end_user: list[str]
     project: list[str]
 
 
 def overview(store: Store, query: Query) -> Overview:
     scope, zone, in_force = query.scope, query.zone, store.stops()
     with store.read() as reader:
-        found = reports.report(reader, scope, ("model", "tag", "caller"), _OVERVIEW_ROWS, zone)
-        sums, models = found.totals.sums, [str(row.labels["model"]) for row in found.rows("model")]
+        found = reports.report(reader, scope, [("model",), ("tag",), ("caller",)], _OVERVIEW_ROWS, zone)
+        sums, models = found.totals.sums, [str(row.labels["model"]) for row in found.rows(("model",))]
         unpriced = reader.unpriced_models(scope) if sums.unpriced_calls else {}
         return Overview(
             report=found,
@@ -272,7 +272,7 @@ def _titled(reader: Reader, items: Sequence[T], conversation_of: Callable[[T], s
 
 
 def report(store: Store, query: Query) -> ApiPage[ReportRow]:
-    by = query.choice("by", _GROUPINGS)
+    by = reports.parse_groupings(query.text("by") or "model")
     with store.read() as reader:
         return query.page(partial(reports.rows_by, reader, by, query.scope, zone=query.zone))
 
@@ -290,7 +290,7 @@ def conversations(store: Store, query: Query) -> ApiPage[ListedConversation]:
         return list(map(listed, names, reports.subject_rows(reader, "conversation", scope, names)))
 
     def listed(name: str, row: ReportRow) -> ListedConversation:
-        found, own = reader.conversation(name), scope.within(name)
+        found, own = reader.conversation(name, scope), scope.within(name)
         threads = reader.sums("thread", own, names=["cost_nanos"]) if found else {}
         costs = [sums.cost_nanos for thread, sums in threads.items() if thread.startswith("subagent")]
         return ListedConversation(row, found, reader.compactions(own), len(costs), sum(costs))
@@ -363,12 +363,11 @@ def _budgets(reader: Reader, query: Query) -> list[BudgetState]:
 
 
 def labels(store: Store, query: Query) -> FilterChoices:
-    def costliest(per: Grouping) -> list[str]:
-        return [subject for subject, _ in reader.costliest(per, query.scope, _MOST_LABELS)]
-
+    kinds: tuple[Grouping, ...] = ("tag", "model", "caller", "end_user", "project")
     with store.read() as reader:
-        projects = reader.projects(_MOST_LABELS)
-        return FilterChoices(costliest("tag"), costliest("model"), costliest("caller"), projects)
+        return FilterChoices(
+            *([who for who, _ in reader.costliest(per, query.scope, _MOST_LABELS)] for per in kinds)
+        )
 
 
 def quotas(store: Store, query: Query) -> ApiPage[QuotaState]:

@@ -17,7 +17,7 @@ def _shape(names: str = "", **nested: Shape) -> Shape:
     return {name: {} for name in names.split()} | nested
 
 
-_ROW = _shape("conversation model tag caller day agent thread")
+_ROW = _shape("conversation model billed_model tag caller day month agent thread")
 _FINDING = _shape("kind subject title remedy conversation call_id")
 _STOP = _shape("per subject")
 _QUOTA = _shape("plan window caller")
@@ -26,10 +26,10 @@ _BUDGET = _shape("name per only period action", subjects=_SPENDER, blocked=_SPEN
 _CALL = _shape(
     "id time purpose conversation caller tag upstream api request_model response_model service_tier region "
     "usage_source compaction checkpoint_id outcome error_class advice cost_source cost_omits stand_in_model "
-    "job subscription thread cache_miss_cause tool_set holdout_group"
+    "job subscription thread cache_miss_cause tool_set holdout_group trace_id provider_request_id"
 )
 _EVENT_DETAIL = _shape(
-    "level method reason previous_caller advice budget subject spent_usd limit_usd stand_in_model"
+    "level method reason previous_caller advice budget per subject spent_usd limit_usd stand_in_model"
 )
 _MEASURE = _shape("name unit verdict", words=_shape("title held_out compacted finding range"))
 
@@ -91,5 +91,13 @@ def open_part(value: object, shape: Shape | None) -> object:
     if isinstance(value, list | tuple):
         return [] if shape is None else [open_part(item, shape) for item in value]
     if isinstance(value, dict):
+        if shape and value.get("per") == "end_user":  # an end user's id can be a person's name
+            shape = _without_subjects(shape)
         return {} if shape is None else {key: open_part(item, shape.get(key)) for key, item in value.items()}
     return None
+
+
+def _without_subjects(shape: Shape) -> Shape:
+    return {
+        name: _without_subjects(inner) for name, inner in shape.items() if name not in ("subject", "only")
+    }

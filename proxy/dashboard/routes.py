@@ -1,8 +1,9 @@
 """Mount the page and the API. Who may reach them is decided by the server; `public.py` says what is open."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,13 +15,14 @@ from proxy.dashboard import answers, public
 from proxy.dashboard.answers import ApiPage, NotFound, Query
 from proxy.errors import UserError
 from proxy.jsonio import TypedDecoder
+from proxy.ledger.retention import forget, wait_for_journal
 from proxy.ledger.stops import lifted_by
 from proxy.reports.figures import fields_of, to_json
 from proxy.reports.periods import now_ms
 from proxy.settings import Settings
-from proxy.store import Store, StoreUnavailable
-from proxy.store.records import ScoreRecord, Stop, StopKind
-from proxy.text import label
+from proxy.store import Erasure, Store, StoreUnavailable
+from proxy.store.records import SUBJECTS, Per, ScoreRecord, Stop
+from proxy.text import end_user_label, label
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -42,7 +44,6 @@ _HEADERS = {
 _MAX_BODY_BYTES = 16 * 1024
 # A harness scores a call the moment that it ends, which is just before its row is written.
 _ROW_WAITS_SECONDS = (0.05, 0.15, 0.3, 0.5, 1.0)
-_NAMED: tuple[StopKind, ...] = ("conversation", "tag", "caller")
 _EXAMPLE = '{"conversation": "NAME", "score": 0.8, "success": true} or {"call_id": "ID", "score": 0.8}'
 
 
@@ -64,6 +65,7 @@ def add_routes(
     app.router.add_post("/pleat/api/scores", _with_json_errors(api.post_score))
     app.router.add_post("/pleat/api/stop", _with_json_errors(api.switch(_stop)))
     app.router.add_post("/pleat/api/resume", _with_json_errors(api.switch(_resume)))
+    app.router.add_post("/pleat/api/forget", _with_json_errors(api.switch(api.forget, "spend")))
     app.router.add_route("*", "/pleat/{rest:.*}", _with_json_errors(_no_such_route))
 
 
@@ -97,17 +99,29 @@ class _Api:
 
         return get
 
-    def switch(self, change: Callable[[Store, StopKind, str], ApiPage[Stop]]) -> Handler:
+    def forget(self, store: Store, per: Per, subject: str, *, spend: bool = False) -> dict[str, object]:
+        if per == "total":
+            raise UserError("Name whom to forget. Only `pleat forget --before` erases everything.")
+        try:
+            gone = forget(store, self._settings().data_dir, Erasure(per, subject, spend=spend))
+        except OSError as fault:
+            raise UserError(f"Cannot delete {fault.filename}: {fault.strerror}.") from None
+        wait_for_journal(self._settings())
+        return asdict(gone)
+
+    def switch(self, change: Callable[..., object], *options: str) -> Handler:
+        """A route that changes something for one subject. `options` are the flags that its body may have."""
+
         async def post(request: web.Request) -> web.Response:
             if _is_from_another_site(request.headers):
-                return _error(403, "Another site's page may not stop or resume calls.")
+                return _error(403, "Another site's page may not stop, resume or forget calls.")
             # A browser sends this type to another origin only after a preflight, which Pleat never grants.
             if request.content_type != "application/json":
                 return _error(415, "Send the body with 'Content-Type: application/json'.")
             if (body := await _small_body(request)) is None:
                 return _error(413, f"The body is at most {_MAX_BODY_BYTES} bytes; name one subject.")
-            per, subject = _parse_subject(body)
-            return _json(to_json(await self._run(lambda: change(self._store, per, subject))))
+            per, subject, flags = _parse_subject(body, options)
+            return _json(to_json(await self._run(lambda: change(self._store, per, subject, **flags))))
 
         return post
 
@@ -172,7 +186,7 @@ async def _no_such_route(request: web.Request) -> web.Response:
     known = ", ".join(answers.ROUTES)
     raise NotFound(
         "No such route. The dashboard is at /pleat/, "
-        f"and /pleat/api/ has GET {known} and POST scores, stop, resume."
+        f"and /pleat/api/ has GET {known} and POST scores, stop, resume, forget."
     )
 
 
@@ -181,27 +195,28 @@ def _is_from_another_site(headers: Mapping[str, str]) -> bool:
     return headers.get("sec-fetch-site", "same-origin") != "same-origin"
 
 
-def _parse_subject(body: bytes) -> tuple[StopKind, str]:
-    """What a request's body names. Raises UserError."""
+def _parse_subject(body: bytes, options: Sequence[str]) -> tuple[Per, str, dict[str, bool]]:
+    """The subject that a request's body names, and its flags. Raises UserError."""
     try:
         fields = jsonio.as_object(jsonio.loads(body))
     except ValueError:
         fields = {}
+    flags = {name: fields.pop(name) for name in options if isinstance(fields.get(name), bool)}
     if len(fields) == 1:
         if fields.get("all") is True:
-            return "total", ""
-        for per in _NAMED:
-            if isinstance(subject := fields.get(per), str) and subject:
-                return per, label(subject)
-    raise UserError('Send one of {"conversation": NAME}, {"tag": NAME}, {"caller": NAME} and {"all": true}.')
+            return "total", "", flags
+        for per in SUBJECTS:
+            if isinstance(subject := fields.get(per), str) and subject.strip():
+                return per, end_user_label(subject) if per == "end_user" else label(subject), flags
+    raise UserError(f'Send {{KIND: NAME}}, where KIND is one of {", ".join(SUBJECTS)}; or {{"all": true}}.')
 
 
-def _stop(store: Store, per: StopKind, subject: str) -> ApiPage[Stop]:
+def _stop(store: Store, per: Per, subject: str) -> ApiPage[Stop]:
     store.add_stop(Stop(per, subject, now_ms()))
     return ApiPage(store.stops())
 
 
-def _resume(store: Store, per: StopKind, subject: str) -> ApiPage[Stop]:
+def _resume(store: Store, per: Per, subject: str) -> ApiPage[Stop]:
     store.lift_stops(lifted_by(per, subject, store.stops()))
     return ApiPage(store.stops())
 

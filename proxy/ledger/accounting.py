@@ -3,7 +3,10 @@
 import asyncio
 import dataclasses
 import hashlib
+import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import structlog
 from msgspec.structs import replace
@@ -30,10 +33,18 @@ from proxy.wire.logins import read_quotas
 from proxy.wire.other_routes import Job
 from proxy.wire.reply import Reply, Usage
 
+if TYPE_CHECKING:
+    from proxy.ledger.spans import Spans
+
 Clock = Callable[[], float]
 _PUBLISH_EVERY_SECONDS = 0.02
 _PRICES_POLL_SECONDS = 0.2
 
+_TRACING_VARIABLES = (
+    "OTEL_TRACES_EXPORTER",
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+)
 _NOTHING = Usage(requests=0)
 
 
@@ -50,29 +61,32 @@ class Accounting:
         on_recorded: Callable[[CallRecord], None] | None = None,
     ) -> None:
         self.queue = WriteQueue(config.settings, gateway, config.prices)
-        self.events = Events(self.queue, client, config.settings.webhook_url, memory)
+        self.events = Events(self.queue, client, config.settings, memory)
         self.budgets = Budgets(gateway, self.queue, self.events, self.now_ms)
-        self.stops = Stops(gateway)
+        self.stops = Stops(gateway, self.events, self.now_ms)
         self.metrics = Metrics(base_urls(config.settings))
         self.stored = asyncio.Event()
         """Set whenever this process has written to the ledger. Whoever waits for it clears it."""
         self.queue.on_stored = self._on_stored
         self._clock, self._on_recorded = clock, on_recorded
         self._log = structlog.get_logger().bind()  # bound once, since every call writes a line
-        self._unpublished: list[tuple[CallRecord, Prices]] = []
+        self._unpublished: list[tuple[CallRecord, Prices, str, int]] = []
+        self._spans = _spans_if_wanted()
 
     def now_ms(self) -> int:
         return int(self._clock() * 1000)
 
     def reconfigure(self, config: Config) -> None:
-        self.events.webhook_url = config.settings.webhook_url
+        self.events.settings = config.settings
         self.metrics.name_providers(base_urls(config.settings))
 
     async def run(self) -> None:
         """Keep the database, the metrics and the stops up to date, until cancelled."""
         await asyncio.gather(self.queue.keep_writing(), self._keep_tallying(), self.stops.keep_watching())
 
-    def record(self, row: CallRecord, prices: Prices, reservation: Reservation | None = None) -> CallRecord:
+    def record(
+        self, row: CallRecord, prices: Prices, reservation: Reservation | None = None, traceparent: str = ""
+    ) -> CallRecord:
         """Price a row and book it. It is in the journal on return; the log and metrics follow."""
         row = priced(row, prices)
         if reservation and row.cost_source == "unknown" and row.usage_source == "none":
@@ -82,7 +96,7 @@ class Accounting:
             self.budgets.settle(reservation, row.budget_nanos)
         if not self._unpublished:
             asyncio.get_running_loop().call_later(_PUBLISH_EVERY_SECONDS, self.publish)
-        self._unpublished.append((row, prices))
+        self._unpublished.append((row, prices, traceparent, time.time_ns()))
         if self._on_recorded:
             self._on_recorded(row)
         return row
@@ -98,13 +112,17 @@ class Accounting:
     def publish(self) -> None:
         """Log and count the latest calls. Done together, that takes a fraction of the time."""
         latest, self._unpublished = self._unpublished, []
-        for row, prices in latest:
+        for row, prices, traceparent, ended_ns in latest:
             self._count(row, prices)
             self._log_call(row)
+            if self._spans and row.purpose != "extra":
+                self._spans.add(row, traceparent, ended_ns, *self.metrics.operation_and_provider(row))
 
     async def close(self) -> None:
         self.publish()
         await self.queue.close()
+        if self._spans:
+            await asyncio.to_thread(self._spans.close)
 
     def _on_stored(self, records: Sequence[Record]) -> None:
         self.events.announce(records)
@@ -149,6 +167,19 @@ class Accounting:
             self._log.warning("call", **line, error=row.error_class, advice=Failure(row.error_class).advice)
         else:
             self._log.info("call", **line)
+
+
+def _spans_if_wanted() -> "Spans | None":
+    if not any(map(os.environ.get, _TRACING_VARIABLES)) or os.environ.get(_TRACING_VARIABLES[0]) == "none":
+        return None
+    try:
+        from proxy.ledger.spans import Spans
+
+        return Spans()
+    except (ImportError, LookupError, ValueError) as fault:
+        advice = "install pleat-proxy[otel] and any other exporter, and check the OTEL_ variables"
+        structlog.get_logger().warning(f"no spans are exported; {advice}", cause=repr(fault))
+        return None
 
 
 def note_quotas(queue: WriteQueue, caller: str, headers: Mapping[str, str], now_ms: int) -> None:

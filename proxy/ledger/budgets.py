@@ -17,9 +17,10 @@ from proxy.ledger.money import budget_period_start_ms, covers, plain_number, usd
 from proxy.ledger.rows import Labels
 from proxy.ledger.write_queue import WriteQueue
 from proxy.settings import Budget, Settings
+from proxy.settings.values import EventKind
 from proxy.store import Cap
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import EventKind
+from proxy.store.records import SUBJECTS
 from proxy.wire.reply import NANOS_PER_USD, Usage
 
 WAIT_SECONDS = 300
@@ -237,7 +238,7 @@ class Budgets:
         That is empty if the database is away.
         """
         labels, nanos, caps = reservation.labels, reservation.nanos, [meter.cap for meter in meters]
-        scope = {"conversation": labels.conversation, "tag": labels.tag, "caller": labels.caller}
+        scope = {per: getattr(labels, per) for per in SUBJECTS}
         now_ms = self._now_ms()
         figures = await self._gateway.write(
             lambda store: store.hold(
@@ -272,6 +273,7 @@ class Budgets:
             (meter.name, meter.subject, meter.since_ms, meter.limit_nanos),
             labels,
             budget=meter.name,
+            per=meter.budget.per,
             subject=meter.subject,
             spent_usd=_usd(meter.spent_nanos),
             limit_usd=_usd(meter.limit_nanos),
@@ -295,8 +297,8 @@ def _why_unpriced(meter: _Meter, model: str) -> str:
 
 def _why_full(meter: _Meter, taken_nanos: int) -> str:
     budget, spent = meter.budget, f"${_usd(meter.spent_nanos)} is spent"
-    scope = "in total" if budget.per == "total" else f"for each {budget.per}"
-    when = {"day": " a day", "month": " a month", "lifetime": ""}[budget.period]
+    scope = "in total" if budget.per == "total" else f"for each {budget.per.replace('_', ' ')}"
+    when = "" if budget.period == "lifetime" else f" a {budget.period}"
     name = f"Pleat's budget '{meter.name}' (${budget.usd}{when} {scope})"
     if meter.is_spent:
         wait = "" if budget.period == "lifetime" else f", or wait for the next {budget.period}"

@@ -6,24 +6,22 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-import aiohttp
-import msgspec
 import structlog
-from yarl import URL
+from msgspec.structs import asdict
 
-from proxy import jsonio
 from proxy.bounded import Cache, Memory
 from proxy.ledger.money import plain_number, usd
 from proxy.ledger.rows import Labels
+from proxy.ledger.webhook import event_text, post
 from proxy.ledger.write_queue import WriteQueue
 from proxy.settings import Settings
+from proxy.settings.values import EventKind
 from proxy.store import Scope, Store
-from proxy.store.records import EventKind, EventRecord, Record
-from proxy.upstream.client import TransportError, UpstreamClient
+from proxy.store.records import SUBJECTS, EventRecord, Record
+from proxy.upstream.client import UpstreamClient
 from proxy.upstream.failures import BACKOFF_SECONDS
 
 _WAITING_EVENTS = 2000
-_POST_SECONDS = 10
 _POSTERS = 4
 _CALM = ("compaction_done", "context_level")
 log = structlog.get_logger()
@@ -32,15 +30,13 @@ log = structlog.get_logger()
 class Events:
     """Raises events, and announces those that this process was the first to store."""
 
-    def __init__(
-        self, queue: WriteQueue, client: UpstreamClient, webhook_url: str | None, memory: Memory
-    ) -> None:
+    def __init__(self, queue: WriteQueue, client: UpstreamClient, settings: Settings, memory: Memory) -> None:
         self._queue, self._client = queue, client
-        self.webhook_url = webhook_url
-        """Where events go from now on. One that is already waiting keeps its address."""
+        self.settings = settings
+        """They say where events go from now on. One that is already waiting keeps its address."""
         self._raised: Cache[object, bool] = Cache(memory)
         """The events and warnings that this process need not repeat."""
-        self._to_post: asyncio.Queue[tuple[URL, EventRecord]] = asyncio.Queue(_WAITING_EVENTS)
+        self._to_post: asyncio.Queue[tuple[str, EventRecord]] = asyncio.Queue(_WAITING_EVENTS)
 
     def raise_once(self, kind: EventKind, identity: object, labels: Labels, **detail: object) -> bool:
         """Raise an event, unless this process has one of that kind and `identity`. Returns whether it did."""
@@ -48,7 +44,7 @@ class Events:
         if self._raised.get(event_id):
             return False
         self._raised.put(event_id, True)
-        scope = {"conversation": labels.conversation, "caller": labels.caller, "tag": labels.tag}
+        scope = {per: getattr(labels, per) for per in SUBJECTS}
         self._queue.append(EventRecord(id=event_id, at_ms=labels.at_ms, kind=kind, detail=detail, **scope))
         return True
 
@@ -63,13 +59,16 @@ class Events:
             if not isinstance(event, EventRecord):
                 continue
             calm = event.kind in _CALM and event.detail.get("level") != "critical"
-            (log.info if calm else log.warning)(
-                event.kind, conversation=event.conversation, detail=event.detail
-            )
-            if self.webhook_url and self._to_post.full():
+            # `pleat forget` cannot reach a log.
+            detail = event.detail | ({"subject": ""} if event.detail.get("per") == "end_user" else {})
+            (log.info if calm else log.warning)(event.kind, conversation=event.conversation, detail=detail)
+            url, kinds = self.settings.webhook_url, self.settings.webhook_events
+            if not url or (kinds and event.kind not in kinds):
+                continue
+            if self._to_post.full():
                 log.warning("the webhook is too far behind; an event is not posted", event_id=event.id)
-            elif self.webhook_url:
-                self._to_post.put_nowait((URL(self.webhook_url), event))
+            else:
+                self._to_post.put_nowait((url, event))
 
     async def keep_posting(self) -> None:
         await asyncio.gather(*(self._post_each() for _ in range(_POSTERS)))
@@ -81,10 +80,9 @@ class Events:
     async def _post_each(self) -> None:
         while True:
             url, event = await self._to_post.get()
-            body = jsonio.dumps(msgspec.structs.asdict(event))
             for pause in (0, *BACKOFF_SECONDS):
                 await asyncio.sleep(pause)
-                status = await self._post(url, body)
+                status = await post(self._client, url, asdict(event), event_text(event))
                 if 0 < status < 500 and status not in (408, 429):
                     break
             if not 200 <= status < 300:
@@ -92,20 +90,6 @@ class Events:
                     "the webhook did not take an event; check webhook_url", event_id=event.id, status=status
                 )
             self._to_post.task_done()
-
-    async def _post(self, url: URL, body: bytes) -> int:
-        try:
-            async with self._client.session.post(
-                url,
-                data=body,
-                headers={"content-type": "application/json"},
-                proxy=self._client.proxy_for(url),
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(total=_POST_SECONDS),
-            ) as reply:
-                return reply.status
-        except TransportError:
-            return 0
 
 
 class _Excess(NamedTuple):

@@ -106,16 +106,14 @@ class Metrics:
         return generate_latest(everyone)
 
     def _labels(self, row: CallRecord) -> tuple[str, ...]:
-        # Only a model that answered earns a label, so made-up names cannot use them up.
-        if row.outcome == "ok" and len(self._models) < _MOST_MODELS:
+        # Made-up names can use up only half of the labels, since the rest need a model that has answered.
+        if len(self._models) < (_MOST_MODELS if row.outcome == "ok" else _MOST_MODELS // 2):
             self._models.add(row.request_model)
         model = row.request_model if row.request_model in self._models else "other"
-        return (
-            "other" if row.api == "other" else "chat",
-            self._providers.get(row.upstream, row.upstream),
-            model,
-            row.purpose,
-        )
+        return (*self.operation_and_provider(row), model, row.purpose)
+
+    def operation_and_provider(self, row: CallRecord) -> tuple[str, str]:
+        return "other" if row.api == "other" else "chat", self._providers.get(row.upstream, row.upstream)
 
 
 def _provider_name(base_url: str) -> str | None:

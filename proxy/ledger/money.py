@@ -1,7 +1,7 @@
 """Dollars as they are shown, and the periods and subjects that a budget counts them for."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
@@ -49,10 +49,15 @@ def budget_period_start_ms(period: str, now_ms: int) -> int:
     if period == "lifetime":
         return 0
     midnight = datetime.fromtimestamp(now_ms / 1000).replace(hour=0, minute=0, second=0, microsecond=0)
-    return int((midnight.replace(day=1) if period == "month" else midnight).timestamp() * 1000)
+    days_back = {"day": 0, "week": midnight.weekday(), "month": midnight.day - 1}[period]
+    return int((midnight - timedelta(days_back)).timestamp() * 1000)
 
 
 def covers(budget: Budget, subject: str) -> bool:
     if budget.per == "total":
         return True
     return bool(subject) and (budget.only is None or matches(subject, budget.only))
+
+
+def described(per: str, subject: str) -> str:
+    return "all calls" if per == "total" else f"the {per.replace('_', ' ')} {subject!r}"

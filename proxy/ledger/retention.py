@@ -1,9 +1,10 @@
-"""Forget a conversation or the past, in the database and in the data folder."""
+"""Forget a subject or the past, in the database and in the data folder."""
 
 import time
 from pathlib import Path
 
 from proxy.ledger.transcripts import Transcripts
+from proxy.locations import RUN_LOG
 from proxy.settings import Settings
 from proxy.store import DAY_MS, Erasure, Forgotten, Store
 from proxy.store.journal import Journal
@@ -13,18 +14,30 @@ _JOURNAL_WAIT_SECONDS = 3
 
 def forget(store: Store, data_dir: Path, erasure: Erasure) -> Forgotten:
     # The store goes first: once it has the erasure, no older call writes a file.
-    forgotten = store.forget(erasure)
+    transcripts, names = Transcripts(data_dir), [erasure.subject]
+
+    def delete_files(conversation: str) -> None:
+        transcripts.delete(conversation)
+        names.append(conversation)
+
+    forgotten = store.forget(erasure, delete_files)
     if erasure.per == "total":
-        Transcripts(data_dir).delete_before(erasure.before_ms)
+        transcripts.delete_before(erasure.before_ms)
     else:
-        Transcripts(data_dir).delete(erasure.subject)
+        for path in data_dir.glob(f"{RUN_LOG}*"):
+            logged = path.read_text(errors="replace")
+            if any(name in logged for name in names):
+                path.write_text("")
     return forgotten
 
 
-def forget_expired(store: Store, settings: Settings, now_ms: int) -> Forgotten:
-    """Erase what is older than `retention_days`. Its spend stays."""
-    before_ms = now_ms - (settings.retention_days or 0) * DAY_MS
-    return forget(store, settings.data_dir, Erasure("total", "", before_ms))
+def forget_expired(store: Store, settings: Settings, now_ms: int) -> None:
+    """Erase what `retention_days` and `text_retention_days` say. The spend stays."""
+    if days := settings.retention_days:
+        forget(store, settings.data_dir, Erasure("total", "", now_ms - days * DAY_MS))
+    if days := settings.text_retention_days:
+        store.forget_text(now_ms - days * DAY_MS)
+        Transcripts(settings.data_dir).delete_before(now_ms - days * DAY_MS)
 
 
 def wait_for_journal(settings: Settings) -> None:

@@ -41,6 +41,11 @@ class Labels(Struct, frozen=True, kw_only=True):
     holdout_group: HoldoutGroup = ""
     holdout_ppm: int = 0
     holdout_due: bool = False
+    end_user: str = ""
+    project: str = ""
+    trace_id: str = ""
+    traceparent: str = ""
+    """The client's header, for the call's span. It is no column."""
 
 
 def new_call_id(at_ms: int) -> str:
@@ -103,9 +108,11 @@ def build_row(
     waste: Waste | None = None,
     latency_ms: int = 0,
     added_us: int = 0,
+    request_id: str = "",
 ) -> CallRecord:
     """A row without its cost. An `estimate` stands in for usage that the provider left out."""
     columns = asdict(labels) | asdict(prompt)
+    del columns["traceparent"]
     if waste:
         columns |= asdict(waste)
     if reply := result.reply:
@@ -129,6 +136,7 @@ def build_row(
         error_message=result.error_message,
         latency_ms=latency_ms,
         added_us=added_us,
+        provider_request_id=label(request_id),
     )
 
 
@@ -145,7 +153,7 @@ def job_key(provider_id: str) -> str:
 
 
 def labels_of(row: CallRecord) -> Labels:
-    return Labels(**{name: getattr(row, name) for name in Labels.__struct_fields__})
+    return Labels(**{name: getattr(row, name) for name in Labels.__struct_fields__ if name != "traceparent"})
 
 
 def usage_of(row: CallRecord) -> Usage:

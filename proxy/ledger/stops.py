@@ -1,24 +1,30 @@
-"""Stops: orders to refuse the calls of a conversation, a tag, a caller or everyone."""
+"""Stops: orders to refuse the calls of a conversation, an end user, a tag, a caller or everyone."""
 
 import asyncio
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
+from proxy.ledger.events import Events
+from proxy.ledger.money import described
 from proxy.ledger.rows import Labels
+from proxy.settings.values import EventKind
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import Stop, StopKind
+from proxy.store.records import SUBJECTS, Per, Stop, alias
 
 _READ_EVERY_SECONDS = 0.5
-_KINDS: tuple[StopKind, ...] = ("total", "caller", "tag", "conversation")
+_WIDEST_FIRST: tuple[Per, ...] = ("total", *reversed(SUBJECTS))
 
 
 class Stops:
     """The stops in force, as this process last read them. While the database is away, those stay."""
 
-    def __init__(self, gateway: StoreGateway) -> None:
-        self._gateway = gateway
-        self._stopped: frozenset[tuple[StopKind, str]] = frozenset()
+    def __init__(self, gateway: StoreGateway, events: Events, now_ms: Callable[[], int]) -> None:
+        self._gateway, self._events, self._now_ms = gateway, events, now_ms
+        self._stopped: dict[tuple[Per, str], Stop] = {}
+        """By the subject's alias."""
         self._watching = False
 
     async def keep_watching(self) -> None:
@@ -31,29 +37,38 @@ class Stops:
         """Why a call is stopped, in words for its client. Empty if it is not."""
         if not self._watching:
             await self._read()
-        for per in _KINDS if self._stopped else ():
+        for per in _WIDEST_FIRST if self._stopped else ():
             subject = "" if per == "total" else getattr(labels, per)
-            if (per, subject) in self._stopped:
+            if (per, alias(subject)) in self._stopped:
                 command = resume_command(per, subject)
                 return f"Pleat was told to stop {described(per, subject)}. To go on, run `{command}`."
         return ""
 
     async def _read(self) -> None:
-        if (stops := await self._gateway.read(Store.stops)) is not None:
-            self._stopped = frozenset((stop.per, stop.subject) for stop in stops)
+        if (stops := await self._gateway.read(Store.stops)) is None:
+            return
+        before, self._stopped = self._stopped, {(stop.per, alias(stop.subject)): stop for stop in stops}
+        for key in before.keys() - self._stopped.keys():
+            self._raise_event("resumed", before[key], self._now_ms())
+        for key, stop in self._stopped.items():
+            if before.get(key) != stop:
+                self._raise_event("stopped", stop, stop.at_ms)
+
+    def _raise_event(self, kind: EventKind, stop: Stop, at_ms: int) -> None:
+        labels = replace(Labels(id="", at_ms=at_ms), **{stop.per: stop.subject} if stop.subject else {})
+        identity = (stop.per, alias(stop.subject), stop.at_ms)
+        self._events.raise_once(kind, identity, labels, per=stop.per, subject=stop.subject)
 
 
-def lifted_by(per: StopKind, subject: str, stops: Sequence[Stop]) -> list[Stop]:
+def lifted_by(per: Per, subject: str, stops: Sequence[Stop]) -> list[Stop]:
     """The stops that a resume ends. Resuming everything ends them all."""
-    return [stop for stop in stops if per == "total" or (stop.per, stop.subject) == (per, subject)]
+    return [
+        stop for stop in stops if per == "total" or (stop.per, alias(stop.subject)) == (per, alias(subject))
+    ]
 
 
-def described(per: StopKind, subject: str) -> str:
-    return "all calls" if per == "total" else f"the {per} {subject!r}"
-
-
-def resume_command(per: StopKind, subject: str) -> str:
+def resume_command(per: Per, subject: str) -> str:
     name = shlex.quote(subject)
     if per == "conversation":
         return f"pleat resume {'-- ' if subject.startswith('-') else ''}{name}"
-    return "pleat resume --all" if per == "total" else f"pleat resume --{per} {name}"
+    return "pleat resume --all" if per == "total" else f"pleat resume --{per.replace('_', '-')} {name}"

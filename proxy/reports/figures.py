@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from datetime import tzinfo
 from decimal import Decimal
 from functools import cache, lru_cache
+from operator import itemgetter
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import Struct, structs
@@ -120,8 +121,8 @@ def as_jsonl(calls: Iterable[CallRecord]) -> Iterator[bytes]:
     return (to_json(LedgerRow.of(call)) + b"\n" for call in calls)
 
 
-def as_csv(calls: Iterable[CallRecord]) -> Iterator[bytes]:
-    """A header and a line for each call. A price that is unknown is an empty cell, never 0."""
+def as_csv(empty: Struct, records: Iterable[Struct]) -> Iterator[bytes]:
+    """A header with the fields of `empty`, and a line for each record. An unknown price is empty."""
     line = io.StringIO()
     writer = csv.writer(line)
 
@@ -131,9 +132,9 @@ def as_csv(calls: Iterable[CallRecord]) -> Iterator[bytes]:
         writer.writerow(cells)
         return line.getvalue().encode()
 
-    yield written(fields_of(LedgerRow.of(CallRecord(id="", at_ms=0))))
-    for call in calls:
-        cells = fields_of(LedgerRow.of(call)).values()
+    yield written(names := list(fields_of(empty)))
+    for record in records:
+        cells = itemgetter(*names)(fields_of(record))
         yield written([cell if type(cell) is int else _cell(cell) for cell in cells])
 
 

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from typing import Any
 
 from proxy.errors import UserError
 from proxy.store import DAY_MS, FOREVER_MS, Scope, storable
+from proxy.text import end_user_label
 
 MINUTE_MS = 60_000
 HOUR_MS = 60 * MINUTE_MS
@@ -28,7 +30,7 @@ _MONTH_FORMATS = ("%Y-%m", "%Y/%m", "%b %Y", "%B %Y")
 
 Days = tuple[date, date]
 """The first day, and the day after the last."""
-LABELS = ("tag", "model", "caller", "project")
+LABELS = ("tag", "model", "caller", "end_user", "project")
 _NO_LABEL = "(none)"
 _MOST_SEARCH_WORDS = 20
 _MOST_SEARCH_CHARS = 500
@@ -162,6 +164,14 @@ def step_edges(first_ms: int, last_ms: int, step_ms: int, zone: tzinfo | None = 
     return list(range(start_ms, last_ms + step_ms + 1, step_ms))
 
 
+def month_edges(first_ms: int, last_ms: int, zone: tzinfo | None = None) -> list[int]:
+    """The bounds of the months that cover both times."""
+    edges = [midnight_ms(day := local(first_ms, zone).date().replace(day=1), zone)]
+    while edges[-1] <= min(last_ms, FOREVER_MS - 1):
+        edges.append(midnight_ms(day := (day + timedelta(31)).replace(day=1), zone))
+    return edges
+
+
 def filtered(scope: Scope, typed: Mapping[str, str | None], search: str | None) -> Scope:
     """The scope with the filters that were typed for any of `LABELS`, and a search. Raises UserError."""
     search = storable(search or "").strip()
@@ -169,8 +179,9 @@ def filtered(scope: Scope, typed: Mapping[str, str | None], search: str | None) 
         raise UserError(
             f"A search has at most {_MOST_SEARCH_WORDS} words and {_MOST_SEARCH_CHARS} characters."
         )
-    tag, model, caller, project = (_label(typed.get(name)) for name in LABELS)
-    return scope._replace(tag=tag, model=model, caller=caller, project=project, search=search or None)
+    labels: dict[str, Any] = {name: _label(typed.get(name)) for name in LABELS}
+    labels["end_user"] = labels["end_user"] and end_user_label(typed.get("end_user") or "")
+    return scope._replace(**labels, search=search or None)
 
 
 def _label(typed: str | None) -> str | None:

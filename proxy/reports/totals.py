@@ -1,18 +1,33 @@
-"""What was spent in a period, in total and by turn, conversation, model, day, tag, caller or project."""
+"""What was spent in a period, in total and by any labels and times."""
 
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
 from itertools import islice
-from typing import Literal
+from typing import cast
 
 from msgspec import Struct
 
+from proxy.errors import UserError
 from proxy.reports.avoidable import AvoidableCost, avoidable_costs
 from proxy.reports.figures import Inline
-from proxy.reports.periods import filter_fields, iso, local, step_edges
+from proxy.reports.periods import filter_fields, iso, local, month_edges, step_edges
 from proxy.store import ALL, DAY_MS, FOREVER_MS, Description, Grouping, Reader, Scope, Sums
 
-By = Literal["turn", "conversation", "model", "day", "tag", "caller", "project"]
+GROUPINGS = (
+    "day",
+    "month",
+    "model",
+    "billed_model",
+    "project",
+    "end_user",
+    "tag",
+    "caller",
+    "conversation",
+    "turn",
+)
+By = tuple[str, ...]
+"""The groupings of one table."""
+_TIMES = {"day": "%Y-%m-%d", "month": "%Y-%m"}
 
 
 class Totals(Struct):
@@ -40,11 +55,23 @@ class Report(Struct):
     totals: Totals
     avoidable: list[AvoidableCost]
     groups: Inline[dict[str, list[ReportRow]]]
-    truncated: list[By]
+    truncated: list[str]
     """The groupings that have more rows than were asked for."""
 
     def rows(self, by: By) -> list[ReportRow]:
-        return self.groups[f"by_{by}"]
+        return self.groups[_key(by)]
+
+
+def parse_groupings(typed: str) -> By:
+    """Such as `day,model`. Raises UserError."""
+    by = tuple(dict.fromkeys(typed.lower().replace("-", "_").replace(",", " ").split()))
+    if not by or not set(by) <= set(GROUPINGS):
+        raise UserError(f"Cannot group by {typed!r}; name one or more of {', '.join(GROUPINGS)}.")
+    return by
+
+
+def _key(by: By) -> str:
+    return "_".join(["by", *by])
 
 
 def report(
@@ -55,7 +82,8 @@ def report(
     models.sort(key=lambda row: -row.sums.cost_nanos)
     sums = Sums.together(row.sums for row in models)
     found = {
-        by: models if by == "model" else rows_by(reader, by, scope, limit + 1, zone=zone) for by in groupings
+        by: models if by == ("model",) else rows_by(reader, by, scope, limit + 1, zone=zone)
+        for by in groupings
     }
     return Report(
         since=iso(scope.since_ms, zone) if scope.since_ms else None,
@@ -63,8 +91,8 @@ def report(
         filters=filter_fields(scope),
         totals=Totals(sums, reader.compactions(scope)),
         avoidable=avoidable_costs(reader, scope, sums),
-        groups={f"by_{by}": rows[:limit] for by, rows in found.items()},
-        truncated=[by for by, rows in found.items() if len(rows) > limit],
+        groups={_key(by): rows[:limit] for by, rows in found.items()},
+        truncated=[",".join(by) for by, rows in found.items() if len(rows) > limit],
     )
 
 
@@ -75,16 +103,17 @@ def totals(reader: Reader, scope: Scope) -> Totals:
 def rows_by(
     reader: Reader, by: By, scope: Scope, limit: int, offset: int = 0, zone: tzinfo | None = None
 ) -> list[ReportRow]:
-    """The rows of one grouping.
+    """The rows of one table.
 
-    Days come latest first, turns in order from the latest conversation back, the rest costliest first.
+    Times come latest first, turns in order from the latest conversation back, the rest costliest first.
     """
-    if by == "day":
-        return _days(reader, scope, zone)[offset : offset + limit]
-    if by == "turn":
+    if by == ("turn",):
         return list(islice(_turns(reader, scope), offset, offset + limit))
-    subjects = [subject for subject, _ in reader.costliest(by, scope, limit, offset)]
-    return subject_rows(reader, by, scope, subjects)
+    if len(by) > 1 or by[0] in _TIMES:
+        return _crossed(reader, by, scope, zone)[offset : offset + limit]
+    per = cast(Grouping, by[0])
+    subjects = [subject for subject, _ in reader.costliest(per, scope, limit, offset)]
+    return subject_rows(reader, per, scope, subjects)
 
 
 def subject_rows(reader: Reader, per: Grouping, scope: Scope, subjects: Sequence[str]) -> list[ReportRow]:
@@ -93,15 +122,23 @@ def subject_rows(reader: Reader, per: Grouping, scope: Scope, subjects: Sequence
     return [ReportRow({per: name}, sums.get(name, Sums()), described.get(name)) for name in subjects]
 
 
-def _days(reader: Reader, scope: Scope, zone: tzinfo | None) -> list[ReportRow]:
-    extent = reader.extent(scope)
-    if not extent:
+def _crossed(reader: Reader, by: By, scope: Scope, zone: tzinfo | None) -> list[ReportRow]:
+    """A row for each combination of labels and times that has a call."""
+    if not (extent := reader.extent(scope)):
         return []
-    edges = step_edges(*extent, DAY_MS, zone)
-    return [
-        ReportRow({"day": local(edges[step], zone).date().isoformat()}, sums)
-        for (_, step), sums in sorted(reader.series("total", scope, edges).items(), reverse=True)
-    ]
+    labels = cast(list[Grouping], [name for name in by if name not in _TIMES]) or ["total"]
+    edges = [0, FOREVER_MS]
+    if "day" in by or "month" in by:
+        edges = step_edges(*extent, DAY_MS, zone) if "day" in by else month_edges(*extent, zone)
+    found = reader.series(labels, scope, edges)
+    rows = []
+    for key in sorted(found, key=lambda key: (-key[-1], -found[key].cost_nanos, key)):
+        start = local(edges[key[-1]], zone)
+        values = dict(zip(labels, key[:-1], strict=True)) | {
+            name: f"{start:{form}}" for name, form in _TIMES.items()
+        }
+        rows.append(ReportRow({name: values[name] for name in by}, found[key]))
+    return rows
 
 
 def _turns(reader: Reader, scope: Scope) -> Iterator[ReportRow]:

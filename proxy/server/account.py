@@ -16,6 +16,7 @@ from proxy.ledger.accounting import note_quotas
 from proxy.ledger.budgets import BudgetRefusal, Demand, Reservation
 from proxy.ledger.rows import Labels, Result, Waste, build_row, new_call_id, usage_of
 from proxy.server.attempt import Attempt, counterfactual_usage, describe, estimated_usage
+from proxy.server.chains import Chain
 from proxy.server.conversations import Placement
 from proxy.server.services import Services
 from proxy.server.waste import compare_with_previous, count_steps
@@ -23,7 +24,8 @@ from proxy.store.records import CallRecord
 from proxy.upstream.prompt_cache import LEAST_TOKENS, extended_trail
 from proxy.wire import WIRES
 from proxy.wire.errors import Overflow
-from proxy.wire.reply import Usage
+from proxy.wire.headers import request_id
+from proxy.wire.reply import Reply, Usage
 
 _HEADER_SAFE = " !\"#$&'()*+,/:;<=>?@[]^`{|}"
 
@@ -42,12 +44,13 @@ class CallAccount:
         started: float,
         placement: Placement | None = None,
         shadow_plan: asyncio.Task[Plan] | None = None,
+        chain: Chain | None = None,
     ) -> None:
-        self.config, self.labels, self.closed = config, labels, False
+        self.config, self.labels, self.chain, self.closed = config, labels, chain, False
         self._services, self._placement, self._shadow_plan = services, placement, shadow_plan
         self._started, self._added_us = started, 0
         self._reservation: Reservation | None = None
-        self._made_objects = False
+        self._made_objects, self._request_id = False, ""
 
     def __enter__(self) -> Self:
         return self
@@ -75,8 +78,9 @@ class CallAccount:
                 return refusal
         return None
 
-    def note_quotas(self, reply_headers: Mapping[str, str]) -> None:
-        with contained("reading the plan's quota"):
+    def note_reply(self, reply_headers: Mapping[str, str]) -> None:
+        with contained("reading the reply's headers"):
+            self._request_id = request_id(reply_headers)
             accounting = self._services.accounting
             note_quotas(accounting.queue, self.labels.caller, reply_headers, accounting.now_ms())
 
@@ -103,8 +107,11 @@ class CallAccount:
         """Book an attempt that the provider refused, and that another will follow."""
         with contained("the books"):
             labels = replace(self.labels, id=new_call_id(self.labels.at_ms), purpose="attempt")
-            row = build_row(labels, attempt.prompt, result, added_us=self._added_us)
-            self._services.accounting.record(row, self.config.prices)
+            row = build_row(
+                labels, attempt.prompt, result, added_us=self._added_us, request_id=self._request_id
+            )
+            self._services.accounting.record(row, self.config.prices, traceparent=labels.traceparent)
+        self._request_id = ""
 
     async def finish(self, attempt: Attempt, result: Result, late_overflow: Overflow | None = None) -> None:
         """Like `close`, but it waits: for shadow mode's plan, and until other processes know the reply."""
@@ -141,26 +148,39 @@ class CallAccount:
                 waste=waste,
                 latency_ms=int((time.perf_counter() - self._started) * 1000),
                 added_us=self._added_us,
+                request_id=self._request_id,
             )
-            row = self._services.accounting.record(row, self.config.prices, self._reservation)
+            row = self._services.accounting.record(
+                row, self.config.prices, self._reservation, traceparent=self.labels.traceparent
+            )
             if result.reply and result.reply.extras:
                 self._services.accounting.record_extras(
                     row, result.reply, self.config.prices, self._reservation
                 )
-            if attempt.plan and result.reply and result.outcome != "error":
-                request = attempt.plan.call.request
-                ids = request.wire.stored_as(request, result.reply)
-                self._services.objects.remember(ids, self.labels, row.input_tokens + row.output_tokens)
-                self._made_objects = bool(ids)
+            if result.reply and result.outcome != "error":
+                self._note_stored(attempt, result.reply, row.input_tokens + row.output_tokens)
             if attempt.plan and self._placement:
                 self._learn(attempt, _as_sent(attempt.plan), row, result, late_overflow)
                 self._services.follow_ups.start(attempt.plan, row, result.reply)
+
+    def _note_stored(self, attempt: Attempt, reply: Reply, tokens: int) -> None:
+        """Remember what a later call may name of this one, and how the provider can be asked for it."""
+        chain, objects = self.chain, self._services.objects
+        items = chain.remember(reply) if chain else []
+        if attempt.plan:
+            request = attempt.plan.call.request
+            ids = request.wire.stored_as(request, reply)
+            objects.remember(ids, self.labels, tokens, lead=chain.left_at if chain else "")
+            objects.remember(items, self.labels, lead=reply.id)
+            self._made_objects = bool(ids)
 
     def _unreported_usage(self, attempt: Attempt, result: Result) -> tuple[Usage | None, Usage | None]:
         """The estimate and the counterfactual. Fallback: the row has only what the provider reported."""
         with contained("estimating the usage"):
             wire, count = WIRES.get(self.labels.api), self._services.tokenizer.count
             estimate = estimated_usage(wire, attempt, result, count) if wire else None
+            if estimate and self.chain and self.chain.is_warm_up:  # nothing was generated
+                estimate = Usage()
             usage = estimate or (result.reply.usage if result.reply else None)
             return estimate, counterfactual_usage(attempt.plan, usage) if attempt.plan and usage else None
         return None, None

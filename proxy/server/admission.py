@@ -1,6 +1,7 @@
 """Let a call past the stops, the budgets and the guard on held keys, or refuse it."""
 
 import time
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -72,19 +73,22 @@ def _demand(call: Call, sent_tokens: int) -> Demand:
     return demand
 
 
-async def check_held_key(services: Services, inbound: Inbound, body: bytes) -> None:
-    """Raise ProxyError unless this request may be sent with a key that Pleat holds."""
+async def check_held_key(
+    services: Services, inbound: Inbound, body: bytes, items: Iterable[str] = ()
+) -> None:
+    """Raise ProxyError unless a request that names these items may go with a key that Pleat holds."""
     http, route, caller = inbound.http, inbound.route, inbound.caller.name
     method = next(filter(None, map(http.headers.get, _OVERRIDES)), http.method)
     if any(matches(f"{method} {route.path}", opened) for opened in inbound.config.settings.open_routes):
         return
-    if not ((route.wire and method == "POST") or is_model_call(method, route.path)):
+    if not (inbound.lane or (route.wire and method == "POST") or is_model_call(method, route.path)):
         await _check_object(services, method, object_in_path(route.path), caller)
-    if referred_to := objects_in_body(body):
-        makers = await services.objects.makers(referred_to) or []  # an outage never fails a call to a model
-        # An object that no caller made is the organisation's own, such as a shared vector store.
-        if any(caller not in callers for callers in makers):
-            raise _refusal("This request refers to an object that another caller made.")
+    # An object that no caller made is the organisation's own, such as a shared vector store.
+    # And an outage never fails a call to a model.
+    if (named := {*objects_in_body(body), *items}) and not all(
+        await services.objects.are_own(named, caller) or ()
+    ):
+        raise _refusal("This request refers to an object that another caller made.")
 
 
 async def _check_object(services: Services, method: str, object_id: str | None, caller: str) -> None:
@@ -93,10 +97,10 @@ async def _check_object(services: Services, method: str, object_id: str | None, 
         if object_id is None or method != "POST":
             raise _refusal("Pleat's key serves only calls to models, and the objects that you have made.")
         return
-    makers = await services.objects.makers([object_id])
-    if makers and caller in makers[0]:
+    is_own = await services.objects.are_own([object_id], caller)
+    if is_own == [True]:
         return
-    if makers is None or (not makers and services.accounting.queue.outage):
+    if is_own is None or (not is_own and services.accounting.queue.outage):
         message = "Pleat cannot tell whose object this is while its database is away. Try again."
         raise ProxyError(503, "database", message, RETRY_SOON)
     raise _refusal("You did not make this object through Pleat, so Pleat's key does not reach it.")

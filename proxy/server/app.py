@@ -4,33 +4,37 @@ import contextlib
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable
+from functools import partial
 from itertools import chain
 
-import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec.structs import replace
 
 from proxy import __version__, dashboard
 from proxy.ledger.accounting import Clock
 from proxy.server.access import ANONYMOUS
 from proxy.server.calls import handle_call
 from proxy.server.connections import accepting
-from proxy.server.inbound import Inbound, is_preflight
+from proxy.server.inbound import Body, Inbound, is_preflight
 from proxy.server.passing import pass_through
 from proxy.server.refusal import ProxyError, over_limit
 from proxy.server.services import Services, running_services
 from proxy.server.sockets import announcing, listen, origin_of
+from proxy.server.websocket import serve_socket
 from proxy.settings import Settings
 from proxy.upstream.routing import BadRoute, parse_route
 from proxy.wire import UNKNOWN_ROUTE_WIRE, error_wire
+from proxy.wire.base import PathInfo
 from proxy.wire.headers import NO_RETRY
 from proxy.wire.logins import subscription_of
+from proxy.wire.stored import has_chains
 
+_PROBES = ("/healthz", "/readyz")
 _NO_PATH = (
     "This request names no route, so Pleat cannot tell which provider it is for. "
     "Google's SDK does that on Vertex, unless its constructor gets the project and the location."
 )
-log = structlog.get_logger()
 
 
 @contextlib.asynccontextmanager
@@ -52,8 +56,11 @@ async def serving_on(
         async with running_services(settings, clock) as services:
             proxy = _Proxy(services)
             async with accepting(sock, proxy.application(), proxy.shortcut, settings):
-                with announcing(settings.data_dir, origin_of(sock)):
-                    yield services
+                try:
+                    with announcing(settings.data_dir, origin_of(sock)):
+                        yield services
+                finally:
+                    services.draining.set()
                 services.summaries_until = time.monotonic() + settings.shutdown_grace_seconds
 
 
@@ -66,6 +73,7 @@ class _Proxy:
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
         app.router.add_get("/healthz", self._health)
+        app.router.add_get("/readyz", self._readiness)
         app.router.add_get("/metrics", self._metrics)
         services = self._services
         dashboard.add_routes(
@@ -85,16 +93,15 @@ class _Proxy:
         try:
             if sum(map(len, chain.from_iterable(request.raw_headers))) > self._max_header_bytes:
                 raise over_limit(431, "max_header_bytes", self._max_header_bytes)
-            if _is_pleat_route(request.path) and request.path != "/healthz":
+            if _is_pleat_route(request.path) and request.path not in _PROBES:
                 self._services.admin.check(request)
             return await handler(request)
         except ProxyError as refusal:
-            if "x-pleat-call-id" not in refusal.headers:
-                log.warning("refused", status=refusal.status, cause=refusal.message)
+            refusal.log()
             return refusal.response(error_wire(request.path, request.headers))
 
     async def _upstream(self, http: web.Request) -> web.StreamResponse:
-        services, started = self._services, time.perf_counter()
+        services = self._services
         if _is_pleat_route(http.path):
             raise ProxyError(
                 404, "not_found", "Pleat has no such route of its own; the dashboard is at /pleat/."
@@ -106,11 +113,24 @@ class _Proxy:
                 "Pleat's upstream is Pleat itself. Set --upstream to the provider's URL.",
                 NO_RETRY,
             )
-        caller = ANONYMOUS if is_preflight(http) else services.access.identify(http)
+        inbound = self._arrive(http)
         if http.headers.get("upgrade", "").lower() == "websocket":
-            raise ProxyError(
-                426, "websocket", "Pleat does not relay WebSockets. Use the same route over HTTP."
-            )
+            if not (has_chains(inbound.route.wire) and inbound.route.info == PathInfo()):
+                message = "Pleat relays a WebSocket only on /responses. Use the same route over HTTP."
+                raise ProxyError(426, "websocket", message)
+            return await serve_socket(services, partial(self._arrive, http))
+        if inbound.route.wire and http.method == "POST":
+            with Body(services.inflight, inbound.config.settings) as body:
+                await body.read(http)
+                return await handle_call(services, inbound, body)
+        return await pass_through(
+            services, replace(inbound, route=inbound.route.unread(), wire=UNKNOWN_ROUTE_WIRE)
+        )
+
+    def _arrive(self, http: web.Request) -> Inbound:
+        """A request with its caller, its route and today's settings. Raises ProxyError."""
+        services, started = self._services, time.perf_counter()
+        caller = ANONYMOUS if is_preflight(http) else services.access.identify(http)
         if http.method == "CONNECT":
             raise ProxyError(
                 400,
@@ -126,13 +146,7 @@ class _Proxy:
         config, at_ms = services.config, services.accounting.now_ms()
         if (login := subscription_of(http.headers)) and not login.allows_own_calls:
             config = config.without_own_calls
-        if route.wire and http.method == "POST":
-            return await handle_call(
-                services, Inbound(http, route, caller, route.wire, config, at_ms, started)
-            )
-        return await pass_through(
-            services, Inbound(http, route.unread(), caller, UNKNOWN_ROUTE_WIRE, config, at_ms, started)
-        )
+        return Inbound(http, route, caller, route.wire or UNKNOWN_ROUTE_WIRE, config, at_ms, started)
 
     async def _health(self, http: web.Request) -> web.Response:
         """Answer 200 even when degraded: calls still go through, so a restart would only do harm."""
@@ -149,6 +163,15 @@ class _Proxy:
             }
         )
 
+    async def _readiness(self, http: web.Request) -> web.Response:
+        services = self._services
+        status = (
+            "draining" if services.draining.is_set() else "ready" if services.loaded.is_set() else "starting"
+        )
+        return web.json_response(
+            {"service": "pleat", "status": status}, status=200 if status == "ready" else 503
+        )
+
     async def _metrics(self, http: web.Request) -> web.Response:
         self._services.accounting.publish()
         content_type = "text/plain; version=0.0.4; charset=utf-8"
@@ -158,4 +181,4 @@ class _Proxy:
 
 
 def _is_pleat_route(path: str) -> bool:
-    return path in ("/healthz", "/metrics", "/pleat") or path.startswith("/pleat/")
+    return path in (*_PROBES, "/metrics", "/pleat") or path.startswith("/pleat/")

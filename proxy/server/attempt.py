@@ -1,8 +1,8 @@
 """One try at sending a call: its bytes, what was really sent, how it failed, and unreported usage."""
 
 import dataclasses
+from collections.abc import Callable
 
-import aiohttp
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
@@ -18,6 +18,7 @@ from proxy.ledger.costs import Comparison, counterfactual
 from proxy.ledger.rows import Result, SentPrompt
 from proxy.upstream.failures import classify, classify_exception, no_answer_message, storable_message
 from proxy.upstream.prompt_cache import TELLING_TOKENS
+from proxy.upstream.websocket import UpstreamResponse
 from proxy.wire import Wire
 from proxy.wire.errors import ProviderError
 from proxy.wire.reply import Reply, Usage
@@ -55,8 +56,17 @@ class Attempt(Struct, frozen=True):
     """The prompt's sizes are counted ones, not rough."""
 
 
-def render(plan: Plan | UnparsedBody, original: bytes, *, may_ask_for_usage: bool) -> RenderedBody:
-    """Write the body for a plan. Fallback: the client's own bytes, under a plan that says so."""
+def render(
+    plan: Plan | UnparsedBody,
+    original: bytes,
+    *,
+    may_ask_for_usage: bool,
+    shorten: Callable[[bytes | None], bytes | None] | None = None,
+) -> RenderedBody:
+    """Write the body for a plan. Fallback: the client's own bytes, under a plan that says so.
+
+    `shorten` leaves out what the provider has already, as `Chain.to_send` does.
+    """
     if isinstance(plan, UnparsedBody):
         return RenderedBody(original, plan)
     request = plan.call.request
@@ -65,8 +75,8 @@ def render(plan: Plan | UnparsedBody, original: bytes, *, may_ask_for_usage: boo
         is_changed = changes or plan.view.checkpoint or request.before_markers
         # A subscription's backend takes only the fields that its own client sends.
         bills_writes = plan.call.cache.writes_billed and not plan.call.labels.subscription
-        body = plan.view.body(changes, bills_writes=bills_writes) if is_changed else original
-        return RenderedBody(body, plan, bool(changes))
+        body = plan.view.body(changes, bills_writes=bills_writes) if is_changed else None
+        return RenderedBody((shorten(body) if shorten else body) or original, plan, bool(changes))
     call = replace(plan.call, request=request.before_markers or request)
     return RenderedBody(original, Plan(call, View(call.request), "none: rendering failed; see Pleat's log"))
 
@@ -106,7 +116,7 @@ def _sent_prompt(plan: Plan) -> SentPrompt:
 
 
 def refused_by_provider(
-    attempt: Attempt, http: aiohttp.ClientResponse, error: ProviderError, reply: Reply | None = None
+    attempt: Attempt, http: UpstreamResponse, error: ProviderError, reply: Reply | None = None
 ) -> Result:
     """Fallback: no message."""
     message = ""

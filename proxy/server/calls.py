@@ -1,6 +1,7 @@
 """A call's path. Each stage returns a value for the next, and has a fallback for a fault of Pleat's."""
 
 import asyncio
+from functools import partial
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from proxy.ledger.rows import Labels
 from proxy.server.account import CallAccount
 from proxy.server.admission import admit, check_held_key
 from proxy.server.attempt import UnparsedBody, marked_body
+from proxy.server.chains import Chain
 from proxy.server.conversations import Placement
 from proxy.server.forwarding import forward
 from proxy.server.heartbeat import Heartbeat
@@ -26,53 +28,84 @@ from proxy.server.services import Services
 from proxy.threads import Thread
 from proxy.upstream.model_facts import ModelFacts
 from proxy.upstream.target import Target
-from proxy.wire.other_routes import reply_size_in_body
+from proxy.wire.other_routes import end_users_in_body, reply_size_in_body
 from proxy.wire.reader import OverLimit
 from proxy.wire.request import Request, Unreadable, model_named_in
+from proxy.wire.stored import NOT_FOUND, has_chains, references_in
 
 _INLINE_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
 _UNDECODABLE = "Pleat lends its key only to a body that it can read. Send it plain, or in gzip, br or zstd."
 
 
-async def handle_call(services: Services, inbound: Inbound) -> web.StreamResponse:
-    with Body(services.inflight, inbound.config.settings) as body:
-        await body.read(inbound.http)
-        request = await _parse(services, inbound, body.plain)
-        target, labels = route_upstream(inbound, request.model, services.instance)
-        labels = await services.conversations.names.resolved(labels, inbound.http.headers)
-        if target.upstream.key:
-            if body.sent and not body.plain:
-                raise ProxyError(415, "content_encoding", _UNDECODABLE)
-            await check_held_key(services, inbound, body.plain)
-        if inbound.route.counts_tokens:
-            return await _count_tokens(services, inbound, request, body.sent, target, labels)
+async def handle_call(services: Services, inbound: Inbound, body: Body) -> web.StreamResponse:
+    request = await _parse(services, inbound, body.plain)
+    target, labels = route_upstream(inbound, request.model, services.instance, _end_users(request, body))
+    labels = await services.conversations.names.resolved(labels, inbound.http.headers)
+    if target.upstream.key:
+        if body.sent and not body.plain:
+            raise ProxyError(415, "content_encoding", _UNDECODABLE)
+        named = references_in(request) if isinstance(request, Request) and has_chains(inbound.wire) else {}
+        await check_held_key(services, inbound, body.plain, named.values())
+    if inbound.route.counts_tokens:
+        return await _count_tokens(services, inbound, request, body.sent, target, labels)
 
-        streamed = isinstance(request, Request) and request.stream
-        with Heartbeat(inbound, labels.id, streamed=streamed) as heartbeat:
-            try:
-                plan, account = await _prepare(services, inbound, request, target, labels, heartbeat)
-                with account:
-                    await admit(services, account, plan)
-                    sent = await forward(services, account, inbound.wire, target, body.sent, plan, heartbeat)
-                    return await relay(inbound, account, *sent, heartbeat)
-            except ProxyError as refusal:
-                if not heartbeat.begun:
-                    raise
-                return await heartbeat.end_with(refusal.status, refusal.body(inbound.wire), is_error=True)
+    streamed = isinstance(request, Request) and request.stream and not inbound.lane
+    with Heartbeat(inbound, labels.id, streamed=streamed) as heartbeat:
+        try:
+            chain = await _chain(services, inbound, body.plain, request, (target, labels))
+            request = chain.request if chain else request
+            plan, account = await _prepare(services, inbound, request, (target, labels), chain, heartbeat)
+            with account:
+                await admit(services, account, plan)
+                sent = await forward(services, inbound, account, target, body.sent, plan, heartbeat)
+                return await relay(inbound, account, *sent, heartbeat)
+        except ProxyError as refusal:
+            if not heartbeat.begun:
+                raise
+            return await heartbeat.end_with(refusal.status, refusal.body(inbound.wire), is_error=True)
+
+
+def _end_users(request: Request | UnparsedBody, body: Body) -> list[str]:
+    """Those that the request's fields name. Fallback: none."""
+    with contained("reading the request"):
+        if isinstance(request, Request):
+            return request.wire.end_users(request)
+        return end_users_in_body(body.plain)
+    return []
+
+
+async def _chain(
+    services: Services,
+    inbound: Inbound,
+    body: bytes,
+    request: Request | UnparsedBody,
+    routed: tuple[Target, Labels],
+) -> Chain | None:
+    """Put together a history that the provider keeps. Fallback: the call goes on as it came."""
+    if not has_chains(inbound.wire):
+        return None
+    chain = None
+    with contained("finding the stored history"):
+        parse = partial(_parse, services, inbound)
+        chain = await services.chains.follow(inbound, body, request, routed, services.reader, parse)
+    if chain and chain.is_lost:
+        raise ProxyError(400, NOT_FOUND, "Pleat does not know this previous response. Send the whole input.")
+    return chain
 
 
 async def _prepare(
     services: Services,
     inbound: Inbound,
     request: Request | UnparsedBody,
-    target: Target,
-    labels: Labels,
+    routed: tuple[Target, Labels],
+    chain: Chain | None,
     heartbeat: Heartbeat,
 ) -> tuple[Plan | UnparsedBody, CallAccount]:
     """What to forward, and the account that it is booked to."""
+    target, labels = routed
     if isinstance(request, UnparsedBody):
-        return request, CallAccount(services, inbound.config, labels, inbound.started)
+        return request, CallAccount(services, inbound.config, labels, inbound.started, chain=chain)
     stored_tokens: int | None = 0
     with contained("finding the stored history"):
         labels, stored_tokens = await services.objects.continued(request, labels)
@@ -84,7 +117,10 @@ async def _prepare(
             services, inbound, call, starts_conversation=bool(placement and placement.start)
         )
     plan, shadow = await _shadow(services, call) if labels.shadow else (await _plan(services, call), None)
-    return plan, CallAccount(services, inbound.config, plan.call.labels, inbound.started, placement, shadow)
+    if chain and chain.why_not:
+        plan = replace(plan, note=f"{plan.note}, and {chain.why_not}")
+    labels = plan.call.labels
+    return plan, CallAccount(services, inbound.config, labels, inbound.started, placement, shadow, chain)
 
 
 async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request | UnparsedBody:
@@ -139,7 +175,7 @@ async def _place(services: Services, call: Call) -> tuple[Call, Placement | None
     """
     placement = None
     with contained("finding the conversation"):
-        call, placement = await services.conversations.place(call)
+        call, placement = await services.conversations.place(call, services.folder)
         call = await in_group(services.gateway, call, placement.conversation, is_new=bool(placement.start))
     return call, placement
 

@@ -126,7 +126,7 @@ class _ClientConnection(web.RequestHandler):
         else:
             advice = "Use http://, and check that no key or header holds a line break."
             refusal = ProxyError(400, "bad_http", f"The request is not valid HTTP. {advice}")
-        log.warning("refused", status=refusal.status, cause=refusal.message)
+        refusal.log()
         response = refusal.response(error_wire())
         response.force_close()
         return response

@@ -22,7 +22,7 @@ from proxy.faults import contained
 from proxy.ledger.events import Events
 from proxy.ledger.rows import Labels
 from proxy.ledger.write_queue import WriteQueue
-from proxy.server.history_keys import HistoryKeys, chosen_tag, first_words, project_of, title_from
+from proxy.server.history_keys import HistoryKeys, chosen_tag, first_words, title_from
 from proxy.server.starts import Start, Starts
 from proxy.store import Assignment, Link
 from proxy.store.gateway import StoreGateway
@@ -92,13 +92,10 @@ class Conversations:
             self._conversations.put(name, conversation := LiveConversation(name))
         return conversation
 
-    async def place(self, call: Call) -> tuple[Call, Placement]:
-        """The call with the labels of its conversation, and its place there."""
-        keys, name, thread = (
-            HistoryKeys(call.request, call.labels.caller),
-            call.labels.conversation,
-            call.thread,
-        )
+    async def place(self, call: Call, folder: str) -> tuple[Call, Placement]:
+        """The call with its conversation's labels, and its place there. `folder` is the default project."""
+        keys = HistoryKeys(call.request, call.labels.caller, call.labels.project)
+        name, thread = call.labels.conversation, call.thread
         known = thread.conversation
         # A second call that has been seen before may be that of another run with the same first reply.
         if known and (keys.turns > 1 or name or thread.last_call_failed):
@@ -119,7 +116,7 @@ class Conversations:
         if labels.exchange:
             self._note(Link(labels.exchange, keys.caller, found.name, keys.task, labels.at_ms))
         if conversation.project is None and (is_main or found.start):
-            storing = self._describe(call, keys, conversation, found.start)
+            storing = self._describe(call, keys, conversation, found.start, folder)
         if not name and (keys.sender.agent or labels.exchange):
             project = conversation.project if is_main or found.start else ""
             self._latest.note(call.request, keys, found.name, project or "", labels.at_ms)
@@ -176,15 +173,15 @@ class Conversations:
         return _Tie(start.record.conversation, start, is_new=True, owns_root=False)
 
     def _describe(
-        self, call: Call, keys: HistoryKeys, conversation: LiveConversation, start: Start | None
+        self, call: Call, keys: HistoryKeys, conversation: LiveConversation, start: Start | None, folder: str
     ) -> asyncio.Task[None] | None:
         """Store what a conversation is about. Returns a task if other processes must be waited for."""
-        settings, conversation.project = call.settings, project_of(call.request, keys)
+        settings, conversation.project = call.settings, keys.project
         record = replace(
             start.record if start else StartRecord(conversation.id, call.labels.at_ms, keys.caller),
             audience=keys.audience,
             agent=keys.sender.name,
-            project=conversation.project,
+            project=conversation.project or folder,
             title=title_from(first_words(keys)) if settings.titles and keys.thread == MAIN else "",
         )
         # The next call may reach another process long before the ledger has this one.
@@ -291,7 +288,7 @@ class LatestSessions:
         return known[1] if known else await self._of_agent(request, keys, at_ms)
 
     async def _of_agent(self, request: Request, keys: HistoryKeys, at_ms: int) -> str:
-        caller, agent, project = keys.caller, keys.sender.name, project_of(request, keys)
+        caller, agent, project = keys.caller, keys.sender.name, keys.project
         stored = await self._gateway.read(
             lambda store: store.latest_of_agent(caller, keys.audience, agent, project)
         )

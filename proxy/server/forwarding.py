@@ -22,6 +22,7 @@ from proxy.server.attempt import (
     without_added_markers,
 )
 from proxy.server.heartbeat import Heartbeat
+from proxy.server.inbound import Inbound
 from proxy.server.receiving import Response, peek, receive
 from proxy.server.refusal import unreachable
 from proxy.server.relay import passed_headers
@@ -45,8 +46,8 @@ _UNEXPLAINED_STATUSES = (200, 400, 422)
 
 async def forward(
     services: Services,
+    inbound: Inbound,
     account: CallAccount,
-    wire: Wire,
     target: Target,
     original: bytes,
     plan: Plan | UnparsedBody,
@@ -55,12 +56,12 @@ async def forward(
     """The last attempt and its response, of which the client has seen only pings. Raises ProxyError."""
     account.mark_forwarded()
     may_ask = isinstance(plan, Plan) and not plan.call.facts.refuses_usage_option
-    recovery, retries = Recovery(services), 0
+    recovery, retries, chain = Recovery(services), 0, account.chain
     was_mended = markers_refused = False
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-        rendered = render(plan, original, may_ask_for_usage=may_ask)
+        rendered = render(plan, original, may_ask_for_usage=may_ask, shorten=chain.to_send if chain else None)
         sent_to = target if rendered.body is original else target.unencoded()
-        attempt, response = await _send(services, account, wire, sent_to, rendered, heartbeat)
+        attempt, response = await _send(services, inbound, account, sent_to, rendered, heartbeat)
         error = response.error
         if not (error and attempts_left and attempt.plan):
             break
@@ -88,6 +89,8 @@ async def forward(
         plan = next_plan
         response.http.close()
         account.record_refused(attempt, refused)
+        if chain:
+            chain.note_refusal(on_socket=bool(inbound.lane))
 
     try:
         if attempt.plan and was_mended and not response.error:
@@ -120,14 +123,14 @@ async def _waited_to_retry(response: Response, retries_done: int) -> bool:
 
 async def _send(
     services: Services,
+    inbound: Inbound,
     account: CallAccount,
-    wire: Wire,
     target: Target,
     rendered: RenderedBody,
     heartbeat: Heartbeat,
 ) -> tuple[Attempt, Response]:
     """Send one attempt. If it gets no whole answer, the call is booked here."""
-    plan, status = rendered.plan, 0
+    plan, wire, status = rendered.plan, inbound.wire, 0
     described: list[Attempt] = []
 
     def attempt() -> Attempt:
@@ -138,8 +141,9 @@ async def _send(
 
     try:
         heartbeat.forwarding()
-        http = await services.client.send(target, NotifyingBody(rendered.body, attempt))
+        http = await (inbound.lane or services.client).send(target, NotifyingBody(rendered.body, attempt))
         status, sent = http.status, attempt()
+        account.note_reply(http.headers)
         peek_seconds, started = _peek_seconds(sent.prompt), time.monotonic()
         response = await receive(
             wire,
@@ -148,7 +152,7 @@ async def _send(
             hide_usage=rendered.asks_for_usage,
             peek_seconds=heartbeat.hold_seconds(peek_seconds),
             whole_bytes=_WHOLE_REPLY_BYTES,
-            whole_stream=account.config.settings.transcripts,
+            whole_stream=inbound.keeps_whole_stream,
         )
         if response.undecided and peek_seconds == _LONG_PEEK_SECONDS:
             headers = passed_headers(http, decoded=True)

@@ -1,7 +1,7 @@
 """What ties a history to earlier calls even once its client has changed it, and what describes it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 
 from proxy.agents import Sessions, agent_by_headers
@@ -10,10 +10,11 @@ from proxy.hashing import encoded, short_hash
 from proxy.history.entry import describe
 from proxy.history.message import Message, Role
 from proxy.history.turn import Turn
-from proxy.text import label
+from proxy.text import end_user_label, label
 from proxy.wire.request import Request
 
 ID_CHARS = 16
+_END_USER = "x-pleat-end-user"
 _LOOKED_BACK_REPLIES = 5
 _LOOKED_BACK_TURNS = 16
 _KEY_CHARS = 24
@@ -36,8 +37,9 @@ class HistoryKeys:
     Reply N opens turn N, and the reply that is being asked for is `turns + 1`.
     """
 
-    def __init__(self, request: Request, caller: str) -> None:
+    def __init__(self, request: Request, caller: str, named_project: str = "") -> None:
         self.request, self.sender, self.caller = request, request.sender, caller
+        self._named_project = named_project
         self.history = history = request.history
         last = history.entries[-1]
         is_prefilled = bool(history.turn_starts) and last.role is Role.ASSISTANT and not last.call_ids
@@ -55,6 +57,16 @@ class HistoryKeys:
     def audience(self) -> str:
         """A keyed hash of the history's audience. Empty if it has none."""
         return self.history.audience_key(0)[:ID_CHARS] if self.history.audience else ""
+
+    @cached_property
+    def project(self) -> str:
+        """The project that a header names, or else the working folder that the agent does."""
+        if self._named_project or not (pattern := self.sender.sessions.folder):
+            return self._named_project
+        history = self.history
+        opening = [history.message(at).text for at in range(history.leading, history.opening_end)]
+        found = (re.search(pattern, text) for text in (self.request.system_text(), *opening))
+        return next((project_label(match["folder"]) for match in found if match), "")
 
     @cached_property
     def system(self) -> str:
@@ -130,8 +142,14 @@ def _fingerprints(sessions: Sessions) -> tuple[frozenset[bytes], bytes]:
 def audience_of(request: Request, tag: str, headers: Mapping[str, str]) -> bytes:
     """The tag and the end user as one value. Empty for a call that has neither."""
     end_users = [_without_session(name, headers) for name in request.wire.end_users(request)]
-    parts = [chosen_tag(tag), *dict.fromkeys(filter(None, end_users))]
+    parts = [chosen_tag(tag), *dict.fromkeys(filter(None, [*end_users, headers.get(_END_USER)]))]
     return encoded(repr(parts)) if any(parts) else b""
+
+
+def end_user_of(in_fields: Iterable[str], headers: Mapping[str, str]) -> str:
+    """The label of the person for whom a call is made. A field that holds a session's id names none."""
+    people = (name for name in in_fields if _without_session(name, headers) == name)
+    return end_user_label(headers.get(_END_USER) or next(people, ""))
 
 
 def chosen_tag(tag: str) -> str:
@@ -173,12 +191,5 @@ def title_from(text: str) -> str:
     return label(line)
 
 
-def project_of(request: Request, keys: HistoryKeys) -> str:
-    """The working folder that the agent names, if it does."""
-    if not (pattern := keys.sender.sessions.folder):
-        return ""
-    history = request.history
-    opening = [history.message(at).text for at in range(history.leading, history.opening_end)]
-    found = next(filter(None, (re.search(pattern, text) for text in (request.system_text(), *opening))), None)
-    # The end of a long path says more than its start.
-    return label(found["folder"].strip()[-128:]) if found else ""
+def project_label(name: str) -> str:
+    return label(name.strip()[-128:])  # the end of a long path says more than its start

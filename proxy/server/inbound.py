@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +16,8 @@ from proxy.compaction import CompactMode
 from proxy.config import Config
 from proxy.ledger.rows import Labels, new_call_id
 from proxy.server.access import Caller
+from proxy.server.history_keys import end_user_of, project_label
+from proxy.server.lanes import Lane
 from proxy.server.refusal import ProxyError, body_too_large, over_limit
 from proxy.settings import Settings
 from proxy.text import label
@@ -70,6 +72,11 @@ class Body:
         self.plain = self.sent
         if (encoding := http.headers.get("content-encoding", "identity").lower()) != "identity":
             self.plain = await self._decode(encoding)
+
+    def take(self, frame: bytes, body: bytes) -> None:
+        """Hold a WebSocket's frame, which stands for this body."""
+        self._hold(frame)
+        self.sent = self.plain = body
 
     def __enter__(self) -> "Body":
         return self
@@ -140,14 +147,23 @@ class Inbound(Struct, frozen=True):
     at_ms: int
     started: float
     """By `time.perf_counter`."""
+    lane: Lane | None = None
+    """Set if the request is a frame. `http` is then its socket's upgrade."""
+
+    @property
+    def keeps_whole_stream(self) -> bool:
+        # On Codex's socket, only the middle of a stream has the items that the next call goes on from.
+        return bool(self.lane) or self.config.settings.transcripts
 
     @property
     def tag(self) -> str:
         return label(self.http.headers.get("x-pleat-tag") or self.route.tag)
 
 
-def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target, Labels]:
-    """Where a request for this model goes, and its labels as far as the headers give them."""
+def route_upstream(
+    inbound: Inbound, model: str, instance: str, end_users: Iterable[str] = ()
+) -> tuple[Target, Labels]:
+    """Where a request for this model goes, and its labels as far as its headers and end users go."""
     http, route, model = inbound.http, inbound.route, model or inbound.route.info.model
     target = _target(inbound, model)
     if target.is_signed:
@@ -155,6 +171,7 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
     if target.upstream.base_url.startswith("http:"):  # Pleat speaks no TLS, so only this can be a loop
         target.headers["via"] = ", ".join([*target.headers.popall("via", []), f"1.1 {instance}"])
     login = None if target.upstream.key else subscription_of(target.headers)
+    traceparent = http.headers.get("traceparent", "")
     return target, Labels(
         id=new_call_id(inbound.at_ms),
         at_ms=inbound.at_ms,
@@ -166,6 +183,10 @@ def route_upstream(inbound: Inbound, model: str, instance: str) -> tuple[Target,
         request_model=label(model),
         shadow=inbound.config.settings.shadow,
         subscription=login.name if login else "",
+        end_user=end_user_of(end_users, http.headers),
+        project=project_label(http.headers.get("x-pleat-project", "")),
+        trace_id=names.trace_id(traceparent),
+        traceparent=traceparent,
     )
 
 

@@ -1,7 +1,9 @@
 """The objects that providers keep: who made each, and the conversation and size of a stored history."""
 
 import asyncio
+import hashlib
 from collections.abc import Collection
+from operator import xor
 
 from msgspec.structs import replace
 
@@ -11,7 +13,7 @@ from proxy.ledger.write_queue import WriteQueue
 from proxy.server.history_keys import ID_CHARS
 from proxy.settings import Settings
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import ObjectRecord
+from proxy.store.records import ObjectRecord, alias
 from proxy.wire.request import Request
 
 _FLUSH_SECONDS = 2
@@ -23,30 +25,39 @@ class ProviderObjects:
     def __init__(self, gateway: StoreGateway, queue: WriteQueue) -> None:
         self._gateway, self._queue = gateway, queue
 
-    def remember(self, ids: Collection[str], labels: Labels, tokens: int = 0) -> None:
-        for key in map(_key, ids):
-            self._queue.append(ObjectRecord(key, labels.caller, labels.at_ms, labels.conversation, tokens))
+    def remember(self, ids: Collection[str], labels: Labels, tokens: int = 0, lead: str = "") -> None:
+        """`lead` is the id of a response that holds these objects, or what came before them."""
+        made = (alias(labels.caller), labels.at_ms, labels.conversation, tokens)
+        if records := [ObjectRecord(_key(name), *made, _masked(encoded(lead), name).hex()) for name in ids]:
+            self._queue.append(*records)
+
+    async def leads(self, ids: Collection[str], caller: str) -> dict[str, str] | None:
+        """The lead of each object that has one. None if one is another caller's, or the database is away."""
+        if (records := await self._find(ids)) is None:
+            return None
+        own = {record.key: bytes.fromhex(record.lead) for record in records if record.caller == alias(caller)}
+        if any(record.key not in own for record in records):
+            return None
+        return {name: _masked(lead, name).decode() for name in ids if (lead := own.get(_key(name)))}
 
     async def publish(self, settings: Settings) -> None:
         """Wait until the other processes that share the traffic, if any, can find what was remembered."""
         if settings.shares_traffic:
             await self._flush()
 
-    async def makers(self, ids: Collection[str]) -> list[set[str]] | None:
-        """For each of these objects that is known, the callers that made it. None if the database is away."""
+    async def are_own(self, ids: Collection[str], caller: str) -> list[bool] | None:
+        """For each of these objects that is known, whether the caller made it. None in an outage."""
         if (records := await self._find(ids)) is None:
             return None
-        callers: dict[str, set[str]] = {}
-        for record in records:
-            callers.setdefault(record.key, set()).add(record.caller)
-        return list(callers.values())
+        own = {record.key for record in records if record.caller == alias(caller)}
+        return [key in own for key in {record.key for record in records}]
 
     async def continued(self, request: Request, labels: Labels) -> tuple[Labels, int | None]:
         """The labels in the conversation of the stored history that a request continues, and its tokens."""
         if not (stored_id := request.wire.stored_history(request)):
             return labels, 0 if stored_id is None else None
         records = await self._find([stored_id]) or []
-        known = next((record for record in records if record.caller == labels.caller), None)
+        known = next((record for record in records if record.caller == alias(labels.caller)), None)
         name = labels.conversation or (known and known.conversation)
         labels = replace(labels, conversation=name or _key(labels.caller + stored_id)[:ID_CHARS])
         return labels, known.tokens if known and known.tokens else None
@@ -59,6 +70,11 @@ class ProviderObjects:
     async def _flush(self) -> None:
         if not self._queue.outage:
             await asyncio.wait([asyncio.ensure_future(self._queue.flush())], timeout=_FLUSH_SECONDS)
+
+
+def _masked(data: bytes, provider_id: str) -> bytes:
+    """Encrypt or decrypt with an object's id, which is random and is not stored."""
+    return bytes(map(xor, data, hashlib.shake_256(b"lead " + encoded(provider_id)).digest(len(data))))
 
 
 def _key(provider_id: str) -> str:

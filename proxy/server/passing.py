@@ -26,6 +26,7 @@ from proxy.upstream.client import TransportError
 from proxy.upstream.target import Target
 from proxy.wire.other_routes import (
     JobTap,
+    end_users_in_body,
     makes_objects,
     may_cost,
     model_in_body,
@@ -43,7 +44,8 @@ async def pass_through(services: Services, inbound: Inbound) -> web.StreamRespon
     start, model = await _start_of_body(inbound)
     if may_cost(http.method, inbound.route.path, start):
         inbound = replace(inbound, route=dataclasses.replace(inbound.route, may_cost=True))
-    target, labels = route_upstream(inbound, model, services.instance)
+    target, labels = route_upstream(inbound, model, services.instance, end_users_in_body(start))
+    labels = replace(labels, project=labels.project or services.folder)
     labels = await services.conversations.names.resolved(labels, http.headers)
     if target.upstream.key and not is_preflight(http):
         await check_held_key(services, inbound, start)
@@ -70,6 +72,7 @@ async def pass_bytes(
         upstream = await services.client.send(
             target, data, method=http.method, decode=reads_usage or fetches_jobs
         )
+        account.note_reply(upstream.headers)
         status, kind = upstream.status, upstream.headers.get("content-type", "")
         if reads_usage and _READABLE.search(kind):
             response = await receive(inbound.wire, upstream)

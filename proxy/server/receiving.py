@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 
-import aiohttp
 from msgspec import Struct
 
 from proxy import jsonio
 from proxy.faults import contained
 from proxy.upstream.client import TransportError
 from proxy.upstream.failures import classify
+from proxy.upstream.websocket import UpstreamResponse
 from proxy.wire import Wire
 from proxy.wire.errors import ProviderError, read_error
 from proxy.wire.reply import Reply
@@ -22,7 +22,7 @@ _WHOLE_BYTES = 2**20
 class Response(Struct, frozen=True):
     """A provider's response, of which the client has seen nothing yet."""
 
-    http: aiohttp.ClientResponse
+    http: UpstreamResponse
     head: bytes
     """What has been read: all of it, unless it is a stream or very large."""
     error: ProviderError | None = None
@@ -39,7 +39,7 @@ class Response(Struct, frozen=True):
 
 async def receive(
     wire: Wire,
-    http: aiohttp.ClientResponse,
+    http: UpstreamResponse,
     *,
     streamed: bool = False,
     hide_usage: bool = False,
@@ -90,7 +90,7 @@ def _read_whole(wire: Wire, status: int, body: bytes) -> tuple[Reply, ProviderEr
     return Reply(closed=False), ProviderError() if status >= 300 else None
 
 
-async def _read_start(http: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+async def _read_start(http: UpstreamResponse, most_bytes: int) -> bytes:
     """The whole body, or else more than `most_bytes` of it."""
     chunks, size_bytes = [], 0
     while size_bytes <= most_bytes and (chunk := await http.content.readany()):
@@ -99,7 +99,7 @@ async def _read_start(http: aiohttp.ClientResponse, most_bytes: int) -> bytes:
     return b"".join(chunks)
 
 
-async def peek(wire: Wire, http: aiohttp.ClientResponse, tap: StreamTap, seconds: float) -> Response:
+async def peek(wire: Wire, http: UpstreamResponse, tap: StreamTap, seconds: float) -> Response:
     """Read on in a stream, up to its first real event."""
     deadline = asyncio.timeout(seconds)
     opening, error, chunks, size_bytes = None, None, [], 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import structlog
 from aiohttp import web
 
 from proxy import jsonio
@@ -11,6 +12,8 @@ from proxy.upstream.target import Target
 from proxy.wire import Wire
 from proxy.wire.headers import NO_RETRY, RETRY_SOON
 
+log = structlog.get_logger()
+
 
 class ProxyError(Exception):
     """An error response of Pleat's. Its message says what to do, and never quotes the request."""
@@ -19,6 +22,16 @@ class ProxyError(Exception):
         self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
     ) -> None:
         self.status, self.code, self.message, self.headers = status, code, message, dict(headers or {})
+
+    @property
+    def is_upstreams(self) -> bool:
+        """Whether it stands for an answer that the upstream did not give."""
+        return self.code.startswith("upstream_")
+
+    def log(self) -> None:
+        """Log it, unless its call has a row, and with that a line."""
+        if "x-pleat-call-id" not in self.headers:
+            log.warning("refused", status=self.status, cause=self.message)
 
     def body(self, wire: Wire) -> bytes:
         if self.code == "budget":

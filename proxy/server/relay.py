@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 
-import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
@@ -12,11 +11,13 @@ from proxy.server.account import CallAccount
 from proxy.server.attempt import Attempt, refused_by_provider, unanswered
 from proxy.server.heartbeat import Heartbeat
 from proxy.server.inbound import Inbound
+from proxy.server.lanes import FrameWriter
 from proxy.server.receiving import Response, read_stream, tapped
 from proxy.store.records import Outcome
 from proxy.upstream.client import TransportError
 from proxy.upstream.routing import Route
 from proxy.upstream.target import HOP_BY_HOP
+from proxy.upstream.websocket import UpstreamResponse
 from proxy.wire.errors import Overflow
 from proxy.wire.reply import Reply
 from proxy.wire.stream_tap import StreamTap
@@ -33,17 +34,17 @@ async def relay(
     heartbeat: Heartbeat | None = None,
 ) -> web.StreamResponse:
     upstream, reply = response.http, response.reply
-    account.note_quotas(upstream.headers)
     headers = passed_headers(upstream, decoded=True)
     if inbound.route.wire:
         headers.update(account.reply_headers(attempt))
     begun = heartbeat.hand_over() if heartbeat else None
     if response.tap:
-        outgoing = (
-            begun
-            if begun is not None
-            else web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=headers)
-        )
+        if inbound.lane:
+            outgoing: web.StreamResponse = FrameWriter(inbound.lane.write)
+        elif begun is None:
+            outgoing = web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=headers)
+        else:
+            outgoing = begun
         await _StreamRelay(inbound, account, attempt, response, response.tap).run(outgoing)
         return outgoing
     if gets_row(inbound.route, reply):
@@ -62,7 +63,7 @@ def gets_row(route: Route, reply: Reply | None = None) -> bool:
     return bool(route.wire or route.may_cost or (reply and reply.usage))
 
 
-def passed_headers(upstream: aiohttp.ClientResponse, *, decoded: bool) -> CIMultiDict[str]:
+def passed_headers(upstream: UpstreamResponse, *, decoded: bool) -> CIMultiDict[str]:
     headers = upstream.headers.copy()
     for name in HOP_BY_HOP:
         headers.popall(name, None)
@@ -146,7 +147,7 @@ class _StreamRelay:
         """The stream's result, and any overflow that came too late for a resend. None if no row is due."""
         if self._account.closed:
             return None
-        reply, error = read_stream(self._tap, whole=self._inbound.config.settings.transcripts)
+        reply, error = read_stream(self._tap, whole=self._inbound.keeps_whole_stream)
         if not gets_row(self._inbound.route, reply):
             return None
         if error:

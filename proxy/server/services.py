@@ -28,6 +28,7 @@ from proxy.reports import status_file
 from proxy.reports.status import status_output
 from proxy.server.access import Access, check_keys_are_guarded
 from proxy.server.admin import AdminGuard
+from proxy.server.chains import Chains
 from proxy.server.conversations import Conversations
 from proxy.server.followups import FollowUps
 from proxy.server.inbound import Inflight
@@ -69,6 +70,7 @@ class Services:
         self.job_books = JobBooks(accounting, self.gateway)
         self.conversations = Conversations(self.gateway, accounting.queue, accounting.events, memory)
         self.objects = ProviderObjects(self.gateway, accounting.queue)
+        self.chains = Chains(client, self.objects, memory)
         self.tokenizer = tokenizer = Tokenizer()
         self.counter = TokenCounter(tokenizer)
         self.sizer = Sizer(self.counter, self.models, accounting.events)
@@ -80,8 +82,12 @@ class Services:
         self.tool_sets = ToolSets(memory)
         self.loaded = asyncio.Event()
         """The prices and the vocabulary are there, or are not coming soon."""
+        self.draining = asyncio.Event()
+        """Pleat is stopping, and only finishes the calls that are open."""
         self.summaries_until = 0.0
         """By `time.monotonic`, how long the summaries that are being written may go on as Pleat stops."""
+        self.folder = ""
+        """The project of calls that name none, where all come from one folder."""
         self.instance = f"pleat-{os.urandom(6).hex()}"
 
     async def reconfigure(self, settings: Settings) -> None:
@@ -126,7 +132,7 @@ class Services:
     async def keep_forgetting(self) -> None:
         while True:
             self._reconfigured.clear()
-            if (settings := self.config.settings).retention_days:
+            if (settings := self.config.settings).retention_days or settings.text_retention_days:
                 with contained("deleting old records"):
                     await asyncio.to_thread(forget_expired, self.store, settings, self.accounting.now_ms())
             with contextlib.suppress(TimeoutError):

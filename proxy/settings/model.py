@@ -11,6 +11,7 @@ from proxy.settings.values import (
     AnyCase,
     BaseUrl,
     Bytes,
+    EventKinds,
     Location,
     Names,
     Patterns,
@@ -83,12 +84,12 @@ class Budget(Table):
 
     usd: Usd
     """The cap, in dollars."""
-    per: Annotated[Literal["conversation", "tag", "caller", "total"], AnyCase] = "total"
-    """What has a cap of its own: each conversation, tag or caller, or everything together."""
+    per: Annotated[Literal["conversation", "end_user", "tag", "caller", "total"], AnyCase] = "total"
+    """What has a cap of its own: each conversation, end user, tag or caller, or everything together."""
     only: str | None = None
-    """A pattern. The budget then covers only the conversations, tags or callers that match it."""
-    period: Annotated[Literal["day", "month", "lifetime"], AnyCase] = "lifetime"
-    """When it starts afresh. Days and months are those of the server's time zone."""
+    """A pattern. The budget then covers only the subjects whose name matches it."""
+    period: Annotated[Literal["day", "week", "month", "lifetime"], AnyCase] = "lifetime"
+    """When it starts afresh. That goes by the server's time zone, and a week begins on Monday."""
     warn_at: Share = 0.8
     """The share of the cap at which it warns."""
     action: Annotated[Literal["refuse", "log"], AnyCase] = "refuse"
@@ -224,7 +225,9 @@ class Settings(Table):
     budget_unpriced: Annotated[Literal["allow", "refuse"], AnyCase] = "refuse"
     """What a refusing budget does with work that it cannot price: an unknown model, or a batch."""
     retention_days: int | None = Field(None, ge=1)
-    """Erase the text and conversations' names that are older. The spend stays. Unset, nothing is erased."""
+    """Erase older text, and the names of conversations, projects and end users. The spend stays."""
+    text_retention_days: int | None = Field(None, ge=1)
+    """Erase only older text: checkpoints, summaries, titles, error messages, transcripts and briefs."""
     titles: bool = True
     """Store the user's first words in each conversation as its title."""
     transcripts: bool = False
@@ -244,7 +247,9 @@ class Settings(Table):
     spend_rate_seconds: Seconds = Field(600, ge=1, le=31 * 86_400)
     """The stretch of time for `spend_rate_usd`, and the least time between two of its events."""
     webhook_url: Url | None = Field(None, repr=False)
-    """Each event is posted here as JSON."""
+    """Events are posted here as JSON, with a line of `text` that chat tools show."""
+    webhook_events: EventKinds = ()
+    """The kinds of event to post, such as `["budget_warning", "budget_reached"]`. Unset: all."""
 
     # Access
     admin_token: str | None = Field(None, min_length=8, repr=False)

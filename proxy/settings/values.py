@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -132,6 +132,20 @@ Url = Annotated[str, BeforeValidator(_parse_url)]
 BaseUrl = Annotated[str, BeforeValidator(_parse_base_url)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_parse_list)]
+EventKind = Literal[
+    "caller_changed",
+    "context_level",
+    "compaction_done",
+    "compaction_fallback",
+    "threshold_unmet",
+    "budget_warning",
+    "budget_reached",
+    "loop",
+    "spend_rate",
+    "stopped",
+    "resumed",
+]
+EventKinds = Annotated[tuple[EventKind, ...], BeforeValidator(_parse_list)]
 Patterns = Annotated[
     tuple[Annotated[str, AfterValidator(_check_pattern)], ...],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),

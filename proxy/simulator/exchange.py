@@ -121,10 +121,12 @@ class Received:
     raw: bytes
     """After any content encoding was undone."""
     body: JsonObject
-    """Empty unless the request held a JSON object."""
+    """Empty unless the request held a JSON object. Stored items stand in place of the ids that name them."""
     route: ServedRoute | None
     prompt: Prompt
     tokens: int
+    not_found: JsonObject | None = None
+    """The error for an id that it names, and that is not kept."""
     status: int = 0
     error: str = ""
     reply: ScriptedReply | None = None

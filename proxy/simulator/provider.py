@@ -28,6 +28,7 @@ from proxy.simulator.exchange import (
     digest_of,
     input_ends,
 )
+from proxy.simulator.stored import Kept, NotFound, StoredResponses
 
 Script = Callable[[Received], ScriptedReply | Awaitable[ScriptedReply]]
 Intercept = Callable[[web.Request, Received], Awaitable[web.StreamResponse | None]]
@@ -92,12 +93,15 @@ class Simulator:
     bills_cache_writes: bool = False
     """On Chat and Responses, report new input as cache writes, as GPT-5.6 and later do."""
     clock: Callable[[], float] = time.time
+    keeps_responses: bool = False
+    """On Responses, resolve ids as OpenAI does, and take a WebSocket. Otherwise any id stands for nothing."""
     recording: bool = True
     port: int = 0
 
     received: list[Received] = field(default_factory=list, init=False, repr=False)
     billed_usd: Decimal = field(default=Decimal(0), init=False)
     requests_seen: int = field(default=0, init=False)
+    stored: StoredResponses = field(default_factory=StoredResponses, init=False, repr=False)
     _cache: PromptCache = field(default_factory=PromptCache, init=False, repr=False)
     _slot: asyncio.Lock = field(default_factory=asyncio.Lock, init=False, repr=False)
     _counts: dict[bytes, int] = field(default_factory=dict, init=False, repr=False)
@@ -137,13 +141,14 @@ class Simulator:
         return prompt, self._prompt_tokens(prompt)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        if self.keeps_responses and request.path.endswith("/responses") and "upgrade" in request.headers:
+            return await self._serve_socket(request)
         received = self._read(request, await request.read())
-        received.prompt.faults += self.backend.faults(received)
-        if self.recording:
-            self.received.append(received)
         if self.intercept and (injected := await self.intercept(request, received)) is not None:
             received.status = injected.status
             return injected
+        if shown := self.stored.shown(received, request.query):
+            return web.Response(body=jsonio.dumps(shown), content_type="application/json")
         async with self._slot if self.one_slot else contextlib.nullcontext():
             rendered = await self.render(received)
         headers = {"content-type": rendered.content_type, "x-request-id": f"req_{received.number}"}
@@ -160,26 +165,63 @@ class Simulator:
             pass  # Clients leave once they have the last event that they care about.
         return response
 
-    def _read(self, request: web.Request, raw: bytes) -> Received:
-        route = _route(request.path) if request.method == "POST" else None
+    async def _serve_socket(self, request: web.Request) -> web.StreamResponse:
+        """Answer one frame at a time. A socket also remembers its latest response, until a call fails."""
+        socket, latest = web.WebSocketResponse(max_msg_size=0), dict[str, Kept]()
+        socket.headers["x-codex-turn-state"] = "turn-state"
+        await socket.prepare(request)
+        async for message in socket:
+            received = self._read(request, message.data.encode(), latest)
+            if received.body.get("type") != "response.create":
+                continue
+            rendered, lane = await self.render(received), received.body.get("stream_id")
+            frames = [jsonio.loads(chunk.split(b"data: ", 1)[-1]) for chunk in rendered.chunks]
+            latest = {}
+            if rendered.status != 200:
+                frames = [{"type": "error", "status": rendered.status} | frames[0]]
+            elif not (response := frames[-1]["response"])["error"]:
+                latest = {response["id"]: Kept(received.body["input"], response)}
+            with contextlib.suppress(ConnectionError):
+                for frame in frames:
+                    await socket.send_str(
+                        jsonio.dumps(frame | ({"stream_id": lane} if lane else {})).decode()
+                    )
+        return socket
+
+    def _read(
+        self, request: web.Request, raw: bytes, on_socket: Mapping[str, Kept] | None = None
+    ) -> Received:
+        route = _route(request.path) if request.method == "POST" or on_socket is not None else None
         try:
             body = jsonio.as_object(jsonio.loads_exact(raw))
         except ValueError:
             body = {}
-        prompt = self._prompt(route, body, request.headers) if route else Prompt()
         self.requests_seen += 1
-        return Received(
+        received = Received(
             number=self.requests_seen,
             method=request.method,
             path=request.path,
             query=request.query_string,
             headers=request.headers,
             raw=raw,
-            body=body,
+            body=body if on_socket is None else body | {"stream": True},
             route=route,
-            prompt=prompt,
-            tokens=self._prompt_tokens(prompt),
+            prompt=Prompt(),
+            tokens=0,
         )
+        if self.keeps_responses and received.api == "responses":
+            try:
+                received.body = self.stored.whole(received.body, received.credential, on_socket or {})
+                received.prompt = responses.read(received.body, request.headers, is_whole=True)
+            except NotFound as missing:
+                (received.not_found,) = missing.args
+        elif route:
+            received.prompt = self._prompt(route, body, request.headers)
+        received.tokens = self._prompt_tokens(received.prompt)
+        received.prompt.faults += self.backend.faults(received)
+        if self.recording:
+            self.received.append(received)
+        return received
 
     def _prompt(self, route: ServedRoute, body: JsonObject, headers: Mapping[str, str]) -> Prompt:
         if route.api == "gemini":
@@ -205,6 +247,8 @@ class Simulator:
             return RenderedReply(too_large.status, too_large.content_type, [too_large.body])
         if not received.model:
             return _refusal(received, 400, wire.error("The body must be a JSON object that names a model."))
+        if received.not_found:
+            return _refusal(received, 400, received.not_found)
         if self.strict and received.prompt.faults:
             return _refusal(received, 400, wire.error(received.prompt.faults[0]))
         received.status = 200
@@ -217,6 +261,15 @@ class Simulator:
                 received.status = 200
                 return _stream(responses.overflow_events(received))
             return refusal
+        if self.keeps_responses and received.api == "responses":
+            is_warm_up = received.body.get("generate") is False
+            whole = (
+                responses.warmed_up(received)
+                if is_warm_up
+                else responses.respond(received, *await self._generate(received))
+            )
+            whole = self.stored.keep(received, whole)
+            return _stream(responses.events_of(received, whole)) if received.streamed else _json(200, whole)
         reply, usage = await self._generate(received)
         if received.streamed:
             return _stream_for(received, _FORMATS[received.api].events(received, reply, usage))

@@ -106,7 +106,8 @@ class ResponsesTools:
         return names
 
 
-def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
+def read(body: JsonObject, headers: Mapping[str, str], *, is_whole: bool = False) -> Prompt:
+    """`is_whole`: the items of any previous response have been put into the body."""
     items, toolbox = _items(body), _toolbox(body)
     prompt = Prompt(exchange.tool_blocks(without_deferred(body.get("tools"))), toolbox.faults)
     prompt.reply_limit_tokens = exchange.reply_limit(body, "max_output_tokens")
@@ -114,8 +115,8 @@ def read(body: JsonObject, headers: Mapping[str, str]) -> Prompt:
     for item in items:
         prompt.add_message(_blocks(item))
     prompt.hidden_tools = toolbox.hidden
-    on_server = bool(body.get("previous_response_id") or body.get("conversation"))
-    if not items and not on_server:
+    on_server = bool(body.get("conversation") or (body.get("previous_response_id") and not is_whole))
+    if not items and not on_server and body.get("generate") is not False:
         prompt.faults.append("One of 'input', 'previous_response_id' or 'conversation' must be provided.")
     prompt.faults += _pairing_faults(items, on_server)
     prompt.faults += _reasoning_faults(items, stored=body.get("store") is not False)
@@ -317,8 +318,16 @@ def _call_item(call: ToolCall, item_id: str, tool: Declared) -> JsonObject:
     return {"type": "function_call", **item, "arguments": call.arguments}
 
 
+def warmed_up(received: Received) -> JsonObject:
+    """The response to a frame with `generate: false`."""
+    return _envelope(received) | {"status": "completed"}
+
+
 def events(received: Received, reply: ScriptedReply, usage: SimulatedUsage) -> Iterator[Event]:
-    final = respond(received, reply, usage)
+    return events_of(received, respond(received, reply, usage))
+
+
+def events_of(received: Received, final: JsonObject) -> Iterator[Event]:
     steps: list[JsonObject] = [
         {"type": f"response.{n}", "response": _envelope(received)} for n in ("created", "in_progress")
     ]
@@ -363,6 +372,7 @@ def _envelope(received: Received) -> JsonObject:
         "error": None,
         "incomplete_details": None,
         "output": [],
+        "previous_response_id": received.body.get("previous_response_id"),
         "parallel_tool_calls": True,
         "tool_choice": "auto",
         "tools": [],

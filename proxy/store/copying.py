@@ -47,8 +47,7 @@ def copy_records(source: Store, target: Store, on_progress: Callable[[int], None
     # After the records, since a conversation that goes on keeps some that are older than an erasure.
     with source.database.reading() as session:
         noted = forgetting.erasures_after(session, 0)
-    for erasure in noted:
-        forgetting.note(target.database, erasure)
+    forgetting.note(target.database, *noted)
     for stop in source.stops():
         target.add_stop(stop)
     return Copied(new, seen - new.total())

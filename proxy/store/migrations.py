@@ -258,12 +258,21 @@ def holdout_groups(session: Session) -> None:
 
 
 def objects_and_erasures(session: Session) -> None:
-    """Add providers' objects and erasures, index the hold-out, and fill in what format 1 lacked."""
+    """Add objects, erasures and end users, index the hold-out, and fill in what format 1 lacked."""
+    for table, columns in (
+        ("calls", "end_user project trace_id provider_request_id"),
+        ("events", "end_user"),
+        ("holds", "end_user"),
+        ("starts", "audience system"),
+    ):
+        for column in columns.split():
+            session.define(f"ALTER TABLE {table} ADD COLUMN {column} TEXT NOT NULL DEFAULT ''")
     for statement in (
-        "ALTER TABLE starts ADD COLUMN audience TEXT NOT NULL DEFAULT ''",
-        "ALTER TABLE starts ADD COLUMN system TEXT NOT NULL DEFAULT ''",
+        "CREATE INDEX calls_by_end_user ON calls (end_user, at_ms, seq) WHERE end_user <> ''",
+        """CREATE INDEX calls_with_text ON calls (at_ms)
+            WHERE error_message <> '' OR cache_miss <> cache_miss_cause""",
         f"""CREATE TABLE objects (
-            {_text("key caller conversation")}, {_integers("at_ms tokens")}, PRIMARY KEY (key, caller)
+            {_text("key caller conversation lead")}, {_integers("at_ms tokens")}, PRIMARY KEY (key, caller)
         ) WITHOUT ROWID""",
         "CREATE INDEX objects_by_conversation ON objects (conversation)",
         "ALTER TABLE calls ADD COLUMN erased BOOLEAN NOT NULL DEFAULT false",

@@ -9,13 +9,13 @@ from msgspec import Struct, field
 
 from proxy.compaction import CheckpointRecord
 from proxy.errors import UserError
+from proxy.settings.values import EventKind
 from proxy.store import checkpoints, holdouts, rollups, tables
 from proxy.store.database import Session, Values, among, storable
 from proxy.store.holdouts import Sample
 from proxy.store.records import (
     ALIAS_LIKE,
     CallRecord,
-    EventKind,
     EventRecord,
     HoldoutGroup,
     QuotaRecord,
@@ -30,6 +30,7 @@ _PAGE_ROWS = 1000
 _LACKS_PRICE = "usage_source <> 'none' AND cost_nanos IS NULL"  # as in the index calls_without_price
 _FAILED = "outcome IN ('error', 'incomplete')"  # as in the index calls_failed
 _TOOL_LISTS = 200
+_EVERYTHING = Scope()
 
 
 class Assignment(NamedTuple):
@@ -61,6 +62,7 @@ class Conversation(Struct, frozen=True):
     model: str
     tag: str
     caller: str
+    end_user: str
     turn: int
 
 
@@ -88,10 +90,11 @@ class Reader:
         return {row[0]: _sums(names, row[1:]) for row in sorted(rows, key=lambda row: row[0])}
 
     def series(
-        self, per: Grouping, scope: Scope, edges: Sequence[int], names: Sequence[str] = NAMES
-    ) -> dict[tuple[str, int], Sums]:
-        """The sums between each edge and the next, by subject and step number, where there are any."""
-        found: dict[tuple[str, int], Sums] = {}
+        self, by: Sequence[Grouping], scope: Scope, edges: Sequence[int], names: Sequence[str] = NAMES
+    ) -> dict[tuple[Any, ...], Sums]:
+        """The sums between each edge and the next, by subjects and then step number, where there are any."""
+        found: dict[tuple[Any, ...], Sums] = {}
+        keys, width = ", ".join(by), len(by)
         # One query serves a stretch of equal steps. A change of the clocks starts another.
         for step_ms, stretch in groupby(range(len(edges) - 1), lambda at: edges[at + 1] - edges[at]):
             steps = list(stretch)
@@ -100,13 +103,13 @@ class Reader:
                 since_ms=max(start_ms, scope.since_ms), until_ms=min(end_ms, scope.until_ms)
             )
             spans_ms = [span_ms for span_ms in (DAY_MS, QUARTER_MS) if gcd(start_ms, step_ms) % span_ms == 0]
-            table, values = rollups.source(part, [per], names, spans_ms=spans_ms)
-            groups = f"""(SELECT {per}, (start_ms - ?) / ? AS step, {summed(names)}
-                FROM {table} GROUP BY 1, 2) AS steps"""
+            table, values = rollups.source(part, by, names, spans_ms=spans_ms)
+            groups = f"""(SELECT {keys}, (start_ms - ?) / ? AS step, {summed(names)}
+                FROM {table} GROUP BY {keys}, step) AS steps"""
             rows = self._session.select(
-                f"{per}, step, {', '.join(names)}", groups, [start_ms, step_ms, *values]
+                f"{keys}, step, {', '.join(names)}", groups, [start_ms, step_ms, *values]
             )
-            found |= {(row[0], steps[row[1]]): _sums(names, row[2:]) for row in rows}
+            found |= {(*row[:width], steps[row[width]]): _sums(names, row[width + 1 :]) for row in rows}
         return found
 
     def costliest(
@@ -125,15 +128,12 @@ class Reader:
             callers, chosen = rollups.source(calling_in, [per], ["calls"])
             table, values = f"{table} WHERE subject IN (SELECT {per} FROM {callers})", values + chosen
         found = self._highest("subject", "nanos", table, values, limit)
-        if per == "conversation":  # SQL cannot tell which alias is whose
-            found = list(self.spent_by(per, since_ms, [name for name, _ in found]).items())
-        return sorted(found, key=_by_amount)
+        # SQL cannot tell which alias is whose.
+        return sorted(self.spent_by(per, since_ms, [name for name, _ in found]).items(), key=_by_amount)
 
     def spent_by(self, per: Grouping, since_ms: int, subjects: Sequence[str]) -> dict[str, int]:
         """What each of these has taken from its budgets. One without a call since then is left out."""
         found = dict(self._highest("subject", "nanos", *rollups.spending(per, since_ms, subjects)))
-        if per != "conversation":
-            return found
         parts = {name: [found[part] for part in {name, alias(name)} if part in found] for name in subjects}
         return {name: sum(nanos) for name, nanos in parts.items() if nanos}
 
@@ -147,7 +147,9 @@ class Reader:
 
     def extent(self, scope: Scope) -> tuple[int, int] | None:
         """The times of the first and the last call."""
-        if scope.is_filtered:  # Without the slices, a filter that few calls pass would read them all.
+        if (
+            scope.is_filtered and scope.conversation is None
+        ):  # without the slices, a filter that few pass reads all
             table, values = rollups.source(scope, ["total"], ["calls"])
             first_ms, last_ms = self._session.rows(
                 f"SELECT min(start_ms), max(start_ms) FROM {table}", values
@@ -206,7 +208,9 @@ class Reader:
 
     def _latest(self, scope: Scope, condition: str, *wanted: object) -> CallRecord | None:
         which, values = scope.of_calls()
-        found = self._calls(f"{which} AND {condition} ORDER BY at_ms DESC LIMIT 1", [*values, *wanted])[0]
+        found = self._calls(
+            f"{which} AND {condition} ORDER BY at_ms DESC, seq DESC LIMIT 1", [*values, *wanted]
+        )[0]
         return found[0] if found else None
 
     def unused_tool_lists(self, tool_set: str) -> list[str]:
@@ -292,30 +296,23 @@ class Reader:
             WHERE latest_ms >= ? ORDER BY latest_ms DESC, name DESC LIMIT ? OFFSET ?"""
         return [row[0] for row in self._session.rows(sql, [*ends, *values, scope.since_ms, limit, offset])]
 
-    def projects(self, limit: int) -> list[str]:
-        """The projects that most conversations have."""
-        sql = """SELECT project FROM starts WHERE project <> ''
-            GROUP BY project ORDER BY count(*) DESC, project LIMIT ?"""
-        return [row[0] for row in self._session.rows(sql, [limit])]
-
     def runs_of(self, task: str, limit: int = ALL, offset: int = 0) -> list[str]:
         """The conversations of one task, oldest first."""
         sql = """SELECT name FROM conversations WHERE task = ? AND task <> ''
             ORDER BY first_ms, name LIMIT ? OFFSET ?"""
         return [row[0] for row in self._session.rows(sql, [storable(task), limit, offset])]
 
-    def conversation(self, name: str) -> Conversation | None:
-        latest = "SELECT seq FROM calls WHERE conversation = name {} ORDER BY at_ms DESC, seq DESC LIMIT 1"
-        own = "name, conversations.task, first_ms, last_ms"
-        on_main = "AND purpose = 'client' AND thread IN ('', 'main')"
-        described = ", ".join(f"coalesce({name}, '')" for name in Description.__struct_fields__)
-        rows = self._session.select(
-            f"{own}, {described}, {MODEL}, tag, calls.caller, turn",
-            f"""conversations LEFT JOIN starts ON starts.conversation = name, calls WHERE name = ?
-            AND seq = coalesce(({latest.format(on_main)}), ({latest.format("")}))""",
-            [storable(name)],
-        )
-        return Conversation(*rows[0]) if rows else None
+    def conversation(self, name: str, scope: Scope = _EVERYTHING) -> Conversation | None:
+        """A conversation, as its calls in the scope show it. None if it has none."""
+        name, within = storable(name), scope.within(storable(name))
+        on_main = "purpose = 'client' AND thread IN ('', 'main')"
+        call, times = self._latest(within, on_main) or self._latest(within, "true"), self.extent(within)
+        task = self._session.value("SELECT task FROM conversations WHERE name = ?", [name])
+        if not (call and times) or task is None:
+            return None
+        about, model = self.descriptions([name])[name], call.request_model or call.response_model
+        labels = (call.project, model, call.tag, call.caller, call.end_user, call.turn)
+        return Conversation(name, task, times[0], times[1], about.title, about.agent, *labels)
 
     def descriptions(self, conversations: Sequence[str]) -> dict[str, Description]:
         which, values = among("conversation", conversations)
@@ -368,7 +365,7 @@ class Reader:
 
     def events(self, scope: Scope, limit: int = ALL, offset: int = 0, kind: str = "") -> list[EventRecord]:
         """A page of events, newest first: all, or those of one kind."""
-        which, values = scope.of_table("events", "tag", "caller")
+        which, values = scope.of_table("events", "tag", "caller", "end_user")
         if kind:
             which, values = f"{which} AND kind = ?", [*values, kind]
         rest = f"{which} ORDER BY at_ms DESC, id DESC LIMIT ? OFFSET ?"

@@ -6,11 +6,12 @@ The fields marked "exact" must come back unchanged whatever they hold.
 
 import hashlib
 import re
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 from proxy.compaction import CheckpointRecord, Prefix, SummaryRecord
+from proxy.settings.values import EventKind
 
 Purpose = Literal["client", "attempt", "summary", "analysis", "extra"]
 """An `attempt` is a client's call that the provider refused and Pleat sent again in another form. An `extra`
@@ -21,18 +22,10 @@ no use. `refused`: a budget or a stop held the call back, and nothing went upstr
 UsageSource = Literal["reported", "estimated", "none"]
 CostSource = Literal["provider", "settings", "catalogue", "unknown", "none", "pending"]
 """`none`: there was nothing to bill. `pending` exists only in the journal, until the prices have loaded."""
-EventKind = Literal[
-    "caller_changed",
-    "context_level",
-    "compaction_done",
-    "compaction_fallback",
-    "threshold_unmet",
-    "budget_warning",
-    "budget_reached",
-    "loop",
-    "spend_rate",
-]
-StopKind = Literal["conversation", "tag", "caller", "total"]
+Subject = Literal["conversation", "end_user", "tag", "caller"]
+"""A label by which calls can be capped, stopped and forgotten."""
+SUBJECTS: tuple[Subject, ...] = get_args(Subject)
+Per = Subject | Literal["total"]
 MissCause = Literal[
     "system", "tools", "history", "settings", "model", "expired", "unmarked", "compaction", "unknown"
 ]
@@ -166,6 +159,12 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     tool_calls: int = 0
     tool_errors: int = 0
 
+    end_user: str = ""
+    project: str = ""
+    """The one that the call names. A row that is read has its conversation's in place of none."""
+    trace_id: str = ""
+    provider_request_id: str = ""
+
     erased: bool = False
     """The row's text has been forgotten, and `conversation` is an alias."""
 
@@ -249,10 +248,16 @@ class ObjectRecord(Struct, frozen=True, omit_defaults=True, tag="object"):
     key: str
     """A hash of the provider's id for it."""
     caller: str
+    """As its alias."""
     at_ms: int
     conversation: str = ""
     tokens: int = 0
     """The size of the history that it stands for. 0 if it is none, or if that is unknown."""
+    lead: str = ""
+    """For an item, its response. For a response, the last one before its prompt was sent whole.
+
+    It is that response's id, encrypted with this object's.
+    """
 
 
 class JobLease(Struct, frozen=True):
@@ -273,6 +278,7 @@ class EventRecord(Struct, kw_only=True, tag="event"):
     conversation: str = ""
     caller: str = ""
     tag: str = ""
+    end_user: str = ""
     detail: dict[str, Any] = {}
 
 
@@ -290,9 +296,9 @@ class ScoreRecord(Struct, kw_only=True, tag="score"):
 class Stop(Struct, frozen=True):
     """An order to refuse one subject's calls until it is lifted."""
 
-    per: StopKind
+    per: Per
     subject: str
-    """Empty for `total`."""
+    """Empty for `total`, and an alias once it is forgotten."""
     at_ms: int
 
 
@@ -329,14 +335,14 @@ ALIAS_LIKE = _PREFIX + "_" * _DIGITS
 """The pattern of an alias, for SQL."""
 
 
-def alias(conversation: str) -> str:
-    """The name under which a conversation's erased rows are kept, so that its budget still finds them.
+def alias(name: str) -> str:
+    """What stands in for a subject's name once it is erased, so that budgets and stops still find it.
 
-    It is a hash of the conversation's. An alias and the empty name stand for themselves.
+    It is a hash of the name. An alias and the empty name stand for themselves.
     """
-    if not conversation or is_alias(conversation):
-        return conversation
-    return _PREFIX + hashlib.sha256(conversation.encode(errors="replace")).hexdigest()[:_DIGITS]
+    if not name or is_alias(name):
+        return name
+    return _PREFIX + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:_DIGITS]
 
 
 def is_alias(name: str) -> bool:

@@ -17,12 +17,10 @@ import msgspec
 
 from proxy.store import holdouts
 from proxy.store.database import Session, Sql, all_of, among, joined, when
-from proxy.store.records import alias
-from proxy.store.scope import DAY_MS, LABELS, QUARTER_MS, Scope
+from proxy.store.records import Per, alias
+from proxy.store.scope import DAY_MS, LABELS, QUARTER_MS, Scope, project_in
 
-Grouping = Literal[
-    "total", "model", "tag", "caller", "miss_cause", "tool_set", "conversation", "project", "turn", "thread"
-]
+Grouping = Per | Literal["model", "billed_model", "project", "miss_cause", "tool_set", "turn", "thread"]
 _CALLS_PER_REBUILD_STEP = 20_000  # PostgreSQL gives each statement only seconds
 
 
@@ -104,13 +102,10 @@ _MEASURES = {name: name for name in NAMES} | {
     "forgetting_calls": when(f"{FORGETS} AND {_SHOWS_SIGNS}"),
     "forgetting_nanos": when(f"{FORGETS} AND {_SHOWS_SIGNS}", "coalesce(cost_nanos, 0)"),
 }
-_ROLLED_UP: tuple[Grouping, ...] = ("total", "model", "tag", "caller", "miss_cause", "tool_set")
+_ROLLED_UP: tuple[Grouping, ...] = ("total", "model", "tag", "caller", "end_user", "miss_cause", "tool_set")
 _ONLY_IN_CALLS = ("turn", "thread")
 # The groupings that are no column of a slice.
-_DERIVED = {
-    "total": "''",
-    "project": "coalesce((SELECT project FROM starts WHERE starts.conversation = summed.conversation), '')",
-}
+_DERIVED = {"total": "''", "project": project_in("summed")}
 # Each call in the form of a slice.
 _CALLS = f"""(SELECT seq, id, at_ms AS start_ms, {", ".join(_ONLY_IN_CALLS)},
     {", ".join(f"{sql} AS {name}" for name, sql in (LABELS | _MEASURES).items())} FROM calls) AS summed"""
@@ -259,10 +254,10 @@ def source(
 def spending(per: Grouping, since_ms: int, subjects: Sequence[str] | None = None) -> Sql:
     """A table of `subject` and `nanos` as budgets count: costs, stand-ins, and `carried_spend`.
 
-    That table has the sums of the rows that retention deleted before format 12. A conversation that is asked
-    for comes with its alias.
+    That table has the sums of the rows that retention deleted before format 12. A subject that is asked for
+    comes with its alias.
     """
-    if per == "conversation" and subjects:
+    if subjects:
         subjects = [*subjects, *map(alias, subjects)]
     table, values = source(Scope(since_ms), [per], ["cost_nanos", "stand_in_nanos"], subjects=subjects)
     wanted = [] if subjects is None or per == "total" else [among("subject", subjects)]

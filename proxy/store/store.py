@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,11 +14,13 @@ from proxy.store.database import Database, Lock, Session, StoreUnavailable, Valu
 from proxy.store.forgetting import Erasure, Forgotten
 from proxy.store.reader import Assignment, Reader
 from proxy.store.records import (
+    SUBJECTS,
     Anchor,
     CallRecord,
     JobLease,
     NameRecord,
     ObjectRecord,
+    Per,
     Record,
     RefusalRecord,
     RunRecord,
@@ -63,7 +65,7 @@ class Link(NamedTuple):
 class Cap(NamedTuple):
     """A limit on what one subject spends from a time on."""
 
-    per: Literal["conversation", "tag", "caller", "total"]
+    per: Per
     subject: str
     since_ms: int
     limit_nanos: int | None
@@ -300,15 +302,13 @@ class Store:
         self,
         hold_id: str,
         *,
-        conversation: str,
-        tag: str,
-        caller: str,
         nanos: int,
         now_ms: int,
         expires_at_ms: int,
         caps: Sequence[Cap],
+        **subjects: str,
     ) -> list[int]:
-        """Reserve money for a call, if all caps are below their limits.
+        """Reserve money for a call that has these labels, if all caps are below their limits.
 
         Returns what is spent or held against each cap.
         """
@@ -317,11 +317,8 @@ class Store:
             used = [_spent_or_held(session, cap) for cap in caps]
             limits = (cap.limit_nanos for cap in caps)
             if all(limit is None or taken < limit for limit, taken in zip(limits, used, strict=True)):
-                session.run(
-                    """INSERT INTO holds (id, conversation, tag, caller, nanos, expires_at_ms)
-                    VALUES (?, ?, ?, ?, ?, ?)""",
-                    [hold_id, conversation, tag, caller, nanos, expires_at_ms],
-                )
+                row = [hold_id, nanos, expires_at_ms, *(subjects.get(per, "") for per in SUBJECTS)]
+                session.insert("holds", ("id", "nanos", "expires_at_ms", *SUBJECTS), [row])
             return used
 
     def release_hold(self, hold_id: str) -> None:
@@ -348,9 +345,16 @@ class Store:
             for stop in lifted:
                 session.run("DELETE FROM stops WHERE per = ? AND subject = ?", [stop.per, stop.subject])
 
-    def forget(self, erasure: Erasure) -> Forgotten:
-        """Erase what is stored, and what is still on its way here. If it fails, it can be repeated."""
-        return forgetting.forget(self.database, erasure)
+    def forget(self, erasure: Erasure, on_conversation: Callable[[str], None] = lambda _: None) -> Forgotten:
+        """Erase what is stored, and what is still on its way here. If it fails, it can be repeated.
+
+        `on_conversation` hears of each that a subject's erasure covers, while its name is still known.
+        """
+        return forgetting.forget(self.database, erasure, on_conversation)
+
+    def forget_text(self, before_ms: int) -> None:
+        """Erase the text of older messages, and no name or figure."""
+        forgetting.forget_text(self.database, before_ms)
 
     def is_forgotten(self, record: Record) -> bool:
         """Whether an erasure covers a record, and so the files that would be written for it."""
@@ -372,7 +376,7 @@ def _may_take(session: Session, conversation: str, caller: str) -> bool:
     first = "(SELECT caller FROM {} WHERE conversation = ? ORDER BY at_ms LIMIT 1)"
     either = f"SELECT coalesce({', '.join(map(first.format, ('names', 'calls', 'calls')))})"
     owner = session.value(either, [conversation, conversation, alias(conversation)])
-    return owner in (None, caller) and not is_alias(conversation)
+    return owner in (None, caller, alias(caller)) and not is_alias(conversation)
 
 
 def _spent_or_held(session: Session, cap: Cap) -> int:
@@ -380,7 +384,7 @@ def _spent_or_held(session: Session, cap: Cap) -> int:
     spent, values = rollups.spending(cap.per, cap.since_ms, [cap.subject])
     held = "holds"
     if cap.per != "total":
-        held += f" WHERE {cap.per} = ?"
-        values.append(cap.subject)
+        held += f" WHERE {cap.per} IN (?, ?)"
+        values += [cap.subject, alias(cap.subject)]
     either = f"(SELECT nanos FROM {spent} UNION ALL SELECT nanos FROM {held}) AS either"
     return session.value(f"SELECT sum(nanos) FROM {either}", values) or 0

@@ -23,6 +23,7 @@ from proxy.store.records import (
     StartRecord,
     Stop,
 )
+from proxy.store.scope import project_in
 
 R = TypeVar("R", bound=msgspec.Struct)
 
@@ -75,7 +76,7 @@ def _replacing(*columns: str, where: str) -> str:
 
 
 def _event_row(event: EventRecord) -> Row:
-    labels = map(storable, (event.kind, event.conversation, event.caller, event.tag))
+    labels = map(storable, (event.kind, event.conversation, event.caller, event.tag, event.end_user))
     return [storable(event.id), event.at_ms, *labels, jsonio.dumps_spaced(event.detail, default=str)]
 
 
@@ -97,7 +98,7 @@ OBJECTS = RecordTable(
     "objects",
     ObjectRecord,
     ["key", "caller"],
-    _replacing("at_ms", "conversation", "tokens", where="excluded.at_ms > objects.at_ms"),
+    _replacing("at_ms", "conversation", "tokens", "lead", where="excluded.at_ms > objects.at_ms"),
 )
 QUOTAS = RecordTable(
     "quotas",
@@ -132,6 +133,7 @@ PLAIN_TABLES: dict[type, RecordTable[Any]] = {
 """The tables whose records need nothing but their own row."""
 
 CALLS = RecordTable("calls", CallRecord, ["id"])
+_READ_COLUMNS = ", ".join(project_in("page") if name == "project" else name for name in CALLS.columns)
 _COST_COLUMNS = [
     name for name in CALLS.columns if name.endswith("_nanos") or name.startswith(("cost_", "stand_in_"))
 ]
@@ -153,7 +155,7 @@ _NOTE_CONVERSATIONS = """
 def load_calls(session: Session, rest: str, values: Values) -> tuple[list[CallRecord], int]:
     """The calls that the rest of a query selects, oldest first, and the last one's `seq`."""
     page = f"(SELECT * FROM calls WHERE {rest}) AS page"
-    rows = session.select(f"at_ms, seq, {', '.join(CALLS.columns)}", page, values)
+    rows = session.select(f"at_ms, seq, {_READ_COLUMNS}", page, values)
     rows.sort(key=lambda row: (row[0], row[1]))
     return CALLS.records([row[2:] for row in rows]), rows[-1][1] if rows else 0
 

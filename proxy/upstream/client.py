@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
@@ -17,8 +18,10 @@ from proxy.errors import UserError
 from proxy.settings import Settings
 from proxy.upstream.routing import is_loopback
 from proxy.upstream.target import Target
+from proxy.upstream.websocket import HandshakeRefused, UpstreamSocket
 
 TransportError = (aiohttp.ClientError, OSError, TimeoutError)
+_HANDSHAKE: ContextVar[aiohttp.ClientResponse] = ContextVar("handshake")
 _REPLY_HEADER_BYTES = 2**16
 _IDLE_SECONDS = 15
 """Middleboxes drop idle connections without a word, some after 30 seconds. No older one is used again."""
@@ -38,26 +41,26 @@ class NotifyingBody(aiohttp.Payload):
 
     def __init__(self, data: bytes, on_written: Callable[[], object]) -> None:
         super().__init__(data, content_type="application/octet-stream")
-        self._data, self._on_written = data, on_written
+        self.data, self.on_written = data, on_written
 
     @property
     def size(self) -> int:
-        return len(self._data)
+        return len(self.data)
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return self._data.decode(encoding, errors)
+        return self.data.decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        await writer.write(self._data)
+        await writer.write(self.data)
         # Not at once: calls that are ready together are written together, which wakes the kernel less.
-        asyncio.get_running_loop().call_soon(self._on_written)
+        asyncio.get_running_loop().call_soon(self.on_written)
 
 
 class UpstreamClient:
     """An HTTP client that adds no header, keeps no cookie, follows no redirect and never queues."""
 
     def __init__(self, settings: Settings) -> None:
-        self._proxies = getproxies_environment()
+        self._proxies, self._idle_seconds = getproxies_environment(), settings.idle_timeout_seconds or None
         self._locate = lru_cache(maxsize=256)(self._url_and_proxy)
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
@@ -65,12 +68,13 @@ class UpstreamClient:
             ),
             timeout=aiohttp.ClientTimeout(
                 connect=settings.connect_timeout_seconds or None,
-                sock_read=settings.idle_timeout_seconds or None,
+                sock_read=self._idle_seconds,
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
             max_field_size=_REPLY_HEADER_BYTES,
             max_line_size=_REPLY_HEADER_BYTES,
+            middlewares=[_only_switching],
         )
 
     async def send(
@@ -86,7 +90,14 @@ class UpstreamClient:
             proxy=proxy,
             allow_redirects=False,
             auto_decompress=decode,
+            middlewares=(),
         )
+
+    async def open_socket(self, target: Target) -> UpstreamSocket:
+        """Open a WebSocket. Raises HandshakeRefused for any other answer, a redirect included."""
+        url, proxy = self._locate(target.url)
+        socket = await self.session.ws_connect(url, headers=target.headers, proxy=proxy, max_msg_size=0)
+        return UpstreamSocket(socket, _HANDSHAKE.get(), self._idle_seconds)
 
     def proxy_for(self, url: URL) -> str | None:
         """The proxy that the environment names. aiohttp's `trust_env` costs a thread, and reads ~/.netrc.
@@ -108,6 +119,18 @@ class UpstreamClient:
 
     async def close(self) -> None:
         await self.session.close()
+
+
+async def _only_switching(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Keep the answer to an upgrade. By itself aiohttp shows neither its headers nor a refusal's body."""
+    response = await handler(request)
+    if "upgrade" in request.headers:
+        if response.status != 101:
+            raise HandshakeRefused(response, await response.read())
+        _HANDSHAKE.set(response)
+    return response
 
 
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -17,7 +17,10 @@ HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
     | {"te", "trailer", "transfer-encoding", "upgrade"}
 )
-_NEVER_FORWARDED = HOP_BY_HOP | {"host", "content-length", "expect"}
+HANDSHAKE = frozenset(
+    f"sec-websocket-{name}" for name in ("key", "version", "extensions", "protocol", "accept")
+)
+_NEVER_FORWARDED = HOP_BY_HOP | HANDSHAKE | {"host", "content-length", "expect"}
 _WITHOUT_CREDENTIAL = _NEVER_FORWARDED | {*names.CREDENTIALS, *names.ACCOUNT}
 _ABOUT_THE_BODY = ("content-encoding", "content-md5", "content-digest", "digest")
 _INITIATOR = "x-initiator"  # Copilot bills the calls that a user began, and not an agent's
@@ -44,6 +47,8 @@ class Target:
         headers = self.headers.copy()
         for name in (*names.ONE_CALL_ONLY, *_ABOUT_THE_BODY):
             headers.popall(name, None)
+        if headers.get("openai-beta", "").startswith("responses_websockets"):
+            del headers["openai-beta"]
         if _INITIATOR in headers:
             headers[_INITIATOR] = "agent"
         headers.update({"x-pleat-purpose": purpose, "content-type": "application/json"})

@@ -28,6 +28,10 @@ _NAME = "x-pleat-conversation"
 _SESSIONS = (_NAME, *filter(None, (agent.sessions.id_header for agent in AGENTS.values())), *SESSION_HEADERS)
 _PARENTS = tuple(filter(None, (agent.sessions.parent_header for agent in AGENTS.values())))
 
+_REQUEST_IDS = ("request-id", "x-request-id", "x-amzn-requestid", "apim-request-id")
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(?:-|$)"
+)
 _SELECTS_LIMITS = re.compile(
     r"beta|(organization|project|account-id|workspace-id|provider|tier)$", re.IGNORECASE
 )
@@ -71,6 +75,17 @@ def session_name(headers: Mapping[str, str]) -> str:
 def parent_name(headers: Mapping[str, str]) -> str:
     """The id of the session that started a sub-agent, unless the user has named the conversation."""
     return "" if headers.get(_NAME) else next(filter(None, map(headers.get, _PARENTS)), "")
+
+
+def request_id(reply_headers: Mapping[str, str]) -> str:
+    """The id by which a provider's support finds a call."""
+    return next(filter(None, map(reply_headers.get, _REQUEST_IDS)), "")
+
+
+def trace_id(traceparent: str) -> str:
+    """The trace that a W3C `traceparent` names. Empty if that is malformed."""
+    found = _TRACEPARENT.match(traceparent) if traceparent else None
+    return found[1] if found else ""
 
 
 def key_header(name: str, key: str) -> dict[str, str]:

@@ -47,6 +47,7 @@ _OBJECT = re.compile(
 )
 _MAKING_ACTION = re.compile(r"/uploads/[^/]+/complete/?$|/remix/?$|:(?:batchGenerateContent|asyncBatch\w+)$")
 _BATCH = re.compile(r"/batches/[^/]+/?$")
+_END_USER = re.compile(rb'"(?:user|safety_identifier)"\s*+:\s*+("(?:[^"\\]|\\.){1,1000}+")')
 _REFERENCE = re.compile(
     rb'"(?:(?:input_)?file_ids?|file_?[uU]ri|vector_store_ids|previous_(?:response|message|interaction)_id'
     rb'|conversation|container|assistant_id|cached_?[cC]ontent)"\s*+:\s*+(?:\{\s*+"id"\s*+:\s*+)?'
@@ -74,6 +75,14 @@ def model_in_body(start: bytes, content_type: str) -> str:
         return model_named_in(start)
     found = _FORM_MODEL.search(start)
     return found[1].decode(errors="replace") if found else ""
+
+
+def end_users_in_body(start: bytes) -> list[str]:
+    """The end users that the start of a JSON body of any format names."""
+    try:
+        return [as_text(jsonio.loads(found)) for found in _END_USER.findall(start)[:1]]
+    except ValueError:
+        return []
 
 
 def reply_size_in_body(start: bytes) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Turn a request's bytes into a Request, with work that follows what is new in it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -82,7 +82,7 @@ class RequestReader:
         headers: Mapping[str, str] | None = None,
     ) -> Request:
         """Parse a body, or raise Unreadable or OverLimit. Nothing cached is shared between callers."""
-        seed = short_hash(caller + wire.name.encode())
+        seed = _seed(wire, caller)
         prefixes = _prefix_hashes(body, seed) if len(body) >= _RESUMABLE_BYTES else []
         try:
             fields, index = self._resume(wire, body, prefixes) or self._read_whole(wire, body, seed, prefixes)
@@ -114,6 +114,11 @@ class RequestReader:
             bool(trigger) or path.compacts or wire.asks_for_compaction(request),
         )
         return request
+
+    def entries(self, wire: Wire, raws: Sequence[bytes], caller: bytes) -> list[Entry]:
+        """The entries of single messages. Raises Unreadable."""
+        seed = _seed(wire, caller)
+        return [self._entry(raw, seed, wire.decode) for raw in raws]
 
     def _recognise_sender(self, request: Request, headers: Mapping[str, str]) -> None:
         key = (agent_by_headers(headers), request.system_key)
@@ -201,6 +206,10 @@ class RequestReader:
         prefix_hash = next(prefix_hash for end, prefix_hash in prefixes if end <= offset)
         uncounted = filter(None, map(_UNCOUNTED, cached.index.entries))
         self._requests.put(prefix_hash, cached, _ENTRY_BYTES * len(spans) + sum(map(len, uncounted)))
+
+
+def _seed(wire: Wire, caller: bytes) -> bytes:
+    return short_hash(caller + wire.name.encode())
 
 
 def _decode(wire: Wire, raw: bytes) -> Message:

@@ -80,5 +80,9 @@ class Reply:
     """The payload of an error that came with status 200."""
     id: str = ""
     """The provider's id for the reply, in the formats where a later request can continue from it."""
+    previous_id: str = ""
+    """The reply that it says it continues."""
+    has_all_items: bool = False
+    """`items` is known to be its whole output, as the provider wrote it."""
     unread_chars: int = 0
     """About how much more output a long stream had than `items` holds."""

@@ -47,20 +47,20 @@ class Spans:
     items: list[Span]
 
 
-def find_spans(body: bytes, history_field: str, most_items: int) -> Spans:
+def find_spans(body: bytes, history_field: str, most_items: int, *, may_lack_history: bool = False) -> Spans:
     try:
         try:
-            return _find(body, history_field, most_items)
+            return _find(body, history_field, most_items, may_lack_history)
         except msgspec.DecodeError:
             # msgspec refuses lone surrogates. A mask of the same length leaves every position as it was.
-            return _find(_SURROGATE.sub(rb"\\u00", body), history_field, most_items)
+            return _find(_SURROGATE.sub(rb"\\u00", body), history_field, most_items, may_lack_history)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise Unreadable("the body is not a JSON object") from None
     except RecursionError:
         raise TooDeep from None
 
 
-def _find(body: bytes, history_field: str, most_items: int) -> Spans:
+def _find(body: bytes, history_field: str, most_items: int, may_lack_history: bool) -> Spans:
     values = _OBJECT.decode(body)
     fields, at = {}, 0
     for name, value in values.items():
@@ -69,10 +69,12 @@ def _find(body: bytes, history_field: str, most_items: int) -> Spans:
             raise Unreadable("the body names a field twice")
         at = key.end() + len(value)
         fields[name] = (key.end(), at)
-    if history_field not in fields:
+    if history_field not in fields and not may_lack_history:
         raise Unreadable("the request has no messages")
     if not _END.match(body, at):
         raise Unreadable("the body names a field twice")
+    if history_field not in fields:
+        return Spans(fields, [])
     at, end = fields[history_field]
     if body[at] == ord('"'):
         return Spans(fields, [(at, end)])

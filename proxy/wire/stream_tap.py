@@ -74,7 +74,9 @@ class StreamTap:
         reply = self._read(events := self._framing.payloads(stream))
         if self._skipped_chars is not None and not (whole and self._whole):
             reply.items = [self._wire.assistant_message("".join(map(self._wire.text_in, events)))]
-            reply.unread_chars = round(self._skipped_chars)
+            reply.unread_chars, reply.has_all_items = round(self._skipped_chars), False
+        else:
+            reply.has_all_items = True
         return reply
 
     def _kept(self, *, whole: bool = False) -> bytes:

@@ -113,7 +113,7 @@ async def test_server_side_histories_are_booked_and_left_alone(start_proxy, prov
         (messages_body(20) if path == "messages" else {"model": "gpt-5", "input": items}) | fields
     ).encode()
     response = await proxy.post(body, f"/v1/{path}")
-    assert [call.raw for call in provider.received] == [body]
+    assert [call.raw for call in provider.calls] == [body]
     assert why in response.headers["x-pleat-compaction"]
     assert proxy.rows()[0].usage_source == "reported"
 
@@ -128,10 +128,10 @@ async def test_an_overflow_inside_a_stream_is_compacted_and_resent(start_proxy, 
     assert [row.error_class for row in proxy.rows("attempt")] == ["overflow"]
 
 
-async def test_a_websocket_upgrade_gets_426(start_proxy, provider):
+async def test_a_websocket_upgrade_on_another_route_gets_426(start_proxy, provider):
     proxy = await start_proxy()
     async with proxy.http.get(
-        f"{proxy.url}/responses", headers={"upgrade": "websocket", "connection": "upgrade"}
+        f"{proxy.url}/realtime", headers={"upgrade": "websocket", "connection": "upgrade"}
     ) as response:
         assert response.status == 426
     assert not provider.received

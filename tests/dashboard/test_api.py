@@ -132,7 +132,7 @@ async def test_filters_combine(client, store):
         assert (
             overview["totals"]["calls"] == sum((overview["timeline"] or {"calls": []})["calls"]) == len(names)
         )
-    assert (await get(client, "labels"))["project"] == ["/p"]
+    assert (await get(client, "labels"))["project"] == ["", "/p"]
 
 
 async def test_a_checkpoint_comes_with_its_exact_text(client, store):
@@ -154,7 +154,7 @@ async def test_a_bad_request_says_what_to_change(client):
         ("overview", {"since": "soon"}, 400, "write 7d"),
         ("calls", {"limit": "1001"}, 400, "from 1 to 1000"),
         ("events", {"offset": "-1"}, 400, "offset"),
-        ("report", {"by": "colour"}, 400, "one of model"),
+        ("report", {"by": "colour"}, 400, "one or more of day"),
         ("conversation", {}, 400, "name is required"),
         ("conversation", {"name": "\0"}, 404, "No conversation"),
         ("checkpoint", {"id": "x"}, 404, "no such checkpoint"),

@@ -29,6 +29,8 @@ def stored_histories(provider):
     sizes, numbers = {"resp_elsewhere": 20_000}, itertools.count()
 
     async def answer(request, received):
+        if received.purpose == "history":
+            return None
         body, own_id = received.body, f"resp_{next(numbers)}"
         stored = body.get("previous_response_id") or body.get("conversation")
         tokens = sizes[own_id] = sizes.get(stored, 0) + int(body["input"])

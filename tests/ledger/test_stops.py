@@ -93,7 +93,7 @@ async def test_the_commands_explain_what_they_cannot_do(start_proxy, tmp_path):
     ):
         result = pleat(proxy, *arguments)
         assert result.exit_code == 1 and words in result.output
-    assert "No call has had that tag" in pleat(proxy, "stop", "--tag", "nihgt").output
+    assert "No call has had that name" in pleat(proxy, "stop", "--tag", "nihgt").output
     assert "No call has had" not in pleat(proxy, "stop", "--tag", "night").output
     told = pleat(proxy, "resume", "last").output
     assert "no stop on the conversation 'run-1'" in told and "the tag 'night', stopped" in told

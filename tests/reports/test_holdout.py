@@ -172,7 +172,7 @@ def test_a_conversation_that_has_lost_its_start_keeps_its_group_but_is_not_compa
 
 def test_a_conversation_that_lost_its_start_in_an_earlier_release_is_not_compared(store_settings):
     with in_format(11, store_settings) as session:
-        columns = [name for name in CallRecord.__struct_fields__ if name != "erased"]
+        columns = CallRecord.__struct_fields__[: CallRecord.__struct_fields__.index("end_user")]
         rows = [record for record in both_groups(1) if isinstance(record, CallRecord)]
         session.insert(
             "calls", ["seq", *columns], [(seq, *attrgetter(*columns)(row)) for seq, row in enumerate(rows)]

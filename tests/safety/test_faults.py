@@ -23,6 +23,9 @@ OWN_WORK = (
 INDISPENSABLE = (
     "encoded",
     "label",
+    "end_user_of",
+    "end_user_label",
+    "project_label",
     "new_call_id",
     "random_hex",
     "Thread.__init__",

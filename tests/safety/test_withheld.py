@@ -12,6 +12,7 @@ from proxy.compaction import SummaryRecord
 from proxy.dashboard import answers
 from proxy.ledger.write_queue import open_ledger
 from proxy.reports.periods import now_ms
+from proxy.reports.totals import GROUPINGS
 from proxy.server.admin import token_of
 from proxy.settings import Settings
 from proxy.store.records import EventRecord, QuotaRecord, ScoreRecord, StartRecord, Stop
@@ -24,6 +25,7 @@ SERVED += ("summary", "digest")
 TEXT_FIELDS = {
     "title",
     "project",
+    "end_user",
     "task",
     "error_message",
     "cache_miss",
@@ -34,7 +36,7 @@ TEXT_FIELDS = {
 }
 QUERIES = [
     *answers.ROUTES,
-    *(f"report?by={by}" for by in answers._GROUPINGS),
+    *(f"report?by={by}" for by in (*GROUPINGS, "day,project,end_user")),
     *(f"{route}?name=alpha" for route in answers.ROUTES),
     *(f"{route}?conversation=alpha&tag=night&since=1d" for route in answers.ROUTES),
     *("conversation?name=last", "conversation?name=al", "conversations?order=recent", "errors?calls=all"),

@@ -42,7 +42,9 @@ async def test_they_are_in_the_api_and_the_commands_and_nowhere_else(start_proxy
         ("subagent", 2),
     ]
     assert ("Fix the parser." in pleat(proxy.settings, "show")) == titles
-    assert "parser" not in proxy.log.getvalue() + await get("/metrics") + pleat(proxy.settings, "export")
+    assert "parser" not in proxy.log.getvalue() + await get("/metrics")
+    exported = pleat(proxy.settings, "export")
+    assert exported.count(",/src/parser,") == 8 and "Fix the parser" not in exported
     pleat(proxy.settings, "forget", "last")
     files = [path for path in proxy.settings.data_dir.rglob("*") if path.is_file()]
     assert not any(b"parser" in path.read_bytes() for path in files)

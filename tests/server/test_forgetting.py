@@ -1,7 +1,6 @@
 """`pleat forget`, in another process, beside a server that is at work on the conversation."""
 
 import asyncio
-import sys
 from dataclasses import replace
 
 import pytest
@@ -13,20 +12,14 @@ from proxy.simulator import stand_in_summary
 from proxy.store import Erasure, open_store
 from tests.store.test_forgetting import contents, tables_with
 from tests.support.histories import agent_run, user
+from tests.support.processes import command
 
 NAME, PASSWORD = "doomed-name", "doomed-password"
 NAMED = {"x-pleat-conversation": NAME}
 
 
 async def forget(settings, *words):
-    store = [
-        "--data-dir",
-        str(settings.data_dir),
-        *(["--database", settings.database] if settings.database else []),
-    ]
-    command = ["-c", "from proxy.cli import main; main()", "forget", *words, *store]
-    process = await asyncio.create_subprocess_exec(sys.executable, *command)
-    assert await process.wait() == 0
+    await command(settings, "forget", *words)
 
 
 def traces(settings):

@@ -95,7 +95,7 @@ def test_days_are_those_of_the_time_zone(store, zone):
             expected[local(row.at_ms, zone).date().isoformat()] += row.cost_nanos or 0
     with store.read() as reader:
         assert {
-            row.labels["day"]: row.sums.cost_nanos for row in rows_by(reader, "day", scope, 99, zone=zone)
+            row.labels["day"]: row.sums.cost_nanos for row in rows_by(reader, ("day",), scope, 99, zone=zone)
         } == expected
 
 

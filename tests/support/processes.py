@@ -143,3 +143,15 @@ def children(pid: int) -> list[int]:
             if int(parent) == pid and state != "Z":
                 found.append(int(path.parent.name))
     return found
+
+
+async def command(settings: Settings, *words: str) -> str:
+    """What a command prints for the ledger of these settings. It must succeed."""
+    store = {"PLEAT_DATA_DIR": str(settings.data_dir), "PLEAT_DATABASE": settings.database}
+    environment = without_settings() | {name: value for name, value in store.items() if value}
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "proxy", *words, env=environment, stdout=asyncio.subprocess.PIPE
+    )
+    printed = (await process.communicate())[0].decode()
+    assert process.returncode == 0, printed
+    return printed

@@ -1,6 +1,7 @@
 """Each fast path agrees with the plain one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -129,7 +130,7 @@ def test_a_stream_gives_one_result_however_it_is_split(api, events, words, newli
     assert passed + tap.rest() == "".join(f for f in frames if not (hide and '"choices": []' in f)).encode()
     plain = wire.read_events(wire.framing.payloads(stream))
     assert (plain.usage.input_tokens, plain.usage.output_tokens) == (9, 4)
-    assert tap.reply(whole=True) == plain
+    assert tap.reply(whole=True) == replace(plain, has_all_items=True)
     assert (tap.reply().usage, tap.reply().model) == (plain.usage, "m")
 
 
@@ -176,7 +177,9 @@ def test_a_long_stream_is_read_from_its_ends(api, events, chunk_bytes):
         fed = stream[:half] if tap is cut_short else stream
         for at in range(0, len(fed), chunk_bytes):
             tap.feed(fed[at : at + chunk_bytes])
-    assert taps[0].reply().usage == plain.usage and taps[1].reply(whole=True) == plain
+    assert taps[0].reply().usage == plain.usage and taps[1].reply(whole=True) == replace(
+        plain, has_all_items=True
+    )
     said_chars = sum(len(wire.text_in(event)) for event in wire.framing.payloads(stream[:half]))
     reply = cut_short.reply()
     assert 0 < reply.unread_chars < said_chars

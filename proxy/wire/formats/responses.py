@@ -104,8 +104,11 @@ class Responses(OpenAIWire):
         return "" if any(entry.server_side for entry in request.history.entries) else None
 
     def stored_as(self, request: RequestData, reply: Reply) -> list[str]:
-        own = "" if request.field("store") is False else reply.id
+        own = reply.id if self.is_stored(request) else ""
         return list(filter(None, (own, _conversation_id(request))))
+
+    def is_stored(self, request: RequestData) -> bool:
+        return request.field("store") is not False
 
     def decode_tools(self, value: Any) -> Message:
         return super().decode_tools(
@@ -177,7 +180,8 @@ class Responses(OpenAIWire):
     def read_reply(self, whole: JsonObject) -> Reply:
         reply = openai_reply(whole, as_object(whole.get("usage")))
         reply.items = [as_object(item) for item in as_list(whole.get("output"))]
-        reply.id = as_text(whole.get("id"))
+        reply.id, reply.previous_id = as_text(whole.get("id")), as_text(whole.get("previous_response_id"))
+        reply.has_all_items = bool(reply.items)
         reply.finished = whole.get("status") == "completed"
         reply.deferred = bool(whole.get("background")) and whole.get("status") in ("queued", "in_progress")
         reply.error = self.error_in(whole)
@@ -197,8 +201,8 @@ class Responses(OpenAIWire):
             reply.items = [
                 as_object(e.get("item")) for e in events if e.get("type") == "response.output_item.done"
             ]
-        if not reply.items:
-            reply.items = [self.assistant_message("".join(map(self.text_in, events)))]
+        if not reply.items and (text := "".join(map(self.text_in, events))):
+            reply.items = [self.assistant_message(text)]
         return reply
 
     def text_in(self, event: JsonObject) -> str:
