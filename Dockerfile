@@ -5,7 +5,7 @@ ENV TIKTOKEN_CACHE_DIR=/opt/pleat/tiktoken
 COPY pyproject.toml config/constraints.txt ./
 RUN python -m venv /opt/pleat
 RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*project['dependencies'], *project['optional-dependencies']['postgres'], sep='\n')" >requirements.txt
+print(*project['dependencies'], *project['optional-dependencies']['postgres'], *project['optional-dependencies']['otel'], sep='\n')" >requirements.txt
 RUN /opt/pleat/bin/pip install --quiet --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 RUN /opt/pleat/bin/python -c "import tiktoken; tiktoken.get_encoding('o200k_base')"
 COPY README.md LICENSE ./

@@ -90,7 +90,7 @@ async def main(calls: int) -> list[str]:
         silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         collector, traced = f"http://127.0.0.1:{silent.getsockname()[1]}", target(one)
         traced.pleat.prelude = f"import os; os.environ['OTEL_EXPORTER_OTLP_ENDPOINT'] = {collector!r}\n"
-        return problems + await compare("spans to a dead collector", target(one), traced, calls // 5)
+        return problems + await compare("spans to a dead collector", target(one), traced, calls)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 #   export POSTGRES_PASSWORD=$(openssl rand -hex 16) PLEAT_ADMIN_TOKEN=$(openssl rand -hex 16)
 #   docker compose -f config/compose.yaml up --build
 #
+# The replicas read pleat.toml, beside this file.
 # Keep both values. The password is fixed when the database's volume is first made, and goes into a URL.
 name: pleat
 
@@ -14,7 +15,11 @@ x-replica: &replica
   depends_on:
     postgres:
       condition: service_healthy
+  configs:
+    - source: settings
+      target: /etc/pleat.toml
   environment:
+    PLEAT_CONFIG: /etc/pleat.toml
     PLEAT_DATABASE: postgresql://pleat:${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}@postgres/pleat
     PLEAT_ADMIN_TOKEN: ${PLEAT_ADMIN_TOKEN:?set PLEAT_ADMIN_TOKEN}
     # These are taken from your shell where they are set.
@@ -56,6 +61,8 @@ services:
         target: /etc/nginx/conf.d/default.conf
 
 configs:
+  settings:
+    file: ./pleat.toml
   nginx:
     content: |
       resolver 127.0.0.11 valid=5s;

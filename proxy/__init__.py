@@ -1,3 +1,3 @@
 """Pleat: a transparent LLM proxy that compacts long agent histories and records what they cost."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

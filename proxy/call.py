@@ -59,6 +59,10 @@ class Call(Struct, frozen=True):
         return self.own_threshold or self.model_settings.threshold or Threshold()
 
     @property
+    def only_monitors(self) -> bool:
+        return self.config.only_monitors(self.labels.request_model, self.labels.upstream)
+
+    @property
     def price(self) -> Price | None:
         """The model's price, or a stand-in for it."""
         return self.config.prices.likely(self.labels.upstream, self.labels.request_model, self.labels.at_ms)

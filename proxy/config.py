@@ -33,3 +33,8 @@ class Config:
         if self.router.summarizer or (chosen.lower() != "same" and self.router.serving(chosen)):
             return self
         return replace(self, settings=self.settings.model_copy(update={"summarizer": "none"}))
+
+    def only_monitors(self, model: str, upstream_name: str) -> bool:
+        """Whether the model's threshold is `off`."""
+        threshold = self.for_model(model, upstream_name).threshold
+        return bool(threshold and threshold.is_off)

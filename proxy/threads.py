@@ -127,6 +127,8 @@ class Thread:
     billed: BilledPrompt | None = None
     token_ratios: dict[tuple[str, str], float] = field(default_factory=dict)
     """By upstream and model, the provider's tokens for each of Pleat's. Forks get a copy."""
+    folded_tokens: tuple[int, int] = (0, 0)
+    """What its checkpoint has taken off the prompt, in Pleat's count and in the provider's."""
     loop: LoopState = field(default_factory=LoopState)
 
     # Its compaction.

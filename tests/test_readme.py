@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from proxy.settings import load_settings
 from proxy.simulator import Client, coding_run
 
 ROOT = Path(__file__).parents[1]
@@ -37,7 +38,7 @@ async def run(command, folder, environ, provider, key="made-up-key"):
         stderr=asyncio.subprocess.PIPE,
         start_new_session=True,
     )
-    serves = command[:2] in (["pleat", "serve"], ["make", "run"])
+    serves = command[:2] == ["pleat", "serve"]
     if serves:
         try:
             await process.stdout.readuntil(b"export OPENAI_BASE_URL=")
@@ -50,7 +51,7 @@ async def run(command, folder, environ, provider, key="made-up-key"):
         finally:
             os.killpg(process.pid, signal.SIGTERM)
     output = b"".join(await process.communicate()).decode()
-    assert process.returncode == 0 or command[:2] == ["make", "run"], f"{command}: {output}"
+    assert process.returncode == 0, f"{command}: {output}"
     return output
 
 
@@ -74,7 +75,14 @@ async def test_the_pleat_commands(provider, environ, tmp_path):
             command = [provider.url if word.startswith("http://localhost") else word for word in command]
             said[command[1]] = await run(command, tmp_path, environ, provider)
     assert "272,000" in said["check"] and "Files changed" in said["handoff"]
-    assert len((tmp_path / "calls.csv").read_text().splitlines()) == 1 + 3 * 5 + 1
+    assert len((tmp_path / "calls.csv").read_text().splitlines()) == 1 + 4 * 5 + 1
+
+
+def test_the_file_to_start_from_works_with_and_without_its_comments(tmp_path):
+    (path := tmp_path / "pleat.toml").write_text(text := (ROOT / "config/pleat.toml").read_text())
+    assert load_settings(path) == load_settings()
+    path.write_text(re.sub(r"(?m)^# (?=\w+ = |\[)", "", text))
+    assert load_settings(path).budgets["each-run"].usd == 5
 
 
 async def test_the_teams_settings(provider, environ, tmp_path):
@@ -92,7 +100,6 @@ async def test_the_make_targets(provider, environ, target):
     """In the environment that is already installed. Each is given little to do: other tests do the rest."""
     arguments, expected = {
         "demo": ("--help", "scripted agent"),
-        "run": ("", '"status":200'),
         "test": ("-n0 tests/settings/test_settings.py", " passed"),
     }[target]
     installed = [f"--old-file={sys.prefix}/.installed{extra}" for extra in ("", "-test")]

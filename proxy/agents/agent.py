@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from proxy.history.sources import Rule
+from proxy.jsonio import JsonObject
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +70,9 @@ class Command:
     def home(self) -> Path:
         return Path(self.environment.get("HOME") or Path.home())
 
+    def own_folder(self, variable: str, below_home: str) -> Path:
+        return Path(self.environment.get(variable) or self.home / below_home)
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -107,6 +112,35 @@ class Launcher:
     """What to tell the user when no call came through."""
 
 
+Keys = tuple[str, ...]
+"""The way to a value in nested tables."""
+
+
+class UrlSetting(NamedTuple):
+    """A base URL in an agent's settings."""
+
+    keys: Keys
+    version: str = "/v1"
+    """The part of the path that the agent expects in it."""
+    variable: str = ""
+    """The variable that the agent goes by without it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SettingsFile:
+    """What `pleat connect` changes in an agent's own settings."""
+
+    program: str
+    path: Callable[[Command], Path]
+    urls: Callable[[JsonObject], Sequence[UrlSetting]]
+    """From the settings as they are. Raises UserError."""
+    defaults: Mapping[Keys, str] = field(default_factory=dict)
+    """Are set too, unless the user has."""
+    allows_comments: bool = False
+    """Where it is JSON."""
+    parting_advice: str = ""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Agent:
     """An agent's marks and conventions, as data."""
@@ -118,6 +152,7 @@ class Agent:
     """Or by this regular expression, found near the start of its system text."""
     launcher: Launcher | None = None
     """Set where `pleat run` has more to do than set the usual variables."""
+    settings_file: SettingsFile | None = None
     sessions: Sessions = field(default_factory=Sessions)
 
     wrappers: tuple[str, ...] = ()

@@ -9,7 +9,17 @@ from itertools import takewhile
 from pathlib import Path
 
 from proxy import jsonio
-from proxy.agents.agent import Agent, Changes, Command, Helper, LaunchConfig, Launcher, Sessions
+from proxy.agents.agent import (
+    Agent,
+    Changes,
+    Command,
+    Helper,
+    LaunchConfig,
+    Launcher,
+    Sessions,
+    SettingsFile,
+    UrlSetting,
+)
 from proxy.errors import UserError
 from proxy.history.sources import MODE, Place, Rule, Source
 from proxy.jsonio import JsonObject, as_object, as_text
@@ -245,11 +255,11 @@ def _file_layers(command: Command) -> Iterator[_Layer]:
     """The settings files that this command loads, weakest first."""
     listed = _take_flag(command.arguments, "--setting-sources")[0]
     sources = ["user", "project", "local"] if listed is None else listed.replace(",", " ").split()
-    own = Path(command.environment.get("CLAUDE_CONFIG_DIR") or command.home / ".claude")
+    own = _user_file(command)
     folder = command.folder
     repository = next((parent for parent in folder.parents if (parent / ".git").exists()), folder)
     files = [
-        ("user", own / "settings.json"),
+        ("user", own),
         ("project", folder / ".claude/settings.json"),
         ("local", folder / ".claude/settings.local.json"),
         ("local", (folder if (folder / ".git").exists() else repository) / ".claude/settings.local.json"),
@@ -257,7 +267,11 @@ def _file_layers(command: Command) -> Iterator[_Layer]:
     yield _Layer(str(_state_file(command)), _read(_state_file(command)))
     for source, path in files:
         if source in sources and "--restricted" not in command.arguments:
-            yield _Layer(str(path), _read(path), of_project=path != own / "settings.json")
+            yield _Layer(str(path), _read(path), of_project=path != own)
+
+
+def _user_file(command: Command) -> Path:
+    return command.own_folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json"
 
 
 def _state_file(command: Command) -> Path:
@@ -295,6 +309,13 @@ AGENT = Agent(
     headers={"x-claude-code-session-id": "", "user-agent": "claude-cli/"},
     system_text="You are Claude Code|x-anthropic-billing-header: cc_version=",
     launcher=LAUNCHER,
+    settings_file=SettingsFile(
+        program="claude",
+        path=_user_file,
+        urls=lambda _: [UrlSetting(("env", _URL), "", _URL)],
+        defaults={("env", name): value for name, value in _OFF_BEHIND_A_BASE_URL.items()},
+        parting_advice="A session that Pleat has compacted needs one /compact through Pleat to go on.",
+    ),
     sessions=_SESSIONS,
     wrappers=(
         *("local-command-caveat", "local-command-stdout", "local-command-stderr"),

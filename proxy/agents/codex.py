@@ -5,7 +5,18 @@ from itertools import takewhile
 from pathlib import Path
 
 from proxy import jsonio
-from proxy.agents.agent import Agent, Changes, Command, Helper, LaunchConfig, Launcher, Sessions
+from proxy.agents.agent import (
+    Agent,
+    Changes,
+    Command,
+    Helper,
+    Keys,
+    LaunchConfig,
+    Launcher,
+    Sessions,
+    SettingsFile,
+    UrlSetting,
+)
 from proxy.errors import UserError
 from proxy.history.sources import MODE, Place, Rule, Source
 from proxy.jsonio import JsonObject, as_object, as_text
@@ -65,10 +76,7 @@ def _hook_up(command: Command) -> LaunchConfig | None:
             key, _, value = word.removeprefix("--config=").partition("=")
             values |= _flattened({key.strip(): _value(value)})
             flag_at = at + 1
-    provider = as_text(values.get("model_provider")) or "openai"
-    key = "openai_base_url" if provider == "openai" else f"model_providers.{provider}.base_url"
-    # Its built-in local providers have no such setting, and a provider without one is not ours to guess.
-    if provider != "openai" and key not in values:
+    if not (key := ".".join(_url_keys(values))):
         return None
 
     def changes(url: str, scratch: Path) -> Changes:
@@ -79,9 +87,27 @@ def _hook_up(command: Command) -> LaunchConfig | None:
     return LaunchConfig(changes, as_text(values.get(key)), f"Codex's {key}")
 
 
+def _url_keys(values: JsonObject) -> Keys:
+    """Where these flattened settings have their base URL."""
+    if (provider := as_text(values.get("model_provider")) or "openai") == "openai":
+        return ("openai_base_url",)
+    # Its built-in local providers have no such setting, and a provider without one is not ours to guess.
+    keys = ("model_providers", provider, "base_url")
+    return keys if ".".join(keys) in values else ()
+
+
+def _url_settings(settings: JsonObject) -> list[UrlSetting]:
+    if not (keys := _url_keys(_flattened(settings))):
+        raise UserError("Codex's model_provider has no base_url; give it one, or choose another provider.")
+    return [UrlSetting(keys)]
+
+
+def _user_file(command: Command) -> Path:
+    return command.own_folder("CODEX_HOME", ".codex") / "config.toml"
+
+
 def _from_file(command: Command) -> JsonObject:
-    home = command.environment.get("CODEX_HOME") or command.home / ".codex"
-    path = Path(home) / "config.toml"
+    path = _user_file(command)
     try:
         return _flattened(tomllib.loads(read_text(path))) if path.is_file() else {}
     except tomllib.TOMLDecodeError as fault:
@@ -117,6 +143,7 @@ AGENT = Agent(
     headers={"originator": "codex", "user-agent": "codex"},
     system_text="You are Codex|You are [^\n]{0,60}running in the Codex CLI",
     launcher=LAUNCHER,
+    settings_file=SettingsFile(program="codex", path=_user_file, urls=_url_settings),
     sessions=_SESSIONS,
     wrappers=(
         *_SETTINGS,

@@ -1,6 +1,8 @@
 """opencode. It adds its own texts to the user's message as parts, and a folder's rules to a read."""
 
-from proxy.agents.agent import Agent, Helper, Sessions
+from pathlib import Path
+
+from proxy.agents.agent import Agent, Command, Helper, Sessions, SettingsFile, UrlSetting
 from proxy.history.sources import MODE, Place, Rule, Source
 
 _OWN_TOOLS = "bash|read|edit|write|multiedit|patch|apply_patch|glob|grep|list|task|skill|todowrite"
@@ -19,10 +21,25 @@ _SESSIONS = Sessions(
     folder=r"<env>\s*Working directory: (?P<folder>.+)",
 )
 
+
+def _user_file(command: Command) -> Path:
+    plain = command.own_folder("XDG_CONFIG_HOME", ".config") / "opencode" / "opencode.json"
+    return commented if (commented := plain.with_suffix(".jsonc")).exists() else plain
+
+
 AGENT = Agent(
     name="opencode",
     headers={"x-opencode-session-id": "", "user-agent": "opencode/"},
     system_text="You are [Oo]pen[Cc]ode",
+    settings_file=SettingsFile(
+        program="opencode",
+        path=_user_file,
+        urls=lambda _: [
+            UrlSetting(("provider", name, "options", "baseURL"), variable=f"{name.upper()}_BASE_URL")
+            for name in ("openai", "anthropic")
+        ],
+        allows_comments=True,
+    ),
     sessions=_SESSIONS,
     rules=(
         Rule(

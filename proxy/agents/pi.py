@@ -1,6 +1,6 @@
 """pi. Its project rules are in the system text, and the model loads a skill by reading its file."""
 
-from proxy.agents.agent import Agent, Helper, Sessions
+from proxy.agents.agent import Agent, Helper, Sessions, SettingsFile, UrlSetting
 from proxy.history.sources import Place, Rule, Source
 
 _SESSIONS = Sessions(
@@ -12,6 +12,15 @@ _SESSIONS = Sessions(
 AGENT = Agent(
     name="pi",
     system_text="You are an expert coding assistant operating inside pi",
+    settings_file=SettingsFile(
+        program="pi",
+        path=lambda command: command.own_folder("PI_CODING_AGENT_DIR", ".pi/agent") / "models.json",
+        urls=lambda _: [
+            UrlSetting(("providers", "openai", "baseUrl")),
+            UrlSetting(("providers", "anthropic", "baseUrl"), ""),
+        ],
+        allows_comments=True,
+    ),
     sessions=_SESSIONS,
     wrappers=("skill",),
     rules=(

@@ -12,9 +12,11 @@ from proxy.errors import UserError
 _COMMANDS = {
     "analyze": ("analyze:command", "Explain and compare runs, from their transcripts."),
     "check": ("check:command", "Check the settings, the database and the upstream."),
+    "connect": ("connect:connect", "Point an agent's own settings at the running Pleat."),
     "copy": ("copy:command", "Copy the SQLite ledger into PostgreSQL."),
     "dashboard": ("control:dashboard", "Open the running server's dashboard, signed in."),
     "demo": ("demo:command", "Watch Pleat compact scripted agent runs."),
+    "disconnect": ("connect:disconnect", "Undo `pleat connect`."),
     "errors": ("errors:command", "List the calls that failed, latest first."),
     "export": ("export:command", "Write the ledger as CSV or JSON Lines."),
     "forget": ("forget:command", "Erase a conversation, an end user, a tag, a caller or the past."),
@@ -27,8 +29,8 @@ _COMMANDS = {
     "run": ("run:command", "Run an agent through Pleat, and print what it cost."),
     "serve": ("serve:command", "Run the proxy."),
     "service": ("service:command", "Keep the proxy running, as a service of this user's."),
-    "show": ("show:command", "List a conversation's calls, checkpoints and messages."),
-    "status": ("status:command", "Print today's spend, savings and nearest limit in one line."),
+    "show": ("show:command", "List a conversation's calls and checkpoints, or show one call."),
+    "status": ("status:command", "Print today's spend, the nearest limit and who is connected."),
     "stop": ("control:stop", "Refuse the calls of a conversation, end user, tag, caller or everyone."),
 }
 """Each one's place in this package, and its line in the help."""

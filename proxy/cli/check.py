@@ -24,6 +24,8 @@ from proxy.errors import UserError
 from proxy.history.tokens import VOCABULARY, Tokenizer, VocabularyMissing
 from proxy.ledger.costs import no_price_notice, price_remedy
 from proxy.ledger.money import plain_number
+from proxy.ledger.rows import random_hex
+from proxy.ledger.webhook import post
 from proxy.locations import settings_files, user_file
 from proxy.logs import log_errors_only
 from proxy.reports.periods import now_ms
@@ -207,6 +209,8 @@ def _window_findings(
         f"At most {limit:,} tokens are forwarded" if limit else "There is no limit until the window is known"
     )
     rule += "; Pleat compacts sooner where that saves money." if threshold == Threshold() else "."
+    if threshold.is_off:
+        rule = "No request is changed."
     return [
         CheckResult("Window", "ok" if window else "note", text),
         CheckResult("Threshold", "ok" if limit else "note", f"{named} {rule}"),
@@ -395,8 +399,9 @@ async def _model(
 @click.command("check")
 @with_settings("host", "port", *STORE, *UPSTREAM, *COMPACTION)
 @click.argument("model", required=False)
+@click.option("--webhook", is_flag=True, help="Post a line to webhook_url, to try it.")
 @json_flag
-def command(settings: Settings, model: str | None, as_json: bool) -> None:
+def command(settings: Settings, model: str | None, webhook: bool, as_json: bool) -> None:
     """Check the settings, the database and the upstream.
 
     Give it the flags that you give `pleat serve`. With a MODEL, it checks the upstream that the model goes
@@ -411,6 +416,8 @@ def command(settings: Settings, model: str | None, as_json: bool) -> None:
     """
     log_errors_only(settings)
     findings = [_files_read(), *asyncio.run(check(settings, model, os.environ))]
+    if webhook or settings.webhook_url:
+        findings.append(asyncio.run(_webhook(settings, posts=webhook)))
     failed = any(finding.level == "problem" for finding in findings)
     if as_json:
         output.print_json({"ok": not failed, "findings": [asdict(finding) for finding in findings]})
@@ -424,6 +431,28 @@ def command(settings: Settings, model: str | None, as_json: bool) -> None:
             table.add_row(level, found.subject, Text(output.one_line(found.text)))
         output.console().print(table)
     sys.exit(int(failed))
+
+
+async def _webhook(settings: Settings, *, posts: bool) -> CheckResult:
+    """Its URL is a secret, so the finding does not show it."""
+    if not settings.webhook_url:
+        return CheckResult("Webhook", "problem", "there is none; set webhook_url.")
+    if not posts:
+        return CheckResult("Webhook", "note", "not tried; give --webhook to post a line to it.")
+    client, trial = (
+        UpstreamClient(settings),
+        {"id": random_hex(32), "at_ms": now_ms(), "kind": "check", "detail": {}},
+    )
+    try:
+        status = await post(client, settings.webhook_url, trial, "Pleat: This webhook works.")
+    finally:
+        await client.close()
+    if 200 <= status < 300:
+        return CheckResult(
+            "Webhook", "ok", f"took a post. It gets {', '.join(settings.webhook_events) or 'all events'}."
+        )
+    answer = f"answered with status {status}" if status else "did not answer"
+    return CheckResult("Webhook", "problem", f"{answer}; check webhook_url.")
 
 
 def _files_read() -> CheckResult:

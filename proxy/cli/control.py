@@ -127,7 +127,10 @@ def _told(result: ReloadResult | None) -> str:
         return f"Error: {result.origin}: {result.error}"
     changes = f"Applied: {', '.join(result.applied)}." if result.applied else "There was nothing to apply."
     waiting = f" These need a restart: {', '.join(result.need_restart)}." if result.need_restart else ""
-    return f"Reloaded {result.origin}. {changes}{waiting}"
+    winning = "".join(
+        f" {source} wins over {name} in the file." for name, source in result.overridden.items()
+    )
+    return f"Reloaded {result.origin}. {changes}{waiting}{winning}"
 
 
 @click.command("dashboard")

@@ -16,6 +16,7 @@ from proxy.store import ALL
 @with_settings(*STORE)
 @with_filters
 @click.option("--own", is_flag=True, help="Also Pleat's own calls, and attempts that it sent again.")
+@click.option("--refused", is_flag=True, help="Also the calls that a budget or a stop held back.")
 @click.option(
     "--limit", type=click.IntRange(0, ALL), default=20, metavar="N", help="Default: 20. 0 lists them all."
 )
@@ -24,13 +25,14 @@ def command(
     settings: Settings,
     filters: Filters,
     own: bool,
+    refused: bool,
     limit: int,
     as_json: bool,
 ) -> None:
     """List the calls that failed, latest first."""
     limit = limit or ALL
     with open_ledger(settings) as store, store.read() as reader:
-        found = failed_calls(reader, filters.scope(reader), limit + 1, own=own)
+        found = failed_calls(reader, filters.scope(reader), limit + 1, own=own, refused=refused)
     output.warn_if_missing(store)
     if as_json:
         return output.print_json({"items": found[:limit], "truncated": len(found) > limit})
@@ -52,7 +54,7 @@ def _heading(row: LedgerRow) -> str:
     parts = [
         row.time[:19].replace("T", " "),
         f"{call.error_class or call.outcome} {call.status or ''}".strip(),
-        f"upstream {call.upstream}",
+        f"caller {call.caller}" if call.outcome == "refused" else f"upstream {call.upstream}",
         call.request_model,
         call.conversation and f"conversation {call.conversation}",
         "" if call.purpose == "client" else f"{call.purpose} call",

@@ -23,7 +23,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "bedrock_upstream": {"metavar": "URL", "help": "The origin of Bedrock's runtime."},
     "vertex_upstream": {"metavar": "URL", "help": "The base URL for Claude on Vertex."},
     "context_window": {"metavar": "TOKENS", "help": "The model's input limit."},
-    "threshold": {"metavar": "auto|TOKENS|PERCENT%", "help": "Where compaction must happen."},
+    "threshold": {"metavar": "auto|off|TOKENS|PERCENT%", "help": "Where compaction must happen."},
     "keep_turns": {"metavar": "N", "help": "The latest turns that a compaction keeps in full."},
     "flatten_tool_calls": {"metavar": "completed|all|none", "help": "Which kept tool turns become text."},
     "summarizer": {"metavar": "same|none|MODEL", "help": "The model that writes summaries."},

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -173,8 +173,15 @@ def totals_table(totals: Totals) -> Table:
         and f"{count(sums.unpriced_calls, 'call')} not wholly in the cost; see `pleat check MODEL`",
         "* On a plan": subscription_note(fields_of(sums)),
     }
+    return facts_table(lines)
+
+
+def facts_table(lines: Mapping[str, object]) -> Table:
+    """A name and a value on each line. Those without a value are left out."""
     drawn = Table.grid(padding=(0, 2))
+    drawn.add_column(no_wrap=True)
+    drawn.add_column(overflow="fold")
     for name, text in lines.items():
         if text:
-            drawn.add_row(Text(name, "bold"), Text(str(text)))
+            drawn.add_row(Text(name, "bold"), Text(one_line(str(text))))
     return drawn

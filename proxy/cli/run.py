@@ -23,7 +23,6 @@ from urllib.parse import quote, urlsplit
 
 import aiohttp
 import click
-from pydantic import TypeAdapter, ValidationError
 
 from proxy.agents import AGENTS
 from proxy.agents.agent import Command, LaunchConfig, Launcher
@@ -45,7 +44,7 @@ from proxy.server.history_keys import project_label
 from proxy.server.process import run_loop, set_up_process
 from proxy.server.sockets import listen, origin_of
 from proxy.settings import Settings
-from proxy.settings.values import BaseUrl
+from proxy.settings.values import checked_base_url
 from proxy.store import Scope
 from proxy.text import label
 from proxy.upstream.routing import base_urls, serving_vendor, vendor_upstream_name
@@ -69,7 +68,6 @@ _UNSIGNED = ("AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_SKIP_BEDROCK_AUTH")
 _RUNNERS = ("npx", "bunx", "pnpx")
 _HINT = "If the agent ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL, see docs/agents.md for its recipe."
 _SHUTDOWN_SECONDS = 2
-_BASE_URL: TypeAdapter[str] = TypeAdapter(BaseUrl)
 _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = _FROM_KEYS | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
@@ -220,7 +218,7 @@ def prepare_launch(
                     f"{launch_config.url_source} is not used: {launch_config.objection}, or give {flag}."
                 )
             written = {launch_config.url_source: launch_config.earlier_url}
-        found = {_checked(url, source) for source, url in written.items() if url.strip()}
+        found = {checked_base_url(url, source) for source, url in written.items() if url.strip()}
         if len(found) > 1:
             raise UserError(f"{' and '.join(variables)} name different servers; unset one, or give {flag}.")
         if found:
@@ -232,14 +230,6 @@ def _launcher_of(word: str) -> Launcher | None:
     program = Path(word).name.partition("@")[0].removesuffix(".exe")
     launchers = (agent.launcher for agent in AGENTS.values() if agent.launcher)
     return next((launcher for launcher in launchers if program in launcher.programs), None)
-
-
-def _checked(url: str, source: str) -> str:
-    try:
-        return _BASE_URL.validate_python(url)
-    except ValidationError as fault:
-        advice = fault.errors()[0]["msg"].removeprefix("Value error, ")
-        raise UserError(f"{source} will not do as an upstream; {advice}.") from None
 
 
 def _tagged(url: str, tag: str) -> str:
@@ -352,9 +342,10 @@ def _run_totals(settings: Settings, finished: RunResult) -> JsonObject:
     """The totals, `unpriced_models` and `notices` of the calls that have had the run's tag since it began."""
     scope = Scope(finished.started_ms, tag=finished.tag)
     with open_ledger(settings) as store, store.read() as reader:
+        refusal = reader.latest_refusal(scope)
         return fields_of(reader.totals(scope)) | {
             "unpriced_models": reader.unpriced_models(scope),
-            "notices": notices(reader, scope),
+            "notices": notices(reader, scope) + ([refusal.error_message] if refusal else []),
         }
 
 
@@ -366,7 +357,7 @@ async def _supervise(
     with ExitStack() as afterwards:
         settings = plan.settings(given, chained)
         origin = origin_of(sock := listen(settings)[0])
-        async with serving_on(sock, settings) as services:
+        async with serving_on(sock, settings, is_lasting=False) as services:
             services.folder = project_label(str(plan.command.folder))
             words, environment = plan.pointed_at(origin, quote(finished.tag, safe=""), chained, scratch)
             try:
@@ -459,7 +450,8 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
         yield str(fault)
         return
     if totals["calls"]:
-        failed = f" ({totals['errors']:,} failed)" if totals["errors"] else ""
+        counts = {"failed": totals["errors"], "refused": totals["refused"]}
+        failed = "".join(f" ({calls:,} {what})" for what, calls in counts.items() if calls)
         saved = f"net savings {dollars(totals['saved_usd'])}"
         if settings.shadow:
             saved = f"compaction would have saved {dollars(totals['shadow_saved_usd'])}"

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 import click
-from msgspec.structs import astuple
 from rich.console import Console
 
 from proxy.cli import output
 from proxy.cli.options import STORE, json_flag, with_settings
 from proxy.compaction import CheckpointRecord
 from proxy.ledger.write_queue import open_ledger
-from proxy.reports.conversation import Breakdown, breakdown, checkpoint_text
+from proxy.reports.conversation import breakdown, checkpoint_text
 from proxy.reports.figures import LedgerRow, unfolded_by
 from proxy.reports.periods import local
 from proxy.settings import Settings
@@ -19,6 +18,7 @@ from proxy.store.records import CallRecord
 from proxy.textfile import printable
 
 _MAIN = ("main", "")
+_DONE = {"none: ": "not compacted: ", "reused: ": "checkpoint reused: "}
 _GROUPS = {
     "held_out": "Hold-out: held out, so compacted only to fit the window",
     "compacted": "Hold-out: in the group that is compacted as usual",
@@ -33,9 +33,16 @@ _GROUPS = {
 def command(settings: Settings, conversation: str, checkpoint: int | None, as_json: bool) -> None:
     """List a conversation's calls, checkpoints and messages.
 
-    CONVERSATION is a name, the start of one, or last.
+    CONVERSATION is a name, the start of one, or last. In its place, the x-pleat-call-id of a reply shows
+    that one call.
     """
     with open_ledger(settings) as store:
+        with store.read() as reader:
+            call = None if reader.knows(conversation) else reader.call(conversation.strip())
+        if call and checkpoint is None:
+            row = LedgerRow.of(call)
+            return output.print_json(row) if as_json else _print_call(output.console(), row)
+        conversation = call.conversation if call else conversation
         if checkpoint is not None:
             text = checkpoint_text(store, conversation, checkpoint)
             return output.print_json({"text": text}) if as_json else click.echo(printable(text))
@@ -58,18 +65,23 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
     if report.checkpoints:
         console.print(_signs_of_forgetting(report.totals.sums))
     output.print_avoidable(console, report.avoidable, report.totals.sums.cost_nanos)
-    _print_calls(console, found.calls, report.checkpoints)
+    _print_calls(console, found.calls)
     _print_checkpoints(console, report.checkpoints)
-    return _print_history(console, found)
+    if found.messages is not None:
+        rows = [[row.number, row.role, row.tokens, row.preview] for row in found.messages]
+        output.print_table(console, [">Message", "Role", ">~Tokens", "Starts with"], rows)
+    return None
 
 
 def _print_heading(console: Console, found: Conversation) -> None:
-    labels = {name: getattr(found, name) for name in ("agent", "project", "model", "tag", "caller")}
+    labels = {
+        name: getattr(found, name) for name in ("agent", "project", "model", "tag", "caller", "end_user")
+    }
     period = " to ".join(f"{local(at_ms):%Y-%m-%d %H:%M:%S}" for at_ms in (found.first_ms, found.last_ms))
     console.print(output.one_line(found.name), style="bold")
     if found.title:
         console.print(output.one_line(found.title))
-    facts = [period, *(f"{name} {value}" for name, value in labels.items() if value)]
+    facts = [period, *(f"{name.replace('_', ' ')} {value}" for name, value in labels.items() if value)]
     console.print(output.one_line(", ".join(facts)), style="dim")
 
 
@@ -83,26 +95,41 @@ def _signs_of_forgetting(sums: Sums) -> str:
     return f"\nSigns of forgetting: {', '.join(signs) or 'none'}"
 
 
-def _print_calls(console: Console, calls: list[LedgerRow], checkpoints: list[CheckpointRecord]) -> None:
-    made: dict[str, list[str]] = {}
-    for found in checkpoints:
-        made.setdefault(found.call_id, []).append("unfolded" if found.method == "recall" else "compacted")
-    rows = [
-        [
-            row.time[11:19],
-            row.call.turn,
-            row.call.tokens_original,
-            row.call.tokens_forwarded,
-            row.call.input_tokens,
-            row.call.cache_read_tokens,
-            row.call.output_tokens,
-            _cost(row.call),
-            _remark(row.call, ", ".join(dict.fromkeys(made.get(row.id, ())))),
-        ]
-        for row in calls
-    ]
-    headings = ["Time", ">Turn", ">Original", ">Sent", ">Input", ">Cached", ">Output", ">Cost", "Note"]
+def _print_calls(console: Console, calls: list[LedgerRow]) -> None:
+    rows, remarks = [], ["", *(_remark(row.call) for row in calls)]
+    for row, remark, before in zip(calls, remarks[1:], remarks, strict=False):
+        call = row.call
+        sizes = [_original(call), call.input_tokens, call.cache_read_tokens, call.output_tokens]
+        rows.append(
+            [row.time[11:19], call.turn, *sizes, _cost(call), "the same" if remark == before else remark]
+        )
+    headings = ["Time", ">Turn", ">Original", ">Input", ">Cached", ">Output", ">Cost", "What happened"]
     output.print_table(console, headings, rows)
+
+
+def _print_call(console: Console, row: LedgerRow) -> None:
+    call = row.call
+    labels = ("conversation", "project", "end_user", "tag", "caller", "trace_id", "provider_request_id")
+    lines = {
+        "Call": f"{call.id}, {row.time[:19].replace('T', ' ')}, turn {call.turn}",
+        "Model": call.request_model,
+        "What happened": _remark(call),
+        "Message": call.error_message,
+        "Input": f"{call.input_tokens:,} tokens, {call.cache_read_tokens:,} of them cached",
+        "Original": f"{_original(call)} tokens",
+        "Output": output.count(call.output_tokens, "token"),
+        "Cost": f"{_cost(call)}, and {output.amount(call.saved_nanos)} saved",
+    }
+    console.print(
+        output.facts_table(
+            lines | {name.replace("_", " ").capitalize(): getattr(call, name) for name in labels}
+        )
+    )
+
+
+def _original(call: CallRecord) -> str:
+    """No provider has counted the original of a compacted call."""
+    return f"{'~' if call.checkpoint_id and not call.shadow else ''}{call.tokens_original:,}"
 
 
 def _cost(call: CallRecord) -> str:
@@ -114,20 +141,10 @@ def _cost(call: CallRecord) -> str:
     return f"{estimated}{output.amount(call.cost_nanos)}{partial}{'*' if call.subscription else ''}"
 
 
-def _what_was_done(call: CallRecord, made: str) -> str:
-    """`made` names the checkpoints that the call made, which the provider may still have refused."""
-    if call.purpose != "client":
-        return f"({call.purpose} call)"
-    if call.shadow:
-        return "shadow" if call.turn else ""
-    if not call.checkpoint_id:
-        return ""
-    return made or "reused"
-
-
-def _remark(call: CallRecord, made: str) -> str:
-    """What was done, and what went wrong. The reason for a compaction is long, so only `--json` has it."""
-    remarks = [what] if (what := _what_was_done(call, made)) else []
+def _remark(call: CallRecord) -> str:
+    """What was done and why, and what went wrong."""
+    note = "" if call.outcome == "refused" else _in_words(call.compaction)
+    remarks = [note if call.purpose == "client" else f"({call.purpose} call)"]
     if call.thread not in _MAIN:
         remarks.insert(0, call.thread)
     if call.cache_miss_cause not in ("", "compaction"):
@@ -137,7 +154,7 @@ def _remark(call: CallRecord, made: str) -> str:
     if call.outcome != "ok":
         cause = f"{call.error_class} {call.status or ''}".strip()
         remarks.append(f"{call.outcome} ({cause})" if cause else call.outcome)
-    return ", ".join(remarks)
+    return ", ".join(filter(None, remarks))
 
 
 def _print_checkpoints(console: Console, checkpoints: list[CheckpointRecord]) -> None:
@@ -163,12 +180,7 @@ def _unfolded(checkpoint: CheckpointRecord) -> Iterator[str]:
         yield f"{item['trigger']}: {item.get('source')}{score}"
 
 
-def _print_history(console: Console, found: Breakdown) -> None:
-    if found.messages is not None:
-        rows = [[row.number, row.role, row.tokens, row.preview] for row in found.messages]
-        output.print_table(console, [">Message", "Role", ">~Tokens", "Starts with"], rows)
-        return
-    headings = [">Turn", ">System", ">Tool schemas", ">Tool results", ">Dialogue"]
-    console.print("\nNo transcript was kept (set transcripts = true for one), so here are the tokens that")
-    console.print("each request added, from the ledger.")
-    output.print_table(console, headings, list(map(astuple, found.growth)))
+def _in_words(note: str) -> str:
+    for word, words in _DONE.items():
+        note = note.replace(word, words, 1)
+    return note

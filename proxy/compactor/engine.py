@@ -55,7 +55,7 @@ from proxy.compaction import (
 )
 from proxy.compactor.asking import ModelClient
 from proxy.compactor.documents import Documents
-from proxy.compactor.plan import Plan, prices_for
+from proxy.compactor.plan import Plan, may_compact_for_money, prices_for
 from proxy.compactor.repository import CheckpointRepository
 from proxy.compactor.sizing import HEAD_START_SECONDS
 from proxy.compactor.summaries import Summarizer, SummaryJob, SummaryJobs
@@ -225,6 +225,8 @@ class Engine:
 
     def _why_left_alone(self, call: Call) -> str:
         request, sizes = call.request, call.sizes
+        if call.only_monitors:
+            return "the threshold is off"
         if call.mode == "off":
             return "x-pleat-compact is off"
         if len(request.history) == request.history.leading:
@@ -305,9 +307,7 @@ class Engine:
             call.thread.pay_for_compaction()
         if offer.record:
             return await self._switch(now, offer.record)
-        reason = (
-            "a compaction will pay once there is a summary" if offer.wants_summary else now.pressure.reason
-        )
+        reason = "a compaction will pay once there is a summary" if offer.wants_summary else _why_idle(now)
         is_wanted = offer.wants_summary or (now.pressure.urgency is Urgency.PREPARE and not now.match.summary)
         if is_wanted and not call.cache.other_model and await self._summary_job(now):
             reason += "; a summary is being written"
@@ -481,6 +481,19 @@ def _meets(now: _Situation, view: View) -> bool:
 def _weighed(now: _Situation, prices: TokenPrices) -> object:
     """What a weighing holds for. With anything else it is made again at once."""
     return now.view.made_at, now.match.summary and now.match.summary.id, prices.dearer_from_tokens
+
+
+def _why_idle(now: _Situation) -> str:
+    """Why a call that no limit presses is not compacted for money either."""
+    call, pressure = now.call, now.pressure
+    if pressure.urgency or not may_compact_for_money(call):
+        return pressure.reason
+    floor_tokens = call.settings.saving_floor_tokens
+    if pressure.limit_tokens and pressure.limit_tokens <= floor_tokens:
+        return pressure.reason
+    if call.sizes.scaled(now.view.tokens()) < floor_tokens:
+        return f"under the saving floor of {floor_tokens:,} tokens"
+    return f"{'compacting would not pay yet' if call.price else 'the model has no price'}; {pressure.reason}"
 
 
 def _why_trivial(call: Call) -> str:

@@ -51,13 +51,16 @@ class Plan(Struct, frozen=True):
         return cls(call, view, f"{'reused' if view.checkpoint else 'none'}: {why}")
 
 
+def may_compact_for_money(call: Call) -> bool:
+    is_spared = call.request.compacts or call.avoids_compaction or call.thread.slides
+    return call.threshold == Threshold() and not is_spared
+
+
 def prices_for(call: Call, view: View) -> TokenPrices | None:
     """The prices that the policy weighs. None where nothing is compacted for money."""
     request, cache, tokens = call.request, call.cache, call.sizes.scaled(view.tokens())
-    if tokens < call.settings.saving_floor_tokens or call.threshold != Threshold() or request.compacts:
-        return None
     # A model that is only visited must not undo the cache of the usual one.
-    if call.avoids_compaction or call.thread.slides or cache.other_model:
+    if tokens < call.settings.saving_floor_tokens or not may_compact_for_money(call) or cache.other_model:
         return None
     if len(request.history.turn_starts) < 2 or not (price := call.price):
         return None

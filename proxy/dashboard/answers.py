@@ -329,9 +329,10 @@ def holdout(store: Store, query: Query) -> HoldoutAnswer:
 
 def errors(store: Store, query: Query) -> ApiPage[Titled[FailedCall]]:
     own = query.choice("calls", ("clients", "all")) == "all"
+    refused = query.choice("refused", ("false", "true")) == "true"
 
     def fetch(limit: int, offset: int) -> list[Titled[FailedCall]]:
-        found = failed_calls(reader, query.scope, limit, offset, own=own, zone=query.zone)
+        found = failed_calls(reader, query.scope, limit, offset, own=own, refused=refused, zone=query.zone)
         return _titled(reader, found, lambda failed: failed.row.call.conversation)
 
     with store.read() as reader:

@@ -44,16 +44,19 @@ def budget_states(
 ) -> list[BudgetState]:
     """Each budget with up to `limit` subjects. Calls in flight are not counted.
 
-    Filters choose the subjects, but each has all its spend, and each budget its own period.
+    Filters choose the subjects, if any matches. Each has all its spend, and each budget its own period.
     """
     states = []
     for name, budget in budgets.items():
         since_ms = budget_period_start_ms(budget.period, now_ms)
         scope = filters._replace(since_ms=since_ms, until_ms=FOREVER_MS)
-        spenders = _spenders(reader, budget, scope, now_ms, max(limit + 1, _MOST_BLOCKED))
+        most_idle = max(limit + 1, _MOST_BLOCKED)
+        spenders = everyone = _spenders(reader, budget, Scope(since_ms), now_ms, most_idle)
+        if scope.is_filtered:
+            spenders = _spenders(reader, budget, scope, now_ms, most_idle) or everyone
         # A conversation stays over its cap for ever, which matters only while it goes on calling.
         blocked = [
-            who for who in spenders if who.state == "reached" and (who.live or budget.per != "conversation")
+            who for who in everyone if who.state == "reached" and (who.live or budget.per != "conversation")
         ]
         more = len(spenders) > limit
         states.append(

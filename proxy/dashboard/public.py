@@ -69,7 +69,7 @@ ANSWERS: Mapping[str, Shape] = {
 }
 # A search or filter tells whether some text is stored, so parameters are closed by default too.
 _PARAMETERS = _shape(
-    "since until tz limit offset conversation tag model caller by order name match calls subjects"
+    "since until tz limit offset conversation tag model caller by order name match calls refused subjects"
 )
 
 

@@ -48,10 +48,14 @@ _EXAMPLE = '{"conversation": "NAME", "score": 0.8, "success": true} or {"call_id
 
 
 def add_routes(
-    app: web.Application, store: Store, settings: Callable[[], Settings], has_token: HasToken
+    app: web.Application,
+    store: Store,
+    settings: Callable[[], Settings],
+    has_token: HasToken,
+    is_behind: Callable[[], bool] = bool,
 ) -> None:
     """Mount the routes. `settings` gives those in force, which a reload replaces."""
-    api = _Api(store, settings, has_token)
+    api = _Api(store, settings, has_token, is_behind)
     app.on_cleanup.append(api.close)
     app.router.add_get("/pleat", _to_page)
     app.router.add_get("/pleat/", _file(_STATIC / "index.html"))
@@ -72,10 +76,14 @@ def add_routes(
 class _Api:
     """The API's handlers, and the threads in which they read the store."""
 
-    def __init__(self, store: Store, settings: Callable[[], Settings], has_token: HasToken) -> None:
-        self._store = store
-        self._settings = settings
-        self._has_token = has_token
+    def __init__(
+        self,
+        store: Store,
+        settings: Callable[[], Settings],
+        has_token: HasToken,
+        is_behind: Callable[[], bool],
+    ) -> None:
+        self._store, self._settings, self._has_token, self._is_behind = store, settings, has_token, is_behind
         # Threads of its own, so that no call ever queues behind a report.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="dashboard")
 
@@ -87,14 +95,17 @@ class _Api:
 
     def getter(self, answer: answers.Answer, shape: public.Shape | None) -> Handler:
         async def get(request: web.Request) -> web.Response:
-            query = Query(request.query, self._settings())
-            if self._has_token(request):
-                return _json(await self._run(lambda: to_json(answer(self._store, query))))
-            body = await self._run(
-                lambda: to_json(public.open_part(fields_of(answer(self._store, query)), shape))
-            )
-            response = _json(body)
-            response.headers[WITHHELD_HEADER] = "text"
+            query, has_token = Query(request.query, self._settings()), self._has_token(request)
+
+            def body() -> bytes:
+                found = answer(self._store, query)
+                return to_json(found if has_token else public.open_part(fields_of(found), shape))
+
+            response = _json(await self._run(body))
+            if not has_token:
+                response.headers[WITHHELD_HEADER] = "text"
+            if self._is_behind():
+                response.headers["x-pleat-ledger"] = "behind"
             return response
 
         return get

@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import structlog
 
 from proxy import jsonio
-from proxy.bounded import Cache, Memory
 from proxy.config import Config
 from proxy.ledger.events import Events
 from proxy.ledger.money import budget_period_start_ms, covers, plain_number, usd
@@ -25,7 +26,8 @@ from proxy.wire.reply import NANOS_PER_USD, Usage
 
 WAIT_SECONDS = 300
 """How long a call waits for others' reservations: half of the SDKs' own timeout."""
-_METERS_BYTES = 2**26  # apart from `cache_bytes`, since a meter holds reservations and the spend of an outage
+_IDLE_SECONDS = 10  # longer than a call takes from finding a meter to reserving on it
+_MOST_METERS = 100_000  # in an outage, when none is idle
 _REFRESH_SECONDS = 1.0
 _HOLD_MS = 15 * 60 * 1000  # how long the reservation of a process that died stands
 _COUNT_MARGIN = 1.5  # a provider's tokenizer can find that many tokens for each of Pleat's
@@ -67,6 +69,7 @@ class _Meter:
     held_nanos: int = 0
     read_at: float | None = None
     settled_at: float = 0
+    used_at: float = 0
 
     @property
     def is_spent(self) -> bool:
@@ -97,7 +100,8 @@ class Budgets:
         self, gateway: StoreGateway, queue: WriteQueue, events: Events, now_ms: Callable[[], int]
     ) -> None:
         self._gateway, self._queue, self._events, self._now_ms = gateway, queue, events, now_ms
-        self._meters: Cache[tuple[str, Budget, str, int], _Meter] = Cache(Memory(_METERS_BYTES))
+        self._meters: OrderedDict[tuple[str, Budget, str, int], _Meter] = OrderedDict()
+        """Least recently used first. It is no cache, since a meter holds reservations and unwritten spend."""
         self._freed = asyncio.Event()
         self._unshared_since: float | None = None
         """Since when the database has taken no reservation."""
@@ -195,11 +199,23 @@ class Budgets:
             if not covers(budget, subject):
                 continue
             key = (name, budget, subject, budget_period_start_ms(budget.period, labels.at_ms))
-            if (meter := self._meters.get(key)) is None:
+            if (meter := self._meters.pop(key, None)) is None:
+                self._drop_idle_meters()
                 meter = _Meter(name, budget, subject, key[-1], int(budget.usd * NANOS_PER_USD))
-                self._meters.put(key, meter)
+            self._meters[key], meter.used_at = meter, time.monotonic()
             meters.append(meter)
         return meters
+
+    def _drop_idle_meters(self) -> None:
+        """Drop the oldest meters, where the ledger knows all that they do."""
+        for key, meter in list(islice(self._meters.items(), 2)):
+            if time.monotonic() - meter.used_at < _IDLE_SECONDS:
+                return
+            is_written = meter.settled_at < self._queue.written_at and not self._queue.outage
+            if not meter.held_nanos and (is_written or len(self._meters) > _MOST_METERS):
+                del self._meters[key]
+            else:
+                self._meters.move_to_end(key)
 
     async def _refresh(self, meter: _Meter) -> None:
         """Take in what other processes, and earlier runs of this one, have spent."""
@@ -209,7 +225,9 @@ class Budgets:
             meter.read_at = time.monotonic()
         per, subject, since_ms = meter.budget.per, meter.subject, meter.since_ms
         written_at = self._queue.written_at
-        stored = await self._gateway.read(lambda store: store.spent_nanos(per, subject, since_ms))
+        # A product's end users are so many that nearly each call has a meter to read.
+        read = self._gateway.look_up if per == "end_user" else self._gateway.read
+        stored = await read(lambda store: store.spent_nanos(per, subject, since_ms))
         if stored is not None:
             # Spend can fall: when a job's cost replaces its reservation, or by `pleat forget --spend`.
             is_whole = meter.settled_at < written_at

@@ -2,12 +2,15 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from proxy.compaction import CheckpointRecord
+from proxy.ledger.money import BudgetLevel
 from proxy.store.records import CallRecord
 from proxy.wire.reply import NANOS_PER_USD
 
@@ -97,13 +100,12 @@ class Metrics:
                 if row.error_class:
                     self._errors.labels(*labels, row.error_class).inc()
 
-    def render(self) -> bytes:
+    def render(self, levels: Sequence[BudgetLevel] = ()) -> bytes:
         self.tally()
-        if SHARED_FOLDER_VARIABLE not in os.environ:
-            return generate_latest(self._registry)
-        everyone = CollectorRegistry()
-        multiprocess.MultiProcessCollector(everyone)  # type: ignore[no-untyped-call]
-        return generate_latest(everyone)
+        registry = self._registry
+        if SHARED_FOLDER_VARIABLE in os.environ:
+            multiprocess.MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
+        return generate_latest(registry) + generate_latest(_BudgetGauges(levels))
 
     def _labels(self, row: CallRecord) -> tuple[str, ...]:
         # Made-up names can use up only half of the labels, since the rest need a model that has answered.
@@ -114,6 +116,20 @@ class Metrics:
 
     def operation_and_provider(self, row: CallRecord) -> tuple[str, str]:
         return "other" if row.api == "other" else "chat", self._providers.get(row.upstream, row.upstream)
+
+
+class _BudgetGauges(NamedTuple):
+    levels: Sequence[BudgetLevel]
+
+    def collect(self) -> Iterator[Metric]:
+        for name, text in (
+            ("spent_usd", "Spend in the budget's period."),
+            ("limit_usd", "The budget's cap."),
+        ):
+            gauge = GaugeMetricFamily(f"pleat_budget_{name}", text, labels=BudgetLevel._fields[:3])
+            for level in self.levels:
+                gauge.add_metric(level[:3], float(getattr(level, name)))
+            yield gauge
 
 
 def _provider_name(base_url: str) -> str | None:

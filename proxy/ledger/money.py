@@ -3,10 +3,20 @@
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from decimal import ROUND_HALF_UP, Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from proxy.settings import Budget
 from proxy.settings.model import matches
+
+
+class BudgetLevel(NamedTuple):
+    """What one subject has taken from a budget."""
+
+    budget: str
+    per: str
+    subject: str
+    spent_usd: Decimal
+    limit_usd: Decimal
 
 
 def usd(nanos: int) -> Decimal:

@@ -23,6 +23,7 @@ from proxy.upstream.prices import Prices
 
 _WRITE_EVERY_SECONDS = 0.25
 _LOOK_EVERY_SECONDS = 2.0  # for what a dead process left, and for the database's return
+_LATE_SECONDS = 5
 _BATCH = 500
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -46,6 +47,10 @@ class WriteQueue:
     @property
     def disk_failing(self) -> bool:
         return self._journal.disk_failing
+
+    def is_behind(self) -> bool:
+        """Whether calls that have ended are missing from the database, and not just for the usual moment."""
+        return bool(self.outage) or self._journal.oldest_seconds() > _LATE_SECONDS
 
     def append(self, *records: Record) -> None:
         """Queue records. They are in the journal when this returns."""

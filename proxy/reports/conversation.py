@@ -19,6 +19,7 @@ from proxy.store import Assignment, Conversation, Reader, Scope, Store
 from proxy.store.records import CallRecord, HoldoutGroup, ScoreRecord
 
 _PREVIEW_CHARS = 100
+_JITTER_SHARE = 0.05
 
 
 class ConversationReport(Struct):
@@ -138,6 +139,11 @@ def _by_turn(calls: Sequence[CallRecord]) -> list[TurnGrowth]:
     for call in calls:
         now = (call.system_tokens, call.tool_schema_tokens, call.result_tokens, call.dialogue_tokens)
         if call.purpose == "client" and any(now) and now != before:
-            rows.append(TurnGrowth(call.turn, *map(operator.sub, now, before)))
+            # The same text is counted a little differently from one call to the next.
+            fixed = (
+                new - old if abs(new - old) > _JITTER_SHARE * old else 0
+                for new, old in zip(now[:2], before, strict=False)
+            )
+            rows.append(TurnGrowth(call.turn, *fixed, *map(operator.sub, now[2:], before[2:])))
             before = now
     return rows

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from proxy.ledger.money import budget_period_start_ms, covers, dollars, marked_cost, usd
+from proxy.ledger.money import BudgetLevel, budget_period_start_ms, covers, dollars, marked_cost, usd
 from proxy.reports.figures import fields_of, to_json
 from proxy.reports.periods import MINUTE_MS, local, midnight_ms
 from proxy.reports.status_file import StatusOutput
@@ -115,17 +115,38 @@ def _window_name(minutes: int) -> str:
 def _budgets(reader: Reader, budgets: Mapping[str, Budget], today: Scope, now_ms: int) -> Iterator[BudgetUse]:
     """Each budget, among the subjects that have called lately."""
     for name, budget in budgets.items():
-        if budget.per == "total":
-            subjects = [""]
-        elif budget.per == "conversation":  # one that met its cap hours ago is no longer news
-            subjects = reader.recent(today, _LATEST_CONVERSATIONS)
-        else:
-            subjects = [who for who, _ in reader.spenders(budget.per, today.since_ms, _FIRST_SPENDERS)]
-        if covered := [subject for subject in subjects if covers(budget, subject)]:
-            spent = reader.spent_by(budget.per, budget_period_start_ms(budget.period, now_ms), covered)
-            spent_usd = usd(max(spent.values(), default=0))
+        if spent := _spent(reader, budget, today, now_ms):
+            spent_usd = usd(max(spent.values()))
             share = round(float(spent_usd / budget.usd), 6) if budget.usd else 1.0
             yield BudgetUse(name, share, spent_usd, budget.usd)
+
+
+def budget_levels(store: Store, budgets: Mapping[str, Budget], now_ms: int) -> list[BudgetLevel]:
+    """Each budget's spend in its period. Conversations and end users are many, so only the highest shows."""
+    levels = []
+    with store.read() as reader:
+        for name, budget in budgets.items():
+            is_named = budget.per in ("tag", "caller")
+            calling = Scope(budget_period_start_ms(budget.period if is_named else "day", now_ms))
+            spent = _spent(reader, budget, calling, now_ms)
+            spent = spent if is_named and spent else {"": max(spent.values(), default=0)}
+            levels += [
+                BudgetLevel(name, budget.per, who, usd(nanos), budget.usd) for who, nanos in spent.items()
+            ]
+    return levels
+
+
+def _spent(reader: Reader, budget: Budget, calling: Scope, now_ms: int) -> dict[str, int]:
+    """What the main subjects that have called in a period have taken from a budget."""
+    if budget.per == "total":
+        subjects = [""]
+    elif budget.per == "conversation":  # one that met its cap hours ago is no longer news
+        subjects = reader.recent(calling, _LATEST_CONVERSATIONS)
+    else:
+        subjects = [who for who, _ in reader.spenders(budget.per, calling.since_ms, _FIRST_SPENDERS)]
+    covered = [subject for subject in subjects if covers(budget, subject)]
+    since_ms = budget_period_start_ms(budget.period, now_ms)
+    return dict.fromkeys(covered, 0) | reader.spent_by(budget.per, since_ms, covered)
 
 
 def _quotas(reader: Reader, now_ms: int) -> list[QuotaUse]:

@@ -139,6 +139,8 @@ class CallAccount:
             if attempt.plan and (reply := result.reply) and reply.job:
                 request = attempt.plan.call.request
                 reply.service_tier = request.wire.patient_tier(request) or reply.service_tier
+            if result.outcome != "refused" and result.error_message and self._stores_no_text():
+                result = replace(result, error_message="")
             row = build_row(
                 self.labels,
                 attempt.prompt,
@@ -162,6 +164,11 @@ class CallAccount:
             if attempt.plan and self._placement:
                 self._learn(attempt, _as_sent(attempt.plan), row, result, late_overflow)
                 self._services.follow_ups.start(attempt.plan, row, result.reply)
+
+    def _stores_no_text(self) -> bool:
+        """Whether even a provider's message, which can quote the request, is to be left out."""
+        config, labels = self.config, self.labels
+        return not config.settings.titles and config.only_monitors(labels.request_model, labels.upstream)
 
     def _note_stored(self, attempt: Attempt, reply: Reply, tokens: int) -> None:
         """Remember what a later call may name of this one, and how the provider can be asked for it."""
@@ -214,6 +221,9 @@ class CallAccount:
             return
         thread.last_call_failed = result.outcome != "ok"
         if row.usage_source == "reported":
+            if (own_tokens := call.request.tokens - sent.view.tokens()) != thread.folded_tokens[0]:
+                sent_tokens = _prompt_tokens(row, result) or row.tokens_forwarded
+                thread.folded_tokens = (own_tokens, row.tokens_original - sent_tokens if own_tokens else 0)
             prompt = (row.at_ms, row.upstream, row.request_model, sent.view.checkpoint_id)
             lifetimes, lifetime_seconds = call.facts.lifetimes, call.cache.lifetime_seconds
             thread.cache = extended_trail(thread.cache, prompt, usage_of(row), lifetimes, lifetime_seconds)

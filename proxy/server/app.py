@@ -1,5 +1,6 @@
 """The application: Pleat's own routes, and everything else to the upstream."""
 
+import asyncio
 import contextlib
 import socket
 import time
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from proxy import __version__, dashboard
 from proxy.ledger.accounting import Clock
+from proxy.reports.status import budget_levels
 from proxy.server.access import ANONYMOUS
 from proxy.server.calls import handle_call
 from proxy.server.connections import accepting
@@ -23,6 +25,7 @@ from proxy.server.services import Services, running_services
 from proxy.server.sockets import announcing, listen, origin_of
 from proxy.server.websocket import serve_socket
 from proxy.settings import Settings
+from proxy.store import StoreUnavailable
 from proxy.upstream.routing import BadRoute, parse_route
 from proxy.wire import UNKNOWN_ROUTE_WIRE, error_wire
 from proxy.wire.base import PathInfo
@@ -49,7 +52,7 @@ async def serving(
 
 @contextlib.asynccontextmanager
 async def serving_on(
-    sock: socket.socket, settings: Settings, clock: Clock = time.time
+    sock: socket.socket, settings: Settings, clock: Clock = time.time, *, is_lasting: bool = True
 ) -> AsyncIterator[Services]:
     """Like `serving`, for a process that will give the services newer settings."""
     with sock:
@@ -57,7 +60,7 @@ async def serving_on(
             proxy = _Proxy(services)
             async with accepting(sock, proxy.application(), proxy.shortcut, settings):
                 try:
-                    with announcing(settings.data_dir, origin_of(sock)):
+                    with announcing(settings.data_dir, origin_of(sock), is_lasting=is_lasting):
                         yield services
                 finally:
                     services.draining.set()
@@ -77,7 +80,11 @@ class _Proxy:
         app.router.add_get("/metrics", self._metrics)
         services = self._services
         dashboard.add_routes(
-            app, services.store, lambda: services.config.settings, lambda http: services.admin.has_token(http)
+            app,
+            services.store,
+            lambda: services.config.settings,
+            lambda http: services.admin.has_token(http),
+            services.accounting.queue.is_behind,
         )
         app.router.add_route("*", "/{path:(?s:.*)}", self._upstream)
         return app
@@ -173,11 +180,13 @@ class _Proxy:
         )
 
     async def _metrics(self, http: web.Request) -> web.Response:
-        self._services.accounting.publish()
+        services, accounting, levels = self._services, self._services.accounting, []
+        accounting.publish()
+        if budgets := services.config.settings.budgets:
+            with contextlib.suppress(StoreUnavailable):  # a gauge that is absent is truer than an old one
+                levels = await asyncio.to_thread(budget_levels, services.store, budgets, accounting.now_ms())
         content_type = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(
-            body=self._services.accounting.metrics.render(), headers={"content-type": content_type}
-        )
+        return web.Response(body=accounting.metrics.render(levels), headers={"content-type": content_type})
 
 
 def _is_pleat_route(path: str) -> bool:

@@ -98,12 +98,18 @@ def _sent_prompt(plan: Plan) -> SentPrompt:
     history, results = request.history, request.history.output_tokens()
     system = sum([entry.tokens for entry in history.entries if entry.role is Role.SYSTEM])
     system += request.system.tokens if request.system else 0
-    original, system, results = sizes.scaled(request.tokens), sizes.scaled(system), sizes.scaled(results)
     tools = sizes.scaled(request.tools.tokens) if request.tools else 0
-    compacted = view.checkpoint and not plan.call.labels.shadow
+    original = forwarded = sizes.scaled(request.tokens)
+    system, results = sizes.scaled(system), sizes.scaled(results)
+    if compacted := view.checkpoint and not plan.call.labels.shadow:
+        # The ratio is now that of the shorter prompt, so what is folded keeps the size that it last had.
+        forwarded, (own_tokens, provider_tokens) = sizes.scaled(view.tokens()), plan.call.thread.folded_tokens
+        correction = provider_tokens - sizes.scaled(own_tokens)
+        results += round(correction * results / max(1, original - system - tools))
+        original += correction
     return SentPrompt(
         tokens_original=original,
-        tokens_forwarded=sizes.scaled(view.tokens()) if compacted else original,
+        tokens_forwarded=forwarded,
         window_tokens=sizes.window_tokens or 0,
         system_tokens=system,
         tool_schema_tokens=tools,
@@ -193,6 +199,7 @@ def marked_body(call: Call, *, starts_conversation: bool) -> bytes | None:
         not request.history.turn_starts
         or starts_conversation
         or call.labels.shadow
+        or call.only_monitors
         or call.facts.refuses_markers
     ):
         return None

@@ -83,7 +83,8 @@ async def _chain(
     routed: tuple[Target, Labels],
 ) -> Chain | None:
     """Put together a history that the provider keeps. Fallback: the call goes on as it came."""
-    if not has_chains(inbound.wire):
+    labels = routed[1]
+    if not has_chains(inbound.wire) or inbound.config.only_monitors(labels.request_model, labels.upstream):
         return None
     chain = None
     with contained("finding the stored history"):

@@ -55,7 +55,7 @@ async def forward(
 ) -> tuple[Attempt, Response]:
     """The last attempt and its response, of which the client has seen only pings. Raises ProxyError."""
     account.mark_forwarded()
-    may_ask = isinstance(plan, Plan) and not plan.call.facts.refuses_usage_option
+    may_ask = isinstance(plan, Plan) and not (plan.call.facts.refuses_usage_option or plan.call.only_monitors)
     recovery, retries, chain = Recovery(services), 0, account.chain
     was_mended = markers_refused = False
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):

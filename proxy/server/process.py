@@ -63,22 +63,22 @@ class Reloader:
     """The owner of the settings in force, which replaces them on request."""
 
     settings: Settings
-    load: Callable[[], Settings]
+    load: Callable[[], tuple[Settings, dict[str, str]]]
     address: tuple[str, int]
     requests: ReloadRequests
 
     def reload(self, apply: Apply) -> None:
         """Read, check and apply the settings, and tell the log and whoever asked. This blocks."""
-        if not structlog.is_configured():  # a supervisor has had nothing to say so far
-            configure_logging(self.settings)
+        _start_log(self.settings)
         # A request that comes from now on may follow a later edit, so it gets a reload of its own.
         connections, origin = self.requests.take(), origin_at(*self.address)
         try:
-            settings, applied, need_restart = changes(self.settings, self.load())
+            wanted, overridden = self.load()
+            settings, applied, need_restart = changes(self.settings, wanted)
             check_keys_are_guarded(settings, Router(settings, os.environ))
             check_upstreams_are_elsewhere(settings, self.address)
             self.settings = settings
-            result = ReloadResult(origin, applied, need_restart, apply(settings))
+            result = ReloadResult(origin, applied, need_restart, apply(settings), overridden)
         except UserError as fault:
             result = ReloadResult(origin, error=f"Nothing was changed. {fault}")
         except Exception as fault:
@@ -87,7 +87,7 @@ class Reloader:
         if result.error:
             log.error("the settings were not reloaded", cause=result.error)
         else:
-            log.info("the settings were reloaded", applied=result.applied)
+            log.info("the settings were reloaded", applied=result.applied, overridden=result.overridden)
         if result.need_restart:
             log.warning("some changed settings need a restart", settings=result.need_restart)
         answer_reload(connections, result)
@@ -142,6 +142,12 @@ class Workers:
     def _replace_dead(self) -> None:
         for number, worker in enumerate(self._workers):
             if worker.process.exitcode not in (None, _REFUSED_TO_START):
+                _start_log(self._reloader.settings)
+                log.error(
+                    "a worker has died, and is replaced",
+                    pid=worker.process.pid,
+                    status=worker.process.exitcode,
+                )
                 worker.pipe.close()
                 self._workers[number] = self._start(number, False)
 
@@ -196,6 +202,11 @@ class Workers:
             for worker in self._workers:
                 worker.process.kill()
             sys.exit(130)
+
+
+def _start_log(settings: Settings) -> None:
+    if not structlog.is_configured():  # a supervisor has had nothing to say so far
+        configure_logging(settings)
 
 
 def serve(reloader: Reloader, sockets: list[socket.socket]) -> None:

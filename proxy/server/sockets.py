@@ -23,6 +23,7 @@ from proxy.settings import Settings
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _FOLDER = "servers"
+_LASTING = ".serve.origin"
 _SOCKET_PATH_BYTES = 103  # macOS's limit; Linux takes 107
 
 
@@ -96,7 +97,7 @@ def origin_at(host: str, port: int) -> str:
 
 
 @contextlib.contextmanager
-def announcing(data_dir: Path, origin: str) -> Iterator[None]:
+def announcing(data_dir: Path, origin: str, *, is_lasting: bool = True) -> Iterator[None]:
     """Keep the origin in a locked file for `announced_origins`, if the data folder can be written."""
     folder = data_dir / _FOLDER
     with contextlib.ExitStack() as stack:
@@ -107,17 +108,20 @@ def announcing(data_dir: Path, origin: str) -> Iterator[None]:
             file = stack.enter_context(unnamed.open("wb", 0))
             fcntl.flock(file, fcntl.LOCK_EX)
             file.write(origin.encode())
-            stack.callback(_remove, unnamed.rename(unnamed.with_suffix(".origin")))
+            stack.callback(
+                _remove, unnamed.rename(unnamed.with_suffix(_LASTING if is_lasting else ".origin"))
+            )
         yield
 
 
-def announced_origins(data_dir: Path) -> list[str]:
-    """Where the folder's running servers listen, oldest first. Raises UserError."""
+def announced_origins(data_dir: Path, *, only_lasting: bool = False) -> list[str]:
+    """Where the folder's servers listen, oldest first. A `pleat run` does not last. Raises UserError."""
     with _explained(data_dir / _FOLDER):
-        return list(dict.fromkeys(_live_origins(data_dir / _FOLDER)))  # workers share one
+        found = _live_origins(data_dir / _FOLDER, _LASTING if only_lasting else "")
+    return list(dict.fromkeys(found))  # workers share one
 
 
-def _live_origins(folder: Path) -> list[str]:
+def _live_origins(folder: Path, ending: str = "") -> list[str]:
     """The origins whose servers still hold their locks. The files of the others are deleted."""
     origins = []
     for path in _files(folder, ".origin"):
@@ -126,7 +130,7 @@ def _live_origins(folder: Path) -> list[str]:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 path.unlink()
             except BlockingIOError:
-                origins.append(file.read())
+                origins += [file.read()] if path.name.endswith(ending) else []
     return origins
 
 
@@ -139,6 +143,8 @@ class ReloadResult:
     need_restart: list[str] = field(default_factory=list)
     error: str = ""
     """Why it failed. Empty if it worked."""
+    overridden: dict[str, str] = field(default_factory=dict)
+    """For each setting whose value in a file does not apply, the flag or variable that wins."""
 
 
 class ReloadRequests:

@@ -58,11 +58,16 @@ def load_settings(
 
     Flags that are None count as not given. Raises UserError.
     """
-    environ = os.environ if environ is None else environ
+    return _load(config, flags or {}, os.environ if environ is None else environ)[0]
+
+
+def _load(
+    config: ConfigNames, flags: Mapping[str, object], environ: Mapping[str, str]
+) -> tuple[Settings, list[_Layer]]:
     files = settings_files(config, environ)
     layers = [_from_file(path) for path in files]
     layers.append(_from_environment(environ))
-    layers.append({k: (v, "--" + k.replace("_", "-")) for k, v in (flags or {}).items() if v is not None})
+    layers.append({k: (v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None})
     if faults := [fault for layer in layers for fault in _faults(layer)]:
         raise UserError("\n".join(faults))
     if files and files[0] not in named_files(config, environ):
@@ -71,16 +76,25 @@ def load_settings(
     for layer in layers:
         for name, (value, _) in layer.items():
             merged[name] = _merged_table(name, merged.get(name, {}), value) if name in _MERGED else value
-    return Settings.model_validate(merged)
+    return Settings.model_validate(merged), layers
 
 
-def load_again(config: ConfigNames, flags: Mapping[str, object]) -> Settings:
-    """`load_settings`, for a process that has done so before. Raises UserError."""
+def load_again(config: ConfigNames, flags: Mapping[str, object]) -> tuple[Settings, dict[str, str]]:
+    """`load_settings`, for a process that has done so before. Raises UserError.
+
+    Also returns, for each value in a file that does not apply, the flag or variable that wins over it.
+    """
     for path in settings_files(config, os.environ):
         if path.exists() and not path.is_file():
             # A pipe would now read as empty, and so take away every key and budget.
             raise UserError(f"{path} is not a file that can be read again; restart Pleat instead.")
-    return load_settings(config, flags)
+    settings, (*files, variables, flagged) = _load(config, flags, os.environ)
+    written = Settings.model_validate({name: value for file in files for name, (value, _) in file.items()})
+    return settings, {
+        name: source
+        for name, (_, source) in (variables | flagged).items()
+        if name in written.model_fields_set - {*_MERGED} and getattr(written, name) != getattr(settings, name)
+    }
 
 
 def _faults(layer: _Layer) -> list[str]:

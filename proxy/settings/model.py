@@ -153,7 +153,7 @@ class Settings(Table):
     context_window: Tokens | None = None
     """The input limit, with nothing taken off for the reply. Only an overflow error lowers it."""
     threshold: ThresholdValue = Threshold()
-    """`auto`, or a hard limit on what is forwarded: tokens (`100k`) or a share of the window (`80%`)."""
+    """`auto`; a hard limit in tokens (`100k`) or of the window (`80%`); or `off`, which only monitors."""
     keep_turns: int = Field(4, ge=1)
     """The turns before the newest that a compaction keeps in full. One for money needs this to be set."""
     keep_share: Share = 0.28

@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
+from proxy.errors import UserError
+
 _AMOUNT = re.compile(r"(\d{1,3}(?:[,_ ]\d{3})+|\d+)(\.\d+)?\s*([a-z%]*)")
 _TOKEN_UNITS = {"": 1, "tokens": 1, "k": 10**3, "m": 10**6}
 _BYTE_UNITS = {"": 1, "b": 1} | {
@@ -59,21 +61,27 @@ class Threshold:
 
     tokens: int | None = None
     share: float | None = None
+    is_off: bool = False
+    """Calls are only watched, and no request is changed."""
 
     def __str__(self) -> str:
+        if self.is_off:
+            return "off"
         return str(self.tokens) if self.tokens else f"{self.share * 100:g}%" if self.share else "auto"
 
 
 def parse_threshold(value: object) -> Threshold:
     text = str(value).strip().lower()
-    if text == "auto":
-        return Threshold()
+    if text in ("auto", "off"):
+        return Threshold(is_off=text == "off")
     try:
         if text.endswith("%") or re.fullmatch(r"0?\.\d+", text):
             return Threshold(share=parse_share(text))
         tokens = parse_tokens(text)
     except ValueError:
-        raise ValueError("write auto, tokens such as 100k, or a share of the window such as 80%") from None
+        raise ValueError(
+            "write auto, off, tokens such as 100k, or a share of the window such as 80%"
+        ) from None
     if tokens <= 100:
         raise ValueError(f"that is {tokens} tokens; for a share of the window write {tokens}%")
     return Threshold(tokens=tokens)
@@ -98,6 +106,14 @@ def _parse_base_url(value: object) -> str:
     # People paste a whole endpoint, or add a /v1 that was already there.
     path = re.sub(r"/(chat/completions|responses|messages)$", "", parts.path.rstrip("/"))
     return parts._replace(path=re.sub(r"(/v1)+$", "/v1", path), fragment="").geturl()
+
+
+def checked_base_url(url: str, source: str) -> str:
+    """An agent's base URL as an upstream. Raises UserError."""
+    try:
+        return _parse_base_url(url)
+    except ValueError as fault:
+        raise UserError(f"{source} will not do as an upstream; {fault}.") from None
 
 
 def _parse_usd(value: object) -> Decimal:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from proxy.store.database import StoreUnavailable
 from proxy.store.opening import Reopener
+from proxy.store.sqlite import Sqlite
 from proxy.store.store import Store
 
 T = TypeVar("T")
@@ -30,6 +31,16 @@ class StoreGateway:
     async def read(self, query: Callable[[Store], T]) -> T | None:
         """Run a query in a thread."""
         return await self._run(query, writes=False)
+
+    async def look_up(self, query: Callable[[Store], T]) -> T | None:
+        """Run a query for a few rows by their key. SQLite answers it sooner than a thread would wake."""
+        if not isinstance(self.store.database, Sqlite) or time.monotonic() < self._paused_until[False]:
+            return await self.read(query)
+        try:
+            return query(self.store)
+        except StoreUnavailable:
+            self._paused_until[False] = time.monotonic() + _PAUSE_SECONDS
+            return None
 
     async def write(self, change: Callable[[Store], T]) -> T | None:
         """Make a change in a thread. After None, the change may still happen."""

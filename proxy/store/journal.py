@@ -100,6 +100,11 @@ class Journal:
                     )
                     path.replace(path.with_suffix(".damaged"))
 
+    def oldest_seconds(self) -> float:
+        """For how long the oldest file of any process has waited."""
+        begun_ns = (path.name.partition("-")[0] for path in self._segments())
+        return next(((time.time_ns() - int(ns)) / 1e9 for ns in begun_ns if ns.isdecimal()), 0)
+
     def waiting(self) -> list[Record]:
         """The records on disk, those in segments that running processes hold included."""
         found: list[Record] = []

@@ -268,6 +268,8 @@ def objects_and_erasures(session: Session) -> None:
         for column in columns.split():
             session.define(f"ALTER TABLE {table} ADD COLUMN {column} TEXT NOT NULL DEFAULT ''")
     for statement in (
+        "DROP INDEX calls_failed",
+        "CREATE INDEX calls_failed ON calls (at_ms, seq) WHERE outcome IN ('error', 'incomplete', 'refused')",
         "CREATE INDEX calls_by_end_user ON calls (end_user, at_ms, seq) WHERE end_user <> ''",
         """CREATE INDEX calls_with_text ON calls (at_ms)
             WHERE error_message <> '' OR cache_miss <> cache_miss_cause""",

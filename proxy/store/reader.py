@@ -28,7 +28,7 @@ from proxy.store.scope import DAY_MS, FOREVER_MS, MODEL, QUARTER_MS, Scope
 ALL = 2**62
 _PAGE_ROWS = 1000
 _LACKS_PRICE = "usage_source <> 'none' AND cost_nanos IS NULL"  # as in the index calls_without_price
-_FAILED = "outcome IN ('error', 'incomplete')"  # as in the index calls_failed
+_FAILED = "outcome IN ('error', 'incomplete', 'refused')"  # as in the index calls_failed
 _TOOL_LISTS = 200
 _EVERYTHING = Scope()
 
@@ -185,13 +185,17 @@ class Reader:
         return {model: stand_in for model, stand_in in found.items() if stand_in is not None}
 
     def failed_calls(
-        self, scope: Scope, limit: int, offset: int = 0, *, own: bool = False
+        self, scope: Scope, limit: int, offset: int = 0, *, own: bool = False, refused: bool = False
     ) -> list[CallRecord]:
         """A page of the clients' calls that failed, or with `own` of all that did, latest first."""
         which, values = scope.of_calls()
         which += f" AND {_FAILED}" + ("" if own else " AND purpose = 'client'")
+        which += "" if refused else " AND outcome <> 'refused'"
         rest = f"{which} ORDER BY at_ms DESC, seq DESC LIMIT ? OFFSET ?"
         return self._calls(rest, [*values, limit, offset])[0][::-1]
+
+    def latest_refusal(self, scope: Scope) -> CallRecord | None:
+        return self._latest(scope, f"{_FAILED} AND outcome = 'refused'")
 
     def latest_miss(self, scope: Scope, cause: str) -> CallRecord | None:
         return self._latest(scope, "cache_miss_cause <> '' AND cache_miss_cause = ?", cause)

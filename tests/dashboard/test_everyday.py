@@ -354,7 +354,7 @@ async def test_the_error_count_leads_to_the_failed_calls(page, pleat):
     await page.get_by_role("link", name="List them").click()
     await page.locator("#failures").get_by_role("button", name="Show more").click()
     failures = page.locator("#failures li")
-    await expect(failures).to_have_count(7)
+    await expect(failures).to_have_count(8)  # one is a refusal
     advice = pleat.run("errors", "--json")["items"][0]["advice"]
     for part in ("503", "upstream", "The engine is overloaded.", "Rename the settings", advice):
         await expect(failures.first).to_contain_text(part)

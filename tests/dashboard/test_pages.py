@@ -86,7 +86,7 @@ async def test_a_conversation_agrees_with_show_and_works_by_keyboard(page, pleat
     sizes = [f"{before_last[name]:,}" for name in ("tokens_original", "tokens_forwarded", "window_tokens")]
     await expect(chart.locator(".readout b")).to_have_text(sizes)
 
-    await page.locator("#checkpoints summary").first.press("Enter")
+    await page.locator(".checkpoint summary").first.press("Enter")
     assert await page.locator("pre.exact").text_content() == text
     assert WORDS in text
 
@@ -141,8 +141,9 @@ async def test_an_unfolding_and_a_changed_credential_are_shown(page, tmp_path):
             await fresh.call(messages, run.tools, conversation="long")
         await visit(page, fresh, "#/conversation?name=long")
         await expect(page.locator("#forgetting")).to_have_text("Signs of forgetting: 1 unfolding")
-        await expect(page.locator("#checkpoints summary").last).to_contain_text("Unfoldedasked for")
-        await page.locator("#checkpoints summary").last.click()
+        await expect(page.locator(".checkpoint summary").last).to_contain_text("Unfoldedasked for")
+        await page.locator("#checkpoints").get_by_text("1 unfolding").click()
+        await page.locator(".checkpoint summary").last.click()
         await expect(page.locator(".recalled li")).to_have_text(["turn 2 · asked for"])
 
         async with Client(f"{fresh.origin}/v1", model="gpt-4o") as client:

@@ -84,7 +84,7 @@ async def finished(pleat, *words, **variables):
 
 async def open_checkpoint(page):
     await page.locator("#conversations a").click()
-    await page.locator("#checkpoints summary").first.click()
+    await page.locator(".checkpoint summary").first.click()
 
 
 async def test_the_printed_address_signs_one_profile_in_for_good(pleat, profile, tmp_path):

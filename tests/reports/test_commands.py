@@ -143,7 +143,7 @@ def test_show_lists_calls_checkpoints_and_growth(tmp_path):
     assert [row["purpose"] for row in found["calls"]] == ["client", "client", "summary"]
     assert [(row["system_tokens"], row["result_tokens"]) for row in found["growth"]] == [(50, 0), (0, 321)]
     shown = pleat(settings, "show", "al")
-    assert all(text in shown for text in ("(summary call)", "parsing", "No transcript was kept", "321"))
+    assert all(text in shown for text in ("(summary call)", "parsing"))
     assert document(settings, "show", "last")["conversation"] == "beta"
     assert "has 1" in pleat(settings, "show", "al", "--checkpoint", "2", status=1)
 
@@ -151,27 +151,26 @@ def test_show_lists_calls_checkpoints_and_growth(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "note"),
     [
-        ({"compaction": "none: under the limit"}, ""),
-        ({"checkpoint_id": "checkpoint-1"}, "reused"),
-        ({"checkpoint_id": "checkpoint-1", "id": "compacting"}, "compacted"),
-        ({"checkpoint_id": "checkpoint-1", "shadow": True, "turn": 9}, "shadow"),
+        ({"compaction": "none: under the limit"}, "not compacted: under the limit"),
+        ({"compaction": "reused: under the limit"}, "checkpoint reused: under the limit"),
+        ({"compaction": "shadow: none: under the limit"}, "shadow: not compacted: under the limit"),
         (
             {"compaction": "none", "outcome": "refused", "error_class": "budget", "status": 0},
             "refused (budget)",
         ),
         (
-            {"checkpoint_id": "checkpoint-1", "outcome": "error", "error_class": "service", "status": 503},
+            {"compaction": "reused", "outcome": "error", "error_class": "service", "status": 503},
             "reused, error (service 503)",
         ),
     ],
 )
-def test_show_gives_a_calls_billed_input_and_notes_only_what_happened(tmp_path, fields, note):
+def test_show_gives_a_calls_billed_input_and_what_happened(tmp_path, fields, note):
     usage = {"uncached_tokens": 1, "cache_read_tokens": 20, "cache_write_tokens": 300, "output_tokens": 7}
     row = call(tokens_original=900, tokens_forwarded=310, **usage, **fields)
     lines = pleat(ledger(tmp_path, row, checkpoint(call_id="compacting")), "show").splitlines()
     (cells,) = [line.split() for line in lines if " 900 " in line]
-    assert cells[2:7] == ["900", "310", "321", "20", "7"]
-    assert " ".join(cells[8:]) == note
+    assert cells[2:6] == ["900", "321", "20", "7"]
+    assert " ".join(cells[7:]) == note
     assert not any(line.endswith(" ") for line in lines)
 
 

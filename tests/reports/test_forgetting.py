@@ -43,7 +43,7 @@ async def test_each_sign_is_booked_and_shown(start_proxy):
     assert items == [("failed edit", None), ("request", None)]
     text = pleat(proxy.settings, "show")
     assert "folded files read again 1, failed edits of folded files 1, unfoldings 2" in text
-    assert re.findall(r"\$[\d.]+ +(\w+)\s*$", text, re.M) == ["compacted", "reused", "unfolded", "unfolded"]
+    assert re.search(r"(?s)compacted \(.*checkpoint reused.*; unfolded 1.*the same", text)
     assert "recall" not in text
 
 

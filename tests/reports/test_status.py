@@ -149,7 +149,7 @@ def test_the_status_counts_the_rows_that_a_crash_left_in_the_journal(tmp_path):
 
 
 def test_without_a_ledger_the_status_is_zero_and_makes_none(tmp_path):
-    assert pleat(tmp_path / "none", "status") == "$0.00 today | saved $0.00\n"
+    assert pleat(tmp_path / "none", "status") == "$0.00 today | saved $0.00 | no server\n"
     assert not (tmp_path / "none").exists()
 
 

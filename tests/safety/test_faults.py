@@ -32,6 +32,7 @@ INDISPENSABLE = (
     "LoopState.__init__",
     "Names.resolved",
     "Accounting.now_ms",
+    "Call.only_monitors",
     "StreamTap.__init__",
     "StreamTap.rest",
 )

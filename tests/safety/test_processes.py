@@ -174,7 +174,8 @@ async def test_workers_share_summaries_and_metrics_and_are_replaced(provider, tm
                 os.kill(pid, 0)
     assert sorted(row.id for row in pleat.rows() if row.purpose == "client") == sorted(booked)
     assert not pleat.faults()
-    assert all(map(json.loads, pleat.log_path.read_text().splitlines()))
+    lines = list(map(json.loads, pleat.log_path.read_text().splitlines()))
+    assert [line["status"] for line in lines if "a worker has died" in line["event"]] == [-signal.SIGKILL]
 
 
 async def test_workers_that_cannot_start_end_the_command(provider, tmp_path):

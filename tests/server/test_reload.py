@@ -15,6 +15,7 @@ from proxy.server.sockets import ask_to_reload, is_own_address
 from proxy.settings import Settings, load_again
 from proxy.settings.load import NEED_RESTART, changes
 from proxy.simulator import Simulator
+from tests.support.processes import command
 from tests.support.proxy import eventually
 
 HELLO = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hello"}]}
@@ -96,6 +97,15 @@ async def test_a_reload_applies_what_it_can_and_a_bad_file_changes_nothing(
     process.kill()
     await process.wait()
     assert "No `pleat serve` is running" in (await reload("")).output
+
+
+async def test_a_reload_says_where_a_flag_wins_over_the_file(spawn_proxy, tmp_path):
+    (file := tmp_path / "pleat.toml").write_text('threshold = "50k"')
+    await spawn_proxy("--config", str(file), "--threshold", "50000")
+    settings = Settings(data_dir=tmp_path / "data")
+    assert "wins" not in await command(settings, "reload")
+    file.write_text('threshold = "80k"')
+    assert "--threshold wins over threshold in the file" in await command(settings, "reload")
 
 
 def test_settings_that_need_a_restart_keep_their_running_values():

@@ -32,7 +32,7 @@ async def test_the_setting_has_nothing_taken_off_and_goes_by_pattern(start_proxy
         for m in ("gpt-4o", "x")
     ]
     assert [row.window_tokens for row in proxy.rows()] == [9000, 50_000]
-    assert "4,500" in notes[0] and "46,000" in notes[1]
+    assert "4,500" in notes[0] and "saving floor" in notes[1]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,10 @@ export class ApiError extends Error {
 export const hasToken = () => localStorage.getItem(TOKEN) !== null;
 export const forgetToken = () => localStorage.removeItem(TOKEN);
 
-let withheld = false;
+let [withheld, behind] = [false, false];
+
+/** Whether the latest answer lacks calls that the ledger has not taken yet. */
+export const isBehind = () => behind;
 
 /** Whether the latest answer came without its text, for want of the token. */
 export const isWithheld = () => withheld;
@@ -49,6 +52,7 @@ async function ask(target, options = {}, headers = {}) {
   }
   if (response.ok) {
     withheld = response.headers.has("x-pleat-withheld");
+    behind = response.headers.has("x-pleat-ledger");
     return JSON.parse(body);
   }
   throw new ApiError(response.status, reason(body) ?? `Pleat answered with status ${response.status}.`);

@@ -1,7 +1,7 @@
 // Chooses the page from the address, keeps it fresh, and says how to sign in.
 
 import { address, link, takeToken } from "./address.js";
-import { ApiError, TOKEN, forgetToken, hasToken, isWithheld, signIn } from "./api.js";
+import { ApiError, TOKEN, forgetToken, hasToken, isBehind, isWithheld, signIn } from "./api.js";
 import { conversationPage } from "./conversation.js";
 import { h, put } from "./dom.js";
 import { answered, failed, pauseMs, startOver } from "./freshness.js";
@@ -58,6 +58,7 @@ async function refresh() {
     signOut.hidden = isWithheld() || !hasToken();
     page.draw(data);
     answered(performance.now() - started);
+    if (isBehind()) failed("Behind", "The ledger cannot be written just now. Calls go on, and wait to be counted here.", false);
     if (place) returnTo(place);
     place = null;
   } catch (fault) {

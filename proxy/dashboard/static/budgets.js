@@ -1,18 +1,18 @@
 // The budgets, and the quotas of subscriptions.
 
 import { h } from "./dom.js";
-import { count, dollars, moment, smallPercent } from "./format.js";
+import { count, dollars, moment, smallPercent, words } from "./format.js";
 import { conversationLink, label, meter, nothing } from "./parts.js";
 
 const TONES = { ok: "good", warning: "warn", reached: "bad" };
-const PERIOD_WORDS = { day: " a day", month: " a month", lifetime: "" };
+const PERIOD_WORDS = { day: " a day", week: " a week", month: " a month", lifetime: "" };
 const PLANS = { claude: "Claude", chatgpt: "ChatGPT" };
 const WINDOW_UNITS = { d: "day", h: "hour", m: "minute" };
 const NAMED_IN_ALERT = 3;
 
 function subjectLink({ per }, { subject, title }) {
   if (per === "total") return "All calls";
-  return per === "conversation" ? conversationLink({ conversation: subject, title }) : label(subject);
+  return per === "conversation" ? conversationLink({ conversation: subject, title }) : subject ? label(subject) : "an end user";
 }
 
 /** Only what is used up is rounded to 100%. */
@@ -28,7 +28,7 @@ export function budgetList(budgets, rest) {
     return [nothing("No budget is set. To cap spend, add one to the settings file:"), h("pre", {}, '[budgets.runaway]\nper = "conversation"\nusd = 5')];
   }
   return h("ul.budgets", {}, budgets.map((budget) => {
-    const whom = budget.per === "total" ? "in total" : `for each ${budget.per}${budget.only ? ` like ${budget.only}` : ""}`;
+    const whom = budget.per === "total" ? "in total" : `for each ${words(budget.per)}${budget.only ? ` like ${budget.only}` : ""}`;
     const terms = `${dollars(budget.usd)}${PERIOD_WORDS[budget.period]} ${whom}, then ${budget.action === "log" ? "logs" : "refuses"}`;
     const named = (each) => [each.live && budget.per !== "total" && h("span.dot.good", { role: "img", "aria-label": "Live" }), subjectLink(budget, each)];
     return h("li", {},

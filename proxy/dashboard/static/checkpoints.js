@@ -23,25 +23,35 @@ const TRIGGERS = {
 };
 const why = ({ trigger }) => TRIGGERS[trigger] ?? trigger;
 
+/** Compactions come first. Unfoldings can be many, so they are in a list that opens. */
 export function checkpointList() {
-  const element = h("div", { id: "checkpoints" });
-  let ids = null;
+  const [compactions, unfoldings, summary, none] = [h("div"), h("div"), h("summary.soft"), nothing("None. Nothing in this conversation has been folded.")];
+  const rest = h("details", { hidden: true }, summary, unfoldings);
+  const entries = new Map();
 
-  function update(checkpoints) {
-    const next = checkpoints.map(({ id }) => id);
-    if (ids?.length && ids.every((id, index) => id === next[index])) {
-      element.append(...checkpoints.slice(ids.length).map((each, index) => entry(each, ids.length + index)));
-    } else if (ids?.length !== 0 || next.length) {
-      put(element, next.length ? checkpoints.map(entry) : nothing("None. Nothing in this conversation has been folded."));
-    }
-    ids = next;
+  function fill(list, checkpoints) {
+    const wanted = checkpoints.map((each) => {
+      const key = JSON.stringify([each.id, each.number, each.thread]);
+      return entries.get(key) ?? entries.set(key, entry(each)).get(key);
+    });
+    const shown = [...list.children];
+    if (shown.every((element, index) => element === wanted[index])) list.append(...wanted.slice(shown.length));
+    else put(list, wanted);
   }
 
-  return { element, update };
+  function update(checkpoints) {
+    const { recall = [], other = [] } = Object.groupBy(checkpoints, ({ method }) => (method === "recall" ? "recall" : "other"));
+    fill(compactions, other);
+    fill(unfoldings, recall);
+    summary.textContent = count(recall.length, "unfolding");
+    [rest.hidden, none.hidden] = [!recall.length, checkpoints.length > 0];
+  }
+
+  return { element: h("div", { id: "checkpoints" }, none, compactions, rest), update };
 }
 
-function entry(checkpoint, index) {
-  const { method, turn, tokens_before, tokens_after, topics, recalled, shadow } = checkpoint;
+function entry(checkpoint) {
+  const { number, thread, method, turn, tokens_before, tokens_after, topics, recalled, shadow } = checkpoint;
   const [name, tone] = METHODS[method] ?? [method[0].toUpperCase() + method.slice(1), ""];
   const effect = method === "recall"
     ? [...new Set(recalled.map(why))].join(", ")
@@ -50,7 +60,7 @@ function entry(checkpoint, index) {
   const ontoggle = (event) => event.target.open && !body.querySelector("pre") && open(body, checkpoint);
   return h("details.checkpoint", { ontoggle },
     h("summary", {},
-      h("span.soft", {}, `${index + 1}`), h("b.turn", {}, `Turn ${turn}`), chip(shadow ? `${name}, shadow` : name, tone),
+      h("span.soft", {}, `${number}`), h("b.turn", {}, `Turn ${turn}`), thread && chip(thread), chip(shadow ? `${name}, shadow` : name, tone),
       h("span.effect", {}, effect),
       h("span.soft.topics", {}, (method === "recall" ? recalled.map(({ source }) => source) : topics).filter(Boolean).join(", "))),
     body);

@@ -3,8 +3,9 @@
 import { address, changed } from "./address.js";
 import { isWithheld } from "./api.js";
 import { h, show } from "./dom.js";
+import { words } from "./format.js";
 
-export const FILTERS = ["tag", "model", "caller", "project"];
+export const FILTERS = ["tag", "model", "caller", "end_user", "project"];
 export const NO_LABEL = "(none)";
 export const unfiltered = Object.fromEntries(["q", ...FILTERS].map((name) => [name, ""]));
 const PERIODS = { "1h": "1 hour", today: "Today", "24h": "24 hours", "7d": "7 days", "30d": "30 days", all: "All" };
@@ -56,7 +57,7 @@ export function filterBar() {
   let typing = null;
   const search = h("input", { type: "search", "aria-label": "Search", placeholder: "Search conversations", maxlength: 200 });
   const selects = Object.fromEntries(FILTERS.map((name) =>
-    [name, h("select", { "aria-label": `Filter by ${name}`, onchange: (event) => go({ [name]: event.target.value }) })]));
+    [name, h("select", { "aria-label": `Filter by ${words(name)}`, onchange: (event) => go({ [name]: event.target.value }) })]));
   const onclick = () => {
     go(unfiltered);
     selects.tag.focus();
@@ -83,10 +84,11 @@ export function filterBar() {
     if (typing === null && search.value.trim() !== (view.q ?? "")) search.value = view.q ?? "";
     for (const [name, select] of Object.entries(selects)) {
       const values = [...new Set([...(labels[name] ?? []).map((value) => value || NO_LABEL), view[name]])].filter(Boolean).sort();
-      show(select, values, () => [h("option", { value: "" }, `All ${name}s`), values.map((value) => h("option", { value }, value))]);
+      show(select, values, () => [h("option", { value: "" }, `All ${words(name)}s`), values.map((value) => h("option", { value }, value))]);
       if (select.value !== (view[name] ?? "")) select.value = view[name] ?? "";
       select.classList.toggle("chosen", Boolean(view[name]));
     }
+    selects.end_user.hidden = !view.end_user && !labels.end_user?.some(Boolean);
     search.disabled = selects.project.disabled = isWithheld();
     clear.hidden = !Object.keys(unfiltered).some((name) => view[name]);
   }

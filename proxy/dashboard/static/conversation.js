@@ -11,8 +11,8 @@ import { ZONE, count, moment } from "./format.js";
 import { card, chip, figures, more } from "./parts.js";
 import { lastOverview } from "./place.js";
 import { costChart, partChart, requestsOf, tokenChart } from "./plots.js";
-import { callTable, failureList, threadName, threadOf, threadTable } from "./rows.js";
-import { isStopped, stopButton, stopNotices } from "./stops.js";
+import { callTable, failureList, isUnpriced, threadName, threadOf, threadTable } from "./rows.js";
+import { stopButton, stopNotices } from "./stops.js";
 
 const RECHECKED_CALLS = 20;
 const MORE_ROWS = 50;
@@ -29,7 +29,7 @@ export function conversationPage(name, refresh) {
   const charts = { tokens: chart("Tokens of each call", 260), cost: chart("Cost of each turn", 210), parts: chart("Where the tokens go", 210) };
   const checkpoints = checkpointList();
   const cards = {
-    failures: card("Failed calls", slots.failures),
+    failures: card("Failed and refused calls", slots.failures),
     avoidable: card("Avoidable costs", slots.avoidable),
     threads: card("Sub-agents and side calls", slots.threads),
   };
@@ -54,10 +54,10 @@ export function conversationPage(name, refresh) {
     }
     const { conversation } = found;
     const [calls, events, stops, failures] = await Promise.all([
-      allCalls(found, known.conversation === conversation ? known.calls : []),
+      allCalls(found, known.conversation === conversation && !isRepriced(found, known.calls) ? known.calls : []),
       list("events", { conversation }, wanted.events),
       get("stops"),
-      view.failed && list("errors", { conversation }, wanted.failures),
+      view.failed && list("errors", { conversation, refused: "true" }, wanted.failures),
     ]);
     known = { conversation, calls };
     return { view, found, calls, events, stops: stops.items, failures };
@@ -79,7 +79,8 @@ export function conversationPage(name, refresh) {
     drawCharts(data);
     show(slots.forgetting, found.checkpoints.length ? signs(totals) : null, (seen) =>
       seen && h("p.soft.small", {}, `Signs of forgetting: ${seen.join(", ") || "none"}`));
-    checkpoints.update(found.checkpoints);
+    const threads = new Map(cards.threads.hidden ? [] : calls.map((call) => [call.id, threadName(threadOf(call))]));
+    checkpoints.update(found.checkpoints.map((each, index) => ({ ...each, number: index + 1, thread: threads.get(each.call_id) })));
     const latest = calls.slice(-wanted.calls).reverse();
     show(slots.calls, [latest, calls.length, found.scores], () => [callTable(latest, found), calls.length > wanted.calls && extend("calls")]);
     show(slots.events, [eventRows(events, found.now_ms), events.more], ([rows]) =>
@@ -91,8 +92,8 @@ export function conversationPage(name, refresh) {
     const target = { per: "conversation", subject: found.conversation };
     const own = stops.filter(({ per, subject }) => per === "total" || found[per] === subject);
     show(slots.title, labels, title);
-    show(slots.stop, [target, own], () => stopButton(target, isStopped(own, target), refresh));
-    show(slots.alerts, own, () => stopNotices(own, [target], refresh));
+    show(slots.stop, [target, own], () => stopButton(target, own, refresh));
+    show(slots.alerts, stops, () => stopNotices(own, stops, [target], refresh));
   }
 
   function drawCharts({ view, found, calls }) {
@@ -101,7 +102,7 @@ export function conversationPage(name, refresh) {
     cards.threads.hidden = threads.every((thread) => thread === "main");
     show(slots.threads, { threads: found.threads, charted, total: found.totals.cost_usd, view }, threadTable);
     show(slots.charted, charted, () => h("span.soft.small.wrap", {}, charted === "main" ? "by turn" : `${threadName(charted)}, by turn`));
-    const version = [found.conversation, charted, calls.length, found.checkpoints.length].join();
+    const version = [found.conversation, charted, calls.length, found.checkpoints.length, prices(found)].join();
     if (version === drawn) return;
     drawn = version;
     const requests = requestsOf(calls, charted);
@@ -114,6 +115,11 @@ export function conversationPage(name, refresh) {
 
   return { element: h("div", {}, h("a.back", { href: lastOverview() }, "← Overview"), slots.gone, content), wanted, load, draw };
 }
+
+const prices = ({ totals }) => [totals.cost_usd, totals.unpriced_calls];
+
+/** Only a row without a price ever gets another. */
+const isRepriced = ({ totals }, calls) => calls.some(isUnpriced) && totals.unpriced_calls !== calls.filter(isUnpriced).length;
 
 /** Fetches only the end of the list, unless a slow call has been booked further up. */
 async function allCalls({ conversation, totals, last_ms }, known) {
@@ -136,11 +142,11 @@ function gone(name) {
 function title({ conversation, title: words, agent, first_ms, last_ms, scores, holdout_group, ...labels }) {
   const verdict = scores.find((score) => !score.call_id);
   const filter = (name) => labels[name] &&
-    h("a", { href: link("/", { since: "all", [name]: labels[name] }) }, chip(name === "model" ? labels[name] : `${name} ${labels[name]}`));
+    h("a", { href: link("/", { since: "all", [name]: labels[name] }) }, chip(name === "model" ? labels[name] : `${name.replace("_", " ")} ${labels[name]}`));
   return h("div.title", {},
     h("h1.wrap", {}, h("bdi", {}, words || conversation)),
     h("div.chips", {},
-      words && chip(conversation), agent && chip(agent), ["project", "model", "tag", "caller"].map(filter),
+      words && chip(conversation), agent && chip(agent), ["project", "model", "tag", "caller", "end_user"].map(filter),
       holdout_group && chip(GROUPS[holdout_group]),
       typeof verdict?.score === "number" && chip(`score ${verdict.score}`),
       typeof verdict?.success === "boolean" && (verdict.success ? chip("succeeded", "good") : chip("failed", "bad"))),

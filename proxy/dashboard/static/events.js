@@ -9,6 +9,8 @@ const shrunk = ({ method, reason, tokens_before, tokens_after }) =>
 const spent = ({ budget, subject, spent_usd, limit_usd }, { conversation }) =>
   `${budget}${subject && subject !== conversation ? ` (${subject})` : ""}: ${dollars(Number(spent_usd), Number(limit_usd))} of ${dollars(Number(limit_usd))}`;
 
+const whom = ({ per, subject }) => (per === "total" ? "All calls" : `The ${words(per)} ${subject}`);
+
 // Each gives a title, a tone and a line of detail.
 const EVENTS = {
   compaction_done: (detail) => [detail.shadow ? "Would compact" : "Compacted", "good", shrunk(detail)],
@@ -16,6 +18,8 @@ const EVENTS = {
   threshold_unmet: ({ reason }) => ["Over the threshold", "warn", reason],
   budget_warning: (detail, event) => ["Budget warning", "warn", spent(detail, event)],
   budget_reached: (detail, event) => ["Budget reached", "bad", spent(detail, event)],
+  stopped: (detail) => ["Stopped", "bad", whom(detail)],
+  resumed: (detail) => ["Resumed", "good", whom(detail)],
   caller_changed: ({ advice }) => ["The credential changed", "warn", advice],
   loop: ({ tools, times }) => ["Loop", "warn", `${tools.join(", ") || "Tool calls"}: the same result ${times} times`],
   spend_rate: ({ spent_usd, seconds }) => [

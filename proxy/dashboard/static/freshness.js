@@ -15,7 +15,7 @@ function render() {
   const isLive = answeredAt !== null && Date.now() - answeredAt < LIVE_MS;
   const state = failure?.state ?? (isLive ? "Live" : answeredAt === null ? "Loading" : "Stale");
   const text = state === "Stale" ? `As of ${instant(answeredAt)}` : state;
-  const age = answeredAt === null ? "" : ` The figures below are from ${instant(answeredAt)}.`;
+  const age = answeredAt === null || !failure?.isOld ? "" : ` The figures below are from ${instant(answeredAt)}.`;
   const problem = failure?.message ? failure.message + age : "";
   if (status.textContent !== text) status.textContent = text;
   if (trouble.textContent !== problem) trouble.textContent = problem;
@@ -28,8 +28,8 @@ export function answered(ms) {
   render();
 }
 
-export function failed(state, message = "") {
-  failure = { state, message };
+export function failed(state, message = "", isOld = true) {
+  failure = { state, message, isOld };
   render();
 }
 

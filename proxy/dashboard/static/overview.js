@@ -8,7 +8,7 @@ import { FILTERS, NO_LABEL, choices, filterBar, periodPicker, unfiltered } from 
 import { h, show } from "./dom.js";
 import { eventList, eventRows } from "./events.js";
 import { findingList } from "./findings.js";
-import { ZONE, count, dollars, folder, moment, percent, short, when, whole } from "./format.js";
+import { ZONE, count, dollars, folder, moment, percent, short, when, whole, words } from "./format.js";
 import { holdoutCard } from "./holdout.js";
 import { card, chip, conversationLink, cost, figures, label, meter, more, nothing, savings, table } from "./parts.js";
 import { failureList } from "./rows.js";
@@ -17,30 +17,32 @@ import { spendChart, stepName } from "./timeline.js";
 import { welcome } from "./welcome.js";
 
 const ORDERS = { cost: "Costliest", recent: "Latest" };
-const GROUPS = ["model", "project", "tag", "caller"];
+const GROUPS = ["model", "project", "tag", "caller", "end_user"];
+const MODELS = { model: "Asked for", billed_model: "Billed" };
 const [FIRST_SHARES, FIRST_SUBJECTS, MORE_ROWS, MOST_SUBJECTS] = [6, 4, 25, 1000];
 
 export function overviewPage(refresh) {
   // A group with no length comes with the overview. Budgets have theirs under "budget NAME".
-  const wanted = { conversations: 8, events: 5, failures: 5, avoidable: 3, quotas: 4, project: FIRST_SHARES };
+  const wanted = { conversations: 8, events: 5, failures: 5, avoidable: 3, quotas: 4, project: FIRST_SHARES, end_user: FIRST_SHARES };
   const extend = (name, first = FIRST_SHARES) => more(() => {
     wanted[name] = (wanted[name] ?? first) + MORE_ROWS;
     refresh();
   });
-  const names = ["covered", "stop", "alerts", "figures", "failures", "step", "avoidable", "orders", "conversations", "budgets", "quotas", "events", "welcome", ...GROUPS];
+  const names = ["covered", "stop", "alerts", "figures", "failures", "step", "avoidable", "orders", "conversations", "budgets", "quotas", "events", "welcome", "naming", ...GROUPS];
   const slots = Object.fromEntries(names.map((name) => [name, h("div", { id: name })]));
   const [periods, filters, spend] = [periodPicker(), filterBar(), chart("Spend over time", 210)];
   const holdout = holdoutCard();
   const cards = {
-    failures: card("Failed calls", slots.failures),
+    failures: card("Failed and refused calls", slots.failures),
     spend: card(["Spend over time", slots.step], spend.element),
     conversations: card(["Conversations", slots.orders], slots.conversations),
     avoidable: card("Avoidable costs", slots.avoidable),
     quotas: card("Plans", slots.quotas),
+    ...Object.fromEntries(GROUPS.map((by) => [by, card([`By ${words(by)}`, by === "model" && slots.naming], slots[by])])),
   };
   const content = h("div.stack", { hidden: true },
     slots.alerts, slots.figures, cards.failures, cards.spend, cards.conversations, cards.avoidable, holdout.element,
-    h("div.columns.four", {}, GROUPS.map((group) => card(`By ${group}`, slots[group]))),
+    h("div.columns.four", {}, GROUPS.map((by) => cards[by])),
     h("div.columns", {}, h("div.stack", {}, cards.quotas, card("Budgets", slots.budgets)), card("Events", slots.events)));
   const heading = h("div", {},
     h("div.heading", {}, h("div", {}, h("h1", {}, "Overview"), slots.covered), periods.element),
@@ -49,10 +51,11 @@ export function overviewPage(refresh) {
   document.title = "Pleat";
 
   async function load(parameters) {
-    const view = { ...parameters, since: parameters.since || "24h", order: parameters.order || "cost" };
+    const view = { ...parameters, since: parameters.since || "24h", order: parameters.order || "cost", models: parameters.models === "billed_model" ? "billed_model" : "model" };
     periods.update(view);
     filters.update(view, knownLabels);
     show(slots.orders, view, () => choices("Order", ORDERS, view.order, (order) => ({ order })));
+    show(slots.naming, view, () => choices("Models", MODELS, view.models, (models) => ({ models })));
     const period = { since: view.since === "all" ? "" : view.since, until: view.until };
     const scope = { ...period, ...Object.fromEntries(Object.keys(unfiltered).map((name) => [name, view[name]])) };
     const subjects = Math.max(FIRST_SUBJECTS, ...Object.keys(wanted).filter((name) => name.startsWith("budget ")).map((name) => wanted[name]));
@@ -61,8 +64,8 @@ export function overviewPage(refresh) {
       list("conversations", { ...scope, order: view.order }, wanted.conversations),
       get("labels", period),
       list("events", scope, wanted.events),
-      view.failed && list("errors", scope, wanted.failures),
-      ...GROUPS.map((by) => wanted[by] && list("report", { ...scope, by }, wanted[by])),
+      view.failed && list("errors", { ...scope, refused: "true" }, wanted.failures),
+      ...GROUPS.map((by) => (wanted[by] || grouping(by, view) !== by) && list("report", { ...scope, by: grouping(by, view) }, wanted[by] ?? FIRST_SHARES)),
     ]);
     return { view, scope, overview, conversations, labels, events, failures, groups };
   }
@@ -85,12 +88,12 @@ export function overviewPage(refresh) {
   }
 
   function drawAlerts({ view, overview: { stops, budgets, shadow, unpriced_models } }) {
-    const chosen = ["tag", "caller"].filter((per) => view[per] && view[per] !== NO_LABEL).map((per) => ({ per, subject: view[per] }));
+    const chosen = ["end_user", "tag", "caller"].filter((per) => view[per] && view[per] !== NO_LABEL).map((per) => ({ per, subject: view[per] }));
     const targets = chosen.length ? chosen : [{ per: "total", subject: "" }];
-    show(slots.stop, [targets, stops], () => targets.map((target) => stopButton(target, isStopped(stops, target), refresh)));
+    show(slots.stop, [targets, stops], () => targets.map((target) => stopButton(target, stops, refresh)));
     const capped = budgets.map(({ subjects, ...budget }) => budget);
     show(slots.alerts, [targets, stops, capped, shadow, unpriced_models], () =>
-      [stopNotices(stops, targets, refresh), budgetAlerts(capped), notices(shadow, unpriced_models)]);
+      [stopNotices(stops, stops, targets, refresh), budgetAlerts(capped), notices(shadow, unpriced_models)]);
   }
 
   function drawSpend({ view, failures, overview: { totals, timeline, avoidable } }) {
@@ -123,7 +126,8 @@ export function overviewPage(refresh) {
   function drawShares({ view, overview, groups }) {
     GROUPS.forEach((by, index) => {
       const page = groups[index] || { items: overview[`by_${by}`], more: overview.truncated.includes(by) };
-      show(slots[by], [page, overview.totals.cost_usd, view], () => [shares(by, page.items, overview.totals.cost_usd), page.more && extend(by)]);
+      cards[by].hidden = by === "end_user" && !page.items.some((row) => row.end_user);
+      show(slots[by], [page, overview.totals.cost_usd, view], () => [shares(grouping(by, view), page.items, overview.totals.cost_usd), page.more && extend(by)]);
     });
   }
 
@@ -140,6 +144,8 @@ export function overviewPage(refresh) {
 
   return { element: h("div", {}, heading, slots.welcome, content), wanted, load, draw };
 }
+
+const grouping = (by, view) => (by === "model" ? view.models : by);
 
 function covered({ since, until }) {
   const [start, end] = [since, until].map((time) => time && moment(Date.parse(time)));
@@ -170,6 +176,7 @@ function conversationName(row) {
     h("div.chips", {},
       facts.length > 0 && h("span.soft.small.wrap", {}, facts.map((fact, index) => [index > 0 && " · ", h("bdi", {}, fact)])),
       row.tag && chip(row.tag),
+      row.end_user && chip(`end user ${row.end_user}`),
       row.errors > 0 && chip(count(row.errors, "error"), "bad"),
       row.stopped ? chip("stopped", "bad") : row.refused > 0 && chip("refused", "bad")),
   ];
@@ -192,9 +199,10 @@ function conversationTable(rows) {
 /** Each is a link that filters the page by it. */
 function shares(by, rows, total) {
   if (!rows.length) return nothing("No calls.");
-  const name = (row) => (by === "project" && isWithheld()
-    ? h("span.soft", {}, "Name withheld")
-    : h("a", { href: changed({ [by]: row[by] || NO_LABEL }) }, label(row[by])));
+  const name = (row) => {
+    if (by === "project" && isWithheld()) return h("span.soft", {}, "Name withheld");
+    return FILTERS.includes(by) ? h("a", { href: changed({ [by]: row[by] || NO_LABEL }) }, label(row[by])) : label(row[by]);
+  };
   return h("ul.shares", {}, rows.map((row, index) => h("li.item", {},
     h("div.line", {}, name(row), h("b", {}, cost(row, total))),
     h("div.line", {}, meter(row.cost_usd / total, by !== "model" ? "" : index < 6 ? `c${index}` : "neutral"), h("span.soft.small", {}, count(row.calls, "call"))))));

@@ -59,9 +59,8 @@ export function figures({ totals, listsFailures }) {
     : figure("saved", "Net savings", savings(saved_usd, cost_usd), saved_usd ? verdict : "against the cached original");
   const toggle = { href: changed({ failed: listsFailures ? "" : "1" }), "data-key": "failed", "aria-expanded": String(listsFailures) };
   const errorNotes = [
-    errors > 0 && h("a", toggle, listsFailures ? "Hide the list" : `List ${errors === 1 ? "it" : "them"}`),
-    errors > 0 && refused > 0 && " · ",
-    refused > 0 && `${whole(refused)} refused by a budget or stop`,
+    refused > 0 && `${whole(refused)} refused by a budget or stop · `,
+    errors + refused > 0 && h("a", toggle, listsFailures ? "Hide the list" : `List ${errors + refused === 1 ? "it" : "them"}`),
     !errors && !refused && "no call failed",
   ];
   return [

@@ -1,7 +1,7 @@
 // The data of a conversation's three charts.
 
 import { axisDollars, count, dollars, instant, short, smallPercent, whole } from "./format.js";
-import { isEstimated, isUnpriced, threadOf } from "./rows.js";
+import { isEstimated, isFolded, isUnpriced, threadOf } from "./rows.js";
 
 const COSTS = { cache_read_usd: ["Cache reads", "c1"], cache_write_usd: ["Cache writes", "c4"], uncached_usd: ["Uncached input", "c0"], output_usd: ["Output", "c2"] };
 const PARTS = { system_tokens: ["System", "neutral"], tool_schema_tokens: ["Tool schemas", "c4"], result_tokens: ["Tool results", "c0"], dialogue_tokens: ["Dialogue", "c1"] };
@@ -46,7 +46,7 @@ export function tokenChart(requests, checkpoints) {
   return {
     ...byTurn(requests),
     series: [
-      series("Original", "neutral", "area", "tokens_original"),
+      series(requests.some(isFolded) ? "Original, estimated" : "Original", "neutral", "area", "tokens_original"),
       series("Forwarded", "c0", "area", "tokens_forwarded"),
       near && limit,
     ].filter(Boolean),
@@ -60,17 +60,26 @@ export function tokenChart(requests, checkpoints) {
   };
 }
 
+/** A thread's turns in order of time. Their numbers repeat where the client has shortened its history. */
+function turnsOf(calls, thread) {
+  const turns = [{ number: null, calls: [], answeredAtMs: Infinity }];
+  for (const call of calls.filter((each) => thread === "main" || threadOf(each) === thread)) {
+    const last = turns.at(-1);
+    if (threadOf(call) === thread && ["client", "attempt", "summary"].includes(call.purpose)) {
+      if (last.number !== null && (call.turn !== last.number || call.at_ms > last.answeredAtMs)) turns.push({ calls: [], answeredAtMs: Infinity });
+      turns.at(-1).number = call.turn;
+      if (call.purpose === "client" && call.outcome === "ok") turns.at(-1).answeredAtMs = call.at_ms;
+    }
+    turns.at(-1).calls.push(call);
+  }
+  return turns;
+}
+
 /** The main thread's turns also bear what sub-agents and side calls spent meanwhile. */
 export function costChart(calls, thread) {
-  const turns = new Map();
-  let current = calls.find((call) => threadOf(call) === thread).turn;
-  for (const call of calls) {
-    if (threadOf(call) === thread) current = call.turn;
-    else if (thread !== "main") continue;
-    (turns.get(current) ?? turns.set(current, []).get(current)).push(call);
-  }
-  const numbers = [...turns.keys()].sort((a, b) => a - b);
-  const sum = (amount) => numbers.map((turn) => turns.get(turn).reduce((total, call) => total + amount(call), 0));
+  const turns = turnsOf(calls, thread);
+  const numbers = turns.map(({ number }) => number);
+  const sum = (amount) => turns.map((turn) => turn.calls.reduce((total, call) => total + amount(call), 0));
   const isOwn = (call) => call.purpose === "summary" || call.purpose === "analysis";
   const payer = (call) => (isOwn(call) ? "own" : threadOf(call) === thread ? "thread" : "others");
   const paidBy = (who, amount = (call) => call.cost_usd ?? 0) => sum((call) => (payer(call) === who ? amount(call) : 0));

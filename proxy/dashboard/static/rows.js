@@ -7,6 +7,7 @@ import { chip, conversationLink, cost, label, meter, nothing, table } from "./pa
 
 export const isUnpriced = (call) => Number((call.cost_usd === null && call.cost_source !== "none") || call.cost_omits !== "");
 export const isEstimated = (call) => Number(call.usage_source === "estimated");
+export const isFolded = (call) => Boolean(call.checkpoint_id) && !call.shadow;
 export const threadOf = ({ thread }) => thread || "main";
 export const threadName = (thread) => thread.replace(/^main$/, "Main").replace(/^subagent/, "Sub-agent").replace(/^side /, "Side call: ");
 
@@ -38,7 +39,7 @@ export function callTable(calls, { model, scores }) {
     ["Time", (call) => h("span", { title: call.id }, instant(call.at_ms)), "soft.plain"],
     ["Turn", (call) => whole(call.turn), "number"],
     ["What happened", (call) => whatHappened(call, model, scored.get(call.id)), "main"],
-    ["Original", (call) => whole(call.tokens_original), "number"],
+    ["Original", (call) => [isFolded(call) && h("abbr", { title: "An estimate: the provider counts only what is forwarded" }, "~"), whole(call.tokens_original)], "number"],
     ["Forwarded", ifSent((call) => whole(call.tokens_forwarded)), "number"],
     ["Cached", ifSent((call) => whole(call.cache_read_tokens)), "number"],
     ["Output", ifSent((call) => whole(call.output_tokens)), "number"],
@@ -68,7 +69,7 @@ export function failureList(calls, { linked }) {
     h("div.chips", {},
       chip(failure(call), "bad"),
       linked && call.conversation && conversationLink(call),
-      h("span.soft.small.wrap", {}, [instant(call.at_ms), call.request_model, `upstream ${call.upstream}`].filter(Boolean).join(" · "))),
+      h("span.soft.small.wrap", {}, [instant(call.at_ms), call.request_model, call.outcome === "refused" ? `caller ${call.caller}` : `upstream ${call.upstream}`].filter(Boolean).join(" · "))),
     call.error_message && h("p.wrap", {}, call.error_message),
     h("p.soft.wrap", {}, `Advice: ${call.advice}`))));
 }

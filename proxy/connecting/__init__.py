@@ -1,0 +1,1 @@
+"""Point an agent's own settings at Pleat, and undo that."""
