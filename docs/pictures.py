@@ -18,6 +18,7 @@ from typing import NamedTuple
 from playwright.async_api import async_playwright
 
 from proxy.history.message import Message, Role
+from proxy.logs import log_errors_only
 from proxy.replay.offline import OfflineProxy, offline_proxy
 from proxy.settings import Budget, load_settings
 from proxy.simulator import Client, Simulator, coding_run
@@ -103,6 +104,7 @@ async def busy_day() -> AsyncIterator[str]:
 
 
 async def main() -> None:
+    log_errors_only(load_settings(environ={}))
     async with busy_day() as url, async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = await browser.new_page(

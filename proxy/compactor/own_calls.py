@@ -35,6 +35,7 @@ from proxy.wire.errors import Overflow, read_error
 from proxy.wire.headers import request_id
 from proxy.wire.reply import Reply, Usage
 from proxy.wire.request import Request
+from proxy.wire.vendor import region_of
 
 Validator = Callable[[str, bytes, int, str], str]
 """From an answer, the request's body and tokens, and the answer before: why it is of no use, or nothing."""
@@ -188,6 +189,7 @@ class ModelSender:
             id=new_call_id(self._accounting.now_ms()),
             upstream=model.target.upstream.name,
             api=model.wire.name,
+            region=region_of(model.target.url),
         )
         if why := await self._accounting.stops.refusal(labels):
             return Completion(rejection=why, over_budget=True)

@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+from proxy import jsonio
+from proxy.hashing import encoded
 from proxy.ledger.transcripts import Transcripts
 from proxy.locations import RUN_LOG
 from proxy.settings import Settings
@@ -14,7 +16,7 @@ _JOURNAL_WAIT_SECONDS = 3
 
 def forget(store: Store, data_dir: Path, erasure: Erasure) -> Forgotten:
     # The store goes first: once it has the erasure, no older call writes a file.
-    transcripts, names = Transcripts(data_dir), [erasure.subject]
+    transcripts, names = Transcripts(data_dir), [erasure.subject] if erasure.subject else []
 
     def delete_files(conversation: str) -> None:
         transcripts.delete(conversation)
@@ -23,12 +25,21 @@ def forget(store: Store, data_dir: Path, erasure: Erasure) -> Forgotten:
     forgotten = store.forget(erasure, delete_files)
     if erasure.per == "total":
         transcripts.delete_before(erasure.before_ms)
-    else:
-        for path in data_dir.glob(f"{RUN_LOG}*"):
-            logged = path.read_text(errors="replace")
-            if any(name in logged for name in names):
-                path.write_text("")
+    for path in (*data_dir.glob(f"{RUN_LOG}*"), *data_dir.glob("journal*/*.damaged")):
+        _forget_lines(path, names, erasure.before_ms)
     return forgotten
+
+
+def _forget_lines(path: Path, names: list[str], before_ms: int) -> None:
+    """Take the lines with these names out of a file. With no names, all of them, if the file is that old."""
+    lines = path.read_bytes().splitlines(keepends=True)
+    if names:
+        spellings = {spelled for name in names for spelled in (encoded(name), jsonio.dumps(name)[1:-1])}
+        kept = [line for line in lines if not any(spelled in line for spelled in spellings)]
+    else:
+        kept = [] if path.stat().st_mtime * 1000 < before_ms else lines
+    if kept != lines:
+        path.write_bytes(b"".join(kept))  # in place, since a run may be appending to its log
 
 
 def forget_expired(store: Store, settings: Settings, now_ms: int) -> None:

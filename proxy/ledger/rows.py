@@ -36,6 +36,7 @@ class Labels(Struct, frozen=True, kw_only=True):
     upstream: str = ""
     api: str = ""
     request_model: str = ""
+    region: str = ""
     shadow: bool = False
     subscription: str = ""
     holdout_group: HoldoutGroup = ""
@@ -117,7 +118,10 @@ def build_row(
         columns |= asdict(waste)
     if reply := result.reply:
         columns["response_model"], columns["cost_nanos"] = label(reply.model), reply.cost_nanos
-        columns["service_tier"], columns["region"] = label(reply.service_tier), label(reply.region)
+        columns["service_tier"], columns["region"] = (
+            label(reply.service_tier),
+            labels.region or label(reply.region),
+        )
         if reply.job or reply.cost_omits:
             columns["job"], columns["cost_omits"] = job_key(reply.job), " ".join(reply.cost_omits)
     if usage := estimate or (reply and reply.usage):

@@ -27,6 +27,7 @@ from proxy.wire import Wire
 from proxy.wire import headers as names
 from proxy.wire.headers import RETRY_SOON
 from proxy.wire.logins import subscription_of
+from proxy.wire.vendor import region_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -181,6 +182,7 @@ def route_upstream(
         upstream=target.upstream.name,
         api=route.wire.name if route.wire else "other",
         request_model=label(model),
+        region=region_of(target.url),
         shadow=inbound.config.settings.shadow,
         subscription=login.name if login else "",
         end_user=end_user_of(end_users, http.headers),

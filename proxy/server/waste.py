@@ -258,7 +258,6 @@ class ToolSets:
     def note(self, call: Call, prompt: BilledPrompt, reply: Reply) -> tuple[str, str]:
         """Take in a call. Returns its row's `tool_set` and `unused_tools`."""
         request, history, before = call.request, call.request.history, call.thread.billed
-        # Only a history shows which tools a stream called, so jobs of one call are left out.
         if not (request.tools and request.tools.tokens >= _LEAST_TOOL_TOKENS and history.turn_starts):
             return "", ""
         tools, called = self._of(call.labels.caller, prompt.head.tools), []
@@ -267,6 +266,7 @@ class ToolSets:
             start = min(history.leading + seen, history.newest_start)
             called = [name for entry in history.entries[start:] for name in entry.called]
             called += [made.name for item in reply.items for made in request.wire.decode(item).calls]
+            called += reply.called
         return tools.id, tools.note(called, call.labels.at_ms)
 
     def _of(self, caller: str, tools: tuple[ToolDefinition, ...]) -> ToolSet:

@@ -87,7 +87,7 @@ class Database(ABC):
         """One transaction. It excludes, in every process, the others with the same lock and subject."""
 
     @abstractmethod
-    def scrub(self) -> bool:
+    def scrub(self, *, at_any_cost: bool = False) -> bool:
         """Remove what is left of deleted rows, and say whether nothing is."""
 
     @abstractmethod

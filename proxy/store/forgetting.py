@@ -177,7 +177,8 @@ def forget(database: Database, erasure: Erasure, on_conversation: Callable[[str]
     counts += _apply(database, _of_the_past(erasure) if per == "total" else _of_subject(erasure))
     # The calls go last: while one is left, an interrupted command can find its conversation again.
     counts["calls"] = _erase_calls(database, _calls_of(erasure), erasure)
-    return Forgotten(counts["calls"], counts["checkpoints"], database.scrub() if counts.total() else True)
+    is_scrubbed = database.scrub(at_any_cost=per != "total") if counts.total() else True
+    return Forgotten(counts["calls"], counts["checkpoints"], is_scrubbed)
 
 
 def forget_text(database: Database, before_ms: int) -> None:

@@ -190,7 +190,7 @@ class Postgres(Database):
         with self.reading() as session, session.transaction(begin):
             yield session
 
-    def scrub(self) -> bool:
+    def scrub(self, *, at_any_cost: bool = False) -> bool:
         """Do nothing: the server's autovacuum, log and backups decide when deleted rows are gone."""
         return False
 

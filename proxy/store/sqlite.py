@@ -151,14 +151,21 @@ class Sqlite(Database):
             original.connection.backup(target.connection)
         return copy
 
-    def scrub(self) -> bool:
+    def scrub(self, *, at_any_cost: bool = False) -> bool:
         """Empty the write-ahead log, which still holds the pages of deleted rows."""
         with self.reading() as session:
             session.wait_at_most(0.2)
             # Rows that moved between pages can leave fragments. Only a small file is quick to rewrite.
-            if session.value("PRAGMA page_count") * session.value("PRAGMA page_size") < _REWRITE_BELOW_BYTES:
+            size_bytes = session.value("PRAGMA page_count") * session.value("PRAGMA page_size")
+            if at_any_cost or size_bytes < _REWRITE_BELOW_BYTES:
                 session.wait_at_most(_READ_WAIT_SECONDS)
-                session.run("VACUUM")
+                session.run(
+                    f"PRAGMA temp_store = {'MEMORY' if size_bytes < _REWRITE_BELOW_BYTES else 'FILE'}"
+                )
+                try:
+                    session.run("VACUUM")
+                finally:
+                    session.run("PRAGMA temp_store = MEMORY")
                 session.wait_at_most(0.2)
             for _ in range(10):
                 if not session.value("PRAGMA wal_checkpoint(TRUNCATE)"):

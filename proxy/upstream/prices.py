@@ -1,5 +1,6 @@
 """What tokens cost: by the user's own prices, else by the catalogue."""
 
+import re
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -16,7 +17,9 @@ _PRICE_SLOT_MS = 15 * 60 * 1000  # off-peak prices change on the quarter hour at
 # Published terms that the catalogue does not list for every model.
 _PATIENT_FACTORS = {"flex": "0.5", "batch": "0.5", "background-2h": "0.7", "background-8h": "0.6"}
 _GEMINI_PRIORITY_FACTOR = Decimal("1.8")
-_US_ONLY_FACTOR = Decimal("1.1")
+_REGIONAL_FACTOR = Decimal("1.1")
+_DEARER_IN_A_REGION = re.compile(r"claude-[a-z]+-(4-[5-9]|[5-9])|gpt-(5\.[4-9]|[6-9])")
+_NO_REGION = ("", "global", "not_available")
 _LONG_WRITE_FACTOR = Decimal(2)
 # Counts for which the price of text is no guide, and the catalogue's key for each.
 _PRICED_APART = {
@@ -175,7 +178,8 @@ def _listed_price(listing: Listing, at_ms: int, tier: str, region: str) -> Price
     if model.id.startswith("gpt-image") and "output_mtok" in listed:
         listed.setdefault("output_image_mtok", listed["output_mtok"])  # images are all that they put out
     variants = {value for variant in model.price_variants or () for value in variant.when.values()}
-    factor = _US_ONLY_FACTOR if region == "us" and region not in variants else Decimal(1)
+    is_regional = region not in (*_NO_REGION, *variants) and _DEARER_IN_A_REGION.match(model.id)
+    factor = _REGIONAL_FACTOR if is_regional else Decimal(1)
     factor *= 1 if tier in variants else Decimal(_PATIENT_FACTORS.get(tier, 1))
     omitted: tuple[str, ...] = ()
     if tier in ("priority", "fast", "ultrafast") and not variants & {"priority", "fast", tier}:

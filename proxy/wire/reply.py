@@ -1,5 +1,6 @@
 """What Pleat reads from a provider's reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from operator import add, attrgetter, sub
 
@@ -82,6 +83,8 @@ class Reply:
     """The provider's id for the reply, in the formats where a later request can continue from it."""
     previous_id: str = ""
     """The reply that it says it continues."""
+    called: Sequence[str] = ()
+    """The tools that a stream has called, where its items were not read."""
     has_all_items: bool = False
     """`items` is known to be its whole output, as the provider wrote it."""
     unread_chars: int = 0

@@ -18,6 +18,7 @@ from proxy.wire.reply import Reply
 _END_BYTES = 2**14
 """About this much of each end is kept: some seventy events, which take under a millisecond to parse."""
 _LONGEST_EVENT_BYTES = 32 * 2**20
+_NAME = re.compile(rb'"name": ?"([^"\\]{1,200})"')
 _EDGE_EVENTS = 5
 _SAMPLED_EVENTS = 8  # of each stretch of the middle, which has some hundreds
 
@@ -67,6 +68,13 @@ class StreamTap:
     def reply(self, *, whole: bool = False) -> Reply:
         """The reply so far. Its items are complete only if `whole`, here and when the tap was made."""
         stream = self._kept(whole=whole) + self._partial
+        reply = self._reply(stream, whole=whole)
+        # In a stream, only a call has a name, unless the stream repeats the tools and so ends with its items.
+        if not reply.has_all_items and b'"tools"' not in stream:
+            reply.called = [name.decode(errors="replace") for name in _NAME.findall(stream)]
+        return reply
+
+    def _reply(self, stream: bytes, *, whole: bool) -> Reply:
         if not whole and self.ended and (ends := self._framing.edges(stream, _EDGE_EVENTS)):
             reply = self._read(self._framing.payloads(ends))
             if reply.usage and reply.usage.input_tokens and reply.model and reply.output_counted:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+_REGIONAL = re.compile(
+    r"https://(\w+)\.api\.openai\.com/|[^?]*/locations/(?!global/)([\w-]{1,40})/publishers/anthropic/"
+)
 _VERTEX_LOCATION = re.compile(r"/locations/(?:(us|eu)|([a-z]+-[a-z]+\d{1,2}))/")
 
 
@@ -52,6 +55,12 @@ class Vendor:
     def key_header_at(self, base_url: str) -> str:
         """The header in which this server expects a key."""
         return next((h for host, h in self.host_key_headers.items() if host in base_url), self.key_header)
+
+
+def region_of(url: str) -> str:
+    """The region that a call's URL holds it to, at OpenAI or for Claude on Vertex. Empty for none."""
+    found = _REGIONAL.match(url)
+    return found[1] or found[2] if found else ""
 
 
 def vertex_origin(path: str) -> str:

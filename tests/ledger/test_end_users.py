@@ -147,6 +147,8 @@ async def test_forgetting_leaves_no_word_or_name_and_all_the_spend(busy_proxy, p
     await eventually(lambda: Transcripts(proxy.settings.data_dir).has("kept"))
     assert {"calls", "checkpoints", "summaries", "starts", "events", "rollups"} <= {*traces(proxy.settings)}
     before = proxy.read(lambda reader: reader.totals(Scope()))
+    (folder := proxy.settings.data_dir / "journal").mkdir(exist_ok=True)
+    (damaged := folder / "1.damaged").write_text(f'{{"conversation":"doomed-chat","text":"{PASSWORD}\nkept\n')
 
     if through == "api":
         assert (await api(proxy, "forget", {per: "doomed@example.com"}))["calls"] == 4
@@ -157,7 +159,7 @@ async def test_forgetting_leaves_no_word_or_name_and_all_the_spend(busy_proxy, p
     assert proxy.read(lambda reader: reader.spent_by(per, 0, ["doomed@example.com"]))["doomed@example.com"]
     kept = proxy.read(lambda reader: (reader.conversation("kept"), reader.checkpoints("kept")))
     assert (kept[0].title, kept[0].end_user, len(kept[1])) == ("Keep this.", "kept", 1)
-    assert Transcripts(proxy.settings.data_dir).has("kept")
+    assert Transcripts(proxy.settings.data_dir).has("kept") and damaged.read_text() == "kept\n"
 
     assert (await api(proxy, "forget", {per: "doomed@example.com", "spend": True}))["calls"] == 4
     assert {row.conversation for row in proxy.rows()} == {"kept"}

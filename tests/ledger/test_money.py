@@ -17,6 +17,7 @@ from proxy.upstream import prices
 from proxy.upstream.catalogue import Catalogue
 from proxy.wire import WIRES
 from proxy.wire.reply import Usage
+from proxy.wire.vendor import region_of
 from tests.support.histories import agent_run, compactions, play, tool_turn, user
 
 NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
@@ -250,3 +251,22 @@ def test_the_cache_writes_that_vertex_bills_and_does_not_count_are_marked(model,
 def test_a_gateways_usage_in_two_vendors_words_is_read_whole():
     usage = WIRES["messages"].read_reply({"usage": {"prompt_tokens": 90, "output_tokens": 12}}).usage
     assert (usage.input_tokens, usage.output_tokens) == (90, 12)
+
+
+@pytest.mark.parametrize(
+    ("url", "model", "factor"),
+    [
+        ("https://eu.api.openai.com/v1/responses", "gpt-5.4", "1.1"),
+        ("https://eu.api.openai.com/v1/responses", "gpt-4o", "1"),
+        ("https://api.openai.com/v1/responses", "gpt-5.4", "1"),
+        (
+            "http://h/v1/projects/p/locations/us-east5/publishers/anthropic/models/m",
+            "claude-sonnet-4-5",
+            "1.1",
+        ),
+        ("http://h/v1/projects/p/locations/us-east5/publishers/anthropic/models/m", "claude-opus-4-1", "1"),
+        ("http://h/v1/projects/p/locations/global/publishers/anthropic/models/m", "claude-sonnet-4-5", "1"),
+    ],
+)
+def test_a_regional_endpoint_costs_a_tenth_more_for_newer_models(listed, url, model, factor):
+    assert listed(model, region=region_of(url)).base.input == Decimal(factor) * listed(model).base.input

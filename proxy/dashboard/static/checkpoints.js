@@ -8,7 +8,7 @@ import { chip, nothing } from "./parts.js";
 const METHODS = {
   media: ["Old images only", "good"],
   summary: ["Summary", "good"],
-  digest: ["Digest only", "warn"],
+  digest: ["Outline", ""],
   window: ["Sliding window", "warn"],
   clip: ["Clipped", "warn"],
   recall: ["Unfolded", ""],

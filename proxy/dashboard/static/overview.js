@@ -38,7 +38,7 @@ export function overviewPage(refresh) {
     conversations: card(["Conversations", slots.orders], slots.conversations),
     avoidable: card("Avoidable costs", slots.avoidable),
     quotas: card("Plans", slots.quotas),
-    ...Object.fromEntries(GROUPS.map((by) => [by, card([`By ${words(by)}`, by === "model" && slots.naming], slots[by])])),
+    ...Object.fromEntries(GROUPS.map((by) => [by, card(`By ${words(by)}`, slots[by], by === "model" && slots.naming)])),
   };
   const content = h("div.stack", { hidden: true },
     slots.alerts, slots.figures, cards.failures, cards.spend, cards.conversations, cards.avoidable, holdout.element,

@@ -23,7 +23,7 @@ function whatHappened(call, usualModel, score) {
       call.outcome !== "ok" && chip(failure(call), "bad"),
       call.in_loop && chip("in a loop", "warn"),
       typeof score === "number" && chip(`score ${score}`),
-      call.purpose === "client" && h("span.soft.wrap", {}, wasSent ? call.compaction.replace(/^none:/, "Not compacted:") : "Nothing was forwarded")),
+      call.purpose === "client" && h("span.soft.wrap", {}, wasSent ? call.compaction.replace(/^none:/, "Not compacted:").replace(/^reused:/, "Checkpoint reused:") : "Nothing was forwarded")),
     call.error_message && h("div.small.wrap", {}, call.error_message),
     (call.cache_miss || call.cache_miss_cause) && h(`div.small.wrap.${call.cache_miss_cause === "compaction" ? "soft" : "warn"}`, {},
       `Cache miss${call.cache_miss_usd ? `, ${dollars(call.cache_miss_usd)}` : ""}: ${call.cache_miss || call.cache_miss_cause}`),

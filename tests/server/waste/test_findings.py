@@ -11,7 +11,7 @@ from proxy.cli import main
 from proxy.history.message import Message, Role, ToolCall, ToolResult
 from proxy.reports.avoidable import avoidable_costs
 from proxy.reports.failures import failed_calls
-from proxy.simulator import Tool
+from proxy.simulator import ScriptedReply, Tool
 from proxy.store import DAY_MS, Scope
 from tests.support.histories import prose, user
 from tests.support.ledger import NOON_MS, call
@@ -45,6 +45,20 @@ async def test_tools_that_no_conversation_calls_cost_what_removing_them_saves(st
     ]
     assert finding["cost_usd"] == pytest.approx((costs[0] - costs[1]) / 1e9, rel=0.25)
     assert "deploy, browse" in pleat(proxy, "report")
+
+
+@pytest.mark.parametrize("wire", ["chat", "responses", "messages", "gemini"])
+async def test_a_tool_that_only_ends_a_streamed_run_is_not_unused(start_proxy, provider, wire):
+    tools = [*TOOLS, Tool("submit", prose(1500, 3)), Tool("browse", prose(700, 4))]
+    client = await (proxy := await start_proxy()).client(wire, stream=True)
+    for turns in range(14):
+        calls = (ToolCall("last", "submit", "{}"),) * (turns == 13)
+        provider.script = lambda _, calls=calls: ScriptedReply("Some words. " * 200, calls)
+        await send(client, history(turns, words=30), tools)
+    [finding] = [
+        found for found in (await api(proxy, "avoidable"))["items"] if found["kind"] == "unused_tools"
+    ]
+    assert "browse" in finding["detail"] and "submit" not in finding["detail"]
 
 
 async def test_a_loop_costs_the_calls_from_its_event_to_its_end(start_proxy):
