@@ -1,6 +1,6 @@
 """How fast a ledger is written and read, and whether calls in flight notice.
 
-    python benchmarks/ledger.py [--rows 1000000] [--data-dir DIR] [--database URL]
+    python -m benchmarks.ledger [--rows 1000000] [--data-dir DIR] [--database URL]
 
 It fills a ledger with made-up rows, starts a real `pleat serve` on it in front of the simulated provider,
 and times the dashboard's overview, with and without filters, each other route and each reporting command.

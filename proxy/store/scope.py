@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from proxy.store.database import Sql, all_of
+from proxy.store.database import Sql, all_of, joined
 
 QUARTER_MS = 15 * 60 * 1000
 DAY_MS = 96 * QUARTER_MS
@@ -123,29 +123,26 @@ def _in_project(project: str) -> Sql:
 
 
 def _found_by(search: str, period: Scope) -> Sql:
-    """The conversations that have each word in their title or in a label that their row shows."""
+    """The conversations that have each word in their title or in a label, or all the text in their name."""
     typed = re.sub("[%_!]", r"!\g<0>", search)
-    labels = " || ' ' || ".join(("tag", "model", "end_user", "project"))
-    by_word = (
-        (
-            f"""{_UNINDEXED} IN (SELECT conversation FROM starts
-                WHERE folded_title {_LIKE} OR project {_LIKE} OR agent {_LIKE}
-            UNION ALL SELECT conversation FROM slices
-                WHERE start_ms > ? AND start_ms < ? AND conversation <> '' AND {labels} {_LIKE})""",
-            [
-                f"%{word.casefold()}%",
-                *[f"%{word}%"] * 2,
-                period.since_ms - QUARTER_MS,
-                period.until_ms,
-                f"%{word}%",
-            ],
-        )
-        for word in typed.split()
-    )
-    described, words = all_of(by_word)
+    described, words = joined(" INTERSECT ", [_with_word(word, period) for word in typed.split()])
     # A generated name is hexadecimal, and would hold a word such as "add" or "404" by chance.
     named = f"name {_LIKE} AND (name {_LIKE} OR ltrim(name, '0123456789abcdef') <> '')"
     return (
-        f"({described} OR {_UNINDEXED} IN (SELECT name FROM conversations WHERE {named}))",
+        f"{_UNINDEXED} IN ({described} UNION ALL SELECT name FROM conversations WHERE {named})",
         [*words, f"%{typed}%", f"{typed}%"],
+    )
+
+
+def _with_word(word: str, period: Scope) -> Sql:
+    # The slices are many, so they are read only if some label has the word.
+    is_label = f"""SELECT 1 FROM rollups WHERE per IN ('tag', 'model', 'end_user') AND span_ms = {DAY_MS}
+        AND subject {_LIKE} LIMIT 1"""
+    return (
+        f"""SELECT conversation FROM (
+            SELECT conversation FROM starts WHERE folded_title {_LIKE} OR project {_LIKE} OR agent {_LIKE}
+            UNION ALL SELECT conversation FROM ({is_label}) AS known CROSS JOIN slices
+            WHERE tag || ' ' || model || ' ' || end_user {_LIKE} AND conversation <> ''
+                AND start_ms > ? AND start_ms < ?) AS found""",
+        [f"%{word.casefold()}%", *[f"%{word}%"] * 4, period.since_ms - QUARTER_MS, period.until_ms],
     )

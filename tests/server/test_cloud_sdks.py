@@ -18,7 +18,7 @@ CLAUDE = {"bedrock": "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "vertex": "
 PRICES = {
     "gemini": Tariff.of("1.5", "9", "0.15"),
     "bedrock": Tariff.of("3.3", "16.5", "0.33", "4.125"),
-    "vertex": Tariff.of("3", "15", "0.3", "3.75"),
+    "vertex": Tariff.of("3.3", "16.5", cache_read="0.33", cache_write="4.125"),  # in a region
 }
 
 
