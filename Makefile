@@ -33,6 +33,7 @@ bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.large_reply
 	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.chains
 	$(BIN)/python -m benchmarks.end_users
 	$(BIN)/python -m benchmarks.recall
 	$(BIN)/python -m benchmarks.replay_logs

@@ -6,6 +6,7 @@ Each runs as a process of its own: python -m benchmarks.baselines PORT [UPSTREAM
 import asyncio
 import contextlib
 import functools
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -17,6 +18,7 @@ from aiohttp import web
 from proxy.server.process import loop_factory
 
 PATH = "/v1/chat/completions"
+RESPONSES_PATH = "/v1/responses"
 EMBEDDINGS_PATH, EMBEDDINGS_TOKENS = "/v1/embeddings", 200_000
 STREAM_CHUNKS = 200
 _ANSWER = "Task: keep the parser fast.\nProgress: three files are read, and one test still fails.\n" * 6
@@ -51,6 +53,33 @@ async def _embed(request: web.Request) -> web.StreamResponse:
     return response
 
 
+def _response(body: bytes) -> dict[str, object]:
+    """Its id is the size of its chain, from which the next one's usage follows."""
+    earlier = orjson.loads(body).get("previous_response_id", "resp_0_")
+    tokens, name = int(earlier.split("_")[1]) + len(body) // 4, os.urandom(8).hex()
+    call = {"type": "function_call", "id": f"fc_{name}", "call_id": name, "name": "bash", "arguments": "{}"}
+    usage = {"input_tokens": tokens, "output_tokens": 5}
+    return {
+        "id": f"resp_{tokens}_{name}",
+        "status": "completed",
+        "model": "m",
+        "output": [call],
+        "usage": usage,
+    }
+
+
+async def _respond(request: web.Request) -> web.StreamResponse:
+    if request.method == "POST":
+        return web.Response(
+            body=orjson.dumps(_response(await request.read())), content_type="application/json"
+        )
+    await (socket := web.WebSocketResponse()).prepare(request)
+    async for message in socket:
+        event = {"type": "response.completed", "response": _response(message.data.encode())}
+        await socket.send_str(orjson.dumps(event).decode())
+    return socket
+
+
 def provider() -> web.Application:
     """With an `x-gather: N` header, a stream pauses after its first chunk until N such streams are open."""
     piece = _event(choices=[{"index": 0, "delta": {"content": " token"}, "finish_reason": None}])
@@ -83,6 +112,7 @@ def provider() -> web.Application:
     application = web.Application(client_max_size=2**28)
     application.router.add_post(PATH, complete)
     application.router.add_post(EMBEDDINGS_PATH, _embed)
+    application.router.add_route("*", RESPONSES_PATH, _respond)
     return application
 
 
@@ -90,7 +120,7 @@ async def bare_relay(upstream: str) -> web.Application:
     session = aiohttp.ClientSession(upstream, connector=aiohttp.TCPConnector(limit=0))
 
     async def forward(request: web.Request) -> web.StreamResponse:
-        async with session.post(PATH, data=await request.read(), headers=request.headers) as answer:
+        async with session.post(request.path, data=await request.read(), headers=request.headers) as answer:
             kind = {"content-type": answer.headers["content-type"]}
             if answer.content_length is not None:
                 return web.Response(status=answer.status, headers=kind, body=await answer.read())
@@ -100,7 +130,7 @@ async def bare_relay(upstream: str) -> web.Application:
             return stream
 
     application = web.Application(client_max_size=2**28)
-    application.router.add_post(PATH, forward)
+    application.add_routes([web.post(PATH, forward), web.post(RESPONSES_PATH, forward)])
     return application
 
 

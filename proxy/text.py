@@ -60,11 +60,6 @@ def short_paths(line: str) -> str:
     return _LONG_PATH.sub(r"…\1", line)
 
 
-def rough_tokens(text: str) -> float:
-    """A token count from the length alone. It is good enough to rank by, but not to bound by."""
-    return (len(text) if text.isascii() else len(text.encode("utf-8", "replace"))) / 4
-
-
 def strings_in(value: object, limit: int = 2000) -> list[str]:
     """The strings and numbers inside a JSON value, in order."""
     found: list[str] = []

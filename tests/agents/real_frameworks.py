@@ -13,11 +13,12 @@ from pathlib import Path
 import pytest
 
 from proxy.history.message import ToolCall
+from proxy.settings import Settings
 from proxy.simulator import ScriptedReply, Simulator, Tariff
 from tests.agents.real_agents import TASK, programs  # noqa: F401
 from tests.agents.real_node_agents import installs  # noqa: F401
 from tests.support.node_agents import Codex, Program
-from tests.support.processes import Pleat
+from tests.support.processes import Pleat, command
 from tests.support.proxy import eventually
 
 HERE = Path(__file__).parent
@@ -175,3 +176,26 @@ async def test_pleat_is_killed_while_the_model_writes(program, provider, pleat):
             check_finished(program, provider, pleat, await program.say(TASK))
     finally:
         await asyncio.gather(*restarts)
+
+
+@pytest.mark.parametrize("cause", ["budget", "stop"])
+@pytest.mark.parametrize("program", [ChainedSocketSdk, SocketCodex], indirect=True)
+async def test_a_refusal_on_an_open_socket_ends_the_run_at_once(program, provider, tmp_path, cause):
+    model, settings = provider.script, Settings(data_dir=tmp_path / "data")
+
+    async def script(received):
+        if cause == "stop" and len(steps_done(program)) == 2:
+            await command(settings, "stop", "--all")
+            await eventually(lambda: '"stopped"' in pleat.log_path.read_text())
+        return model(received)
+
+    provider.script, budgets = script, {"cap": {"usd": "0.03"}} if cause == "budget" else {}
+    async with Pleat(provider.url, settings.data_dir, models={"*": PRICES}, budgets=budgets) as pleat:
+        program.url = pleat.url
+        understood = (
+            "Quota exceeded" if isinstance(program, Codex) else f"ResponsesWebSocketError: .*Pleat.*{cause}"
+        )
+        with pytest.raises(AssertionError, match=understood):
+            await program.say(TASK)
+        assert [row.outcome for row in pleat.rows()][-2:] == ["ok", "refused"]
+    assert {call.method for call in provider.calls} == {"GET"}
