@@ -314,7 +314,7 @@ AGENT = Agent(
         path=_user_file,
         urls=lambda _: [UrlSetting(("env", _URL), "", _URL)],
         defaults={("env", name): value for name, value in _OFF_BEHIND_A_BASE_URL.items()},
-        parting_advice="A session that Pleat has compacted needs one /compact through Pleat to go on.",
+        parting_advice="To go on with a compacted session, first type /compact in `pleat run -- claude -r`.",
     ),
     sessions=_SESSIONS,
     wrappers=(

@@ -28,7 +28,6 @@ from proxy.ledger.transcripts import Recorded, file_stem, load_recorded
 from proxy.ledger.write_queue import open_ledger
 from proxy.logs import log_errors_only
 from proxy.reports.figures import fields_of, to_json
-from proxy.reports.totals import totals
 from proxy.settings import Settings
 from proxy.store import Reader, Scope, Store, StoreUnavailable
 from proxy.store.records import CallRecord
@@ -142,7 +141,7 @@ def _metadata_of(reader: Reader, name: str) -> JsonObject:
         "score": whole.score if whole else None,
         "success": whole.success if whole else None,
         "call_scores": {s.call_id: s.score for s in scores if s.call_id and s.score is not None},
-        "totals": fields_of(totals(reader, Scope(conversation=name))),
+        "totals": fields_of(reader.totals(Scope(conversation=name))),
     }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ from proxy.cli import output
 from proxy.cli.options import with_settings
 from proxy.connecting import records
 from proxy.connecting.files import EditedFile
-from proxy.connecting.records import FileChange
+from proxy.connecting.records import Edit, FileChange
 from proxy.errors import UserError
 from proxy.locations import user_file
 from proxy.server.sockets import announced_origins, ask_to_reload, is_own_address
@@ -130,7 +131,7 @@ def disconnect(settings: Settings, agent: str) -> None:
     if not (changes := records.load().get(agent)):
         raise UserError(f"`pleat connect` has not connected {agent}, so there is nothing to undo.")
     for path, keys in _undo(agent, changes):
-        click.echo(output.one_line(f"You have changed {keys} in {path}, so it stays as it is."))
+        click.echo(output.one_line(f"{keys} in {path} stays, because of what you have changed."))
     if changes[1:]:
         ask_to_reload(settings.data_dir, _RELOAD_WAIT_SECONDS)
     click.echo(f"Disconnected {agent}. {_FILES[agent].parting_advice}".strip())
@@ -138,10 +139,18 @@ def disconnect(settings: Settings, agent: str) -> None:
 
 def _undo(agent: str, changes: list[FileChange]) -> list[tuple[str, str]]:
     """Returns the files and keys whose values were not Pleat's any more."""
-    kept = [
-        (change.path, ".".join(edit.keys))
-        for change in reversed(changes)
-        for edit in EditedFile(Path(change.path)).undo(change)
-    ]
+    *pleats, own = changes
+    agents = EditedFile(Path(own.path))
+    kept = [(own.path, ".".join(edit.keys)) for edit in agents.undo(own)]
+    for change in pleats:
+        file = EditedFile(Path(change.path))
+        edits = file.undo(change, partial(_is_in_use, agents, file))
+        kept += [(change.path, ".".join(edit.keys)) for edit in edits]
     records.save({name: files for name, files in records.load().items() if name != agent})
     return kept
+
+
+def _is_in_use(agents: EditedFile, pleats: EditedFile, upstream: Edit) -> bool:
+    """Whether the agent still names an upstream, or the user has added to it."""
+    is_named = f"/u/{upstream.keys[1]}" in str(agents.settings)
+    return is_named or pleats.value(upstream.keys[:2]) != {"url": upstream.new}

@@ -59,10 +59,11 @@ def command(settings: Settings, before: str | None, spend: bool, yes: bool, **na
             ) from None
     wait_for_journal(settings)
     rows, checkpoints = output.count(gone.calls, "ledger row"), output.count(gone.checkpoints, "checkpoint")
+    if subject and subject[0] != "conversation" and not (gone.calls or gone.checkpoints):
+        click.echo(f"No row has {what}; `pleat report --by {subject[0]}` lists the names.")
+        return
     click.echo(f"Forgot {what}: {rows} and {checkpoints}.")
-    if subject and not gone.calls:
-        click.echo(f"No row had that name; `pleat report --by {subject[0]}` lists the names.", err=True)
-    elif not spend:
+    if not spend:
         click.echo("Its spend still counts in reports and budgets; --spend removes that too.")
     if not gone.scrubbed and settings.database:
         click.echo("PostgreSQL's files keep deleted text until their space is reused; so do its backups.")

@@ -16,12 +16,12 @@ from proxy.jsonio import JsonObject
 from proxy.ledger.money import dollars, marked_cost, usd
 from proxy.reports.avoidable import AvoidableCost
 from proxy.reports.figures import fields_of, to_json
-from proxy.reports.totals import Totals
 from proxy.store import Store, Sums
 from proxy.textfile import printable, write_output
 
 _PIPED_COLUMNS = 200
 _SHOWN_FINDINGS = 6
+_UNBROKEN_CHARS, _GAP_CHARS = 18, 2
 _MOST_FITTED_ROWS = 300  # Rich takes about half a millisecond for each
 
 
@@ -114,12 +114,13 @@ def _cell(value: object) -> str:
 
 
 def print_table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print a table after an empty line. A long one is not fitted to the terminal's width."""
-    if len(rows) <= _MOST_FITTED_ROWS:
-        console.print("", table(headings, rows))
-        return
+    """Print a table after an empty line. One that is long, or far too wide, is not fitted to the terminal."""
     lines = [[heading.removeprefix(">") for heading in headings], *([*map(_cell, row)] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    least_width = sum(min(width, _UNBROKEN_CHARS) + _GAP_CHARS for width in widths) - _GAP_CHARS
+    if len(rows) <= _MOST_FITTED_ROWS and least_width <= console.width:
+        console.print("", table(headings, rows))
+        return
     console.print()
     for line in lines:
         cells = []
@@ -148,8 +149,8 @@ def print_avoidable(console: Console, findings: Sequence[AvoidableCost], spent_n
         console.print("For the rest: --json", style="dim")
 
 
-def totals_table(totals: Totals) -> Table:
-    sums, spent = totals.sums, totals.sums.cost_nanos
+def totals_table(sums: Sums) -> Table:
+    spent = sums.cost_nanos
     others = {"failed": sums.errors, "refused by a budget or a stop": sums.refused}
     own = {
         "for summaries": sums.summary_calls,
@@ -158,7 +159,7 @@ def totals_table(totals: Totals) -> Table:
     }
     lines = {
         "Cost": f"{cost_of(sums)}, of which summaries {amount(sums.summary_nanos, spent)}",
-        "Net savings": f"{amount(sums.saved_nanos, spent)} from {count(totals.compactions, 'compaction')}",
+        "Net savings": f"{amount(sums.saved_nanos, spent)} from {count(sums.compactions, 'compaction')}",
         "Shadow mode": sums.shadow_saved_nanos
         and f"would have saved {amount(sums.shadow_saved_nanos, spent)}",
         "Calls": ", ".join(

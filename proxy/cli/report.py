@@ -113,11 +113,11 @@ def _print_tables(full: FullReport, groupings: tuple[By, ...]) -> None:
         console.print(output.one_line(notice))
     if full.quotas:
         _print_quotas(console, full.quotas)
-    if found.totals.sums.errors:
+    if found.totals.errors:
         console.print("For the failed calls: pleat errors", style="dim")
     if full.holdout:
         _print_holdout(console, full.holdout)
-    output.print_avoidable(console, found.avoidable, found.totals.sums.cost_nanos)
+    output.print_avoidable(console, found.avoidable, found.totals.cost_nanos)
     for by in dict.fromkeys(groupings):
         if found.rows(by):
             _print_rows(console, found, by)
@@ -155,7 +155,7 @@ def _print_quotas(console: Console, quotas: list[QuotaState]) -> None:
 
 
 def _print_rows(console: Console, found: Report, by: By) -> None:
-    has_shadow, spent = bool(found.totals.sums.shadow_saved_nanos), found.totals.sums.cost_nanos
+    has_shadow, spent = bool(found.totals.shadow_saved_nanos), found.totals.cost_nanos
     labels = [name.replace("_", " ").capitalize() for name in found.rows(by)[0].labels]
     has_titles = any(row.description and row.description.title for row in found.rows(by))
     headings = [*labels, *["Title"] * has_titles, ">Calls", ">Input", ">Cached", ">Output", ">Cost", ">Saved"]

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 from urllib.parse import quote, urlsplit
@@ -29,6 +29,7 @@ from proxy.agents.agent import Command, LaunchConfig, Launcher
 from proxy.cli import output
 from proxy.cli.options import COMPACTION, STORE, UPSTREAM, with_settings
 from proxy.compactor import Engine
+from proxy.connecting.records import given_urls
 from proxy.errors import UserError
 from proxy.jsonio import JsonObject, as_object
 from proxy.ledger.costs import no_price_notice
@@ -47,7 +48,7 @@ from proxy.settings import Settings
 from proxy.settings.values import checked_base_url
 from proxy.store import Scope
 from proxy.text import label
-from proxy.upstream.routing import base_urls, serving_vendor, vendor_upstream_name
+from proxy.upstream.routing import base_urls, parse_route, serving_vendor, vendor_upstream_name
 from proxy.wire.registry import VENDORS
 
 # By the setting that each stands for. LiteLLM and LangChain read the second of the first two pairs.
@@ -326,6 +327,7 @@ def _run(
     elif not tag.strip(". ") or label(tag) != tag:
         raise UserError("A tag has 1 to 128 printable characters, and more than dots; choose another --tag.")
     plan = prepare_launch(words, dict(os.environ), flagged, Path.cwd(), on_terminal=os.isatty(1))
+    plan = replace(plan, earlier_urls=_before_connecting(plan.earlier_urls, given))
     if plan.notice:
         click.echo(f"pleat: {plan.notice}", err=True)
     finished = RunResult(tag, now_ms(), given.data_dir / RUN_LOG, plan.hint)
@@ -336,6 +338,18 @@ def _run(
         with suppress(asyncio.CancelledError):  # by a signal, after the command has ended
             run_loop(_supervise(plan, given, finished, Path(scratch), open_files))
     return finished
+
+
+def _before_connecting(urls: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """The base URLs without what `pleat connect` has put in their place. Its server need not be running."""
+    given, earlier = given_urls(), {}
+    for name, url in urls.items():
+        if url not in given:
+            earlier[name] = url
+        elif upstream_name := parse_route(urlsplit(url).path).upstream_name:
+            upstream = settings.upstreams.get(upstream_name)
+            earlier[name] = upstream.url if upstream else url
+    return earlier
 
 
 def _run_totals(settings: Settings, finished: RunResult) -> JsonObject:
@@ -354,6 +368,11 @@ async def _supervise(
 ) -> None:
     chained = await _leading_to_pleat(plan.earlier_urls)
     finished.other_pleats = sorted(set(chained.values()))
+    for other in finished.other_pleats:
+        click.echo(
+            f"pleat: A base URL already leads to the Pleat at {other}; its settings and ledger apply.",
+            err=True,
+        )
     with ExitStack() as afterwards:
         settings = plan.settings(given, chained)
         origin = origin_of(sock := listen(settings)[0])
@@ -442,8 +461,6 @@ def _closing_lines(finished: RunResult, settings: Settings) -> Iterator[str]:
     if finished.start_failure:
         yield finished.start_failure
         return
-    for origin in finished.other_pleats:
-        yield f"A base URL already led to the Pleat at {origin}; its settings and ledger apply there."
     try:
         totals = _run_totals(settings, finished)
     except UserError as fault:

@@ -1,5 +1,6 @@
 """`pleat show`: one conversation's calls, checkpoints and messages."""
 
+import re
 from collections.abc import Iterator
 
 import click
@@ -63,8 +64,8 @@ def command(settings: Settings, conversation: str, checkpoint: int | None, as_js
         ]
         output.print_table(console, ["Thread", ">Calls", ">Cost"], rows)
     if report.checkpoints:
-        console.print(_signs_of_forgetting(report.totals.sums))
-    output.print_avoidable(console, report.avoidable, report.totals.sums.cost_nanos)
+        console.print(_signs_of_forgetting(report.totals))
+    output.print_avoidable(console, report.avoidable, report.totals.cost_nanos)
     _print_calls(console, found.calls)
     _print_checkpoints(console, report.checkpoints)
     if found.messages is not None:
@@ -183,4 +184,4 @@ def _unfolded(checkpoint: CheckpointRecord) -> Iterator[str]:
 def _in_words(note: str) -> str:
     for word, words in _DONE.items():
         note = note.replace(word, words, 1)
-    return note
+    return re.sub(r"(tokens\): )[\d,]+ tokens are ", r"\1", note)  # it has just been given

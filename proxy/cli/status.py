@@ -30,6 +30,7 @@ def command(config: ConfigNames, data_dir: str | None, database: str | None, as_
         click.echo(f"{output.json[:-1]},{here[1:]}")
         return
     server = f"serving on {origins[0].removeprefix('http://')}" if origins else "no server"
+    agents = agents if origins else [f"{agent} (its calls fail)" for agent in agents]
     click.echo(" | ".join([output.line, server, *[f"connected: {', '.join(agents)}"] * bool(agents)]))
 
 

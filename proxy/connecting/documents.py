@@ -1,29 +1,28 @@
 """Change one value in the text of a TOML or JSON file, and keep its comments and layout."""
 
-import contextlib
 import re
+import sys
 from collections.abc import MutableMapping
 from itertools import takewhile
 from typing import Any
 
-import json5
 import tomlkit
-from json5 import model
-from json5.dumper import ModelDumper
-from json5.loader import ModelLoader
 
 from proxy import jsonio
 from proxy.agents.agent import Keys
 from proxy.jsonio import JsonObject
+from proxy.wire.request import Unreadable, find_spans
 
-_Blanks = list[str | model.Comment]
+_STRING = rb'"(?:[^"\\]|\\.)*+"'
+_COMMENT = re.compile(rb"%s|(//[^\r\n]*|/\*.*?\*/)" % _STRING, re.DOTALL)
+_LAST_COMMA = re.compile(rb"%s|(,)(?=\s*[\]}])" % _STRING, re.DOTALL)
 
 
 def parsed(text: str, suffix: str, *, allows_comments: bool = True) -> JsonObject:
     """A file's settings. Raises ValueError."""
     if suffix == ".toml" or not text.strip():
         return tomlkit.parse(text).unwrap()
-    found = json5.loads(text) if allows_comments else jsonio.loads_exact(text)
+    found = jsonio.loads_exact(_as_plain_json(text.encode()) if allows_comments else text)
     if not isinstance(found, dict):
         raise ValueError("it is not an object")
     return found
@@ -40,95 +39,82 @@ def value_at(settings: object, keys: Keys) -> Any:
     return settings
 
 
+def flattened(settings: JsonObject, way: Keys = ()) -> dict[Keys, str]:
+    """Each value as text, by the way to it. An empty table has none."""
+    flat: dict[Keys, str] = {}
+    for key, value in settings.items():
+        flat |= flattened(value, (*way, key)) if isinstance(value, dict) else {(*way, key): repr(value)}
+    return flat
+
+
 def with_value(text: str, suffix: str, keys: Keys, value: str | None) -> str:
-    """The text with this value, and any tables that it needs. None removes the key."""
-    if suffix == ".toml":
-        document = tomlkit.parse(text)
-        if len(keys) == 1 and keys[0] not in document:  # tomlkit would part the first table from its comment
-            directives = "".join(
-                takewhile(lambda line: line.startswith("#:"), text.splitlines(keepends=True))
-            )
-            return directives + tomlkit.dumps({keys[0]: value}) + text.removeprefix(directives)
-        table: MutableMapping[str, Any] = document
-        for key in keys[:-1]:
-            table = table.setdefault(key, {})
-        if value is None:
-            del table[keys[-1]]
-        else:
-            table[keys[-1]] = value
-        return tomlkit.dumps(document)
-    tree = json5.loads(text if text.strip() else "{}\n", loader=ModelLoader())
-    _set(tree.value, keys, value, "\r\n" if "\r\n" in text else "\n")
-    return json5.dumps(tree, dumper=ModelDumper())  # type: ignore[arg-type]
-
-
-def _set(table: model.JSONObject, keys: Keys, value: str | None, margin: str) -> None:
-    """`margin` is the line break and the indentation before the table's closing brace."""
-    places = [at for at, key in enumerate(table.keys) if _name(key) == keys[0]]
-    node = _node("{}" if keys[1:] else jsonio.dumps(value).decode())
-    inner = _indentation(table, margin)
-    if not places:
-        _append(table, _node(jsonio.dumps(keys[0]).decode()), node, inner, margin)
-    at = places[-1] if places else -1
-    old = table.values[at]
-    if keys[1:] and isinstance(old, model.JSONObject):
-        _set(old, keys[1:], value, inner)
-    elif value is None:
-        _remove(table, at)
+    """The text with this value, and any tables that it needs. None removes the key. Raises ValueError."""
+    if suffix != ".toml":
+        try:
+            return _in_json(text.encode() if text.strip() else b"{}\n", keys, value).decode()
+        except Unreadable:
+            raise ValueError("it names a setting twice") from None
+    document = tomlkit.parse(text)
+    if len(keys) == 1 and keys[0] not in document:  # tomlkit would part the first table from its comment
+        directives = "".join(takewhile(lambda line: line.startswith("#:"), text.splitlines(keepends=True)))
+        return directives + tomlkit.dumps({keys[0]: value}) + text.removeprefix(directives)
+    table: MutableMapping[str, Any] = document
+    for key in keys[:-1]:
+        table = table.setdefault(key, {})
+    if value is None:
+        del table[keys[-1]]
     else:
-        node.wsc_before, node.wsc_after = old.wsc_before, old.wsc_after
-        table.values[at] = node
+        table[keys[-1]] = value
+    return tomlkit.dumps(document)
 
 
-def _append(table: model.JSONObject, key: Any, value: Any, inner: str, margin: str) -> None:
-    tail = _tail(table)
-    closing = tail.pop() if tail and isinstance(tail[-1], str) else "" if table.keys else margin
-    key.wsc_before, value.wsc_before = _joined(tail, [inner]), [" "]
-    tail.clear()
-    table.keys.append(key)
-    table.values.append(value)
-    _tail(table).append(closing)
+def _as_plain_json(data: bytes) -> bytes:
+    """With spaces in place of comments and trailing commas, so that all else stays where it is."""
+    return _blanked(_LAST_COMMA, _blanked(_COMMENT, data))
 
 
-def _remove(table: model.JSONObject, at: int) -> None:
-    """Comments around the member stay."""
-    key, value = table.keys.pop(at), table.values.pop(at)
-    before = [*table.leading_wsc, *key.wsc_before] if at == 0 else key.wsc_before
-    table.leading_wsc = table.leading_wsc if at else []
-    indentation = [before.pop()] if before and isinstance(before[-1], str) else []
-    left = _joined(before, value.wsc_after)
-    if at < len(table.keys):
-        table.keys[at].wsc_before = _joined(left, table.keys[at].wsc_before or indentation)
-    elif comma := table.trailing_comma:
-        table.trailing_comma = comma if table.keys else None
-        _tail(table)[:] = _joined(_joined(left, comma.wsc_after), [""])
-    else:
-        _tail(table).extend(_joined(left, [""]))
+def _blanked(extra: re.Pattern[bytes], data: bytes) -> bytes:
+    return extra.sub(lambda found: b" " * len(found[1]) if found[1] else found[0], data)
 
 
-def _joined(first: _Blanks, second: _Blanks) -> _Blanks:
-    """With a line break between them, if a comment would otherwise run on."""
-    runs_on = first and second and isinstance(first[-1], model.LineComment)
-    return [*first, *["\n"] * bool(runs_on and not str(second[0]).startswith(("\n", "\r"))), *second]
+def _in_json(data: bytes, keys: Keys, value: str | None) -> bytes:
+    plain = _as_plain_json(data)
+    start, end = plain.index(b"{"), len(plain.rstrip())
+    for depth, key in enumerate(keys):
+        is_empty = not plain[start + 1 : end - 1].strip()
+        members = (
+            {} if is_empty else find_spans(plain[start:end], "", sys.maxsize, may_lack_history=True).fields
+        )
+        if key not in members:
+            return _inserted(data, start + 1, keys[depth:], value, is_alone=is_empty)
+        earlier = [start + stop for _, stop in members.values() if stop < members[key][0]]
+        member_start = max(earlier, default=start + 1)
+        start, end = (start + at for at in members[key])
+    if value is None:
+        return _removed(data, member_start, plain.index(b'"', member_start), end)
+    return data[:start] + jsonio.dumps(value) + data[end:]
 
 
-def _tail(table: model.JSONObject) -> _Blanks:
-    """The white space and comments before a table's closing brace."""
-    return (table.trailing_comma or table.values[-1]).wsc_after if table.values else table.leading_wsc
+def _inserted(data: bytes, at: int, keys: Keys, value: str | None, *, is_alone: bool) -> bytes:
+    """With a new first member after a brace, indented like the others."""
+    line_end = b"\r\n" if b"\r\n" in data else b"\n"
+    margin = line_end + re.findall(rb"(?m)^[ \t]*", data[:at])[-1]
+    step = next(iter(re.findall(rb"(?m)^[ \t]+", data)), b"  ")
+    text = jsonio.dumps(value)
+    for depth, key in reversed(list(enumerate(keys))):
+        text = b"%s%s: %s" % (margin + step * (depth + 1), jsonio.dumps(key), text)
+        text = b"{%s%s}" % (text, margin + step * depth) if depth else text
+    closing = margin if data[at:].startswith(b"}") else b""
+    return data[:at] + text + (closing if is_alone else b",") + data[at:]
 
 
-def _indentation(table: model.JSONObject, margin: str) -> str:
-    """What stands before each of a table's members."""
-    with contextlib.suppress(IndexError):
-        if isinstance(last := (table.keys[-1].wsc_before or table.leading_wsc or [" "])[-1], str):
-            line = re.search(r"\r?\n[ \t]*\Z", last)
-            return line[0] if line else " "
-    return margin + "  "
-
-
-def _node(text: str) -> Any:
-    return json5.loads(text, loader=ModelLoader()).value
-
-
-def _name(key: model.Key) -> str:
-    return str(key.name if isinstance(key, model.Identifier) else getattr(key, "characters", ""))
+def _removed(data: bytes, start: int, key_start: int, end: int) -> bytes:
+    """Without a member and one of its commas. `start` is after what precedes it. Comments stay."""
+    uncommented = _blanked(_COMMENT, data)
+    before, after = data[:key_start], data[end:]
+    if uncommented[end:].lstrip().startswith(b","):
+        comma = uncommented.index(b",", end)
+        after = data[end:comma] + data[comma + 1 :]
+    elif (comma := uncommented.find(b",", start, key_start)) >= 0:
+        before = data[:comma] + data[comma + 1 : key_start]
+    return (before.rstrip() if after.startswith((b"\r", b"\n")) else before) + after

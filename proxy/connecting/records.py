@@ -24,8 +24,8 @@ class Edit(Struct, frozen=True):
     new: str
     kept_tables: int
     """How many of the tables on its way were there before."""
-    splice: tuple[int, int, str]
-    """In the text after it: where the new characters start and end, and the old ones."""
+    splice: tuple[int, str, str]
+    """Where the text was changed, and its old and new characters there."""
 
 
 class FileChange(Struct, frozen=True):
@@ -33,8 +33,6 @@ class FileChange(Struct, frozen=True):
 
     path: str
     edits: list[Edit]
-    digest: str
-    """Of the text after them."""
     created: list[str]
     """The file and the folders that were not there before, innermost first."""
 
@@ -58,6 +56,11 @@ def save(connections: Mapping[str, list[FileChange]], environ: Mapping[str, str]
         write_privately(_path(environ), jsonio.dumps(msgspec.to_builtins(connections)))
     else:
         _path(environ).unlink(missing_ok=True)
+
+
+def given_urls() -> set[str]:
+    """The base URLs that agents have been given. Raises UserError."""
+    return {edit.new for *_, own in load().values() for edit in own.edits if edit.new.startswith("http")}
 
 
 def connected() -> list[str]:

@@ -206,7 +206,6 @@ class ListedConversation(Struct):
     row: Inline[ReportRow]
     conversation: Inline[Conversation | None]
     """None for the calls that have no history, such as embeddings."""
-    compactions: int
     subagents: int
     subagents_nanos: int
 
@@ -239,7 +238,7 @@ def overview(store: Store, query: Query) -> Overview:
     scope, zone, in_force = query.scope, query.zone, store.stops()
     with store.read() as reader:
         found = reports.report(reader, scope, [("model",), ("tag",), ("caller",)], _OVERVIEW_ROWS, zone)
-        sums, models = found.totals.sums, [str(row.labels["model"]) for row in found.rows(("model",))]
+        sums, models = found.totals, [str(row.labels["model"]) for row in found.rows(("model",))]
         unpriced = reader.unpriced_models(scope) if sums.unpriced_calls else {}
         return Overview(
             report=found,
@@ -293,7 +292,7 @@ def conversations(store: Store, query: Query) -> ApiPage[ListedConversation]:
         found, own = reader.conversation(name, scope), scope.within(name)
         threads = reader.sums("thread", own, names=["cost_nanos"]) if found else {}
         costs = [sums.cost_nanos for thread, sums in threads.items() if thread.startswith("subagent")]
-        return ListedConversation(row, found, reader.compactions(own), len(costs), sum(costs))
+        return ListedConversation(row, found, len(costs), sum(costs))
 
     with store.read() as reader:
         return query.page(fetch)

@@ -17,7 +17,7 @@ def _shape(names: str = "", **nested: Shape) -> Shape:
     return {name: {} for name in names.split()} | nested
 
 
-_ROW = _shape("conversation model billed_model tag caller day month agent thread")
+_ROW = _shape("conversation model billed_model tag caller day week month agent thread")
 _FINDING = _shape("kind subject title remedy conversation call_id")
 _STOP = _shape("per subject")
 _QUOTA = _shape("plan window caller")

@@ -1,6 +1,7 @@
 """Forget a subject or the past, in the database and in the data folder."""
 
 import time
+from itertools import chain
 from pathlib import Path
 
 from proxy import jsonio
@@ -34,7 +35,9 @@ def _forget_lines(path: Path, names: list[str], before_ms: int) -> None:
     """Take the lines with these names out of a file. With no names, all of them, if the file is that old."""
     lines = path.read_bytes().splitlines(keepends=True)
     if names:
-        spellings = {spelled for name in names for spelled in (encoded(name), jsonio.dumps(name)[1:-1])}
+        # A whole value, as JSON or the console writes it.
+        forms = [(jsonio.dumps(name), encoded(repr(name)), encoded(f"={name} ")) for name in names]
+        spellings = set(chain.from_iterable(forms))
         kept = [line for line in lines if not any(spelled in line for spelled in spellings)]
     else:
         kept = [] if path.stat().st_mtime * 1000 < before_ms else lines

@@ -71,6 +71,7 @@ class SentPrompt(Struct, frozen=True, kw_only=True):
     dialogue_tokens: int = 0
     compaction: str = ""
     checkpoint_id: str = ""
+    compactions: int = 0
     files_reread: int = 0
     edits_failed: int = 0
     unfoldings: int = 0

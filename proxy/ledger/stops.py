@@ -12,7 +12,7 @@ from proxy.ledger.rows import Labels
 from proxy.settings.values import EventKind
 from proxy.store import Store
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import SUBJECTS, Per, Stop, alias
+from proxy.store.records import SUBJECTS, EventRecord, Per, Stop, alias
 
 _READ_EVERY_SECONDS = 0.5
 _WIDEST_FIRST: tuple[Per, ...] = ("total", *reversed(SUBJECTS))
@@ -49,15 +49,27 @@ class Stops:
             return
         before, self._stopped = self._stopped, {(stop.per, alias(stop.subject)): stop for stop in stops}
         for key in before.keys() - self._stopped.keys():
-            self._raise_event("resumed", before[key], self._now_ms())
+            await self._note_resumed(before[key])
         for key, stop in self._stopped.items():
             if before.get(key) != stop:
                 self._raise_event("stopped", stop, stop.at_ms)
 
+    async def _note_resumed(self, stop: Stop) -> None:
+        """Its subject may have been forgotten since, and the event must not bring the name back."""
+        now_ms = self._now_ms()
+        as_stopped = replace(EventRecord(id="", at_ms=stop.at_ms, kind="stopped"), **_label(stop))
+        if await self._gateway.read(lambda store: store.is_forgotten(as_stopped)):
+            stop = replace(stop, subject=alias(stop.subject))
+        self._raise_event("resumed", stop, now_ms)
+
     def _raise_event(self, kind: EventKind, stop: Stop, at_ms: int) -> None:
-        labels = replace(Labels(id="", at_ms=at_ms), **{stop.per: stop.subject} if stop.subject else {})
+        labels = replace(Labels(id="", at_ms=at_ms), **_label(stop))
         identity = (stop.per, alias(stop.subject), stop.at_ms)
         self._events.raise_once(kind, identity, labels, per=stop.per, subject=stop.subject)
+
+
+def _label(stop: Stop) -> dict[str, str]:
+    return {stop.per: stop.subject} if stop.subject else {}
 
 
 def lifted_by(per: Per, subject: str, stops: Sequence[Stop]) -> list[Stop]:

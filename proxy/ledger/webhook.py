@@ -17,7 +17,7 @@ from proxy.upstream.client import TransportError, UpstreamClient
 _POST_SECONDS = 10
 _SPENT = "${spent_usd} of ${limit_usd} is spent"
 _LINES: dict[EventKind, str] = {
-    "budget_warning": f"The budget {{budget}} is running low for {{whom}}: {_SPENT}",
+    "budget_warning": f"The budget {{budget}} has passed its warning level for {{whom}}: {_SPENT}",
     "budget_reached": f"The budget {{budget}} is used up for {{whom}}: {_SPENT}",
     "spend_rate": "${spent_usd} was spent within {seconds} seconds{where}",
     "loop": "An agent has repeated the same steps {times} times{where}",

@@ -14,8 +14,8 @@ from proxy.history.tokens import estimate_tokens
 from proxy.ledger.transcripts import Transcripts
 from proxy.reports.avoidable import AvoidableCost, avoidable_costs
 from proxy.reports.figures import Inline, LedgerRow
-from proxy.reports.totals import ReportRow, Totals, notices, totals
-from proxy.store import Assignment, Conversation, Reader, Scope, Store
+from proxy.reports.totals import ReportRow, notices
+from proxy.store import Assignment, Conversation, Reader, Scope, Store, Sums
 from proxy.store.records import CallRecord, HoldoutGroup, ScoreRecord
 
 _PREVIEW_CHARS = 100
@@ -27,7 +27,7 @@ class ConversationReport(Struct):
 
     conversation: Inline[Conversation]
     holdout_group: HoldoutGroup
-    totals: Totals
+    totals: Sums
     avoidable: list[AvoidableCost]
     threads: list[ReportRow]
     checkpoints: list[CheckpointRecord]
@@ -70,12 +70,12 @@ def conversation_report(reader: Reader, name: str) -> ConversationReport:
     found, scope = reader.conversation(name), Scope(conversation=name)
     if found is None:
         raise UserError(f"There is no conversation {name!r}; it may have been forgotten.")
-    whole = totals(reader, scope)
+    whole = reader.totals(scope)
     return ConversationReport(
         conversation=found,
         holdout_group=(reader.holdout_of(name) or Assignment()).group,
         totals=whole,
-        avoidable=avoidable_costs(reader, scope, whole.sums),
+        avoidable=avoidable_costs(reader, scope, whole),
         threads=[
             ReportRow({"thread": thread}, sums) for thread, sums in reader.sums("thread", scope).items()
         ],

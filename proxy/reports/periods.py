@@ -164,14 +164,6 @@ def step_edges(first_ms: int, last_ms: int, step_ms: int, zone: tzinfo | None = 
     return list(range(start_ms, last_ms + step_ms + 1, step_ms))
 
 
-def month_edges(first_ms: int, last_ms: int, zone: tzinfo | None = None) -> list[int]:
-    """The bounds of the months that cover both times."""
-    edges = [midnight_ms(day := local(first_ms, zone).date().replace(day=1), zone)]
-    while edges[-1] <= min(last_ms, FOREVER_MS - 1):
-        edges.append(midnight_ms(day := (day + timedelta(31)).replace(day=1), zone))
-    return edges
-
-
 def filtered(scope: Scope, typed: Mapping[str, str | None], search: str | None) -> Scope:
     """The scope with the filters that were typed for any of `LABELS`, and a search. Raises UserError."""
     search = storable(search or "").strip()

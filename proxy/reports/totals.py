@@ -1,5 +1,6 @@
 """What was spent in a period, in total and by any labels and times."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
 from itertools import islice
@@ -10,11 +11,12 @@ from msgspec import Struct
 from proxy.errors import UserError
 from proxy.reports.avoidable import AvoidableCost, avoidable_costs
 from proxy.reports.figures import Inline
-from proxy.reports.periods import filter_fields, iso, local, month_edges, step_edges
+from proxy.reports.periods import filter_fields, iso, local, step_edges
 from proxy.store import ALL, DAY_MS, FOREVER_MS, Description, Grouping, Reader, Scope, Sums
 
 GROUPINGS = (
     "day",
+    "week",
     "month",
     "model",
     "billed_model",
@@ -27,14 +29,7 @@ GROUPINGS = (
 )
 By = tuple[str, ...]
 """The groupings of one table."""
-_TIMES = {"day": "%Y-%m-%d", "month": "%Y-%m"}
-
-
-class Totals(Struct):
-    """A scope's sums, and how many compactions it had."""
-
-    sums: Inline[Sums]
-    compactions: int
+_TIMES = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 
 
 class ReportRow(Struct):
@@ -52,7 +47,7 @@ class Report(Struct):
     since: str | None
     until: str | None
     filters: dict[str, str]
-    totals: Totals
+    totals: Sums
     avoidable: list[AvoidableCost]
     groups: Inline[dict[str, list[ReportRow]]]
     truncated: list[str]
@@ -89,15 +84,11 @@ def report(
         since=iso(scope.since_ms, zone) if scope.since_ms else None,
         until=iso(scope.until_ms, zone) if scope.until_ms < FOREVER_MS else None,
         filters=filter_fields(scope),
-        totals=Totals(sums, reader.compactions(scope)),
+        totals=sums,
         avoidable=avoidable_costs(reader, scope, sums),
         groups={_key(by): rows[:limit] for by, rows in found.items()},
         truncated=[",".join(by) for by, rows in found.items() if len(rows) > limit],
     )
-
-
-def totals(reader: Reader, scope: Scope) -> Totals:
-    return Totals(reader.totals(scope), reader.compactions(scope))
 
 
 def rows_by(
@@ -127,18 +118,15 @@ def _crossed(reader: Reader, by: By, scope: Scope, zone: tzinfo | None) -> list[
     if not (extent := reader.extent(scope)):
         return []
     labels = cast(list[Grouping], [name for name in by if name not in _TIMES]) or ["total"]
-    edges = [0, FOREVER_MS]
-    if "day" in by or "month" in by:
-        edges = step_edges(*extent, DAY_MS, zone) if "day" in by else month_edges(*extent, zone)
-    found = reader.series(labels, scope, edges)
-    rows = []
-    for key in sorted(found, key=lambda key: (-key[-1], -found[key].cost_nanos, key)):
-        start = local(edges[key[-1]], zone)
-        values = dict(zip(labels, key[:-1], strict=True)) | {
-            name: f"{start:{form}}" for name, form in _TIMES.items()
-        }
-        rows.append(ReportRow({name: values[name] for name in by}, found[key]))
-    return rows
+    times = [name for name in by if name in _TIMES]
+    edges = step_edges(*extent, DAY_MS, zone) if times else [0, FOREVER_MS]
+    parts = defaultdict(list)
+    for (*subjects, step), sums in reader.series(labels, scope, edges).items():
+        values = dict[str, str | int](zip(labels, subjects, strict=True))
+        values |= {name: f"{local(edges[step], zone):{_TIMES[name]}}" for name in times}
+        parts[tuple(values[name] for name in by)].append(sums)
+    rows = [ReportRow(dict(zip(by, key, strict=True)), Sums.together(parts[key])) for key in sorted(parts)]
+    return sorted(rows, key=lambda row: (*map(row.labels.get, times), row.sums.cost_nanos), reverse=True)
 
 
 def _turns(reader: Reader, scope: Scope) -> Iterator[ReportRow]:

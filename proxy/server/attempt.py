@@ -117,6 +117,9 @@ def _sent_prompt(plan: Plan) -> SentPrompt:
         dialogue_tokens=max(0, original - system - tools - results),
         compaction=plan.note,
         checkpoint_id=view.checkpoint_id,
+        compactions=int(
+            bool(compacted and plan.compaction and plan.compaction.call_id == plan.call.labels.id)
+        ),
         **asdict(plan.forgetting) if compacted else {},
     )
 

@@ -1,7 +1,7 @@
 """A call's path. Each stage returns a value for the next, and has a fallback for a fault of Pleat's."""
 
 import asyncio
-from functools import partial
+from collections.abc import Awaitable
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -31,7 +31,7 @@ from proxy.upstream.target import Target
 from proxy.wire.other_routes import end_users_in_body, reply_size_in_body
 from proxy.wire.reader import OverLimit
 from proxy.wire.request import Request, Unreadable, model_named_in
-from proxy.wire.stored import NOT_FOUND, has_chains, references_in
+from proxy.wire.stored import has_chains, references_in
 
 _INLINE_BYTES = 2**20  # a smaller body is read in a few milliseconds, even at first sight
 _EARLY_BYTES = 4000  # so small a call need not wait for the prices and the vocabulary to load
@@ -54,7 +54,8 @@ async def handle_call(services: Services, inbound: Inbound, body: Body) -> web.S
     with Heartbeat(inbound, labels.id, streamed=streamed) as heartbeat:
         try:
             chain = await _chain(services, inbound, body.plain, request, (target, labels))
-            request = chain.request if chain else request
+            if chain:
+                request, labels = chain.request, replace(labels, end_user=chain.end_user)
             plan, account = await _prepare(services, inbound, request, (target, labels), chain, heartbeat)
             with account:
                 await admit(services, account, plan)
@@ -83,16 +84,14 @@ async def _chain(
     routed: tuple[Target, Labels],
 ) -> Chain | None:
     """Put together a history that the provider keeps. Fallback: the call goes on as it came."""
-    labels = routed[1]
-    if not has_chains(inbound.wire) or inbound.config.only_monitors(labels.request_model, labels.upstream):
-        return None
-    chain = None
-    with contained("finding the stored history"):
-        parse = partial(_parse, services, inbound)
-        chain = await services.chains.follow(inbound, body, request, routed, services.reader, parse)
-    if chain and chain.is_lost:
-        raise ProxyError(400, NOT_FOUND, "Pleat does not know this previous response. Send the whole input.")
-    return chain
+
+    def parse(whole: bytes, end_user: str) -> Awaitable[Request | UnparsedBody]:
+        return _parse(services, replace(inbound, end_user=end_user), whole)
+
+    if has_chains(inbound.wire):
+        with contained("finding the stored history"):
+            return await services.chains.follow(inbound, body, request, routed, services.reader, parse)
+    return None
 
 
 async def _prepare(
@@ -148,7 +147,7 @@ async def _parse(services: Services, inbound: Inbound, body: bytes) -> Request |
 def _read(services: Services, inbound: Inbound, body: bytes) -> Request:
     headers = inbound.http.headers
     request = services.reader.read(inbound.wire, body, inbound.caller.seed, inbound.route.info, headers)
-    request.history.audience = audience_of(request, inbound.tag, headers)
+    request.history.audience = audience_of(request, inbound.tag, headers, inbound.end_user)
     return request
 
 

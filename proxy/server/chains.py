@@ -10,6 +10,7 @@ treats that as any other. Its invariants:
 
 import asyncio
 import sys
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain as chained
@@ -33,10 +34,12 @@ from proxy.wire.reply import Reply
 from proxy.wire.request import Request, Unreadable
 from proxy.wire.stored import Parts, id_of, ids_of, is_stored, references_in, written
 
-_FETCH_SECONDS = 20
+_FETCH_SECONDS, _REST_SECONDS = 20, 300
+_TOO_SLOW = "the provider was slow to give it back"
 _ITEM_BYTES = 50
 
-Parse = Callable[[bytes], Awaitable[Request | UnparsedBody]]
+Parse = Callable[[bytes, str], Awaitable[Request | UnparsedBody]]
+"""Reads a body, as that of this end user if it names none."""
 
 
 class Copy(Struct, frozen=True):
@@ -56,6 +59,9 @@ class Step(Struct, frozen=True):
     copy: Copy | None = None
     left_at: str = ""
     """The last response before the provider's copy began."""
+    end_user: str = ""
+    retry_at: float = 0
+    """Set if its history took too long to fetch: by `time.monotonic`, when to try again."""
 
 
 class _Known:
@@ -79,7 +85,8 @@ class _Known:
         """The steps that lead to a response, its own first. None if one is missing."""
         steps: dict[str, Step] = {}
         while response_id:
-            if response_id in steps or not (step := self.get(response_id)):  # a server may repeat its ids
+            step = self.get(response_id)
+            if not step or step.retry_at or response_id in steps:  # a server may repeat its ids
                 return None
             steps[response_id], response_id = step, step.previous_id
         return list(steps.values())
@@ -102,8 +109,10 @@ class Chain:
     """For each item that the client only named, how it did."""
     previous: Step | None = None
     why_not: str = ""
-    is_lost: bool = False
-    """Only the client has its history, and is to be asked for it."""
+    end_user: str = ""
+    """The call's own, or else that of the response that it continues."""
+    retry_at: float = 0
+    """As in the `Step` of its reply."""
     is_warm_up: bool = False
     left_at: str = ""
     """As in the `Step` of its reply."""
@@ -151,8 +160,11 @@ class Chain:
         if self.sent and self.keeps_step and reply.previous_id not in self.steered and not compacts:
             copy = None if self._copy is None else _copy_of([*self._copy, *self.entries_of(output)])
             self.known.put(
-                reply.id, Step(self.sent.previous_id, [*self.new_items, *output], copy, self.left_at)
+                reply.id,
+                Step(self.sent.previous_id, [*self.new_items, *output], copy, self.left_at, self.end_user),
             )
+        elif self.retry_at:
+            self.known.put(reply.id, Step("", (), end_user=self.end_user, retry_at=self.retry_at))
         if not self.is_stored:
             return []
         self.known.put_items(ids, output)
@@ -184,6 +196,7 @@ class Chains:
         sent = _parts(inbound, body, request)
         stored = sent.is_stored if sent else isinstance(request, Request) and is_stored(request)
         chain = Chain(request, known, lambda raws: reader.entries(inbound.wire, raws, seed), stored)
+        chain.end_user = labels.end_user
         if lane:
             chain.steered, chain.is_warm_up = lane.steered, lane.frame.is_warm_up
         if not sent:
@@ -193,11 +206,18 @@ class Chains:
         if not (sent.previous_id or references):
             chain.sent, chain.new_items = sent, sent.items
             return chain
+        previous = known.get(sent.previous_id)
+        if sent.previous_id and not chain.end_user:
+            earlier = previous or await self._objects.find(sent.previous_id, labels.caller)
+            chain.end_user = earlier.end_user if earlier else ""
+        if previous and time.monotonic() < previous.retry_at:
+            chain.why_not, chain.retry_at = _TOO_SLOW, previous.retry_at
+            return chain
         if sent.previous_id in chain.steered:
             chain.why_not = "the provider holds input that steers it"
             return chain
         if lane and not (sent.is_stored or sent.has_template) and known.steps(sent.previous_id) is None:
-            chain.is_lost = True
+            chain.why_not = "Pleat does not have all of it"
             return chain
         fetcher = Fetcher(self._client, target, inbound.config.settings)
         restorer = _Restorer(chain, self._objects, labels.caller, fetcher)
@@ -206,7 +226,8 @@ class Chains:
                 steps = await restorer.steps(sent.previous_id)
                 named = await restorer.items(references)
         except (Unavailable, TimeoutError) as fault:
-            chain.why_not = str(fault) or "the provider was slow to give it back"
+            chain.why_not = str(fault) or _TOO_SLOW
+            chain.retry_at = time.monotonic() + _REST_SECONDS if isinstance(fault, TimeoutError) else 0
             return chain
         new_items = [named.get(raw, raw) for raw in sent.items]
         items = [*chained.from_iterable(step.items for step in reversed(steps)), *new_items]
@@ -214,7 +235,7 @@ class Chains:
         if len(items) > settings.max_messages or len(whole) > settings.max_body_bytes:
             # With no way back to it, the next call takes the provider's copy for the history.
             chain.why_not, chain.left_at = "it is over max_messages or max_body_bytes", ""
-        elif isinstance(rebuilt := await parse(whole), Request) or not items:
+        elif isinstance(rebuilt := await parse(whole, chain.end_user), Request) or not items:
             chain.request, chain.sent, chain.new_items = rebuilt, sent, new_items
             chain.previous = steps[0] if steps else None
             chain.references = {item: reference for reference, item in named.items()}

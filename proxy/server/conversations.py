@@ -26,7 +26,7 @@ from proxy.server.history_keys import HistoryKeys, chosen_tag, first_words, titl
 from proxy.server.starts import Start, Starts
 from proxy.store import Assignment, Link
 from proxy.store.gateway import StoreGateway
-from proxy.store.records import NameRecord, StartRecord
+from proxy.store.records import NameRecord, StartRecord, alias
 from proxy.text import label
 from proxy.wire.headers import parent_name
 from proxy.wire.request import Request
@@ -180,6 +180,8 @@ class Conversations:
         record = replace(
             start.record if start else StartRecord(conversation.id, call.labels.at_ms, keys.caller),
             audience=keys.audience,
+            end_user=alias(call.labels.end_user),
+            tag=alias(call.labels.tag),
             agent=keys.sender.name,
             project=conversation.project or folder,
             title=title_from(first_words(keys)) if settings.titles and keys.thread == MAIN else "",

@@ -55,11 +55,13 @@ async def forward(
 ) -> tuple[Attempt, Response]:
     """The last attempt and its response, of which the client has seen only pings. Raises ProxyError."""
     account.mark_forwarded()
-    may_ask = isinstance(plan, Plan) and not (plan.call.facts.refuses_usage_option or plan.call.only_monitors)
+    may_change = isinstance(plan, Plan) and not plan.call.only_monitors
+    may_ask = may_change and isinstance(plan, Plan) and not plan.call.facts.refuses_usage_option
     recovery, retries, chain = Recovery(services), 0, account.chain
+    shorten = chain.to_send if chain and may_change else None
     was_mended = markers_refused = False
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-        rendered = render(plan, original, may_ask_for_usage=may_ask, shorten=chain.to_send if chain else None)
+        rendered = render(plan, original, may_ask_for_usage=may_ask, shorten=shorten)
         sent_to = target if rendered.body is original else target.unencoded()
         attempt, response = await _send(services, inbound, account, sent_to, rendered, heartbeat)
         error = response.error

@@ -139,10 +139,11 @@ def _fingerprints(sessions: Sessions) -> tuple[frozenset[bytes], bytes]:
     return frozenset(stock), describe(Message(Role.USER, (sessions.examples_end,))).fingerprint
 
 
-def audience_of(request: Request, tag: str, headers: Mapping[str, str]) -> bytes:
+def audience_of(request: Request, tag: str, headers: Mapping[str, str], inherited: str = "") -> bytes:
     """The tag and the end user as one value. Empty for a call that has neither."""
     end_users = [_without_session(name, headers) for name in request.wire.end_users(request)]
-    parts = [chosen_tag(tag), *dict.fromkeys(filter(None, [*end_users, headers.get(_END_USER)]))]
+    named = list(filter(None, [*end_users, headers.get(_END_USER)])) or filter(None, [inherited])
+    parts = [chosen_tag(tag), *dict.fromkeys(named)]
     return encoded(repr(parts)) if any(parts) else b""
 
 

@@ -150,6 +150,8 @@ class Inbound(Struct, frozen=True):
     """By `time.perf_counter`."""
     lane: Lane | None = None
     """Set if the request is a frame. `http` is then its socket's upgrade."""
+    end_user: str = ""
+    """That of the chain which it continues."""
 
     @property
     def keeps_whole_stream(self) -> bool:

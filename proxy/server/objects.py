@@ -28,8 +28,17 @@ class ProviderObjects:
     def remember(self, ids: Collection[str], labels: Labels, tokens: int = 0, lead: str = "") -> None:
         """`lead` is the id of a response that holds these objects, or what came before them."""
         made = (alias(labels.caller), labels.at_ms, labels.conversation, tokens)
-        if records := [ObjectRecord(_key(name), *made, _masked(encoded(lead), name).hex()) for name in ids]:
+        end_user = labels.end_user if labels.conversation else ""  # forgetting finds it by its conversation
+        if records := [
+            ObjectRecord(_key(name), *made, _masked(encoded(lead), name).hex(), end_user) for name in ids
+        ]:
             self._queue.append(*records)
+
+    async def find(self, provider_id: str, caller: str) -> ObjectRecord | None:
+        return next(
+            (record for record in await self._find([provider_id]) or () if record.caller == alias(caller)),
+            None,
+        )
 
     async def leads(self, ids: Collection[str], caller: str) -> dict[str, str] | None:
         """The lead of each object that has one. None if one is another caller's, or the database is away."""
@@ -56,8 +65,8 @@ class ProviderObjects:
         """The labels in the conversation of the stored history that a request continues, and its tokens."""
         if not (stored_id := request.wire.stored_history(request)):
             return labels, 0 if stored_id is None else None
-        records = await self._find([stored_id]) or []
-        known = next((record for record in records if record.caller == alias(labels.caller)), None)
+        known = await self.find(stored_id, labels.caller)
+        labels = replace(labels, end_user=labels.end_user or (known.end_user if known else ""))
         name = labels.conversation or (known and known.conversation)
         labels = replace(labels, conversation=name or _key(labels.caller + stored_id)[:ID_CHARS])
         return labels, known.tokens if known and known.tokens else None

@@ -100,7 +100,8 @@ class _Bridge:
         self._upstreams: dict[str, UpstreamSocket] = {}
         """By URL. There are several only where models are served by different upstreams."""
         self._latest: UpstreamSocket | None = None
-        self._latest_call = ClientFrame(b"")
+        self._asked: dict[str, tuple[str, list[str]]] = {}
+        """By lane, the model and the end users of its latest call."""
         self._connecting = asyncio.Lock()
         self._lanes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._steered: set[str] = set()
@@ -147,7 +148,7 @@ class _Bridge:
                 body.take(raw, frame.body)
                 if not frame.is_call:
                     return await self._pass_on(inbound, frame)
-                self._latest_call = frame
+                self._asked[frame.lane] = model_named_in(frame.body), end_users_in_body(frame.body)
                 async with self._lanes[frame.lane]:
                     await self._say(await handle_call(self._services, self._on_lane(frame), body), frame.lane)
         except ProxyError as refusal:
@@ -159,7 +160,7 @@ class _Bridge:
     async def _pass_on(self, inbound: Inbound, frame: ClientFrame) -> None:
         """Relay a frame that is no call. One that can lead to a response meets the stops and budgets."""
         if not frame.is_free:
-            target, labels = await self._routed(inbound)
+            target, labels = await self._routed(inbound, frame.lane)
             if target.upstream.key:
                 await check_held_key(self._services, inbound, frame.raw)
             with CallAccount(self._services, inbound.config, labels, inbound.started) as account:
@@ -185,17 +186,15 @@ class _Bridge:
     async def _book_unasked(self, response: FramedResponse, lane: str) -> None:
         """Relay and book a response that the provider has begun by itself, as it does after a steer."""
         inbound = self._on_lane(ClientFrame(b""))
-        _, labels = await self._routed(inbound)
+        _, labels = await self._routed(inbound, lane)
         with CallAccount(self._services, inbound.config, labels, inbound.started) as account:
             received = await receive(inbound.wire, await response.begin())
             await self._say(await relay(inbound, account, Attempt(), received), lane)
 
-    async def _routed(self, inbound: Inbound) -> tuple[Target, Labels]:
-        """For work that no call has asked for. It is taken to be for the latest call's model and end user."""
-        latest = self._latest_call.body
-        target, labels = route_upstream(
-            inbound, model_named_in(latest), self._services.instance, end_users_in_body(latest)
-        )
+    async def _routed(self, inbound: Inbound, lane: str) -> tuple[Target, Labels]:
+        """For work that no call has asked for. It is taken to be like its lane's latest call."""
+        model, end_users = self._asked.get(lane, ("", []))
+        target, labels = route_upstream(inbound, model, self._services.instance, end_users)
         return target, await self._services.conversations.names.resolved(labels, inbound.http.headers)
 
     def _note_quotas(self, frame: ServerFrame) -> None:

@@ -15,7 +15,7 @@ from msgspec.structs import fields, replace
 
 from proxy.store import rollups, tables
 from proxy.store.database import Database, Lock, Session, Sql, all_of, among, marks
-from proxy.store.records import SUBJECTS, CallRecord, ObjectRecord, Per, Record, alias, is_alias
+from proxy.store.records import SUBJECTS, CallRecord, ObjectRecord, Per, Record, StartRecord, alias, is_alias
 from proxy.store.scope import FOREVER_MS
 
 R = TypeVar("R", bound=Record)
@@ -80,15 +80,13 @@ def covering(session: Session, records: Sequence[Record]) -> list[list[Erasure]]
     ]
 
 
-def remains(session: Session, records: Sequence[R]) -> list[R]:
-    """What the erasures leave of these records. Each write asks this, within its transaction."""
-    covered = covering(session, records)
-    # Only its row shows that a conversation which was in flight is a forgotten subject's.
+def catch_up(session: Session, records: Sequence[Record]) -> bool:
+    """Erase the conversations that only these records show to be a forgotten subject's. Says if any were."""
     late = {
         (record.conversation, erasure.before_ms)
-        for record, erasures in zip(records, covered, strict=True)
+        for record, erasures in zip(records, covering(session, records), strict=True)
         for erasure in erasures
-        if isinstance(record, CallRecord) and erasure.per not in ("total", "conversation")
+        if isinstance(record, CallRecord | StartRecord) and erasure.per not in ("total", "conversation")
     }
     for name, before_ms in late:
         if name:
@@ -96,8 +94,13 @@ def remains(session: Session, records: Sequence[R]) -> list[R]:
             for change in _of_conversations([name], before_ms):
                 while change.run(session) == _ROWS_PER_BATCH:
                     pass
+    return bool(late)
+
+
+def remains(session: Session, records: Sequence[R]) -> list[R]:
+    """What the erasures leave of these records. Each write asks this, within its transaction."""
     left: list[Record] = []
-    for record, erasures in zip(records, covering(session, records) if late else covered, strict=True):
+    for record, erasures in zip(records, covering(session, records), strict=True):
         # A batch's cost is booked late, with the labels of a row that may be erased by then.
         if isinstance(record, CallRecord) and (erasures or is_alias(record.conversation)):
             if not any(erasure.spend for erasure in erasures):
@@ -105,7 +108,7 @@ def remains(session: Session, records: Sequence[R]) -> list[R]:
         elif not erasures:
             left.append(record)
         elif isinstance(record, ObjectRecord):  # it must still have an owner
-            left.append(replace(record, conversation=""))
+            left.append(replace(record, conversation="", end_user=""))
     return cast(list[R], left)
 
 
@@ -189,11 +192,11 @@ def forget_text(database: Database, before_ms: int) -> None:
 def _conversations_of(database: Database, erasure: Erasure) -> list[str]:
     if erasure.per in ("total", "conversation"):
         return [erasure.subject] if erasure.subject else []
-    which, values = all_of([_is_subject(erasure), ("conversation <> '' AND NOT erased", [])])
+    which, values = _is_subject(erasure)
+    sql = f"""SELECT conversation FROM calls WHERE {which} AND conversation <> '' AND NOT erased
+        UNION SELECT conversation FROM starts WHERE {which}"""
     with database.reading() as session:
-        return [
-            row[0] for row in session.rows(f"SELECT DISTINCT conversation FROM calls WHERE {which}", values)
-        ]
+        return [row[0] for row in session.rows(sql, values * 2)]
 
 
 def _is_subject(erasure: Erasure) -> Sql:
@@ -224,7 +227,9 @@ def _history(which: Sql) -> Iterator[_Change]:
     yield from (
         _Change(table, which) for table in ("checkpoints", "summaries", "refusals", "events", "scores")
     )
-    yield _Change("objects", all_of([which, ("conversation > ''", [])]), ("conversation = ''", []))
+    yield _Change(
+        "objects", all_of([which, ("conversation > ''", [])]), ("conversation = '', end_user = ''", [])
+    )
 
 
 def _renamed(per: Per, name: str) -> Iterator[_Change]:
@@ -243,7 +248,7 @@ def _of_subject(erasure: Erasure) -> Iterator[_Change]:
     yield from _renamed(per, name)
     yield _Change("events", which)
     if per == "caller":
-        yield from (_Change(table, which) for table in ("starts", "names", "quotas"))
+        yield from (_Change(table, which) for table in ("names", "quotas"))
         yield _Change(
             "events", ("kind = 'caller_changed' AND replace(detail, ?, '') <> detail", [f'"{name}"'])
         )

@@ -263,18 +263,20 @@ def objects_and_erasures(session: Session) -> None:
         ("calls", "end_user project trace_id provider_request_id"),
         ("events", "end_user"),
         ("holds", "end_user"),
-        ("starts", "audience system"),
+        ("starts", "audience system end_user tag"),
     ):
         for column in columns.split():
             session.define(f"ALTER TABLE {table} ADD COLUMN {column} TEXT NOT NULL DEFAULT ''")
     for statement in (
+        "ALTER TABLE calls ADD COLUMN compactions INTEGER NOT NULL DEFAULT 0",
         "DROP INDEX calls_failed",
         "CREATE INDEX calls_failed ON calls (at_ms, seq) WHERE outcome IN ('error', 'incomplete', 'refused')",
         "CREATE INDEX calls_by_end_user ON calls (end_user, at_ms, seq) WHERE end_user <> ''",
         """CREATE INDEX calls_with_text ON calls (at_ms)
             WHERE error_message <> '' OR cache_miss <> cache_miss_cause""",
         f"""CREATE TABLE objects (
-            {_text("key caller conversation lead")}, {_integers("at_ms tokens")}, PRIMARY KEY (key, caller)
+            {_text("key caller conversation lead end_user")}, {_integers("at_ms tokens")},
+            PRIMARY KEY (key, caller)
         ) WITHOUT ROWID""",
         "CREATE INDEX objects_by_conversation ON objects (conversation)",
         "ALTER TABLE calls ADD COLUMN erased BOOLEAN NOT NULL DEFAULT false",
@@ -303,6 +305,9 @@ def objects_and_erasures(session: Session) -> None:
             session.run("UPDATE runs SET conversation = ? WHERE root = ?", [name, root])
     for (checkpoint_id,) in session.rows("SELECT id FROM checkpoints WHERE details IS NULL"):
         _fill_in_details(session, checkpoint_id)
+    for (facts,) in session.rows("SELECT facts FROM checkpoints WHERE compacts = 1"):
+        if made := checkpoints.outline(facts):
+            session.run("UPDATE calls SET compactions = compactions + 1 WHERE id = ?", [made.call_id])
 
 
 def _may_open_with_examples(session: Session, conversation: str) -> bool:

@@ -162,13 +162,6 @@ class Reader:
         first_ms, last_ms = self._session.rows(f"SELECT {ends}", values * 2)[0]
         return None if first_ms is None else (first_ms, last_ms)
 
-    def compactions(self, scope: Scope) -> int:
-        """How many compactions there were. Recalls do not count, nor what shadow mode would have done."""
-        which, values = scope.of_table("checkpoints")
-        return int(
-            self._session.value(f"SELECT coalesce(sum(compacts), 0) FROM checkpoints WHERE {which}", values)
-        )
-
     def calls(self, scope: Scope, limit: int = ALL, offset: int = 0) -> list[CallRecord]:
         """A page of calls, oldest first."""
         which, values = scope.of_calls()

@@ -164,6 +164,8 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="cal
     """The one that the call names. A row that is read has its conversation's in place of none."""
     trace_id: str = ""
     provider_request_id: str = ""
+    compactions: int = 0
+    """1 if it made the compaction that it forwarded."""
 
     erased: bool = False
     """The row's text has been forgotten, and `conversation` is an alias."""
@@ -231,6 +233,9 @@ class StartRecord(Struct, frozen=True, omit_defaults=True, tag="start"):
     """A keyed hash of its tag and end user."""
     system: str = ""
     """A hash of its system text, where its first call came with a history that others may share."""
+    # As aliases, by which it is forgotten even if its call never gets a row.
+    end_user: str = ""
+    tag: str = ""
 
 
 class NameRecord(Struct, frozen=True, tag="name"):
@@ -258,6 +263,7 @@ class ObjectRecord(Struct, frozen=True, omit_defaults=True, tag="object"):
 
     It is that response's id, encrypted with this object's.
     """
+    end_user: str = ""
 
 
 class JobLease(Struct, frozen=True):

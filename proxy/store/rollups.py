@@ -62,6 +62,7 @@ class Sums(msgspec.Struct, gc=False):
     loop_nanos: int = 0
     forgetting_calls: int = 0
     forgetting_nanos: int = 0
+    compactions: int = 0
 
     @property
     def input_tokens(self) -> int:
@@ -97,6 +98,7 @@ _MEASURES = {name: name for name in NAMES} | {
     "tokens_original": when("purpose = 'client' AND outcome <> 'refused'", "tokens_original"),
     "tokens_forwarded": when("purpose = 'client' AND outcome <> 'refused'", "tokens_forwarded"),
     **{sign: when(_SHOWS_SIGNS, sign) for sign in ("files_reread", "edits_failed", "unfoldings")},
+    "compactions": when("purpose = 'client'", "compactions"),
     "loop_calls": when("in_loop"),
     "loop_nanos": when("in_loop", "coalesce(cost_nanos, 0)"),
     "forgetting_calls": when(f"{FORGETS} AND {_SHOWS_SIGNS}"),

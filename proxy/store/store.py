@@ -113,6 +113,7 @@ class Store:
         with self.database.writing(Lock.LEDGER, _LEDGER_WAIT_SECONDS) as session:
             booked, ids = among("id", (record.id for record in records if isinstance(record, CallRecord)))
             session.run(f"DELETE FROM holds WHERE {booked}", ids)
+            has_erased = forgetting.catch_up(session, records)
             by_kind: defaultdict[type, list[Any]] = defaultdict(list)
             for record in forgetting.remains(session, records):
                 by_kind[type(record)].append(record)
@@ -125,7 +126,10 @@ class Store:
                     table.add(session, batch)
                 else:  # each may have to replace a damaged one
                     new += [record for record in batch if not checkpoints.add(session, record)]
-            return new
+        if has_erased:
+            with suppress(StoreUnavailable):
+                self.database.scrub()
+        return new
 
     def set_costs(self, rows: Sequence[CallRecord]) -> None:
         """Give stored rows the costs that these have."""

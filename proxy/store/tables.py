@@ -98,7 +98,7 @@ OBJECTS = RecordTable(
     "objects",
     ObjectRecord,
     ["key", "caller"],
-    _replacing("at_ms", "conversation", "tokens", "lead", where="excluded.at_ms > objects.at_ms"),
+    _replacing("at_ms", "conversation", "tokens", "lead", "end_user", where="excluded.at_ms > objects.at_ms"),
 )
 QUOTAS = RecordTable(
     "quotas",

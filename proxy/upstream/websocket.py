@@ -27,7 +27,7 @@ class FramedResponse:
     def __init__(self, request_info: aiohttp.RequestInfo, idle_seconds: float | None) -> None:
         self.request_info, self.status, self._idle_seconds = request_info, 200, idle_seconds
         self.headers = CIMultiDictProxy(CIMultiDict[str]())
-        self.is_whole = False
+        self.id, self.is_whole = "", False
         """Its last frame has arrived."""
         self.released = asyncio.Event()
         self._frames: asyncio.Queue[ServerFrame | None] = asyncio.Queue(_WAITING_FRAMES)
@@ -39,7 +39,7 @@ class FramedResponse:
         return self
 
     async def feed(self, frame: ServerFrame) -> None:
-        self.is_whole = frame.closes
+        self.is_whole, self.id = frame.closes, self.id or frame.response_id
         if not self.released.is_set():
             await self._frames.put(frame)
 
@@ -97,6 +97,8 @@ class UpstreamSocket:
     ) -> None:
         self.handshake, self._socket, self._idle_seconds = handshake, socket, idle_seconds
         self._responses: dict[str, FramedResponse] = {}
+        self._failed: dict[str, str] = {}
+        """By lane, the last response that an `error` has ended. Its `response.failed` may be yet to come."""
 
     @property
     def close_code(self) -> int | None:
@@ -117,11 +119,15 @@ class UpstreamSocket:
                 if message.type is not aiohttp.WSMsgType.TEXT:
                     continue
                 frame = ServerFrame.of(message.data.encode())
+                if frame.response_id == self._failed.get(frame.lane):
+                    continue
                 response = self._responses.get(frame.lane)
                 if response and response.is_whole:
                     await response.released.wait()  # the frame must not overtake those before it
                     self._drop(frame.lane, response)
                 if frame.is_event and (response := self._responses.get(frame.lane)):
+                    if frame.kind == "error" and response.id:
+                        self._failed[frame.lane] = response.id
                     await response.feed(frame)
                 else:
                     yield frame

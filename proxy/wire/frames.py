@@ -89,6 +89,10 @@ class ServerFrame(NamedTuple):
         return as_text(self.fields.get(_LANE))
 
     @property
+    def response_id(self) -> str:
+        return as_text(as_object(self.fields.get("response")).get("id"))
+
+    @property
     def is_event(self) -> bool:
         """Whether it is an event of a response's stream."""
         return self.kind.startswith("response.") or self.kind == "error"

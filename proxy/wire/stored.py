@@ -13,9 +13,6 @@ from proxy.wire.base import Wire
 from proxy.wire.formats.responses import RESPONSES
 from proxy.wire.request import Request, find_spans
 
-NOT_FOUND = "previous_response_not_found"
-"""The code on which a client sends its whole history again."""
-
 _PREVIOUS = "previous_response_id"
 _PATH_ID = re.compile(r"[\w+=-]{1,2000}", re.ASCII)
 _IMAGES = ("message.input_image.image_url", "computer_call_output.output.image_url")

@@ -5,17 +5,18 @@ import json
 import sys
 import tomllib
 
-import json5
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.connecting.documents import parsed
 from proxy.connecting.files import EditedFile
 from proxy.simulator import Client, Simulator
 from tests.support.histories import user
 from tests.support.processes import Pleat, without_settings
 
 CLAUDE, CODEX = ".claude/settings.json", ".codex/config.toml"
+OWN = ".config/pleat/pleat.toml"
 OPENCODE, PI = ".config/opencode/opencode.jsonc", ".pi/agent/models.json"
 COMMENTED = (
     '{\n\t// My own.\n\t"theme": "dark", /* at night */\n\t"provider": {\n\t\t"x": {}, // mine\n\t},\n}\n'
@@ -70,7 +71,7 @@ async def home(tmp_path, provider):
         (
             "claude",
             CLAUDE,
-            '\ufeff{\r\n    "env": {"ANTHROPIC_API_KEY": "made-up-secret"},\r\n    "x": 1.50\r\n}',
+            '\ufeff{\r\n    "env": {"KEY": "made-up-secret"},\r\n    "x": [1.50, "C:\\\\xampp // y"]\r\n}',
         ),
         ("codex", CODEX, None),
         ("codex", CODEX, TABLES),
@@ -85,7 +86,7 @@ async def test_an_agent_is_connected_and_its_files_come_back_as_they_were(home, 
     printed = await home.pleat("connect", agent)
     assert f"= {home.server.origin}" in printed and "While Pleat is not running" in printed
     written = (home.path / name).read_text(encoding="utf-8-sig")
-    assert home.server.origin in str(tomllib.loads(written) if agent == "codex" else json5.loads(written))
+    assert home.server.origin in str(tomllib.loads(written) if agent == "codex" else parsed(written, ".json"))
     assert all(
         comment in written
         for comment in ("My own.", "at night", "mine", "the best", "1.50")
@@ -147,6 +148,7 @@ async def test_a_base_url_that_was_there_stays_that_agents_upstream(home, provid
             '{"env": {"ANTHROPIC_BASE_URL": "https://me:secret@127.0.0.1"}}',
             "will not do as an upstream",
         ),
+        ("claude", CLAUDE, '{"env": {}, "env": {}}', "cannot edit"),
         ("codex", CODEX, "model = gpt-5", "does not parse"),
         ("codex", CODEX, 'model_provider = "ollama"', "has no base_url"),
         ("opencode", OPENCODE, "{/* never closed", "does not parse"),
@@ -193,8 +195,45 @@ async def test_a_value_that_the_user_has_changed_stays(home):
     path = home.path / CLAUDE
     path.write_text(path.read_text().replace(home.server.origin, "http://127.0.0.1:9"))
     assert "connected" not in await home.pleat("status")
-    assert "You have changed env.ANTHROPIC_BASE_URL" in await home.pleat("disconnect", "claude")
+    assert "env.ANTHROPIC_BASE_URL in" in await home.pleat("disconnect", "claude")
     assert json.loads(path.read_text()) == {"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [(CODEX, "http://127.0.0.1", "http://localhost"), (OWN, "url =", 'context_window = "32k"\nurl =')],
+)
+async def test_an_upstream_that_the_user_has_built_on_stays(home, name, old, new):
+    home.write(CODEX, 'openai_base_url = "http://127.0.0.1:9/v1"\n')
+    await home.pleat("connect", "codex")
+    home.write(name, (home.path / name).read_text().replace(old, new))
+    assert "upstreams.codex.url in" in await home.pleat("disconnect", "codex")
+    assert (
+        tomllib.loads((home.path / OWN).read_text())["upstreams"]["codex"]["url"] == "http://127.0.0.1:9/v1"
+    )
+
+
+async def test_two_agents_can_leave_in_any_order_and_a_comment_stays(home):
+    own = home.write(OWN, "keep_turns = 5\n")
+    home.write(CODEX, 'openai_base_url = "http://127.0.0.1:9/v1"\n')
+    await home.pleat("connect", "codex")
+    await home.pleat("connect", "claude", ANTHROPIC_BASE_URL="http://127.0.0.1:9")
+    own.write_text(own.read_text() + "# Mine.\n")
+    for agent in ("codex", "claude"):
+        await home.pleat("disconnect", agent)
+    assert own.read_text() == "keep_turns = 5\n# Mine.\n"
+
+
+async def test_a_run_of_a_connected_agent_needs_no_server(home, provider):
+    home.write(CODEX, f'openai_base_url = "{provider.url}"\n')
+    await home.pleat("connect", "codex")
+    await home.server.kill()
+    call = 'u.urlopen(sys.argv[2].split(\'"\')[1] + \'/responses\', b\'{"model": "gpt-5", "input": "Hi"}\')'
+    (codex := home.write("codex", f"#!{sys.executable}\nimport sys, urllib.request as u\n{call}")).chmod(
+        0o700
+    )
+    assert "1 call, cost" in await home.pleat("run", "--", str(codex))
+    assert len(provider.calls) == 1
 
 
 _NAMES = st.sampled_from("abc")
@@ -222,9 +261,9 @@ def test_any_layout_keeps_its_comments_and_gets_its_values_back(tmp_path_factory
     change = file.change()
     file.save()
     assert path.read_text().count("note") == text.count("note")
-    path.write_bytes(path.read_bytes() + b"\n" * is_edited)
+    path.write_bytes(path.read_bytes().replace(b'": "new', b'":  "new') if is_edited else path.read_bytes())
     assert EditedFile(path).undo(change) == []
-    assert json5.loads(path.read_text()) == json5.loads(text) and path.read_text().count(
+    assert parsed(path.read_text(), ".json") == parsed(text, ".json") and path.read_text().count(
         "note"
     ) == text.count("note")
     assert is_edited or path.read_bytes() == text.encode()

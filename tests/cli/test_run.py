@@ -145,7 +145,7 @@ async def test_a_pleat_that_is_already_there_is_not_doubled(start, provider, tmp
     async with serving(settings) as origin:
         _, err = await ended(await start(sys.executable, "-c", AGENT, OPENAI_BASE_URL=f"{origin}/v1"))
 
-    assert f"already led to the Pleat at {origin}" in err
+    assert f"already leads to the Pleat at {origin}" in err
     assert "1 call, cost $0.1000" in err and len(provider.calls) == 2
 
 

@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.cli.check import check
 from proxy.cli.handoff import load_handoff
@@ -91,7 +92,7 @@ def test_the_stability_page_names_all_that_is_stored(folder, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
     for path in (tmp_path / "data").iterdir():
         assert f"`{path.name}{'/' * path.is_dir()}`" in page
-    assert all(f"`tests/formats/{name}`" in page for name in ARCHIVES)
+    assert all(f"`{name}`" in page for name in ARCHIVES)
     assert f"| `pleat.db`, or PostgreSQL | {len(migrations.MIGRATIONS)}," in page
     assert f"| `transcripts/` | {FORMAT}," in page
 
@@ -139,9 +140,15 @@ async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
     with open_store(settings) as store, store.read() as reader:
         assert migrations.stored_version(store.database) == len(migrations.MIGRATIONS)
         for (per, subject), sums in expected.items():
-            assert reader.sums(per, Scope())[subject] == Sums(**sums)
+            assert replace(reader.sums(per, Scope())[subject], compactions=0) == Sums(**sums)
             assert store.spent_nanos(per, subject, 0) == sums["cost_nanos"]
         # These are added up from the rows, and not from the stored sums.
         for name in reader.recent(Scope()):
-            assert reader.totals(Scope(conversation=name)) == Sums(**expected["conversation", name])
-        assert reader.compactions(Scope()) == sum(row[7] for row in rows_of(released, "checkpoints")[1]) > 0
+            assert replace(reader.totals(Scope(conversation=name)), compactions=0) == Sums(
+                **expected["conversation", name]
+            )
+        assert (
+            reader.totals(Scope()).compactions
+            == sum(row[7] for row in rows_of(released, "checkpoints")[1])
+            > 0
+        )

@@ -10,7 +10,7 @@ from aiohttp import web
 from proxy.ledger.retention import forget_expired
 from proxy.ledger.transcripts import Transcripts
 from proxy.simulator import stand_in_summary
-from proxy.store import DAY_MS, Scope, open_store
+from proxy.store import DAY_MS, Erasure, Scope, open_store
 from proxy.store.records import alias
 from tests.server.test_forgetting import PASSWORD, forget, traces
 from tests.store.test_forgetting import tables_with
@@ -155,7 +155,7 @@ async def test_forgetting_leaves_no_word_or_name_and_all_the_spend(busy_proxy, p
     else:
         await forget(proxy.settings, f"--{per.replace('_', '-')}", "doomed@example.com")
     assert traces(proxy.settings) == []
-    assert proxy.read(lambda reader: reader.totals(Scope())) == before
+    assert proxy.read(lambda reader: reader.totals(Scope())) == before and before.compactions == 2
     assert proxy.read(lambda reader: reader.spent_by(per, 0, ["doomed@example.com"]))["doomed@example.com"]
     kept = proxy.read(lambda reader: (reader.conversation("kept"), reader.checkpoints("kept")))
     assert (kept[0].title, kept[0].end_user, len(kept[1])) == ("Keep this.", "kept", 1)
@@ -182,6 +182,41 @@ async def test_their_first_call_is_forgotten_while_it_is_in_flight(busy_proxy, p
     await proxy.stop()
     assert traces(proxy.settings) == []
     assert {row.end_user for row in proxy.rows()} == {alias("doomed@example.com")}
+
+
+async def test_a_call_that_never_got_a_row_is_forgotten_too(start_proxy, provider):
+    async def never(request, received):
+        await asyncio.Event().wait()
+
+    provider.intercept, proxy = never, await start_proxy(budgets={"all": {"usd": "0.01"}})
+    other = asyncio.create_task(proxy.chat([user("Hi")], user="other"))
+    await eventually(lambda: provider.received)
+    waiting = asyncio.create_task(proxy.chat([user(PASSWORD)], user="17"))
+    await eventually(lambda: "starts" in traces(proxy.settings))
+    waiting.cancel()
+    await eventually(lambda: proxy.services.inflight.held_bytes == len(provider.received[0].raw))
+    other.cancel()
+    await proxy.stop()
+    (log := proxy.settings.data_dir / "run.log").write_text("17:02:11 call ms=170 conversation=others\n")
+    await forget(proxy.settings, "--end-user", "17")
+    assert (
+        traces(proxy.settings) == []
+        and log.read_text()
+        and [row.end_user for row in proxy.rows()] == ["other"]
+    )
+
+
+async def test_a_resume_that_is_noticed_after_the_forgetting_brings_no_id_back(start_proxy):
+    proxy = await start_proxy(admin_token=TOKEN)
+    await api(proxy, "stop", {"end_user": "doomed"})
+    await eventually(lambda: proxy.logged("stopped"))
+    with open_store(proxy.settings) as store:  # the server does not get to look in between
+        store.lift_stops(store.stops())
+        store.forget(Erasure("end_user", "doomed"))
+    await eventually(lambda: proxy.logged("resumed"))
+    await proxy.stop()
+    with open_store(proxy.settings) as store:
+        assert tables_with(store, "doomed") == []
 
 
 async def test_a_conversation_that_they_shared_loses_its_text_and_keeps_the_others_rows(busy_proxy):

@@ -46,7 +46,14 @@ def ledger(tmp_path, *records):
 def usual_records():
     usage = {"uncached_tokens": 10, "cache_read_tokens": 80, "cache_write_tokens": 10, "output_tokens": 7}
     return [
-        call(turn=1, tag="nightly", cost_nanos=123_456_789_123_456_789, system_tokens=50, **usage),
+        call(
+            turn=1,
+            compactions=1,
+            tag="nightly",
+            cost_nanos=123_456_789_123_456_789,
+            system_tokens=50,
+            **usage,
+        ),
         call(
             turn=2, tag="nightly", cost_nanos=1, saved_nanos=500, system_tokens=50, result_tokens=321, **usage
         ),

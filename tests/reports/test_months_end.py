@@ -124,7 +124,7 @@ for _ in range(2):
         ({"context_window": 20_000}, 3, "not compacted: under the window's limit of 18,400 tokens"),
         ({"threshold": 50_000}, 3, "not compacted: under the threshold of 50,000 tokens"),
         ({"threshold": "off"}, 3, "not compacted: the threshold is off"),
-        ({"threshold": 4000}, 20, "tokens are over the threshold of 4,000"),
+        ({"threshold": 4000}, 20, "tokens): over the threshold of 4,000"),
     ],
 )
 async def test_a_replys_call_id_leads_to_its_reason(start_proxy, settings, turns, why):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from dataclasses import replace
 from decimal import Decimal
 
 import aiohttp
@@ -13,6 +14,7 @@ from aiohttp import web
 from proxy.history.message import ToolCall
 from proxy.simulator import ScriptedReply, Simulator, Tariff
 from proxy.store.records import Stop
+from tests.server.test_forgetting import forget, traces
 from tests.support.proxy import KEY, eventually
 
 WINDOW, TASK = 6000, "Check every batch of the marmalade ledger."
@@ -157,6 +159,68 @@ async def test_a_held_key_reaches_no_other_callers_history(start_proxy, provider
     with pytest.raises(openai.PermissionDeniedError, match="another caller"):
         await agent.over_http(proxy, 1, key=keys["second"])
     assert len(provider.received) == 2
+
+
+async def test_a_slow_provider_holds_up_one_call_of_a_chain(start_proxy, provider, monkeypatch):
+    async def slowly(request, received):
+        await asyncio.sleep(60 * (received.purpose == "history"))
+
+    monkeypatch.setattr("proxy.server.chains._FETCH_SECONDS", 0.2)
+    agent, provider.intercept = Agent(), slowly
+    await agent.over_http(await start_proxy(**SETTINGS), 1)
+    assert "slow" in await agent.over_http(await start_proxy(**SETTINGS), 4)
+    assert len(fetches(provider)) == 1
+
+
+async def test_a_chain_keeps_the_end_user_of_its_first_call(start_proxy, provider):
+    agent = Agent(user="doomed")
+    for _ in range(3):
+        proxy = await start_proxy(**SETTINGS)
+        for _ in range(12):
+            await agent.over_http(proxy, 1)
+            agent.fields.pop("user", None)
+        await proxy.stop()
+    check_run(proxy, provider)
+    assert {row.end_user for row in proxy.rows()} == {"doomed"}
+    await forget(proxy.settings, "--end-user", "doomed")
+    assert (
+        traces(proxy.settings) == []
+        and b"marmalade" not in (proxy.settings.data_dir / "pleat.db").read_bytes()
+    )
+
+
+@pytest.mark.parametrize("settings", [{"threshold": "off"}, {"cache_bytes": 1}])
+async def test_an_unstored_chain_goes_on_as_it_came_where_pleat_has_no_part(start_proxy, provider, settings):
+    proxy = await start_proxy(**settings)
+    async with connect(proxy) as socket:
+        await Agent(store=False).on(socket, 4)
+    assert [len(json.loads(call.raw)["input"]) for call in provider.calls] == [1] * 4
+    assert "cache_bytes" in settings or len({row.conversation for row in proxy.rows()}) == 1
+
+
+async def test_the_end_of_a_failed_response_is_not_taken_for_the_next_answer(start_proxy, provider):
+    render = provider.render
+
+    async def failing_twice_over(received):
+        rendered = await render(received)
+        if rendered.status != 400:
+            return rendered
+        error, response = json.loads(rendered.chunks[0])["error"], {"id": f"resp_failed{received.number}"}
+        events = [
+            {"type": "response.created", "response": response},
+            {"type": "error", "error": error},
+            {"type": "response.failed", "response": response | {"error": error}},
+        ]
+        return replace(rendered, status=200, chunks=[json.dumps(event).encode() for event in events])
+
+    provider.render, provider.script = failing_twice_over, lambda call: ScriptedReply(call.body["user"])
+    turns = [{"role": ("user", "assistant")[n % 2], "content": f"Line {n}. " * 90} for n in range(31)]
+    proxy = await start_proxy(summarizer="none")
+    async with connect(proxy) as socket:
+        for name, history in (("first", turns), ("second", "Hi"), ("third", "Hello")):
+            answer = await ask(socket, model="gpt-4o", user=name, input=history)
+            assert answer["response"]["output"][-1]["content"][0]["text"] == name
+    assert len(proxy.rows("attempt")) == 1
 
 
 async def test_a_stored_conversation_is_never_altered(start_proxy, provider):

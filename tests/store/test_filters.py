@@ -10,7 +10,7 @@ from proxy.store import DAY_MS, QUARTER_MS, Erasure, Scope, Sums, rollups
 from proxy.store.database import Lock
 from proxy.store.records import EventRecord, StartRecord
 from tests.store.test_forgetting import contents
-from tests.support.ledger import NOON_MS, call, checkpoint
+from tests.support.ledger import NOON_MS, call
 
 PROJECTS = {"alpha": "/src/shop", "beta": "/old/shop", "gamma": "/src/workshop", "delta": "", "": ""}
 CHOICES = {
@@ -135,11 +135,11 @@ def test_conversations_are_found_by_words_and_projects(store):
 
 
 @pytest.mark.parametrize(("model", "count"), [("big", 1), ("small", 0)])
-def test_a_compaction_and_its_event_have_the_model_of_their_call(store, model, count):
-    store.write([call(request_model="small", at_ms=NOON_MS - 5), call(request_model="big"), checkpoint()])
+def test_an_event_has_the_model_of_its_call(store, model, count):
+    store.write([call(request_model="small", at_ms=NOON_MS - 5), call(request_model="big")])
     store.write([EventRecord(id="e", at_ms=NOON_MS, kind="compaction_done", conversation="alpha")])
     with store.read() as reader:
-        assert reader.compactions(Scope(model=model)) == len(reader.events(Scope(model=model))) == count
+        assert len(reader.events(Scope(model=model))) == count
 
 
 def test_the_latest_of_a_period_go_by_their_calls_in_it(store):

@@ -12,7 +12,7 @@ from proxy.reports.periods import local
 from proxy.reports.totals import rows_by
 from proxy.store import DAY_MS, QUARTER_MS, Erasure, Scope, Sums
 from proxy.store.records import CallRecord, ScoreRecord, alias
-from tests.support.ledger import NOON_MS, call, checkpoint
+from tests.support.ledger import NOON_MS, call
 
 START_MS = 1_743_120_000_000  # 2025-03-28, just before Europe's clocks go forward
 
@@ -114,9 +114,7 @@ def test_each_kind_of_row_counts_where_it_should(store):
             call(cost_source="unknown", cost_nanos=None),
         ]
     )
-    store.write([checkpoint(), checkpoint(id="r", method="recall"), checkpoint(id="s", shadow=True)])
     with store.read() as reader:
-        assert reader.compactions(Scope()) == 1
         assert reader.totals(Scope()) == Sums(
             calls=5,
             summary_calls=1,
