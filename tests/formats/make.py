@@ -5,12 +5,16 @@ import json
 import shutil
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from proxy.cli.serve import with_variables
 from proxy.cli.service import ServeJob, Systemd, default_env_file
+from proxy.connecting import records
+from proxy.connecting.files import EditedFile
 from proxy.server import serving
 from proxy.settings import Settings
 from proxy.simulator import APIS, Client, Simulator, coding_run
-from proxy.store import open_store
+from proxy.store import Erasure, open_store
 from proxy.store.journal import Journal
 from proxy.store.migrations import MIGRATIONS
 from proxy.store.records import CallRecord, QuotaRecord, ScoreRecord, Stop
@@ -30,6 +34,7 @@ MODEL = {"id": "listed", "match": {"equals": "listed"}, "prices": {"input_mtok":
 PRICES = [
     {"id": "openai", "name": "OpenAI", "api_pattern": "x", "model_match": MODEL["match"], "models": [MODEL]}
 ]
+AGENTS_SETTINGS = '# My own.\nmodel = "gpt-5"\n'
 SECRETS = {"UPSTREAM_KEY": "made up"}
 
 
@@ -50,6 +55,14 @@ async def make(folder):
                 assert answer.headers["x-pleat-compaction"].startswith("none") == (group == "held_out")
                 calls[name] = {"sent": answer.sent.decode(), "forwarded": provider.calls[-1].raw.decode()}
     with open_store(settings) as store:
+        store.write(
+            [
+                CallRecord(
+                    id="gone", at_ms=1, purpose="extra", end_user="gone", cost_source="provider", cost_nanos=7
+                )
+            ]
+        )
+        store.forget(Erasure("end_user", "gone"))
         store.add_stop(Stop("tag", "stopped", 1))
         store.write([QuotaRecord("me", "claude", 300, 250_000, None, 1)])
         store.write([ScoreRecord(at_ms=1, conversation="chat", score=0.5, success=True)])
@@ -57,11 +70,21 @@ async def make(folder):
     Journal(settings).append(waiting)
     Catalogue(settings.data_dir).replace(json.dumps(PRICES).encode())
     add_service({"XDG_CONFIG_HOME": str(folder.absolute() / "config")})
+    add_connection(folder)
     (folder / "calls.json").write_text(json.dumps(calls))
 
 
 def api_of(conversation):
     return conversation if conversation in APIS else "chat"
+
+
+def add_connection(folder):
+    """What `pleat connect` leaves, with a path that starts at the folder."""
+    (folder / "agent.toml").write_text(AGENTS_SETTINGS)
+    (file := EditedFile(folder / "agent.toml")).set(("openai_base_url",), "http://127.0.0.1:8787/v1")
+    change = replace(file.change(), path="agent.toml")
+    file.save()
+    records.save({"codex": [change]}, {"XDG_CONFIG_HOME": str(folder.absolute() / "config")})
 
 
 def add_service(environ):

@@ -6,12 +6,13 @@ import sqlite3
 import tarfile
 from collections import Counter, defaultdict
 from contextlib import closing
-from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from msgspec.structs import replace
 
+from proxy.cli import main
 from proxy.cli.check import check
 from proxy.cli.handoff import load_handoff
 from proxy.cli.serve import read_env_file
@@ -20,9 +21,9 @@ from proxy.ledger.money import usd
 from proxy.ledger.transcripts import FORMAT, Transcripts
 from proxy.settings import Settings
 from proxy.simulator import coding_run
-from proxy.store import DAY_MS, Scope, Sums, migrations, open_store
-from proxy.store.records import Stop
-from tests.formats.make import GROUPS, SECRETS, SETTINGS, api_of, make
+from proxy.store import DAY_MS, Scope, Sums, migrations, open_store, rollups
+from proxy.store.records import CallRecord, Stop
+from tests.formats.make import AGENTS_SETTINGS, GROUPS, SECRETS, SETTINGS, api_of, make
 from tests.reports.test_commands import document
 from tests.support.ledger import in_format
 
@@ -65,9 +66,9 @@ async def test_a_stored_folder_carries_on(start_proxy, provider, tmp_path):
 @pytest.mark.parametrize("folder", ARCHIVES[1:], indirect=True)
 async def test_all_that_came_after_the_first_release_is_read_back(folder, start_proxy, tmp_path):
     settings = Settings(data_dir=tmp_path / "data")
-    saved = json.loads((settings.data_dir / "status.json").read_bytes(), parse_float=Decimal)["status"]
+    names, rows = rows_of(settings.data_dir / "pleat.db", "calls")
     report = document(settings, "report")
-    assert saved["cost_usd"] == report["totals"]["cost_usd"] - usd(5)  # the journal's row is of another day
+    assert report["totals"]["cost_usd"] == usd(sum(row[names.index("cost_nanos")] for row in rows) + 5)
     assert document(settings, "status")["stops"] == 1
     assert [report["holdout"]["conversations"][group] for group in ("held_out", "compacted")] == [1, 3]
     with open_store(settings) as store, store.read() as reader:
@@ -87,6 +88,17 @@ async def test_all_that_came_after_the_first_release_is_read_back(folder, start_
     assert read_env_file(default_env_file(environ)) == SECRETS
 
 
+@pytest.mark.parametrize("folder", [*ARCHIVES[2:], "today"], indirect=True)
+def test_an_erasure_and_a_connection_are_read_back(folder, tmp_path, monkeypatch):
+    with open_store(Settings(data_dir=tmp_path / "data")) as store:
+        assert store.spent_nanos("end_user", "gone", 0) == 7
+        assert store.is_forgotten(CallRecord(id="late", at_ms=2, end_user="gone"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    assert CliRunner().invoke(main, ["disconnect", "codex"]).exit_code == 0
+    assert (tmp_path / "agent.toml").read_text() == AGENTS_SETTINGS
+
+
 @pytest.mark.parametrize("folder", ["today"], indirect=True)
 def test_the_stability_page_names_all_that_is_stored(folder, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
@@ -104,10 +116,12 @@ def rows_of(path, table):
 
 
 def as_released_in_postgres(settings, path):
-    """The same tables in PostgreSQL, but for `slices`, which the migration drops unread."""
-    with in_format(len(rows_of(path, "pleat_migrations")[1]), settings) as session:
+    """The same tables in PostgreSQL, but for the earlier `slices`, which the migration drops unread."""
+    with in_format(version := len(rows_of(path, "pleat_migrations")[1]), settings) as session:
+        if version >= 12:  # from then on, no step makes the tables of sums
+            rollups.rebuild(session)
         tables = {name for kind, name, *_ in rows_of(path, "sqlite_master")[1] if kind == "table"}
-        for table in tables - {"pleat_migrations", "secrets", "slices"}:
+        for table in tables - {"pleat_migrations", "secrets", *["slices"] * (version < 12)}:
             session.insert(table, *rows_of(path, table))
 
 
@@ -133,9 +147,11 @@ async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
 
     names, rows = rows_of(released, "rollups")
     expected = defaultdict(Counter)
-    for per, span_ms, _, subject, *sums in rows:
-        if span_ms == DAY_MS:
-            expected[per, subject].update(dict(zip(names[4:], sums, strict=True)))
+    for row in (dict(zip(names, row, strict=True)) for row in rows):
+        if row["span_ms"] == DAY_MS:
+            expected[row["per"], row["subject"]].update(
+                {name: row[name] for name in names[4:] if name != "compactions"}
+            )
     assert expected["total", ""]["cost_nanos"] > 0 and expected["total", ""]["saved_nanos"]
     with open_store(settings) as store, store.read() as reader:
         assert migrations.stored_version(store.database) == len(migrations.MIGRATIONS)
@@ -143,10 +159,8 @@ async def test_a_check_migrates_nothing_and_a_migration_changes_no_total(
             assert replace(reader.sums(per, Scope())[subject], compactions=0) == Sums(**sums)
             assert store.spent_nanos(per, subject, 0) == sums["cost_nanos"]
         # These are added up from the rows, and not from the stored sums.
-        for name in reader.recent(Scope()):
-            assert replace(reader.totals(Scope(conversation=name)), compactions=0) == Sums(
-                **expected["conversation", name]
-            )
+        parts = [reader.totals(Scope(conversation=name)) for name in ("", *reader.recent(Scope()))]
+        assert replace(Sums.together(parts), compactions=0) == Sums(**expected["total", ""])
         assert (
             reader.totals(Scope()).compactions
             == sum(row[7] for row in rows_of(released, "checkpoints")[1])

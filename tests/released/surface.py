@@ -42,7 +42,20 @@ PYTHON_NAMES = (
     "proxy.settings:Settings",
     "proxy.settings:load_settings",
 )
-GROUPINGS = ("model", "tag", "caller", "day", "conversation", "turn", "project")
+GROUPINGS = (
+    "model",
+    "tag",
+    "caller",
+    "day",
+    "conversation",
+    "turn",
+    "project",
+    "week",
+    "month",
+    "end_user",
+    "billed_model",
+    "day,model,project",
+)
 JSON_TYPES = {bool: "bool", int: "number", float: "number", str: "text", list: "list", dict: "object"}
 # What these hold is the client's own, or is named by the data.
 OPAQUE_FIELDS = ("fields", "item", "set", "detail", "call_scores", "headers")
@@ -155,6 +168,7 @@ async def play(surface, provider, origin):
     run = coding_run(TURNS, file_functions=8)
     provider.script = run.script
     headers = {"x-pleat-conversation": RUN, "x-pleat-tag": "release", "x-initiator": "user"}
+    headers |= {"x-pleat-end-user": "customer", "x-pleat-project": "shop"}
     async with Client(f"{origin}/v1", key=KEY) as client:
         for history in run.histories():
             answer = await client.send(history, run.tools, headers=headers)
@@ -185,7 +199,7 @@ async def add_routes(surface, http, origin):
     for path, body in bodies.items():
         async with http.post(path, json=body, headers={"anthropic-version": "2023-06-01"}) as reply:
             surface["routes"].add(f"POST {path} {reply.status}")
-    for path in ("/pleat", "/pleat/", "/healthz", "/metrics"):
+    for path in ("/pleat", "/pleat/", "/healthz", "/readyz", "/metrics"):
         async with http.get(path, allow_redirects=False) as reply:
             surface["routes"].add(f"GET {path} {reply.status}")
 
@@ -198,7 +212,7 @@ async def add_api(surface, http, call_id):
     for score in ({"conversation": RUN, "success": True}, {"call_id": call_id}):
         async with http.post("/pleat/api/scores", json=score | {"score": 0.5}) as reply:
             surface.add_fields("api scores", await reply.json())
-    for route in ("stop", "resume"):
+    for route in ("stop", "resume", "forget"):
         async with http.post(f"/pleat/api/{route}", json={"tag": "other"}) as reply:
             surface["routes"].add(f"POST /pleat/api/{route} {reply.status}")
             surface.add_fields(f"api {route}", await reply.json())
@@ -229,7 +243,7 @@ async def add_api(surface, http, call_id):
             "id",
             "task",
             "conversation",
-            *("q", "tag", "model", "caller", "project"),
+            *("q", "tag", "model", "caller", "project", "end_user"),
         ):
             status, answer = await get(route, **usual | {name: "senseless"})
             if status != 200:
@@ -303,8 +317,14 @@ def add_outputs(surface, folder, upstream):
         if path.suffix == ".json":
             surface.add_fields(f"analyze --out {path.name}", json.loads(path.read_text()))
     surface["export csv"] = set(next(csv.reader(io.StringIO(pleat("export").stdout))))
+    surface["report csv"] = set(next(csv.reader(io.StringIO(pleat("report", "--csv").stdout))))
     for line in pleat("export", "--format", "jsonl").stdout.splitlines():
-        surface.add_fields("export jsonl", json.loads(line))
+        surface.add_fields("export jsonl", row := json.loads(line))
+        if row["conversation"] == RUN and row["purpose"] == "client":
+            surface["labels from headers"].update(
+                f"{name} {row[name]}" for name in ("tag", "end_user", "project")
+            )
+    surface.add_fields("show CALL_ID --json", json.loads(pleat("show", "--json", row["id"]).stdout))
     for line in map(json.loads, transcript.read_text().splitlines()):
         line.pop("items", None)  # the provider's own
         surface.add_fields(f"transcript {line['type']}", line)

@@ -20,7 +20,7 @@ async def test_all_that_was_released_is_still_offered(tmp_path):
     today = await describe(tmp_path)
     for release in RELEASES:
         offered = json.loads(release.read_text())
-        for entry in offered:
+        for entry in offered if release.stem in ("0.1.0", "0.2.0") else ():
             entry["facts"] = [fact for fact in entry["facts"] if fact.split(" = ")[0] not in CHANGED_DEFAULTS]
         assert today.lacks(offered) == {}, release.stem
 
