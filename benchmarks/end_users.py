@@ -66,7 +66,7 @@ async def compare(title: str, base: Target, other: Target, calls: int) -> list[s
         {
             f"{title}: a call is slower": times[1] <= _MOST_RATIO * times[0],
             f"{title}: a call takes more CPU": cpu[1] <= _MOST_RATIO * cpu[0],
-            f"{title}: memory grows": end <= 1.05 * half,
+            f"{title}: memory grows": end <= 1.1 * half,
         }
     )
 

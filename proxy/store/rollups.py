@@ -104,7 +104,7 @@ _MEASURES = {name: name for name in NAMES} | {
     "forgetting_calls": when(f"{FORGETS} AND {_SHOWS_SIGNS}"),
     "forgetting_nanos": when(f"{FORGETS} AND {_SHOWS_SIGNS}", "coalesce(cost_nanos, 0)"),
 }
-_ROLLED_UP: tuple[Grouping, ...] = ("total", "model", "tag", "caller", "end_user", "miss_cause", "tool_set")
+_ROLLED_UP: tuple[Grouping, ...] = ("total", "model", "tag", "caller", "miss_cause", "tool_set", "end_user")
 _ONLY_IN_CALLS = ("turn", "thread")
 # The groupings that are no column of a slice.
 _DERIVED = {"total": "''", "project": project_in("summed")}
@@ -124,12 +124,12 @@ def _by_quarter(labels: Iterable[str]) -> str:
         FROM {_CALLS} WHERE {{calls}} GROUP BY {quarter}, {columns}"""
 
 
-def _rolled_up() -> str:
-    subject = " ".join(f"WHEN '{per}' THEN {_DERIVED.get(per, per)}" for per in _ROLLED_UP)
+def _rolled_up(kinds: Sequence[Grouping]) -> str:
+    subject = " ".join(f"WHEN '{per}' THEN {_DERIVED.get(per, per)}" for per in kinds)
     return f"""SELECT per, span_ms, CASE per {subject} END AS subject,
             start_ms / span_ms * span_ms AS start_ms, {summed()}
-        FROM ({_by_quarter(per for per in _ROLLED_UP if per in LABELS)}) AS quarters
-        CROSS JOIN ({" UNION ALL ".join(f"SELECT '{per}' AS per" for per in _ROLLED_UP)}) AS kinds
+        FROM ({_by_quarter(per for per in kinds if per in LABELS)}) AS quarters
+        CROSS JOIN ({" UNION ALL ".join(f"SELECT '{per}' AS per" for per in kinds)}) AS kinds
         CROSS JOIN (SELECT {QUARTER_MS} AS span_ms UNION ALL SELECT {DAY_MS}) AS spans
         WHERE true GROUP BY 1, 2, 3, 4"""
 
@@ -156,7 +156,11 @@ class _SumTable(NamedTuple):
 
 _TABLES = (
     _SumTable("slices", ["start_ms", *LABELS], _by_quarter(LABELS)),
-    _SumTable("rollups", ["per", "span_ms", "subject", "start_ms"], _rolled_up()),
+    # End users are many, so a batch is grouped by them apart from the other labels.
+    *(
+        _SumTable("rollups", ["per", "span_ms", "subject", "start_ms"], _rolled_up(kinds))
+        for kinds in (_ROLLED_UP[:-1], _ROLLED_UP[-1:])
+    ),
     _SumTable(
         "holdout_sums",
         ["conversation", "model", "size_class"],
