@@ -4,6 +4,7 @@ The file's name keeps it out of the default suite. It needs what real_agents.py 
 """
 
 import asyncio
+import contextlib
 import json
 import re
 import shutil
@@ -150,6 +151,27 @@ async def test_pleat_is_killed_while_a_tool_runs(program, provider, pleat):
     check_finished(program, provider, pleat, await running)
 
 
+@pytest.fixture
+async def held_port(program, pleat):
+    """New connections wait while Pleat restarts, so that no result hangs on how long a client retries."""
+
+    async def copy(reader, writer):
+        with contextlib.suppress(ConnectionError), contextlib.closing(writer):
+            while data := await reader.read(2**16):
+                writer.write(data)
+                await writer.drain()
+
+    async def connect(client_reader, client_writer):
+        await eventually(lambda: pleat.serving, 120)
+        reader, writer = await asyncio.open_connection("127.0.0.1", pleat.given["port"])
+        await asyncio.gather(copy(client_reader, writer), copy(reader, client_writer))
+
+    with contextlib.closing(await asyncio.start_server(connect, "127.0.0.1", 0)) as server:
+        program.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+        yield
+
+
+@pytest.mark.usefixtures("held_port")
 @pytest.mark.parametrize(
     "program", [Vercel, ChainedSdk, RetryingSocketSdk, ChainedSocketSdk, SocketCodex], indirect=True
 )
@@ -158,6 +180,7 @@ async def test_pleat_is_killed_while_the_model_writes(program, provider, pleat):
 
     async def script(received):
         if PAUSED_STEP in steps_done(program) and not restarts:
+            pleat.serving = False
             pleat.process.kill()
             restarts.append(asyncio.ensure_future(restart()))
             await asyncio.sleep(1)
