@@ -12,6 +12,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.simulator import Simulator, Tariff, coding_run
+from tests.support.folders import bytes_in
 from tests.support.histories import agent_run, user
 from tests.support.processes import command
 from tests.support.proxy import eventually
@@ -250,5 +251,5 @@ async def test_with_the_threshold_off_no_request_changes_and_no_text_is_stored(s
     await proxy.stop()
     assert [received.raw for received in provider.received] == [*sent, bare]
     assert {row.outcome for row in proxy.rows()} == {"ok", "error"} and proxy.rows()[-1].cost_nanos
-    stored = b"".join(path.read_bytes() for path in proxy.settings.data_dir.rglob("*") if path.is_file())
+    stored = bytes_in(proxy.settings.data_dir)
     assert b"marmalade" not in stored and run.messages[1].text[:20].encode() not in stored

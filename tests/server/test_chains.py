@@ -15,6 +15,7 @@ from proxy.history.message import ToolCall
 from proxy.simulator import ScriptedReply, Simulator, Tariff
 from proxy.store.records import Stop
 from tests.server.test_forgetting import forget, traces
+from tests.support.folders import bytes_in
 from tests.support.proxy import KEY, eventually
 
 WINDOW, TASK = 6000, "Check every batch of the marmalade ledger."
@@ -122,7 +123,7 @@ async def test_another_process_gets_the_history_from_the_provider(start_proxy, p
         await proxy.stop()
     check_run(proxy, provider)
     assert fetches(provider) and {received.credential for received in fetches(provider)} == {"made-up-key"}
-    stored = b"".join(path.read_bytes() for path in proxy.settings.data_dir.rglob("*") if path.is_file())
+    stored = bytes_in(proxy.settings.data_dir)
     assert not [name for _, name in provider.stored.responses if name.encode() in stored]
 
 
@@ -244,7 +245,7 @@ async def test_an_unstored_chain_leaves_no_text_on_disk_and_is_asked_for_again(s
     async with connect(proxy) as socket:
         await agent.on(socket, 3)
     await proxy.stop()
-    stored = b"".join(path.read_bytes() for path in proxy.settings.data_dir.rglob("*") if path.is_file())
+    stored = bytes_in(proxy.settings.data_dir)
     assert b"gpt-4o" in stored and b"marmalade" not in stored and b"is in order" not in stored
     async with connect(await start_proxy(**SETTINGS)) as socket:
         assert (await ask(socket, **agent.fields))["error"]["code"] == "previous_response_not_found"

@@ -8,6 +8,7 @@ from proxy.settings import Settings
 from proxy.store import Erasure, copy_records, open_store
 from proxy.store.records import StartRecord
 from tests.reports.test_commands import document, pleat
+from tests.support.folders import bytes_in
 from tests.support.histories import user
 from tests.support.ledger import call
 from tests.support.sessions import qwen_session
@@ -46,8 +47,7 @@ async def test_they_are_in_the_api_and_the_commands_and_nowhere_else(start_proxy
     exported = pleat(proxy.settings, "export")
     assert exported.count(",/src/parser,") == 8 and "Fix the parser" not in exported
     pleat(proxy.settings, "forget", "last")
-    files = [path for path in proxy.settings.data_dir.rglob("*") if path.is_file()]
-    assert not any(b"parser" in path.read_bytes() for path in files)
+    assert b"parser" not in bytes_in(proxy.settings.data_dir)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from proxy.ledger.transcripts import Transcriber, Transcripts
 from proxy.simulator import stand_in_summary
 from proxy.store import Erasure, open_store
 from tests.store.test_forgetting import contents, tables_with
+from tests.support.folders import files_in
 from tests.support.histories import agent_run, user
 from tests.support.processes import command
 
@@ -23,8 +24,8 @@ async def forget(settings, *words):
 
 
 def traces(settings):
-    files = [path for path in settings.data_dir.rglob("*") if path.is_file()]
-    found = [path for path in files if b"doomed" in path.name.encode() + path.read_bytes()]
+    files = files_in(settings.data_dir)
+    found = [path for path, content in files.items() if b"doomed" in path.name.encode() + content]
     with open_store(settings) as store:
         return found + tables_with(store, "doomed")
 
