@@ -199,6 +199,8 @@ async def compare(options: argparse.Namespace) -> None:
     settings = {"threshold": options.threshold or THRESHOLD_TOKENS_PER_SIZE * options.size}
     settings |= {"summarizer": options.summarizer, "summary_timeout_seconds": _CALL_SECONDS // 2}
     settings |= {"summary_wait_seconds": _CALL_SECONDS // 2}  # A slow server's summaries are to count too.
+    if options.summary_max_tokens:
+        settings["summary_max_tokens"] = options.summary_max_tokens
     runs: dict[str, dict[str, Run]] = {side: {} for side in SIDES}
     options.results.mkdir(parents=True, exist_ok=True)
     print(_line("", _COLUMNS))
@@ -240,6 +242,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--only", choices=SIDES, help="run one side; the other's saved runs are still shown")
     add("--threshold", help=f"Pleat's; default: {THRESHOLD_TOKENS_PER_SIZE} times the size")
     add("--summarizer", default="same", help="Pleat's: same, none or a model")
+    add("--summary-max-tokens", type=int, metavar="N", help="Pleat's; a low one ends a runaway sooner")
     add("--fields", type=json.loads, default={}, metavar="JSON", help="more fields for every request")
     add("--hint", default="", metavar="TEXT", help="is added to the system text")
     options = parser.parse_args(arguments)
