@@ -4,6 +4,8 @@ import socket
 import pytest
 from aiohttp import web
 
+from tests.support.folders import files_in
+
 MODELS = {"object": "list", "data": [{"id": "gpt-4o"}, {"id": "qwen3-coder", "max_model_len": 32768}]}
 
 
@@ -139,12 +141,9 @@ async def test_the_data_folder_and_database_are_read_and_left_as_they_were(check
     await proxy.chat([{"role": "user", "content": "Hello"}])
     await proxy.stop()
 
-    def contents():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-
-    before = contents()
+    before = files_in(tmp_path)
     assert (await check())["Database"].endswith("holds 1 call.")
-    assert contents() == before
+    assert files_in(tmp_path) == before
     (tmp_path / "data" / "pleat.db").write_bytes(b"no database" * 100)
     assert "restore it from a backup" in (await check(status=1))["Database"]
     found = await check("--data-dir", tmp_path / "data" / "pleat.db" / "inside", status=1)

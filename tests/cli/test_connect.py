@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from proxy.connecting.documents import parsed
 from proxy.connecting.files import EditedFile
 from proxy.simulator import Client, Simulator
+from tests.support.folders import files_in
 from tests.support.histories import user
 from tests.support.processes import Pleat, without_settings
 
@@ -41,7 +42,7 @@ class Home:
         return path
 
     def files(self):
-        return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file()}
+        return files_in(self.path)
 
     async def pleat(self, *words, status=0, **variables):
         moved = ("CLAUDE_", "CODEX_", "PI_")
